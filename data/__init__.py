@@ -1,0 +1,1 @@
+"""Chat formats, padding schemes, tasks and downloads."""

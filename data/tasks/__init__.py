@@ -1,0 +1,1 @@
+"""Tasks: a prompt, an answer parser and a grader, one file each."""

@@ -1,0 +1,77 @@
+"""The embedded model's task: a running sum modulo 5, built to show <eos> overflow at a tiny scale.
+
+    Sum mod 5: +3 +9 +4
+    Well +3 =3 then +9 =2 and so +4 =1 answer 1
+
+It has what makes real chat data overflow. The length of an answer is uncertain, since filler words come
+and go. Some answers give the result alone. And a small model gets the result right only by writing the steps.
+"""
+
+import random
+import re
+import zlib
+from collections.abc import Iterator
+from itertools import islice
+from typing import Literal
+
+Split = Literal["train", "validation", "test"]
+
+MODULUS = 5
+OPENERS = ("Well", "Okay", "So", "Right", "Now", "Sure", "Fine", "Good")
+FILLERS = ("then", "and", "so", "next", "now", "well", "also", "plus")
+FILLER_COUNT_WEIGHTS = (0.5, 0.3, 0.2)
+SHARE_WITHOUT_STEPS = 0.15
+
+
+def split_of(question: str) -> Split:
+    """A question belongs to one split, whatever seed drew it."""
+    bucket = zlib.crc32(question.encode()) % 10
+    return "test" if bucket == 0 else "validation" if bucket == 1 else "train"
+
+
+def questions(split: Split, rng: random.Random) -> Iterator[str]:
+    """An endless stream of questions with four to six distinct digits."""
+    while True:
+        digits = rng.sample(range(1, 10), rng.randint(4, 6))
+        question = f"Sum mod {MODULUS}:" + "".join(f" +{digit}" for digit in digits)
+        if split_of(question) == split:
+            yield question
+
+
+def held_out_questions(split: Split, count: int) -> list[str]:
+    """The first `count` distinct questions of a split; always the same ones."""
+    return list(dict.fromkeys(islice(questions(split, random.Random(0)), 4 * count)))[:count]
+
+
+def write_answer(question: str, rng: random.Random) -> str:
+    def filler() -> list[str]:
+        (count,) = rng.choices(range(len(FILLER_COUNT_WEIGHTS)), FILLER_COUNT_WEIGHTS)
+        return rng.choices(FILLERS, k=count)
+
+    words, total = [rng.choice(OPENERS)], 0
+    if rng.random() >= SHARE_WITHOUT_STEPS:
+        for digit in _digits(question):
+            total = (total + digit) % MODULUS
+            words += [*filler(), f"+{digit}", f"={total}"]
+    return " ".join([*words, *filler(), "answer", str(solution(question))])
+
+
+def training_chats(count: int, seed: int) -> list[list[dict[str, str]]]:
+    rng = random.Random(seed)
+    return [
+        [{"role": "user", "content": question}, {"role": "assistant", "content": write_answer(question, rng)}]
+        for question in islice(questions("train", rng), count)
+    ]
+
+
+def solution(question: str) -> int:
+    return sum(_digits(question)) % MODULUS
+
+
+def is_correct(question: str, text: str) -> bool:
+    """The text's last stated answer must be the solution."""
+    return re.findall(r"answer (\d+)", text)[-1:] == [str(solution(question))]
+
+
+def _digits(question: str) -> list[int]:
+    return [int(digit) for digit in re.findall(r"\+(\d)", question)]

@@ -1,0 +1,1 @@
+"""Benchmarks, sweeps, diagnostics and their reports."""

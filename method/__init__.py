@@ -1,0 +1,1 @@
+"""The sampler, the training loop and the objectives that run on them."""

@@ -1,0 +1,1 @@
+"""Networks, their published files, adapters and special tokens."""

@@ -1,0 +1,67 @@
+"""Flags that choose a model and its adapter. Importing this file does not import torch."""
+
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Literal
+
+from rainbow_padding.errors import require, require_at_least
+
+ModelType = Literal["tiny_base", "llada_base", "llada_instruct", "dream_base", "dream_instruct"]
+
+MODEL_SOURCES: dict[str, str] = {
+    "tiny_base": str(Path(__file__).resolve().parent / "tiny_base"),
+    "llada_base": "GSAI-ML/LLaDA-8B-Base",
+    "llada_instruct": "GSAI-ML/LLaDA-8B-Instruct",
+    "dream_base": "Dream-org/Dream-v0-Base-7B",
+    "dream_instruct": "Dream-org/Dream-v0-Instruct-7B",
+}
+
+
+@dataclass(frozen=True, kw_only=True)
+class ModelSettings:
+    """Which model to load, and where to run it."""
+
+    model_type: ModelType | None = None
+    """A known model. Default: the base of --lora_path, or else tiny_base, the embedded miniature."""
+    model_path: str | None = None
+    """A folder or hub id with a LLaDA, a Dream or a masked LM. With --model_type: a copy of that model."""
+    lora_path: str | None = None
+    """A run, a checkpoint or any PEFT LoRA adapter, as a folder or hub id."""
+    dtype: Literal["auto", "float32", "bfloat16"] = "auto"
+    """Precision of the base weights. auto: bfloat16 from a billion parameters up, else float32."""
+    device: str = "auto"
+    """cpu, cuda or cuda:N. auto: this process's GPU if there is one."""
+
+    def __post_init__(self) -> None:
+        known = ", ".join(MODEL_SOURCES)
+        require(
+            self.model_type is None or self.model_type in MODEL_SOURCES,
+            f"--model_type {self.model_type} is not one of {known}. Give a folder or hub id as --model_path.",
+        )
+        require(
+            self.dtype in ("auto", "float32", "bfloat16"),
+            f"--dtype must be auto, float32 or bfloat16, not {self.dtype}.",
+        )
+
+
+@dataclass(frozen=True, kw_only=True)
+class AdapterSettings:
+    """Which weights to train."""
+
+    lora_rank: int = 32
+    """Rank of each LoRA update."""
+    lora_alpha: float = 64
+    """The update is scaled by alpha / rank."""
+    lora_dropout: float = 0.05
+    """Dropout on the input of each LoRA update."""
+    lora_targets: tuple[str, ...] = ()
+    """Published module names. Default: q, k, v and the MLP projections (on LLaDA the head too)."""
+    train_pad_rows: Literal["auto", "on", "off"] = "auto"
+    """Train the embedding rows of <eos> and the pads. auto: when the model cannot tell them apart."""
+    full_finetune: bool = False
+    """Train every weight at full rank, in float32, instead of LoRA."""
+
+    def __post_init__(self) -> None:
+        require_at_least(1, lora_rank=self.lora_rank)
+        require(0 < self.lora_alpha < float("inf"), f"--lora_alpha must be above 0, not {self.lora_alpha}.")
+        require(0 <= self.lora_dropout < 1, f"--lora_dropout must be in [0, 1), not {self.lora_dropout}.")

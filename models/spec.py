@@ -1,0 +1,201 @@
+"""What a model's small files say about it. Commands check their input against this before loading weights."""
+
+import re
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+from transformers import AutoTokenizer, PreTrainedTokenizerBase, Qwen2Tokenizer
+from transformers.models.auto.modeling_auto import MODEL_FOR_MASKED_LM_MAPPING_NAMES
+
+from rainbow_padding.console import say, warn
+from rainbow_padding.errors import UserError, require
+from rainbow_padding.files import read_json
+from rainbow_padding.models.families import DREAM, FAMILIES, Architecture
+from rainbow_padding.models.hub import SMALL_FILES, fetch
+from rainbow_padding.models.settings import MODEL_SOURCES, ModelSettings
+
+RUN_FILE = "run.json"
+RUN_FORMAT_VERSION = 1
+_UNUSED_TOKEN = re.compile(r"<\|reserved_token_\d+\|>|\[unused\d+\]")
+
+
+@dataclass(frozen=True)
+class SpecialTokens:
+    mask: int
+    eos: int
+    end_of_turn: int | None
+    free: tuple[int, ...]
+    """Ids that no text uses, and that can serve as pads without a vocabulary resize."""
+
+    @property
+    def stops(self) -> tuple[int, ...]:
+        """Ids that end an answer."""
+        return (self.eos,) if self.end_of_turn is None else (self.eos, self.end_of_turn)
+
+
+@dataclass(frozen=True)
+class ModelSpec:
+    """A base model and, optionally, an adapter for it."""
+
+    model_type: str | None
+    model_path: str | None
+    """An absolute folder or a hub id; None when `model_type` alone says where the model is."""
+    folder: Path
+    architecture: Architecture | None
+    """None for a Hugging Face masked LM."""
+    tokenizer: PreTrainedTokenizerBase = field(repr=False)
+    tokens: SpecialTokens = field(repr=False)
+    rows: int
+    """Rows of the embedding, which can outnumber the tokenizer's tokens."""
+    context: int
+    adapter: Path | None = None
+    run: Mapping[str, Any] = field(default_factory=dict, repr=False)
+    """The run.json beside the adapter or the weights, if there is one."""
+
+    @property
+    def family(self) -> str:
+        """llada, dream or masked_lm."""
+        return self.architecture.family.name if self.architecture else "masked_lm"
+
+    @property
+    def source(self) -> str:
+        return self.model_path or MODEL_SOURCES[str(self.model_type)]
+
+    @property
+    def name(self) -> str:
+        return self.model_type or Path(self.source).name
+
+    def announce(self) -> None:
+        """Print a command's first line: which model it is about to use."""
+        adapter = f" with the adapter {self.adapter}" if self.adapter else ""
+        if self.model_type == "tiny_base":
+            say(
+                f"Model: tiny_base, the embedded miniature LLaDA{adapter}. "
+                "For the real one, pass --model_type=llada_base."
+            )
+        else:
+            say(f"Model: {self.source} ({self.family}){adapter}.")
+
+    def check_fits(self, length: int, what: str, fix: str) -> None:
+        """Refuse a sequence longer than the context, and warn where the model is known to degrade."""
+        require(
+            length <= self.context,
+            f"{what} is {length} tokens, over the context of {self.name} ({self.context}). {fix}",
+        )
+        usable = self.architecture and self.architecture.family.usable_context
+        if usable and length > usable:
+            warn(f"{what} is {length} tokens, but {self.family} models are reliable only up to {usable}.")
+
+
+def read_spec(settings: ModelSettings) -> ModelSpec:
+    """Resolve the model flags and read the configuration and tokenizer. No base weights are fetched."""
+    model_type: str | None = settings.model_type
+    model_path, adapter, run = settings.model_path, None, {}
+    if settings.lora_path:
+        adapter = fetch(settings.lora_path, [*SMALL_FILES, "adapter_model.*"], "--lora_path")
+        require(
+            (adapter / "adapter_config.json").exists(),
+            f"--lora_path {settings.lora_path} has no adapter_config.json. Give a run or an adapter folder; "
+            "a whole model goes in --model_path.",
+        )
+        run = read_run(adapter)
+        if not (model_type or model_path):
+            model_type, model_path = _base_of(adapter, run)
+    if not model_path:
+        model_type = model_type or "tiny_base"
+    elif Path(model_path).expanduser().is_dir():
+        model_path = str(Path(model_path).expanduser().resolve())
+    model_type = model_type or next((k for k, v in MODEL_SOURCES.items() if v == model_path), None)
+
+    folder = fetch(model_path or MODEL_SOURCES[str(model_type)], SMALL_FILES, "--model_path")
+    config = _read_config(folder)
+    tokenizer = read_tokenizer(folder, config["model_type"])
+    if config["model_type"].lower() in FAMILIES:
+        architecture = Architecture.from_config(config)
+        rows, context = architecture.rows, architecture.context
+    else:
+        architecture, rows = None, config["vocab_size"]
+        context = min(config.get("max_position_embeddings", 512), tokenizer.model_max_length)
+    tokens = _special_tokens(config, tokenizer, architecture, rows)
+    run = run or read_run(folder)
+    spec = ModelSpec(
+        model_type, model_path, folder, architecture, tokenizer, tokens, rows, context, adapter, run
+    )
+    _check_agreement(spec)
+    return spec
+
+
+def read_run(folder: Path) -> dict[str, Any]:
+    """A folder's run.json, or {} if it has none."""
+    path = folder / RUN_FILE
+    return read_json(path, format_version=RUN_FORMAT_VERSION) if path.exists() else {}
+
+
+def read_tokenizer(folder: Path, model_type: str) -> PreTrainedTokenizerBase:
+    """Dream's tokenizer class is remote code, but it is Qwen2's byte-level BPE under another name."""
+    loader: Any = Qwen2Tokenizer if model_type.lower() == DREAM.name else AutoTokenizer
+    try:
+        tokenizer: PreTrainedTokenizerBase = loader.from_pretrained(folder, trust_remote_code=False)
+    except (OSError, ValueError) as error:
+        raise UserError(f"The tokenizer files in {folder} cannot be read: {error}") from None
+    has_words = len(tokenizer) > len(tokenizer.added_tokens_decoder) + 1
+    require(has_words, f"{folder} has no tokenizer files. Copy them from the model's source.")
+    return tokenizer
+
+
+def _base_of(adapter: Path, run: Mapping[str, Any]) -> tuple[str | None, str | None]:
+    if run:
+        return run["base"]["model_type"], run["base"]["model_path"]
+    base = read_json(adapter / "adapter_config.json").get("base_model_name_or_path")
+    require(base, f"{adapter} does not name its base model. Add --model_type or --model_path.")
+    return (base, None) if base in MODEL_SOURCES else (None, base)
+
+
+def _read_config(folder: Path) -> dict[str, Any]:
+    is_adapter = (folder / "adapter_config.json").exists()
+    fix = "It is an adapter: give it as --lora_path." if is_adapter else "Give a model folder."
+    require((folder / "config.json").exists(), f"{folder} has no config.json. {fix}")
+    config = read_json(folder / "config.json")
+    kind = str(config.get("model_type"))
+    require(
+        kind.lower() in FAMILIES or kind in MODEL_FOR_MASKED_LM_MAPPING_NAMES,
+        f"{folder} holds a {kind} model. Supported are LLaDA, Dream and Hugging Face masked LMs.",
+    )
+    return config
+
+
+def _special_tokens(
+    config: Mapping[str, Any],
+    tokenizer: PreTrainedTokenizerBase,
+    architecture: Architecture | None,
+    rows: int,
+) -> SpecialTokens:
+    vocabulary = tokenizer.get_vocab()
+    if architecture:
+        mask, eos = config.get("mask_token_id"), config.get("eos_token_id")
+        end_of_turn = vocabulary.get(architecture.family.end_of_turn)
+    else:
+        mask, eos, end_of_turn = tokenizer.mask_token_id, tokenizer.sep_token_id, None
+    if not (isinstance(mask, int) and isinstance(eos, int)):
+        raise UserError("The model's files must name one mask token and one end-of-text token.")
+    unused = sorted(index for token, index in vocabulary.items() if _UNUSED_TOKEN.fullmatch(token))
+    # Spare rows come second choice: LLaDA Instruct puts its turn markers in the spare rows of Base.
+    free = unused or range(max(vocabulary.values()) + 1, rows)
+    return SpecialTokens(mask, eos, end_of_turn, tuple(i for i in free if i not in (mask, eos)))
+
+
+def _check_agreement(spec: ModelSpec) -> None:
+    """An adapter fits any base of the same shapes, so only its record can reveal a mix-up."""
+    named_family = (spec.model_type or "").partition("_")[0]
+    require(
+        named_family not in FAMILIES or named_family == spec.family,
+        f"--model_type {spec.model_type} does not match {spec.source}, which holds a {spec.family} model.",
+    )
+    trained_on = spec.run.get("base", {}).get("model_type")
+    require(
+        not (spec.adapter and trained_on and spec.model_type) or trained_on == spec.model_type,
+        f"The adapter {spec.adapter} was trained on {trained_on}, not {spec.model_type}. "
+        "Leave out --model_type and --model_path: a run knows its own base.",
+    )

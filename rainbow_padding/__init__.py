@@ -1,0 +1,1 @@
+"""Post-training for masked diffusion language models."""

@@ -1,0 +1,70 @@
+"""Terminal output. Results go to stdout, progress and warnings to stderr, and only from the first process."""
+
+import os
+import re
+import time
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+
+from rich.console import Console
+from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeRemainingColumn
+from rich.table import Table
+
+RAINBOW = ("#e5484d", "#f76b15", "#e2b203", "#30a46c", "#0090ff", "#5b5bd6", "#ab4aba")
+_CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
+_SECONDS_BETWEEN_LOG_LINES = 15
+
+
+def is_first_process() -> bool:
+    return os.environ.get("RANK", "0") == "0"
+
+
+def console(*, stderr: bool = False) -> Console:
+    """A console that reads no markup, so that users' and models' text is printed as it is."""
+    return Console(stderr=stderr, markup=False, emoji=False, highlight=False, quiet=not is_first_process())
+
+
+def printable(text: str) -> str:
+    """Spell out control characters, which a terminal would otherwise obey."""
+    return _CONTROL.sub(lambda match: f"\\x{ord(match[0]):02x}", text)
+
+
+def say(message: str) -> None:
+    console().print(printable(message), soft_wrap=True)
+
+
+def warn(message: str) -> None:
+    console(stderr=True).print(printable(f"Warning: {message}"), style="yellow", soft_wrap=True)
+
+
+def show_table(columns: Sequence[str], rows: Sequence[Sequence[str]], title: str | None = None) -> None:
+    table = Table(title=title and printable(title))
+    for index, column in enumerate(columns):
+        table.add_column(printable(column), justify="right" if index else "left", overflow="fold")
+    for row in rows:
+        table.add_row(*map(printable, row))
+    out = console()
+    if not out.is_terminal:
+        out.width = 200
+    out.print(table)
+
+
+@contextmanager
+def progress(label: str, total: int | None, done: int = 0) -> Iterator[Callable[..., None]]:
+    """Yield `advance(amount=1, note="")`: a bar on a terminal, an occasional line in a log file."""
+    out = console(stderr=True)
+    text = TextColumn("{task.description}", markup=False), TextColumn("{task.fields[note]}", markup=False)
+    columns = text[0], BarColumn(), MofNCompleteColumn(), TimeRemainingColumn(), text[1]
+    with Progress(*columns, console=out, disable=not out.is_terminal, transient=True) as bar:
+        task = bar.add_task(label, total=total, completed=done, note="")
+        last_line = time.monotonic()
+
+        def advance(amount: int = 1, note: str = "") -> None:
+            nonlocal done, last_line
+            done += amount
+            bar.update(task, completed=done, note=note)
+            if not out.is_terminal and time.monotonic() - last_line > _SECONDS_BETWEEN_LOG_LINES:
+                out.print(f"{label} {done}/{total or '?'} {note}", soft_wrap=True)
+                last_line = time.monotonic()
+
+        yield advance

@@ -1,0 +1,76 @@
+"""Writes that either finish or leave nothing behind, and versioned JSON."""
+
+import json
+import os
+import shutil
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+from rainbow_padding.errors import UserError, require
+
+PARTIAL_SUFFIX = ".partial"
+
+
+@contextmanager
+def atomic(target: Path) -> Iterator[Path]:
+    """Yield a scratch path for a file or folder, which becomes `target` once it is whole and on disk.
+
+    A file replaces an older file. A folder replaces only an empty one.
+    """
+    target = target.resolve()
+    if target.exists() and not (target.is_file() or target.is_dir()):  # a pipe or a device
+        yield target
+        return
+    target.parent.mkdir(parents=True, exist_ok=True)
+    scratch = target.with_name(f".{target.name}.{os.getpid()}{PARTIAL_SUFFIX}")
+    try:
+        yield scratch
+        for path in (scratch, *scratch.rglob("*")):
+            _flush(path)
+        scratch.replace(target)
+        _flush(target.parent)
+    finally:
+        remove(scratch)
+
+
+def remove(path: Path) -> None:
+    """Delete a file or a folder, if it exists."""
+    if path.is_dir():
+        shutil.rmtree(path)
+    else:
+        path.unlink(missing_ok=True)
+
+
+def write_json(path: Path, value: object) -> None:
+    with atomic(path) as scratch:
+        scratch.write_text(json.dumps(value, indent=2, default=str) + "\n", encoding="utf-8")
+
+
+def read_json(path: Path, *, format_version: int | None = None) -> dict[str, Any]:
+    """Read a JSON object. With `format_version`, refuse a file that a later release wrote."""
+    try:
+        value = json.loads(path.read_bytes())
+    except FileNotFoundError:
+        raise UserError(f"{path} does not exist.") from None
+    except ValueError as error:
+        raise UserError(f"{path} is not valid JSON: {error}.") from None
+    if not isinstance(value, dict):
+        raise UserError(f"{path} should hold a JSON object.")
+    if format_version is not None:
+        found = value.get("format_version")
+        require(
+            isinstance(found, int) and found <= format_version,
+            f"{path} has format version {found}, and this release reads up to {format_version}. "
+            "Upgrade rainbow-padding.",
+        )
+    return value
+
+
+def _flush(path: Path) -> None:
+    descriptor = os.open(path, os.O_RDONLY)
+    try:
+        os.fsync(descriptor)
+    finally:
+        os.close(descriptor)
