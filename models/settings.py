@@ -59,9 +59,10 @@ class AdapterSettings:
     train_pad_rows: Literal["auto", "on", "off"] = "auto"
     """Train the embedding rows of <eos> and the pads. auto: when the model cannot tell them apart."""
     full_finetune: bool = False
-    """Train every weight at full rank, in float32, instead of LoRA."""
+    """Train at full rank, in float32, instead of LoRA: every weight, or those of --lora_targets."""
 
     def __post_init__(self) -> None:
+        object.__setattr__(self, "lora_targets", tuple(" ".join(self.lora_targets).replace(",", " ").split()))
         require_at_least(1, lora_rank=self.lora_rank)
         require(0 < self.lora_alpha < float("inf"), f"--lora_alpha must be above 0, not {self.lora_alpha}.")
         require(0 <= self.lora_dropout < 1, f"--lora_dropout must be in [0, 1), not {self.lora_dropout}.")

@@ -1,4 +1,8 @@
-"""The one exception for mistakes that a user can fix."""
+"""Failures that a user can fix, and how they are explained."""
+
+import errno
+
+_OUT_OF_MEMORY = ("out of memory", "can't allocate memory")
 
 
 class UserError(ValueError):
@@ -16,3 +20,20 @@ def require_at_least(minimum: float, **flags: float | None) -> None:
     for name, value in flags.items():
         in_range = value is None or minimum <= value < float("inf")
         require(in_range, f"--{name} must be at least {minimum} and finite, not {value}.")
+
+
+def explain(error: Exception) -> str | None:
+    """The message for a failure that a user can fix, or None for a bug, which keeps its traceback."""
+    if isinstance(error, UserError):
+        return str(error)
+    text = str(error).lower()
+    if getattr(error, "errno", None) in (errno.ENOSPC, errno.EDQUOT) or "no space left on device" in text:
+        return "The disk is full. What was saved before is intact: free some space, then resume or run again."
+    if isinstance(error, OSError) and error.filename:
+        return f"{error.filename}: {error.strerror}."
+    if isinstance(error, MemoryError) or any(phrase in text for phrase in _OUT_OF_MEMORY):
+        return (
+            "Out of memory. Lower --batch_size (results do not change) or use --dtype bfloat16. In training, "
+            "also try --gradient_checkpointing or a lower --max_length; in decoding, a lower --gen_length."
+        )
+    return None

@@ -1,9 +1,15 @@
 """Paths and small tools that several test files share."""
 
 import json
+import subprocess
+import sys
 from pathlib import Path
 
 import pytest
+
+from rainbow_padding.models.loading import load_model
+from rainbow_padding.models.settings import ModelSettings
+from rainbow_padding.models.spec import read_spec
 
 ROOT = Path(__file__).resolve().parent.parent
 FIXTURES = ROOT / "tests" / "fixtures"
@@ -34,3 +40,31 @@ def read_jsonl(path):
 def write_jsonl(path, rows):
     path.write_text("".join(json.dumps(row) + "\n" for row in rows), encoding="utf-8")
     return path
+
+
+def load(folder, adapter=None, merge=False, **flags):
+    settings = ModelSettings(
+        model_path=str(folder), lora_path=adapter and str(adapter), **{"device": "cpu"} | flags
+    )
+    return load_model(read_spec(settings), settings, merge=merge)
+
+
+def launch(*arguments, processes=1, **options):
+    """Start main.py for real, on the CPU; several processes go through torchrun."""
+    launcher = [
+        "-m",
+        "torch.distributed.run",
+        "--nnodes=1",
+        "--rdzv-backend=c10d",
+        "--rdzv-endpoint=127.0.0.1:0",
+    ]
+    launcher += ["--local-addr=127.0.0.1", f"--nproc-per-node={processes}"]
+    command = [sys.executable, *(launcher if processes > 1 else []), ROOT / "main.py", *arguments]
+    options = {"stdout": subprocess.PIPE, "stderr": subprocess.STDOUT, "text": True} | options
+    return subprocess.Popen([str(word) for word in command], **options)
+
+
+def finish(process, status=0):
+    printed, _ = process.communicate(timeout=600)
+    assert process.returncode == status, printed
+    return printed

@@ -1,0 +1,92 @@
+"""Lay rows out on a training canvas: prompt, answer, then the padding scheme's tail.
+
+One departure from the paper: its canvas is the longest row of a micro-batch, so that row never gets an <eos>
+and batch size 1 trains no tail at all. Here the canvas has room for <eos> and one cycle after the longest row,
+and belongs to a group of six rows however they are later split into micro-batches.
+"""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any, Literal
+
+import torch
+from torch import Tensor
+
+from rainbow_padding.data.padding import Padding
+from rainbow_padding.errors import require
+
+GROUP_SIZE = 6
+IGNORED = -100
+
+Row = Mapping[str, Any]
+
+
+@dataclass(frozen=True)
+class PaddingCollator:
+    """Turns rows into a batch, for this project's loop or for any other trainer.
+
+    A row has `input_ids` (prompt and answer, with no <eos>) and `prompt_length`. A row that is marked
+    `truncated`, or is cut here at `max_length`, has not ended and gets no tail.
+
+    The batch has `input_ids`, `attention_mask` and `labels`, all [B, T]. The tail is attended to and labelled.
+    The prompt, and the filler after a row that is narrower than the batch, are labelled -100.
+    """
+
+    padding: Padding
+    max_length: int = 1024
+    canvas: Literal["paper", "fixed", "grouped"] = "paper"
+
+    def __post_init__(self) -> None:
+        known = self.canvas in ("paper", "fixed", "grouped")
+        require(known, f"canvas must be paper, fixed or grouped, not {self.canvas!r}.")
+
+    def __call__(self, rows: Sequence[Row]) -> dict[str, Tensor]:
+        require(rows, "The collator was given no rows.")
+        widths = [0] * len(rows)
+        for group in self.groups([len(row["input_ids"]) for row in rows]):
+            width = self.width(max(len(rows[index]["input_ids"]) for index in group))
+            for index in group:
+                widths[index] = width
+        shape = (len(rows), max(widths))
+        input_ids, start, end = torch.full(shape, self.padding.eos), [], []
+        for index, (row, width) in enumerate(zip(rows, widths, strict=True)):
+            tokens = self._lay_out(row, width)
+            input_ids[index, : len(tokens)] = torch.tensor(tokens)
+            start.append([int(row["prompt_length"])])
+            end.append([len(tokens)])
+        columns = torch.arange(shape[1])
+        visible = columns < torch.tensor(end)
+        labels = input_ids.masked_fill(~visible | (columns < torch.tensor(start)), IGNORED)
+        return {"input_ids": input_ids, "attention_mask": visible.long(), "labels": labels}
+
+    def groups(self, lengths: Sequence[int]) -> list[list[int]]:
+        """The indices of the rows that share a canvas.
+
+        `grouped` puts rows of like length together, which shortens their tails. Its first group stays as drawn,
+        so that the model still meets short answers on a long canvas.
+        """
+        order = list(range(len(lengths)))
+        if self.canvas == "grouped":
+            order[GROUP_SIZE:] = sorted(order[GROUP_SIZE:], key=lengths.__getitem__)
+        return [order[start : start + GROUP_SIZE] for start in range(0, len(order), GROUP_SIZE)]
+
+    def width(self, longest: int) -> int:
+        """The canvas, prompt included, of a group whose longest row has `longest` tokens."""
+        return (
+            self.max_length if self.canvas == "fixed" else min(longest + self.padding.room, self.max_length)
+        )
+
+    def _lay_out(self, row: Row, width: int) -> list[int]:
+        require(
+            "prompt_length" in row,
+            "A row has no prompt_length. With the transformers Trainer, set remove_unused_columns=False.",
+        )
+        tokens = [int(token) for token in row["input_ids"][:width]]
+        if not row.get("truncated"):
+            tokens += self.padding.tail(width - len(tokens))
+        require(
+            0 <= row["prompt_length"] <= len(row["input_ids"]) and row["prompt_length"] < len(tokens),
+            f"A row with prompt_length {row['prompt_length']} and {len(row['input_ids'])} tokens leaves "
+            f"nothing to train on at max_length {self.max_length}.",
+        )
+        return tokens

@@ -1,0 +1,54 @@
+"""The processes that `accelerate launch` or torchrun started. Alone, every operation here is free."""
+
+from collections.abc import Callable, Sequence
+from typing import TypeVar
+
+import torch
+from accelerate import Accelerator
+from accelerate.utils import gather_object
+from torch import Tensor
+
+from rainbow_padding.errors import UserError, explain
+from rainbow_padding.models.loading import choose_device
+
+T = TypeVar("T")
+
+
+class Processes:
+    def __init__(self, device: str) -> None:
+        """Join the process group. With `cpu` left unset, each CPU process would believe that it is alone."""
+        self.accelerator = Accelerator(cpu=choose_device(device).type == "cpu")
+        self.rank: int = self.accelerator.process_index
+        self.count: int = self.accelerator.num_processes
+
+    def share(self, items: Sequence[T]) -> Sequence[T]:
+        """This process's part of `items`, which may be empty."""
+        return items[self.rank :: self.count]
+
+    def gather(self, value: T) -> list[T]:
+        """Every process's value, by rank. All processes wait here for each other."""
+        values: list[T] = gather_object([value])
+        return values
+
+    def add_up(self, tensors: Sequence[Tensor]) -> None:
+        """Replace each tensor by its sum over the processes."""
+        if self.count > 1:
+            for pending in [torch.distributed.all_reduce(tensor, async_op=True) for tensor in tensors]:
+                pending.wait()
+
+    def on_first(self, action: Callable[[], T]) -> T:
+        """Run `action` in the first process. All get its result, or stop with its error."""
+        if self.count == 1:
+            return action()
+        result, failure = None, None
+        if self.rank == 0:
+            try:
+                result = action()
+            except Exception as error:
+                failure = explain(error)
+                if failure is None:
+                    raise
+        result, failure = self.gather((result, failure))[0]
+        if failure:
+            raise UserError(failure)
+        return result  # type: ignore[return-value]

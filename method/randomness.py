@@ -1,0 +1,52 @@
+"""Random numbers that depend on keys alone, such as (seed, step, row, slot).
+
+No generator has a state to save, so batch size, process count and interruptions do not change a draw.
+"""
+
+from enum import IntEnum
+
+import torch
+from torch import Tensor
+
+
+class Stream(IntEnum):
+    """Keeps draws for different purposes independent. Runs depend on these values: only add to them."""
+
+    SHUFFLE = 1
+    SPLIT = 2
+    MASK_RATE = 3
+    MASK = 4
+    DROPOUT = 5
+    TOKEN = 6
+    ORDER = 7
+    SCHEDULE = 8
+
+
+def keyed_bits(*keys: int | Tensor) -> Tensor:
+    """53 random bits for each element of the broadcast keys, from SplitMix64's mixing function."""
+    device = next((key.device for key in keys if isinstance(key, Tensor)), None)
+    state = torch.zeros((), dtype=torch.int64, device=device)
+    for key in keys:
+        state = state + key + _signed(0x9E3779B97F4A7C15)
+        state = (state ^ _shift(state, 30)) * _signed(0xBF58476D1CE4E5B9)
+        state = (state ^ _shift(state, 27)) * _signed(0x94D049BB133111EB)
+        state = state ^ _shift(state, 31)
+    return _shift(state, 11)
+
+
+def uniform(*keys: int | Tensor) -> Tensor:
+    """Float64 draws from [0, 1), one for each element of the broadcast keys."""
+    return keyed_bits(*keys).double() / 2**53
+
+
+def permutation(count: int, *keys: int) -> Tensor:
+    return keyed_bits(*keys, torch.arange(count)).argsort(stable=True)
+
+
+def _shift(bits: Tensor, by: int) -> Tensor:
+    """A logical right shift; torch's own copies the sign bit."""
+    return (bits >> by) & ((1 << (64 - by)) - 1)
+
+
+def _signed(constant: int) -> int:
+    return constant - 2**64

@@ -1,0 +1,226 @@
+"""The denoising loop: predict, score, choose, commit.
+
+Greedy text is that of the official samplers. The departures cost nothing: a pass that would reveal nothing is
+skipped, a row stops once its text is final, the mask token is never drawn, and equal scores go left first.
+"""
+
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, field
+
+import torch
+from torch import Tensor
+
+from rainbow_padding.data.chat import ChatEncoder
+from rainbow_padding.data.padding import Padding
+from rainbow_padding.errors import require
+from rainbow_padding.method.sampler import tail
+from rainbow_padding.method.sampler.batch import Batch
+from rainbow_padding.method.sampler.predict import CachedPredictor, Predictor
+from rainbow_padding.method.sampler.schedule import Schedule
+from rainbow_padding.method.sampler.score import Proposal, guide, propose
+from rainbow_padding.method.sampler.settings import SamplerSettings
+from rainbow_padding.models.denoiser import Denoiser
+from rainbow_padding.models.spec import ModelSpec
+
+Prompts = Sequence[Sequence[int]]
+
+
+@dataclass(frozen=True)
+class Generation:
+    """One prompt's answer."""
+
+    text: str
+    """Never holds a mask, a pad or another special token."""
+    output_ids: list[int]
+    """The canvas up to, but not including, the first <eos> or end-of-turn token."""
+    ended: bool
+    """False when the answer ran out of canvas."""
+    pad_count: int
+    """Pads among `output_ids`."""
+    forward_passes: int
+    """A guided pair counts once."""
+    tokens_processed: int
+    """Tokens fed to the model, over all passes."""
+    canvas: list[int] = field(repr=False)
+    """The whole canvas that was used. Slots after the end stay masks, unless `full_trace` is on."""
+    reveal_step: list[int] = field(repr=False)
+    """The step that revealed each slot, in the official numbering; -1 for none."""
+    log_probs: list[float] = field(repr=False)
+    """Of each revealed token, under the distribution that it was drawn from."""
+
+    @property
+    def length(self) -> int:
+        """The paper's response length: tokens before the first <eos>."""
+        return len(self.output_ids)
+
+
+def check_prompts(spec: ModelSpec, prompts: Prompts, gen_length: int) -> None:
+    """Refuse prompts that are empty or do not fit. It needs no weights, so call it before loading them."""
+    for number, prompt in enumerate(prompts, start=1):
+        require(len(prompt), f"Prompt {number} has no tokens.")
+        require(
+            0 <= min(prompt) <= max(prompt) < spec.rows, f"Prompt {number} has ids that {spec.name} lacks."
+        )
+    if prompts:
+        longest = max(range(len(prompts)), key=lambda index: len(prompts[index]))
+        what = f"Prompt {longest + 1} ({len(prompts[longest])} tokens) plus the canvas ({gen_length})"
+        spec.check_fits(len(prompts[longest]) + gen_length, what, "Lower --gen_length or shorten the prompt.")
+
+
+class Sampler:
+    def __init__(self, model: Denoiser, settings: SamplerSettings, padding: Padding | None = None) -> None:
+        self.model, self.spec = model, model.spec
+        self.settings = settings.resolved(self.spec.family)
+        self.padding = padding or Padding.for_decoding(self.spec)
+        self.schedule = Schedule(self.settings, self.spec.family)
+        self.encoder = ChatEncoder(self.spec)
+        self.stops = torch.tensor(self.spec.tokens.stops, device=model.device)
+        self.pads = {*self.padding.pad_ids, *self.spec.tokens.free}
+
+    def __call__(self, prompts: Prompts, keys: Sequence[int] | None = None) -> list[Generation]:
+        """Answers in the order of `prompts`."""
+        answers = dict(self.stream(prompts, keys))
+        return [answers[index] for index in range(len(prompts))]
+
+    def stream(
+        self,
+        prompts: Prompts,
+        keys: Sequence[int] | None = None,
+        watch: Callable[[Batch], None] | None = None,
+    ) -> Iterator[tuple[int, Generation]]:
+        """Yield (index, answer) as rows finish. A row's random draws depend on the seed and its key alone.
+
+        The longest prompts go first, so rows in a batch are alike and a lack of memory shows at once.
+        """
+        check_prompts(self.spec, prompts, self.settings.gen_length)
+        if not prompts:
+            return
+        waiting = sorted(range(len(prompts)), key=lambda index: -len(prompts[index]))
+        width, all_keys = (
+            len(prompts[waiting[0]]),
+            torch.tensor(range(len(prompts)) if keys is None else keys),
+        )
+
+        def admit(count: int) -> Batch:
+            index, waiting[:count] = waiting[:count], []
+            return self._start(index, all_keys[index], [prompts[i] for i in index], width)
+
+        predictor, batch = self._predictor(), admit(self.settings.batch_size)
+        while len(batch):
+            finished = self._step(batch, predictor)
+            if watch:
+                watch(batch)
+            if finished.any():
+                yield from self._answers(batch[finished].to("cpu"))
+                staying = (~finished).nonzero()[:, 0]
+                predictor.keep(staying)
+                batch = batch[staying]
+                if waiting:
+                    batch += admit(self.settings.batch_size - len(batch))
+
+    def _predictor(self) -> Predictor:
+        return (Predictor if self.settings.cache == "none" else CachedPredictor)(self.model, self.settings)
+
+    def _start(self, index: list[int], keys: Tensor, prompts: Prompts, width: int) -> Batch:
+        assert self.settings.start_length
+        size, mask, due = self.settings.start_length, self.spec.tokens.mask, self.schedule.due(keys)
+        batch = Batch.start(torch.tensor(index), keys, prompts, width=width, due=due, size=size, mask=mask)
+        return batch.to(self.model.device)
+
+    @torch.no_grad()
+    def _step(self, batch: Batch, predictor: Predictor) -> Tensor:
+        """Advance by one forward pass, and return which rows [B] have finished."""
+        block, step, count, slots = self._plan(batch)
+        active, slots = predictor.narrow(batch, block, count, slots)
+        states = predictor.predict(batch, block, active, slots)
+        batch.step, batch.passes = torch.where(active, step, batch.step), batch.passes + active
+        proposal = self._score(batch, states, slots)
+        if self.settings.start_length != self.settings.gen_length:
+            cramped = tail.is_cramped(batch, proposal.token, slots, self._first_stop(batch), self.padding)
+            tail.grow(batch, cramped, self.padding, self.spec.tokens.mask)
+            slots = slots & ~cramped[:, None]
+        self._commit(batch, proposal, self._choose(proposal, slots, count))
+        stop = self._first_stop(batch)
+        if self.settings.fill_tail:
+            tail.fill_tail(batch, stop, self.padding)
+        return self._finished(batch, stop)
+
+    def _plan(self, batch: Batch) -> tuple[Tensor, Tensor, Tensor, Tensor]:
+        """For each row: its block's first slot, its next step, how many slots are due, and which may be taken."""
+        assert self.settings.block_length
+        size, masked = self.settings.block_length, batch.canvas == self.spec.tokens.mask
+        block = batch.first(masked).minimum(batch.end - 1) // size * size
+        reached = batch.slot < (block + size)[:, None]
+        step = batch.step + 1
+        if self.settings.threshold is not None:
+            count = torch.ones_like(step)
+        else:
+            revealed = (reached & ~masked).sum(dim=1)
+            next_due = batch.due.gather(1, revealed.clamp(max=len(batch.slot) - 1)[:, None])[:, 0]
+            if not self.settings.full_trace:
+                step = step.maximum(next_due)
+            count = (batch.due <= step.minimum(next_due)[:, None]).sum(dim=1) - revealed
+        return block, step, count, masked & reached & (batch.slot < batch.end[:, None]) & (count > 0)[:, None]
+
+    def _score(self, batch: Batch, states: list[Tensor], slots: Tensor) -> Proposal:
+        """Proposals for `slots`, laid out on the canvas as [B, G]."""
+        rows, places = slots.nonzero(as_tuple=True)
+        parts = []
+        for chunk in self.model.chunks(len(rows)):
+            logits, *unconditional = (self.model.head(view[chunk]) for view in states)
+            if unconditional:
+                logits = guide(logits, unconditional[0], self.settings.cfg_scale)
+            keys = batch.key[rows[chunk]], batch.step[rows[chunk]], places[chunk]
+            parts.append(propose(logits, keys, self.settings, self.spec))
+        flat = Proposal(*map(torch.cat, zip(*parts, strict=True)))
+        require(
+            not flat.log_prob.isnan().any(), "The model's logits are not finite. Its weights may be damaged."
+        )
+        return Proposal(
+            *(values.new_zeros(slots.shape).index_put_((rows, places), values) for values in flat)
+        )
+
+    def _choose(self, proposal: Proposal, slots: Tensor, count: Tensor) -> Tensor:
+        """Each row's `count` best slots, and all that pass the threshold."""
+        score = proposal.score.masked_fill(~slots, -torch.inf)
+        slot = torch.arange(slots.shape[1], device=slots.device)
+        if self.settings.threshold is not None:
+            best = slot == score.argmax(dim=1, keepdim=True)
+            return slots & (best | (proposal.confidence >= self.settings.threshold))
+        order = score.argsort(dim=1, descending=True, stable=True)
+        return slots & torch.empty_like(slots).scatter_(1, order, slot < count[:, None])
+
+    def _commit(self, batch: Batch, proposal: Proposal, chosen: Tensor) -> None:
+        batch.canvas = torch.where(chosen, proposal.token, batch.canvas)
+        batch.log_prob = torch.where(chosen, proposal.log_prob, batch.log_prob)
+        batch.reveal_step = torch.where(chosen, batch.step[:, None], batch.reveal_step)
+
+    def _first_stop(self, batch: Batch) -> Tensor:
+        return batch.first((batch.canvas[..., None] == self.stops).any(dim=-1))
+
+    def _finished(self, batch: Batch, stop: Tensor) -> Tensor:
+        first_mask = batch.first(batch.canvas == self.spec.tokens.mask)
+        if not self.settings.full_trace:
+            return first_mask >= stop.minimum(batch.end)
+        follows_schedule = self.settings.threshold is None
+        return (first_mask >= batch.end) & (batch.step + 1 >= follows_schedule * self.schedule.steps)
+
+    def _answers(self, batch: Batch) -> Iterator[tuple[int, Generation]]:
+        for row, (index, size) in enumerate(zip(batch.index.tolist(), batch.size.tolist(), strict=True)):
+            canvas = batch.canvas[row, :size].tolist()
+            length = next(
+                (slot for slot, token in enumerate(canvas) if token in self.spec.tokens.stops), size
+            )
+            words = [token for token in canvas[:length] if token not in self.pads]
+            answer = Generation(
+                text=self.encoder.decode(words),
+                output_ids=canvas[:length],
+                ended=length < size,
+                pad_count=length - len(words),
+                forward_passes=int(batch.passes[row]),
+                tokens_processed=int(batch.tokens_processed[row]),
+                canvas=canvas,
+                reveal_step=batch.reveal_step[row, :size].tolist(),
+                log_probs=batch.log_prob[row, :size].tolist(),
+            )
+            yield index, answer

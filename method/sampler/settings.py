@@ -1,0 +1,106 @@
+"""The sampler's flags. Importing this file does not import torch."""
+
+from dataclasses import dataclass, replace
+from typing import Any, Literal, get_args
+
+from rainbow_padding.errors import require, require_at_least
+
+Order = Literal[
+    "confidence", "margin", "entropy", "random", "left_to_right", "origin",
+    "low_confidence", "maskgit_plus", "confidence_threshold", "topk_margin",
+]  # fmt: skip
+OFFICIAL_ORDER_NAMES = {
+    "low_confidence": "confidence",
+    "maskgit_plus": "confidence",
+    "confidence_threshold": "confidence",
+    "topk_margin": "margin",
+}
+FAST: dict[str, Any] = {
+    "threshold": 0.9,
+    "cache": "dual",
+    "fill_tail": True,
+    "start_length": 64,
+    "block_length": 32,
+}
+
+
+@dataclass(frozen=True, kw_only=True)
+class SamplerSettings:
+    """How to decode. Without --threshold, --cache, --fill_tail, --start_length or --fast, the text is that of
+    the model's official sampler."""
+
+    gen_length: int = 128
+    """Slots on the canvas."""
+    steps: int | None = None
+    """Steps to fill the whole canvas. Default: one a slot."""
+    block_length: int | None = None
+    """Fill the canvas from left to right in blocks of this size. Default: one block."""
+    temperature: float = 0.0
+    """0 takes the likeliest token."""
+    top_p: float | None = None
+    """Draw from the likeliest tokens that add up to this probability."""
+    top_k: int | None = None
+    """Draw from this many likeliest tokens."""
+    cfg_scale: float = 0.0
+    """Classifier-free guidance; 0 is off."""
+    alg: Order | None = None
+    """Which slots are revealed first. Default: confidence; on Dream without --threshold, entropy."""
+    alg_temp: float = 0.0
+    """Above 0, slots are drawn from softmax(score / alg_temp) instead of taken from the top."""
+    rank_temperature: float | None = None
+    """Temperature at which slots are scored. Default: 1; on Dream, --temperature when that is above 0."""
+    logits_eos_inf: bool = False
+    """Never write <eos>."""
+    confidence_eos_eot_inf: bool = False
+    """Reveal <eos> and end-of-turn tokens last."""
+    threshold: float | None = None
+    """Instead of --steps: reveal the best slot, and every other whose token is at least this likely."""
+    cache: Literal["none", "prefix", "dual"] | None = None
+    """Reuse keys and values within a block: of the text before it (prefix), or on both sides (dual)."""
+    fill_tail: bool | None = None
+    """Once <eos> is placed, write the padding after it at once and crop it from later passes."""
+    start_length: int | None = None
+    """Start on a canvas of this size, and double it up to --gen_length while the answer has no room."""
+    fast: bool = False
+    """Turn on the four shortcuts above, with measured defaults. Any flag that is given still wins."""
+    full_trace: bool = False
+    """Run every step to the end of the canvas, even when the text is already final."""
+    batch_size: int = 8
+    """Prompts decoded at once."""
+    seed: int = 0
+    """With a prompt's place in the input, fixes every random choice."""
+
+    def __post_init__(self) -> None:
+        require_at_least(1, gen_length=self.gen_length, steps=self.steps, block_length=self.block_length)
+        require_at_least(1, top_k=self.top_k, start_length=self.start_length, batch_size=self.batch_size)
+        require_at_least(0, temperature=self.temperature, cfg_scale=self.cfg_scale, alg_temp=self.alg_temp)
+        require_at_least(1e-6, rank_temperature=self.rank_temperature)
+        require(0 <= self.seed < 2**63, f"--seed must be from 0 to 2**63 - 1, not {self.seed}.")
+        for name, value in (("top_p", self.top_p), ("threshold", self.threshold)):
+            require(value is None or 0 < value <= 1, f"--{name} must be above 0 and at most 1, not {value}.")
+        require(self.alg in (None, *get_args(Order)), f"--alg {self.alg} is not one of {get_args(Order)}.")
+        require(
+            self.cache in (None, "none", "prefix", "dual"),
+            f"--cache {self.cache} is not none, prefix or dual.",
+        )
+
+    def resolved(self, family: str) -> "SamplerSettings":
+        """These settings with every default filled in for a model family. This is what results record."""
+        can_cache = family != "masked_lm"
+        require(can_cache or self.cache in (None, "none"), "--cache needs a LLaDA or Dream model.")
+        preset = FAST | ({} if can_cache else {"cache": "none"}) if self.fast else {}
+        given = replace(
+            self, **{name: value for name, value in preset.items() if getattr(self, name) is None}
+        )
+        is_dream = family == "dream"
+        order: Any = given.alg or ("entropy" if is_dream and given.threshold is None else "confidence")
+        return replace(
+            given,
+            steps=given.steps or given.gen_length,
+            block_length=min(given.block_length or given.gen_length, given.gen_length),
+            start_length=min(given.start_length or given.gen_length, given.gen_length),
+            alg=OFFICIAL_ORDER_NAMES.get(order, order),  # type: ignore[arg-type]
+            rank_temperature=given.rank_temperature or (is_dream and given.temperature) or 1.0,
+            cache=given.cache or "none",
+            fill_tail=bool(given.fill_tail),
+        )

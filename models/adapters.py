@@ -1,0 +1,82 @@
+"""Read PEFT adapters that were made on the published module names."""
+
+import warnings
+from pathlib import Path
+from pickle import UnpicklingError
+
+import torch
+from peft import LoraConfig, PeftModel, get_peft_model_state_dict, set_peft_model_state_dict
+from safetensors import SafetensorError
+from safetensors.torch import load_file
+from torch import Tensor
+
+from rainbow_padding.errors import UserError, require
+from rainbow_padding.files import read_json
+from rainbow_padding.models.denoiser import Denoiser
+
+WEIGHTS_FILE = "adapter_model.safetensors"
+KEY_PREFIX = "base_model.model."
+
+
+def load_adapter(model: Denoiser, folder: Path) -> PeftModel:
+    """Put a saved adapter into `model`. PEFT would skip weights that do not fit; here they are an error."""
+    weights = read_weights(folder)
+    misfit = f"The adapter {folder} does not fit {model.spec.name}"
+    fix = "Choose its base with --model_type or --model_path."
+    try:
+        adapter = inject(model, read_config(folder))
+    except UserError as error:
+        raise UserError(f"{misfit}: {error} {fix}") from None
+    needed = adapter_state(adapter)
+    known = adapter.state_dict() | needed  # some adapters carry a copy of the base's embedding
+    for key, tensor in weights.items():
+        name = key.removeprefix(KEY_PREFIX)
+        require(key in known, f"{misfit}, which has no place for {name}. {fix}")
+        require(
+            known[key].shape == tensor.shape,
+            f"{misfit}: {name} is {list(tensor.shape)}, not {list(known[key].shape)}. {fix}",
+        )
+    missing = sorted(key.removeprefix(KEY_PREFIX) for key in needed.keys() - weights.keys())
+    require(not missing, f"{misfit}: it lacks {len(missing)} tensors, such as {missing[:1]}. {fix}")
+    if model.device.type != "meta":
+        set_peft_model_state_dict(adapter, weights)
+    return adapter
+
+
+def inject(model: Denoiser, config: LoraConfig) -> PeftModel:
+    """Add fresh adapter weights to `model` in place, in float32. The result is a handle on them."""
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", message=".*tie_word_embeddings.*")
+        try:
+            adapter = PeftModel(model.network, config)  # type: ignore[arg-type]
+        except (ValueError, TypeError) as error:
+            raise UserError(str(error).splitlines()[0]) from None
+    for name, weight in adapter.named_parameters():
+        if weight.requires_grad or ".modules_to_save." in name:
+            weight.data = weight.data.float()
+    return adapter
+
+
+def adapter_state(adapter: PeftModel) -> dict[str, Tensor]:
+    """The adapter's tensors under the keys of its file."""
+    state: dict[str, Tensor] = get_peft_model_state_dict(adapter, save_embedding_layers=False)
+    return state
+
+
+def read_config(folder: Path) -> LoraConfig:
+    kind = read_json(folder / "adapter_config.json").get("peft_type")
+    require(kind == "LORA", f"{folder} holds a {kind} adapter, and only LoRA is supported.")
+    config = LoraConfig.from_pretrained(str(folder))
+    assert isinstance(config, LoraConfig)
+    config.task_type = None  # PEFT's task wrappers expect an autoregressive model
+    config.inference_mode = False
+    return config
+
+
+def read_weights(folder: Path) -> dict[str, Tensor]:
+    path, legacy = folder / WEIGHTS_FILE, folder / "adapter_model.bin"
+    require(path.exists() or legacy.exists(), f"{folder} has no {WEIGHTS_FILE}.")
+    try:
+        return load_file(path) if path.exists() else torch.load(legacy, map_location="cpu", weights_only=True)
+    except (SafetensorError, UnpicklingError, RuntimeError, EOFError):
+        raise UserError(f"The adapter weights in {folder} are damaged, or hold more than tensors.") from None

@@ -1,0 +1,134 @@
+"""Load a model from its published files, without running any code from them."""
+
+from pathlib import Path
+
+import torch
+from safetensors import SafetensorError, safe_open
+from torch import Tensor
+from transformers import AutoConfig, AutoModelForMaskedLM
+
+from rainbow_padding.console import progress, warn
+from rainbow_padding.errors import UserError, require
+from rainbow_padding.files import read_json
+from rainbow_padding.models.adapters import load_adapter
+from rainbow_padding.models.backbone import Backbone
+from rainbow_padding.models.denoiser import Denoiser, DiffusionLM, MaskedLM
+from rainbow_padding.models.hub import fetch
+from rainbow_padding.models.settings import ModelSettings
+from rainbow_padding.models.spec import ModelSpec
+
+LARGE_MODEL_PARAMETERS = 10**9
+
+
+def load_model(spec: ModelSpec, settings: ModelSettings, *, merge: bool = True) -> Denoiser:
+    """The base with its adapter, ready to decode.
+
+    With `merge`, an adapter is folded into float32 weights, which is faster. bfloat16 would lose small
+    updates, so there it always stays apart.
+    """
+    if spec.adapter is None:
+        return load_base(spec, settings)
+    load_adapter(skeleton(spec), spec.adapter)  # a misfit shows before gigabytes are fetched
+    model = load_base(spec, settings)
+    if spec.run.get("base", {}).get("fingerprint") not in (None, model.fingerprint()):
+        warn(f"{spec.adapter} was trained on other base weights than those of {spec.source}.")
+    adapter = load_adapter(model, spec.adapter)
+    if merge and model.dtype == torch.float32:
+        adapter.merge_and_unload()
+    return model.eval()
+
+
+def load_base(spec: ModelSpec, settings: ModelSettings) -> Denoiser:
+    """The frozen base model alone."""
+    device, model = choose_device(settings.device), skeleton(spec)
+    dtype = choose_dtype(model, settings.dtype)
+    folder = fetch(spec.source, ["*.json", "*.safetensors"], "--model_path")
+    if spec.architecture is None:
+        model = _load_masked_lm(spec, folder, dtype, device)
+    else:
+        expected = {name: tensor.shape for name, tensor in model.network.state_dict().items()}
+        model.network.load_state_dict(_read_weights(folder, expected, dtype, device), assign=True)
+        model.dtype = dtype
+    return model.requires_grad_(False).eval()
+
+
+def skeleton(spec: ModelSpec) -> Denoiser:
+    """The model on the meta device: every name and shape, and no memory."""
+    with torch.device("meta"):
+        if spec.architecture:
+            return DiffusionLM(spec, Backbone(spec.architecture))
+        config = AutoConfig.from_pretrained(spec.folder, trust_remote_code=False)
+        return MaskedLM(spec, AutoModelForMaskedLM.from_config(config))
+
+
+def choose_device(name: str) -> torch.device:
+    """A bare `cuda` is the current GPU, which joining a process group sets to this process's own."""
+    if name == "auto":
+        name = "cuda" if torch.cuda.is_available() else "cpu"
+    kind, _, index = name.partition(":")
+    require(
+        name == "cpu" or (kind == "cuda" and (index or "0").isdigit()), f"--device {name} is not cpu or cuda."
+    )
+    require(
+        kind == "cpu" or int(index or 0) < torch.cuda.device_count(),
+        f"--device {name} was asked for, but torch finds {torch.cuda.device_count()} GPUs. Try --device cpu.",
+    )
+    return torch.device(name)
+
+
+def choose_dtype(model: Denoiser, name: str) -> torch.dtype:
+    if name == "auto":
+        is_large = sum(weight.numel() for weight in model.parameters()) >= LARGE_MODEL_PARAMETERS
+        return torch.bfloat16 if is_large else torch.float32
+    return {"float32": torch.float32, "bfloat16": torch.bfloat16}[name]
+
+
+def weight_files(folder: Path) -> list[Path]:
+    index = folder / "model.safetensors.index.json"
+    names = sorted(set(read_json(index)["weight_map"].values())) if index.exists() else ["model.safetensors"]
+    for name in names:
+        require((folder / name).exists(), f"{folder} has no {name}. Download the model's safetensors files.")
+    return [folder / name for name in names]
+
+
+def _read_weights(
+    folder: Path, expected: dict[str, torch.Size], dtype: torch.dtype, device: torch.device
+) -> dict[str, Tensor]:
+    """Move one tensor at a time, so that loading needs little more memory than the weights."""
+    weights = {}
+    with progress("Loading weights", len(expected)) as advance:
+        for path in weight_files(folder):
+            try:
+                with safe_open(path, framework="pt") as shard:
+                    for name in shard.keys():  # noqa: SIM118 (a shard is not iterable)
+                        tensor = shard.get_tensor(name)
+                        require(
+                            expected.get(name) == tensor.shape,
+                            f"{path} holds {name} {list(tensor.shape)}, which does not fit its config.json.",
+                        )
+                        weights[name] = tensor.to(device, dtype)
+                        advance()
+            except SafetensorError as error:
+                raise UserError(f"{path} is damaged ({error}). Download it again.") from None
+    missing = sorted(expected.keys() - weights.keys())
+    require(not missing, f"{folder} lacks {len(missing)} tensors, such as {missing[:1]}. Download it again.")
+    return weights
+
+
+def _load_masked_lm(spec: ModelSpec, folder: Path, dtype: torch.dtype, device: torch.device) -> MaskedLM:
+    weight_files(folder)
+    network, report = AutoModelForMaskedLM.from_pretrained(
+        folder, dtype=dtype, trust_remote_code=False, use_safetensors=True, output_loading_info=True
+    )
+    require(
+        not report["missing_keys"], f"{spec.source} has no weights for {sorted(report['missing_keys'])[:3]}."
+    )
+    model = MaskedLM(spec, network.to(device))
+    tokens = torch.tensor([[spec.tokens.mask, spec.tokens.eos]], device=device)
+    with torch.no_grad():
+        ours, theirs = model(tokens, tokens >= 0), network(input_ids=tokens).logits[0].float()
+    require(
+        dtype != torch.float32 or torch.allclose(ours, theirs, atol=1e-2),
+        f"{spec.name} changes its logits after the output layer, which is not supported.",
+    )
+    return model

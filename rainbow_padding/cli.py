@@ -1,0 +1,66 @@
+"""The command line. It imports a command's code only to run it, so that --help answers at once."""
+
+import os
+import pkgutil
+import sys
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from rainbow_padding.console import console, printable
+from rainbow_padding.errors import UserError, explain
+from rainbow_padding.flags import parse
+
+
+@dataclass(frozen=True)
+class Command:
+    summary: str
+    settings: str
+    """`module:class` of its flags, under rainbow_padding."""
+    run: str
+    """`module:function` that takes those flags."""
+
+
+# fmt: off
+COMMANDS = {
+    "sft": Command("tune a model with Rainbow Padding (the default)", "method.settings:SFTSettings", "method.sft:run"),
+    "generate": Command("answer a prompt or a file of prompts", "method.settings:GenerateSettings", "method.generate:run"),
+    "pretrain": Command("rebuild the embedded model", "method.settings:PretrainSettings", "method.pretrain:run"),
+}
+# fmt: on
+
+
+def main(argv: Sequence[str] | None = None) -> None:
+    """Run one command. A user's mistake ends with exit status 2 and no traceback."""
+    os.environ.setdefault("TRANSFORMERS_VERBOSITY", "error")
+    try:
+        dispatch(list(sys.argv[1:] if argv is None else argv))
+    except KeyboardInterrupt:
+        sys.exit(130)
+    except Exception as error:
+        message = explain(error)
+        if message is None:
+            raise
+        out = console(stderr=True)
+        out.quiet = False  # any process may be the one that failed
+        out.print(printable(f"Error: {message}"), style="red", soft_wrap=True)
+        sys.exit(2)
+
+
+def dispatch(arguments: list[str]) -> None:
+    if arguments[:1] in (["--help"], ["-h"]):
+        print(overview())
+    name = arguments.pop(0) if arguments and not arguments[0].startswith("-") else "sft"
+    if name not in COMMANDS:
+        raise UserError(f"There is no command {name!r}. Choose from {', '.join(COMMANDS)}.")
+    command = COMMANDS[name]
+    settings = parse(
+        pkgutil.resolve_name(f"rainbow_padding.{command.settings}"), arguments, f"rainbow {name}"
+    )
+    pkgutil.resolve_name(f"rainbow_padding.{command.run}")(settings)
+
+
+def overview() -> str:
+    lines = [f"  {name:<15}{command.summary}" for name, command in COMMANDS.items()]
+    return "\n".join(
+        ["usage: rainbow [COMMAND] [FLAGS]", "", *lines, "", "Each command has its own --help.", ""]
+    )
