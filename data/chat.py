@@ -1,0 +1,154 @@
+"""Chats to tokens and back. Training, generation and evaluation all get their prompts here.
+
+Only a chat template may write a special token. Message text that spells one is marked with an escape
+character before the template sees it, and the mark is taken out again when the string is tokenized.
+"""
+
+import hashlib
+import json
+import re
+from collections.abc import Iterable, Mapping, Sequence
+from functools import cached_property
+from typing import Any
+
+from jinja2 import TemplateError
+from tokenizers import Tokenizer
+
+from rainbow_padding.errors import UserError
+from rainbow_padding.models.spec import ModelSpec
+
+Messages = Sequence[Mapping[str, str]]
+
+PLAIN_TEMPLATE = (
+    "{{ cls_token or bos_token or '' }}"
+    "{% for m in messages %}{{ m['role'] | capitalize }}: {{ m['content'] | trim }}\n\n{% endfor %}"
+    "{% if add_generation_prompt %}{{ 'Assistant:\n' }}{% endif %}"
+)
+"""For models that have no template. It avoids [SEP], which is a masked LM's <eos>."""
+
+_ESCAPE = "\ufdd0"  # a Unicode noncharacter, set aside for a program's internal use
+_ESCAPED = re.compile(f"{_ESCAPE}(.)", re.DOTALL)
+_SURROGATE = re.compile("[\ud800-\udfff]")
+
+
+class ChatEncoder:
+    """One model's chat template and tokenizer."""
+
+    def __init__(self, spec: ModelSpec) -> None:
+        self._tokenizer: Any = spec.tokenizer
+        self._template = (
+            self._tokenizer.get_chat_template() if self._tokenizer.chat_template else PLAIN_TEMPLATE
+        )
+        added = self._tokenizer.added_tokens_decoder
+        reserved = {spec.tokens.mask, *spec.tokens.stops, *spec.tokens.free}
+        self.special_ids = frozenset(reserved | {index for index, token in added.items() if token.special})
+        self._special = {token.content: index for index, token in added.items() if index in self.special_ids}
+        self._plain = _plain_tokenizer(self._tokenizer, self.special_ids)
+        spellings = "|".join(map(re.escape, sorted(self._special, key=len, reverse=True))) or "(?!)"
+        self._needs_escape = re.compile(f"(?={_ESCAPE}|{spellings})")
+        self._marker = re.compile(f"{_ESCAPE}.|{spellings}", re.DOTALL)
+
+    def prompt(self, messages: Messages, prefill: str = "") -> list[int]:
+        """The chat so far, then the assistant's header, then `prefill`."""
+        return self.encode_rendered(self.render(messages, prefill))
+
+    def prompts(self, chats: Sequence[Messages]) -> list[list[int]]:
+        """`prompt` for many chats at once."""
+        return self._encode_rendered(self._render(chats)) if chats else []
+
+    def text(self, text: str) -> list[int]:
+        """Plain text: no special token is added or recognised."""
+        return self.texts([text])[0]
+
+    def texts(self, texts: Iterable[str]) -> list[list[int]]:
+        """`text` for many strings at once."""
+        # JSON can hold half of a surrogate pair, which is no character and which tokenizers refuse.
+        whole = [text if text.isascii() else _SURROGATE.sub("\ufffd", text) for text in texts]
+        return [encoding.ids for encoding in self._plain.encode_batch_fast(whole, add_special_tokens=False)]
+
+    def decode(self, ids: Iterable[int], *, keep_special: bool = False) -> str:
+        """The text of `ids`, without special tokens, pads or rows that have no token."""
+        kept = [int(i) for i in ids if keep_special or int(i) not in self.special_ids]
+        return str(self._plain.decode(kept, skip_special_tokens=False))
+
+    def render(self, messages: Messages, prefill: str = "") -> str:
+        """The prompt as one string, for callers that must pass one around. See `encode_rendered`."""
+        return self._render([messages])[0] + self.escape(prefill)
+
+    def encode_rendered(self, rendered: str) -> list[int]:
+        """Tokenize what `render` returned. Text to be joined to it goes through `escape` first."""
+        return self._encode_rendered([rendered])[0]
+
+    def escape(self, text: str) -> str:
+        """Mark `text` so that `encode_rendered` reads all of it as ordinary text."""
+        return self._needs_escape.sub(_ESCAPE, text)
+
+    @cached_property
+    def trims(self) -> bool:
+        """Whether the template strips the white space around an answer."""
+        return " ANSWER " not in self._finished_chat(" ANSWER ")
+
+    @cached_property
+    def closing(self) -> list[int]:
+        """What the template writes after a final answer. LLaDA's includes a stray assistant header."""
+        return self.encode_rendered(self._finished_chat("ANSWER").rpartition("ANSWER")[2])
+
+    @cached_property
+    def fingerprint(self) -> str:
+        """Equal for two models that have the same vocabulary and write the same prompt."""
+        chat = [{"role": role, "content": " Sample 12.\n"} for role in ("user", "assistant", "user")]
+        vocabulary = sorted(self._tokenizer.get_vocab().items())
+        return hashlib.sha256(json.dumps([vocabulary, self.prompt(chat)]).encode()).hexdigest()[:16]
+
+    def _finished_chat(self, answer: str) -> str:
+        chat = [{"role": "user", "content": "?"}, {"role": "assistant", "content": answer}]
+        return self._render([chat], add_generation_prompt=False)[0]
+
+    def _render(self, chats: Sequence[Messages], add_generation_prompt: bool = True) -> list[str]:
+        if not all(chats):
+            raise UserError("A chat needs at least one message.")
+        escaped = [
+            [{key: self.escape(m[key]) for key in ("role", "content")} for m in chat] for chat in chats
+        ]
+        try:
+            rendered: list[str] = self._tokenizer.apply_chat_template(
+                escaped,
+                chat_template=self._template,
+                add_generation_prompt=add_generation_prompt,
+                tokenize=False,
+            )
+        except TemplateError as error:
+            raise UserError(f"The model's chat template refuses a chat: {error}") from None
+        return rendered
+
+    def _encode_rendered(self, rendered: Sequence[str]) -> list[list[int]]:
+        rows = [self._split(text) for text in rendered]
+        distinct = list({part for row in rows for part in row if isinstance(part, str)})
+        ids = dict(zip(distinct, self.texts(distinct), strict=True))
+        return [
+            [i for part in row for i in (ids[part] if isinstance(part, str) else (part,))] for row in rows
+        ]
+
+    def _split(self, rendered: str) -> list[str | int]:
+        """Ordinary text and the ids of the special tokens between, in order."""
+        parts: list[str | int] = []
+        start = 0
+        for match in self._marker.finditer(rendered):
+            if match[0] in self._special:
+                parts += _unescape(rendered[start : match.start()]), self._special[match[0]]
+                start = match.end()
+        return [*parts, _unescape(rendered[start:])]
+
+
+def _unescape(text: str) -> str:
+    return _ESCAPED.sub(r"\1", text) if _ESCAPE in text else text
+
+
+def _plain_tokenizer(tokenizer: Any, special_ids: frozenset[int]) -> Tokenizer:
+    """A copy of the tokenizer that never matches a special token, flagged as one or not."""
+    layout = json.loads(tokenizer.backend_tokenizer.to_str())
+    for token in layout["added_tokens"]:
+        token["special"] = token["id"] in special_ids
+    plain = Tokenizer.from_str(json.dumps(layout | {"truncation": None, "padding": None}))
+    plain.encode_special_tokens = True
+    return plain

@@ -1,0 +1,69 @@
+"""The cache, and the authors' pre-tokenized corpus on Google Drive."""
+
+import os
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+from filelock import FileLock, Timeout
+
+from rainbow_padding.console import say
+from rainbow_padding.errors import UserError
+
+DRIVE_FOLDERS = {"llada": "1U8kVGYiWRsqWCDRsHUjeKTiDPrL0FsMp", "dream": "1-oei1KRTFADMRljPqX5rPuTGcJ7fpHdI"}
+DRIVE_MAX_LENGTH = 1024
+"""The authors cut their rows here, and did not mark the ones that were cut."""
+
+
+def cache_folder() -> Path:
+    return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "rainbow_padding"
+
+
+@contextmanager
+def locked(target: Path) -> Iterator[None]:
+    """Let one process at a time work on a cache entry. The lock dies with its holder."""
+    lock = FileLock(target.with_name(f"{target.name}.lock"))
+    try:
+        target.parent.mkdir(parents=True, exist_ok=True)
+        try:
+            lock.acquire(timeout=5)
+        except Timeout:
+            say(f"Waiting for another process that is writing {target}.")
+            lock.acquire()
+    except OSError as error:
+        raise UserError(
+            f"The cache cannot be written ({error}). Set XDG_CACHE_HOME to another folder."
+        ) from None
+    try:
+        yield
+    finally:
+        lock.release()
+
+
+def fetch_authors_corpus(family: str, model_type: str) -> Path:
+    """Download a family's folder once. It gets its final name only when every file is whole."""
+    target = cache_folder() / "drive" / family
+    with locked(target):
+        if not target.exists():
+            partial = target.with_name(f"{family}.partial")
+            _download(DRIVE_FOLDERS[family], partial, model_type)
+            partial.rename(target)
+    return target
+
+
+def _download(folder_id: str, partial: Path, model_type: str) -> None:
+    import gdown
+
+    say(f"Downloading the authors' corpus from Google Drive into {partial.parent}.")
+    try:
+        # gdown renames a file when it is whole. With `resume` it skips those and continues the others.
+        if not gdown.download_folder(id=folder_id, output=str(partial), resume=True, retries=3, timeout=60):
+            raise gdown.DownloadError("the folder is empty")
+    except (gdown.DownloadError, OSError) as error:
+        raise UserError(
+            f"Google Drive did not supply the authors' corpus: {' '.join(str(error).split())[:300]}\n"
+            f"Run the same command to resume, or delete {partial} to start over. If the download quota "
+            "is used up, which is common, rebuild the corpus from its sources:\n"
+            f"  rainbow prepare --model_type={model_type} --output_dir=corpus\n"
+            "and train with --data=corpus."
+        ) from None
