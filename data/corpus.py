@@ -21,10 +21,17 @@ from rainbow_padding.data.sources import Source, local_files, open_source, rows_
 from rainbow_padding.data.store import FORMAT_VERSION, MANIFEST, Corpus
 from rainbow_padding.data.tasks import running_sum
 from rainbow_padding.errors import require
-from rainbow_padding.files import PARTIAL_SUFFIX, atomic, read_json, remove
+from rainbow_padding.files import read_json
 from rainbow_padding.models.spec import ModelSpec
 
-__all__ = ["Corpus", "check_sources", "load_corpus"]
+__all__ = [
+    "Corpus",
+    "check_max_length",
+    "check_sources",
+    "default_source",
+    "load_corpus",
+    "resolve_max_length",
+]
 
 EMBEDDED_ROWS = 20_000
 _CACHE_VERSION = 1
@@ -37,9 +44,14 @@ def check_sources(settings: DataSettings) -> None:
         local_files(name, settings.split)
 
 
+def check_max_length(settings: DataSettings, spec: ModelSpec) -> None:
+    spec.check_fits(settings.max_length or 0, "--max_length", "Lower it.")
+
+
 def load_corpus(settings: DataSettings, spec: ModelSpec) -> Corpus:
     """The rows to train on. Of several processes that call it at once, one does the work."""
     check_sources(settings)
+    check_max_length(settings, spec)
     encoder = ChatEncoder(spec)
     sources = [open_source(name, settings.split) for name in settings.data] or [default_source(spec)]
     max_length = resolve_max_length(settings, spec, encoder, sources)
@@ -50,12 +62,7 @@ def load_corpus(settings: DataSettings, spec: ModelSpec) -> Corpus:
         folder = cache_folder() / "corpora" / _hash(key)
         with locked(folder):
             if not folder.exists():
-                for leftover in folder.parent.glob(
-                    f".{folder.name}.*{PARTIAL_SUFFIX}"
-                ):  # of a killed process
-                    remove(leftover)
-                with atomic(folder) as scratch:
-                    Pipeline(settings, spec, encoder, max_length, Selection()).write(sources, scratch)
+                Pipeline(settings, spec, encoder, max_length, Selection()).write(sources, folder)
         corpus = Corpus(folder)
     names = ", ".join(source.name for source in sources)
     cut = f", {corpus.manifest['cut']:,} of them cut short" if corpus.manifest["cut"] else ""
@@ -90,13 +97,11 @@ def resolve_max_length(
         manifest = read_json(folder / MANIFEST, format_version=FORMAT_VERSION)
         require(
             manifest["tokenizer"] == encoder.fingerprint,
-            f"{folder} was tokenized for another model, {manifest['model']}, whose tokenizer or chat template "
+            f"{folder} was tokenized for another model, {manifest['model']}, whose tokenizer or template "
             f"is not that of {spec.name}. Run `prepare` on the text with this model.",
         )
         lengths.append(manifest["max_length"])
-    max_length = settings.max_length or min(max(lengths), spec.context)
-    spec.check_fits(max_length, "--max_length", "Lower it.")
-    return max_length
+    return settings.max_length or min(max(lengths), spec.context)
 
 
 def _open_prepared(sources: Sequence[Source], max_length: int) -> Corpus | None:

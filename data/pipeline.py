@@ -3,6 +3,7 @@
 Everything streams, and every row read is either kept or counted under a reason.
 """
 
+import glob
 import hashlib
 from array import array
 from collections import Counter
@@ -24,6 +25,7 @@ from rainbow_padding.data.shapes import Turn, known_columns, to_chat
 from rainbow_padding.data.sources import Source
 from rainbow_padding.data.store import ROWS_FILE, Row, read_rows, write_manifest, write_rows
 from rainbow_padding.errors import UserError, require
+from rainbow_padding.files import PARTIAL_SUFFIX, atomic, remove
 from rainbow_padding.models.spec import ModelSpec
 
 _BATCH_ROWS, _BATCH_CHARACTERS = 1024, 1_000_000
@@ -84,7 +86,14 @@ class Pipeline:
         self._seen: set[bytes] = set()
 
     def write(self, sources: Sequence[Source], folder: Path) -> None:
-        """Fill `folder`, which the caller publishes once it is whole."""
+        """Write the corpus. `folder` appears only once it is whole."""
+        folder = folder.resolve()
+        for leftover in folder.parent.glob(f".{glob.escape(folder.name)}.*{PARTIAL_SUFFIX}"):
+            remove(leftover)  # left by a process that was killed
+        with atomic(folder) as scratch:
+            self._fill(sources, scratch)
+
+    def _fill(self, sources: Sequence[Source], folder: Path) -> None:
         folder.mkdir()
         path = folder / ROWS_FILE
         count, fingerprint = write_rows(self._counting_cuts(self._rows(sources)), path)
@@ -162,7 +171,7 @@ class Pipeline:
         named = settings.prompt_column or settings.response_column or settings.messages_column
         if is_tokenized(record.fields) and (source.prepared or not named):
             row = self._tokenized.read(record.fields, source.cut_at or self.max_length)
-            benchmark = keep.overlap and keep.overlap(self.encoder.decode(row.input_ids))
+            benchmark = keep.overlap and keep.overlap(self.encoder.decode(row.input_ids, keep_special=True))
             if not benchmark:
                 return [row]
             reason = f"overlaps {benchmark}"

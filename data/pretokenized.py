@@ -1,7 +1,7 @@
 """Rows that arrive as token ids: find the answer, take off old padding, and refuse another model's ids."""
 
 from collections.abc import Sequence
-from os.path import commonprefix
+from itertools import takewhile
 from typing import Any
 
 from rainbow_padding.console import warn
@@ -44,7 +44,7 @@ class TokenizedRows:
         ids = read_ids(fields, self.spec)
         start, stop = _attended_span(fields, len(ids))
         prompt_length = _prompt_length(fields, len(ids))
-        require(0 <= prompt_length, f"prompt_length is {prompt_length}, which is negative")
+        require(prompt_length >= 0, f"prompt_length is {prompt_length}, which is negative")
         prompt, padded = ids[start:prompt_length], ids[max(start, prompt_length) : stop]
         answer = self._without_ending(padded)
         for part in (prompt, answer):
@@ -89,8 +89,8 @@ class TokenizedRows:
         return answer[:end]
 
 
-def _shared_start(rows: Sequence[Sequence[Any]]) -> list[int]:
-    return list(commonprefix([list(row) for row in rows]))
+def _shared_start(rows: Sequence[Sequence[int]]) -> list[int]:
+    return [ids[0] for ids in takewhile(lambda ids: len(set(ids)) == 1, zip(*rows, strict=False))]
 
 
 def _integers(value: Any, what: str) -> list[int]:

@@ -125,7 +125,7 @@ def _unwrap(value: Any, columns: Collection[str]) -> list[Any]:
 def _open(path: Path) -> Any:
     with path.open("rb") as file:
         is_gzip = file.read(2) == b"\x1f\x8b"
-    return gzip.open(path) if is_gzip else path.open("rb")  # noqa: SIM115
+    return gzip.open(path) if is_gzip else path.open("rb")
 
 
 def _binary_format(path: Path) -> str | None:

@@ -93,7 +93,7 @@ def _encoding_of(data: bytes, path: Path, line: int) -> str:
     in_runs = sum(map(len, re.findall(rb"[\x80-\xff]{4,}", data)))
     require(
         2 * in_runs < invalid,
-        f"{path} is neither UTF-8, UTF-16 nor Windows-1252, and its encoding cannot be told. Save it as UTF-8.",
+        f"{path} is in an encoding other than UTF-8, UTF-16 or Windows-1252. Save it as UTF-8.",
     )
     warn(f"{path} is not UTF-8, and is read as Windows-1252.")
     return "windows-1252"

@@ -23,6 +23,7 @@ class Command:
 # fmt: off
 COMMANDS = {
     "sft": Command("tune a model with Rainbow Padding (the default)", "method.settings:SFTSettings", "method.sft:run"),
+    "prepare": Command("tokenize chats for training, and preview them", "data.settings:PrepareSettings", "data.prepare:run"),
     "generate": Command("answer a prompt or a file of prompts", "method.settings:GenerateSettings", "method.generate:run"),
     "pretrain": Command("rebuild the embedded model", "method.settings:PretrainSettings", "method.pretrain:run"),
 }
