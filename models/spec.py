@@ -6,18 +6,17 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from transformers import AutoTokenizer, PreTrainedTokenizerBase, Qwen2Tokenizer
+from transformers import AutoTokenizer, PreTrainedTokenizerBase, PreTrainedTokenizerFast, Qwen2Tokenizer
 from transformers.models.auto.modeling_auto import MODEL_FOR_MASKED_LM_MAPPING_NAMES
 
 from rainbow_padding.console import say, warn
 from rainbow_padding.errors import UserError, require
 from rainbow_padding.files import read_json
-from rainbow_padding.models.families import DREAM, FAMILIES, Architecture
+from rainbow_padding.models.families import DREAM, FAMILIES, LLADA, Architecture
 from rainbow_padding.models.hub import SMALL_FILES, fetch
+from rainbow_padding.models.record import base_of, read_run
 from rainbow_padding.models.settings import MODEL_SOURCES, ModelSettings
 
-RUN_FILE = "run.json"
-RUN_FORMAT_VERSION = 1
 _UNUSED_TOKEN = re.compile(r"<\|reserved_token_\d+\|>|\[unused\d+\]")
 
 
@@ -102,7 +101,11 @@ def read_spec(settings: ModelSettings) -> ModelSpec:
         )
         run = read_run(adapter)
         if not (model_type or model_path):
-            model_type, model_path = _base_of(adapter, run)
+            model_type, model_path = base_of(adapter)
+            require(
+                model_type or model_path,
+                f"{adapter} does not name its base model. Add --model_type or --model_path.",
+            )
     if not model_path:
         model_type = model_type or "tiny_base"
     elif Path(model_path).expanduser().is_dir():
@@ -127,15 +130,10 @@ def read_spec(settings: ModelSettings) -> ModelSpec:
     return spec
 
 
-def read_run(folder: Path) -> dict[str, Any]:
-    """A folder's run.json, or {} if it has none."""
-    path = folder / RUN_FILE
-    return read_json(path, format_version=RUN_FORMAT_VERSION) if path.exists() else {}
-
-
 def read_tokenizer(folder: Path, model_type: str) -> PreTrainedTokenizerBase:
     """Dream's tokenizer class is remote code, but it is Qwen2's byte-level BPE under another name."""
-    loader: Any = Qwen2Tokenizer if model_type.lower() == DREAM.name else AutoTokenizer
+    loaders: dict[str, Any] = {LLADA.name: PreTrainedTokenizerFast, DREAM.name: Qwen2Tokenizer}
+    loader = loaders.get(model_type.lower(), AutoTokenizer)
     try:
         tokenizer: PreTrainedTokenizerBase = loader.from_pretrained(folder, trust_remote_code=False)
     except (OSError, ValueError) as error:
@@ -143,14 +141,6 @@ def read_tokenizer(folder: Path, model_type: str) -> PreTrainedTokenizerBase:
     has_words = len(tokenizer) > len(tokenizer.added_tokens_decoder) + 1
     require(has_words, f"{folder} has no tokenizer files. Copy them from the model's source.")
     return tokenizer
-
-
-def _base_of(adapter: Path, run: Mapping[str, Any]) -> tuple[str | None, str | None]:
-    if run:
-        return run["base"]["model_type"], run["base"]["model_path"]
-    base = read_json(adapter / "adapter_config.json").get("base_model_name_or_path")
-    require(base, f"{adapter} does not name its base model. Add --model_type or --model_path.")
-    return (base, None) if base in MODEL_SOURCES else (None, base)
 
 
 def _read_config(folder: Path) -> dict[str, Any]:

@@ -1,1 +1,34 @@
-"""Post-training for masked diffusion language models."""
+"""Post-training for masked diffusion language models.
+
+The names in `__all__` are the public API; submodules are not. Each name is imported on first use, so that the
+command line starts without torch.
+"""
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from rainbow_padding.api import encode, generate, load, padding_for
+    from rainbow_padding.data.collator import PaddingCollator
+    from rainbow_padding.data.padding import Padding
+    from rainbow_padding.errors import UserError
+    from rainbow_padding.method.sampler.loop import Generation
+
+__all__ = [
+    "Generation",
+    "Padding",
+    "PaddingCollator",
+    "UserError",
+    "encode",
+    "generate",
+    "load",
+    "padding_for",
+]
+
+_HOMES = {"Padding": "data.padding", "PaddingCollator": "data.collator", "UserError": "errors"}
+
+
+def __getattr__(name: str) -> Any:
+    if name not in __all__:
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    return getattr(import_module(f"{__name__}.{_HOMES.get(name, 'api')}"), name)

@@ -1,0 +1,32 @@
+"""Which rows a step trains on. It is a function of the seed and the step, so there is no loader to resume."""
+
+import math
+
+from rainbow_padding.errors import require
+from rainbow_padding.method.randomness import Stream, permutation
+from rainbow_padding.method.settings import TrainingSettings
+
+MAX_VALIDATION_SHARE = 0.05
+
+
+class Epochs:
+    """Holds out validation rows, and shuffles the rest anew for each epoch. An epoch's last step may be short."""
+
+    def __init__(self, rows: int, validation_rows: int, settings: TrainingSettings) -> None:
+        require(rows, "There are no rows to train on.")
+        held_out = min(validation_rows, int(rows * MAX_VALIDATION_SHARE))
+        order = permutation(rows, Stream.SPLIT)  # no seed: runs that are compared share their validation rows
+        self.validation: list[int] = order[:held_out].tolist()
+        self.training = order[held_out:]
+        self.settings = settings
+        self.steps_per_epoch = math.ceil(len(self.training) / settings.rows_per_step)
+        self.total_steps = settings.max_steps or settings.epochs * self.steps_per_epoch
+        self._epoch, self._order = -1, self.training
+
+    def rows(self, step: int) -> list[int]:
+        epoch, index = divmod(step, self.steps_per_epoch)
+        if epoch != self._epoch:
+            shuffle = permutation(len(self.training), self.settings.seed, Stream.SHUFFLE, epoch)
+            self._epoch, self._order = epoch, self.training[shuffle]
+        size = self.settings.rows_per_step
+        return self._order[index * size : (index + 1) * size].tolist()

@@ -1,0 +1,150 @@
+"""What every tuning command does around the loop: resolve its flags, claim a folder, load and record."""
+
+from collections.abc import Callable, Mapping
+from contextlib import AbstractContextManager
+from dataclasses import asdict, replace
+from pathlib import Path
+from typing import Any, Generic, Protocol, TypeVar
+
+from rainbow_padding.console import say
+from rainbow_padding.data.padding import Padding
+from rainbow_padding.errors import require
+from rainbow_padding.flags import flatten, override
+from rainbow_padding.method.loop import Objective, train
+from rainbow_padding.method.optimizer import Optimizer
+from rainbow_padding.method.processes import Processes
+from rainbow_padding.method.runs import STARTING_ADAPTER, Origin, Run
+from rainbow_padding.method.settings import TrainingSettings
+from rainbow_padding.models.adapters import load_adapter
+from rainbow_padding.models.denoiser import Denoiser
+from rainbow_padding.models.loading import load_base, skeleton
+from rainbow_padding.models.settings import AdapterSettings, ModelSettings
+from rainbow_padding.models.spec import read_spec
+from rainbow_padding.models.tuning import Tuning, tune
+
+
+class JobSettings(Protocol):
+    @property
+    def model(self) -> ModelSettings: ...
+    @property
+    def adapter(self) -> AdapterSettings: ...
+    @property
+    def training(self) -> TrainingSettings: ...
+
+
+Settings = TypeVar("Settings", bound=JobSettings)
+
+
+class Job(Generic[Settings]):
+    """Creating a job reads small files only, so that mistakes show before any long work."""
+
+    def __init__(self, command: str, settings: Settings) -> None:
+        self.command, self.processes = command, Processes(settings.model.device)
+        self.origin = Origin.find(settings.training.resume_dir)
+        lora_path = settings.model.lora_path
+        require(
+            not (lora_path and self.origin.adapter),
+            "Give an adapter as --lora_path or --resume_dir, not both.",
+        )
+        self.start_role = "parent" if lora_path else "warm_start" if self.origin.adapter else None
+        start = lora_path or self.origin.adapter
+        if self.origin.run:
+            self.start_role = self.origin.record["start"]
+            start = self.start_role and self.origin.run / STARTING_ADAPTER
+        self.spec = read_spec(replace(settings.model, lora_path=str(start) if start else None))
+        self.spec.announce()
+        if self.origin.adapter:
+            say(
+                f"{self.origin.adapter} is an adapter with no optimiser state, so this is a warm start: "
+                "a new run, from step 0, that begins with its weights and keeps its rank and targets."
+            )
+        training, self.settings = settings.training, settings
+        if training.gradient_accumulation_steps:
+            self.resolve(
+                rows_per_step=training.batch_size
+                * training.gradient_accumulation_steps
+                * self.processes.count
+            )
+        self.resolve(model_type=self.spec.model_type, model_path=self.spec.model_path)
+
+    def resolve(self, **flags: Any) -> None:
+        """Fill in flags that depend on the model or the data."""
+        self.settings = override(self.settings, flags)
+
+    def claim(self, padding: Padding, name: str) -> AbstractContextManager[Run]:
+        """Lock the run's folder, once its settings and its adapter have been checked. `name` is the default."""
+        self.origin.check_unchanged(flatten(self.settings))
+        if self.start_role == "warm_start" and self.spec.adapter:
+            load_adapter(skeleton(self.spec), self.spec.adapter)
+        self._tune(skeleton(self.spec), padding, self.settings.adapter)
+        folder = self.settings.training.output_dir or self.origin.run or Path("model", self.spec.name, name)
+        require(
+            folder != self.origin.checkpoint, f"{folder} is a checkpoint outside its run. Add --output_dir."
+        )
+        return Run.claim(folder, self.origin, self.processes)
+
+    def train(
+        self,
+        run: Run,
+        padding: Padding,
+        total_steps: int,
+        record: Mapping[str, Any],
+        objective: Callable[[Tuning], Objective],
+    ) -> None:
+        """Load the weights and train. `record` adds sections to run.json; that of `data` has a fingerprint."""
+        self.origin.check_same("data", record["data"]["fingerprint"], "--data")
+        if self.origin.step >= total_steps:
+            self._finished(run)
+            return
+        model = load_base(self.spec, self.settings.model)
+        base = {
+            "model_type": self.spec.model_type,
+            "model_path": self.spec.model_path,
+            "family": self.spec.family,
+        }
+        base["fingerprint"] = model.fingerprint()
+        self.origin.check_same("base", model.fingerprint(), "--model_path")
+        adapter = self.settings.adapter
+        if self.origin.run:  # what `auto` chose then
+            adapter = replace(
+                adapter, train_pad_rows="on" if self.origin.record["trains_pad_rows"] else "off"
+            )
+        tuning = self._tune(model, padding, adapter)
+        if self.settings.training.gradient_checkpointing:
+            model.enable_gradient_checkpointing()
+        optimizer = Optimizer(model, self.settings.training)
+        count = sum(weight.numel() for weight in optimizer.weights.values())
+        rows = ", with the rows of <eos> and the pads" if tuning.trains_rows else ""
+        say(f"Training {count:,} weights{rows}, for {total_steps:,} steps, in {run.folder}.")
+        own = {
+            "command": self.command,
+            "settings": flatten(self.settings),
+            "base": base,
+            "start": self.start_role,
+            "padding": asdict(padding),
+            "trains_pad_rows": tuning.trains_rows,
+            "total_steps": total_steps,
+            "hardware": {
+                "device": str(model.device),
+                "dtype": str(model.dtype),
+                "processes": self.processes.count,
+            },
+        }
+        run.begin(own | dict(record), self.spec.adapter)
+        train(model, objective(tuning), optimizer, self.settings.training, run, tuning.save)
+        say(f"Saved {run.folder}. Use it with --lora_path {run.folder}")
+        if tuning.trains_rows:
+            say(
+                "PEFT before 0.15 drops trained token rows with only a warning. For such code, `export` the run."
+            )
+
+    def _tune(self, model: Denoiser, padding: Padding, settings: AdapterSettings) -> Tuning:
+        start = {self.start_role: self.spec.adapter} if self.start_role else {}
+        return tune(model, settings, seed=self.settings.training.seed, pad_ids=padding.pad_ids, **start)
+
+    def _finished(self, run: Run) -> None:
+        if run.continues_in_place:  # a kill may have come between the last checkpoint and its copy at the top
+            run.begin(self.origin.record)
+        say(
+            f"{self.origin.run} has finished, at step {self.origin.step}. Extend it with --epochs or --max_steps."
+        )

@@ -1,0 +1,53 @@
+"""The masked diffusion objective, as pure functions.
+
+x0 is a clean batch [B, T], p each row's mask rate, and xt is x0 with each answer token masked with probability
+p. Both families' losses are sum(w * CE) over the masked slots; they differ in the weights w.
+"""
+
+from collections.abc import Callable, Iterable
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+from torch.utils.checkpoint import checkpoint
+
+from rainbow_padding.method.randomness import Stream, uniform
+
+MIN_MASK_RATE = 1e-3
+
+
+def add_noise(answer: Tensor, seed: int, step: int, rows: Tensor) -> tuple[Tensor, Tensor]:
+    """Which of the `answer` slots [B, T] are masked, and p [B, 1]. `rows` [B] are keys, not places."""
+    p = MIN_MASK_RATE + (1 - MIN_MASK_RATE) * uniform(seed, Stream.MASK_RATE, step, rows[:, None])
+    u = uniform(seed, Stream.MASK, step, rows[:, None], torch.arange(answer.shape[1]))
+    return answer & (u < p), p.float()
+
+
+def llada_weights(masked: Tensor, p: Tensor, answer: Tensor) -> Tensor:
+    """w = 1 / (p L B), where L is the row's answer length, padding included."""
+    return masked / (p * answer.sum(dim=1, keepdim=True) * len(masked))
+
+
+def dream_weights(masked: Tensor, p: Tensor, group: Tensor) -> Tensor:
+    """w = 1 / (p M), where M counts the masks in the row's `group` [B]. Groups count by their share of rows."""
+    together = group[:, None] == group
+    M = (together * masked.sum(dim=1)).sum(dim=1, keepdim=True).clamp(min=1)
+    return masked * together.sum(dim=1, keepdim=True) / (p * M * len(masked))
+
+
+def cross_entropy(
+    head: Callable[[Tensor], Tensor], hidden: Tensor, x0: Tensor, chunks: Iterable[slice]
+) -> Tensor:
+    """-log p(x0) [N] from states [N, D].
+
+    Each chunk's logits are dropped at once and computed again in the backward pass, so memory does not grow
+    with N x V.
+    """
+
+    def of_chunk(states: Tensor, targets: Tensor) -> Tensor:
+        return F.cross_entropy(head(states), targets, reduction="none")
+
+    parts = list(chunks)
+    if len(parts) == 1:
+        return of_chunk(hidden, x0)
+    return torch.cat([checkpoint(of_chunk, hidden[part], x0[part], use_reentrant=False) for part in parts])

@@ -1,0 +1,82 @@
+"""The optimiser: AdamW (or Muon) with a schedule, and a state that is plain tensors."""
+
+import math
+from collections.abc import Mapping
+
+import torch
+from torch import Tensor, nn
+
+from rainbow_padding.method.settings import TrainingSettings
+
+
+def learning_rate(settings: TrainingSettings, step: int, total_steps: int) -> float:
+    """The rate of `step`, counted from 0."""
+    if step < settings.warmup_steps:
+        return settings.learning_rate * (step + 1) / settings.warmup_steps
+    done = (step - settings.warmup_steps) / (total_steps - settings.warmup_steps)
+    factors = {"constant": 1.0, "linear": 1 - done, "cosine": (1 + math.cos(math.pi * done)) / 2}
+    return settings.learning_rate * factors[settings.lr_schedule]
+
+
+class Optimizer:
+    """Updates every weight of `model` that requires a gradient. Those named in `muon` use Muon."""
+
+    def __init__(
+        self, model: nn.Module, settings: TrainingSettings, muon: frozenset[str] = frozenset()
+    ) -> None:
+        self.weights = {name: weight for name, weight in model.named_parameters() if weight.requires_grad}
+        rest = {name: weight for name, weight in self.weights.items() if name not in muon}
+        decays = {name for name, weight in rest.items() if weight.ndim > 1 and "trainable_tokens" not in name}
+        groups = [
+            {
+                "params": [rest[name] for name in rest if name in decays],
+                "weight_decay": settings.weight_decay,
+            },
+            {"params": [rest[name] for name in rest if name not in decays], "weight_decay": 0.0},
+        ]
+        self.parts: list[torch.optim.Optimizer] = [
+            torch.optim.AdamW(groups, betas=settings.adam_betas, fused=True)
+        ]
+        if muon:
+            matrices = [weight for name, weight in self.weights.items() if name in muon]
+            decay = settings.weight_decay
+            self.parts.append(torch.optim.Muon(matrices, weight_decay=decay, adjust_lr_fn="match_rms_adamw"))
+
+    def gradients(self) -> list[Tensor]:
+        """One for each weight, even in a process that had no rows."""
+        for weight in self.weights.values():
+            if weight.grad is None:
+                weight.grad = torch.zeros_like(weight)
+        return [weight.grad for weight in self.weights.values() if weight.grad is not None]
+
+    def clip(self, max_norm: float) -> float:
+        """Returns the gradient's norm before clipping."""
+        return float(nn.utils.clip_grad_norm_(self.weights.values(), max_norm or math.inf))
+
+    def step(self, rate: float) -> None:
+        for part in self.parts:
+            for group in part.param_groups:
+                group["lr"] = rate
+            part.step()
+            part.zero_grad()
+
+    def state(self) -> dict[str, Tensor]:
+        """`weight/NAME`, and `exp_avg/NAME` and so on."""
+        state: dict[str, Tensor] = {}
+        for name, weight in self.weights.items():
+            moments = next((part.state[weight] for part in self.parts if weight in part.state), {})
+            state |= {f"{kind}/{name}": tensor for kind, tensor in {"weight": weight, **moments}.items()}
+        return state
+
+    @torch.no_grad()
+    def load_state(self, state: Mapping[str, Tensor]) -> None:
+        owner = {
+            weight: part for part in self.parts for group in part.param_groups for weight in group["params"]
+        }
+        for key, tensor in state.items():
+            kind, _, name = key.partition("/")
+            weight = self.weights[name]
+            if kind == "weight":
+                weight.copy_(tensor)
+            else:
+                owner[weight].state[weight][kind] = tensor.to(weight.device, copy=True)

@@ -1,0 +1,180 @@
+"""Supervised fine-tuning with Rainbow Padding (arXiv 2510.03680).
+
+Departures from the authors' trainer: the canvas leaves room for a tail after the longest row; a cut row gets no
+<eos>; and canvases, noise and loss weights are fixed for a whole step before it is split into micro-batches.
+"""
+
+import math
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from rainbow_padding.console import say
+from rainbow_padding.data.collator import IGNORED, PaddingCollator
+from rainbow_padding.data.corpus import Corpus, check_sources, load_corpus
+from rainbow_padding.data.padding import Padding
+from rainbow_padding.flags import flatten
+from rainbow_padding.method.epochs import Epochs
+from rainbow_padding.method.job import Job
+from rainbow_padding.method.loop import Objective
+from rainbow_padding.method.losses import add_noise, cross_entropy, dream_weights, llada_weights
+from rainbow_padding.method.metrics import Tally, as_floats, means
+from rainbow_padding.method.processes import Processes
+from rainbow_padding.method.runs import name_suffix
+from rainbow_padding.method.sampler.loop import Sampler
+from rainbow_padding.method.sampler.settings import SamplerSettings
+from rainbow_padding.method.settings import SFTSettings
+from rainbow_padding.models.denoiser import Denoiser
+
+DEFAULT_MAX_LENGTH = 1024
+SAMPLED_PROMPTS = 4
+SAMPLING_STEPS = 32
+
+
+@dataclass(frozen=True)
+class NoisyBatch:
+    """All are [B, T]."""
+
+    x0: Tensor
+    visible: Tensor
+    masked: Tensor
+    weight: Tensor
+    tail: Tensor
+    """The slot's place in the tail: 0 at the first <eos>, negative before it."""
+
+    def select(self, rows: Sequence[int], device: torch.device) -> "NoisyBatch":
+        """Some rows, without the columns that none of them uses."""
+        width = int(self.visible[list(rows)].sum(dim=1).max())
+        return NoisyBatch(*(tensor[list(rows), :width].to(device) for tensor in vars(self).values()))
+
+
+def make_batch(
+    rows: Sequence[Mapping[str, Any]],
+    keys: Sequence[int],
+    collator: PaddingCollator,
+    family: str,
+    seed: int,
+    step: int,
+) -> NoisyBatch:
+    """Pad, noise and weigh all the rows of a step."""
+    batch, lengths = collator(rows), torch.tensor([len(row["input_ids"]) for row in rows])
+    answer = batch["labels"] != IGNORED
+    masked, p = add_noise(answer, seed, step, torch.tensor(keys))
+    if family == "dream":
+        group = torch.zeros_like(lengths)
+        for number, members in enumerate(collator.groups(lengths.tolist())):
+            group[members] = number
+        weight = dream_weights(masked, p, group)
+    else:
+        weight = llada_weights(masked, p, answer)
+    tail = torch.arange(answer.shape[1]) - lengths[:, None]
+    return NoisyBatch(batch["input_ids"], batch["attention_mask"].bool(), masked, weight, tail)
+
+
+def denoising_loss(model: Denoiser, batch: NoisyBatch) -> tuple[Tensor, Tally]:
+    """These rows' share of the step's loss, and their plain cross-entropy by kind of token."""
+    xt = batch.x0.masked_fill(batch.masked, model.spec.tokens.mask)
+    hidden = model.hidden(xt, batch.masked, visible=None if batch.visible.all() else batch.visible)
+    ce = cross_entropy(model.head, hidden, batch.x0[batch.masked], model.chunks(len(hidden)))
+    tail = batch.tail[batch.masked]
+    kinds = {"content_loss": tail < 0, "eos_loss": tail == 0, "pad_loss": tail > 0}
+    tally = {name: ((ce.detach() * kind).sum(), kind.sum()) for name, kind in kinds.items()}
+    return (batch.weight[batch.masked] * ce).sum(), tally
+
+
+class SFT(Objective):
+    def __init__(
+        self,
+        model: Denoiser,
+        corpus: Corpus,
+        epochs: Epochs,
+        padding: Padding,
+        settings: SFTSettings,
+        processes: Processes,
+    ) -> None:
+        self.model, self.corpus, self.epochs = model, corpus, epochs
+        self.settings, self.processes = settings, processes
+        self.collator = PaddingCollator(padding, corpus.max_length, settings.canvas)
+        self.total_steps = epochs.total_steps
+
+    def losses(self, step: int) -> Iterator[tuple[Tensor, Tally]]:
+        return self._losses(self.epochs.rows(step), self.settings.training.seed, step)
+
+    def validate(self, step: int) -> Mapping[str, Any]:
+        """The same rows under the same noise each time, so that a change is the model's."""
+        rows, size, tallies = self.epochs.validation, self.settings.training.rows_per_step, []
+        for start in range(0, len(rows), size):
+            some = rows[start : start + size]
+            tallies.append({"loss": (0.0, len(some) / self.processes.count)})
+            for loss, tally in self._losses(some, seed=0, step=0):
+                tallies.append(as_floats({"loss": (loss * len(some), 0), **tally}))
+        scores = means(tally for some in self.processes.gather(tallies) for tally in some)
+        return {f"val_{name}": value for name, value in scores.items()} | self._sample_lengths()
+
+    def _losses(self, indices: Sequence[int], seed: int, step: int) -> Iterator[tuple[Tensor, Tally]]:
+        rows = self.corpus.rows(indices)
+        batch = make_batch(rows, indices, self.collator, self.model.spec.family, seed, step)
+        order = [
+            row for group in self.collator.groups([len(row["input_ids"]) for row in rows]) for row in group
+        ]
+        size = min(self.settings.training.batch_size, math.ceil(len(order) / self.processes.count))
+        for start in self.processes.share(range(0, len(order), size)):
+            yield denoising_loss(self.model, batch.select(order[start : start + size], self.model.device))
+
+    def _sample_lengths(self) -> dict[str, float]:
+        """Overflow shows in the length of sampled answers long before it shows in any loss."""
+        rows = self.corpus.rows((self.epochs.validation or self.epochs.training.tolist())[:SAMPLED_PROMPTS])
+        prompts = [row["input_ids"][: row["prompt_length"]] for row in rows if row["prompt_length"]]
+        if not (prompts and self.settings.sample_length):
+            return {}
+        length = min(self.settings.sample_length, self.model.spec.context - max(map(len, prompts)))
+        batch_size = self.settings.training.batch_size
+        settings = SamplerSettings(
+            gen_length=length, steps=min(length, SAMPLING_STEPS), batch_size=batch_size
+        )
+        answers = Sampler(self.model, settings, self.collator.padding)(prompts)
+        return {"sample_length": sum(answer.length for answer in answers) / len(answers)}
+
+
+def run(settings: SFTSettings) -> Path:
+    """Train, and return the run's folder."""
+    check_sources(settings.corpus)
+    job = Job("sft", settings)
+    padding = Padding.for_model(job.spec, settings.padding)
+    max_length = settings.corpus.max_length or min(DEFAULT_MAX_LENGTH, job.spec.context)
+    job.spec.check_fits(max_length, "--max_length", "Lower it.")
+    data = [
+        str(Path(source).resolve()) if Path(source).exists() else source for source in settings.corpus.data
+    ]
+    job.resolve(pad_num=len(padding.pad_ids), data=data)
+    name = run_name(job.settings)
+    job.resolve(pad_ids=[str(pad) for pad in padding.pad_ids], max_length=max_length)
+    with job.claim(padding, name) as claimed:
+        corpus = load_corpus(job.settings.corpus, job.spec)
+        epochs = Epochs(len(corpus), settings.validation_rows, job.settings.training)
+        tail = f"one <eos>, then the cycle {list(padding.pad_ids)}" if padding.pad_ids else "<eos> throughout"
+        say(
+            f"{len(epochs.training):,} rows to train on and {len(epochs.validation)} to validate. Padding: {tail}."
+        )
+        job.train(
+            claimed,
+            padding,
+            epochs.total_steps,
+            {"data": {"fingerprint": corpus.fingerprint, "rows": len(corpus)}},
+            lambda tuning: SFT(tuning.model, corpus, epochs, padding, job.settings, job.processes),
+        )
+    return claimed.folder
+
+
+def run_name(settings: SFTSettings) -> str:
+    """The authors' pattern, with a suffix for whatever else departs from the recipe."""
+    flags, recipe = flatten(settings), flatten(SFTSettings.recipe(settings.model.model_type))
+    in_pattern = ("learning_rate", "lora_rank", "full_finetune", "pad_num", "model_type", "model_path")
+    suffix = name_suffix(flags, {name: value for name, value in recipe.items() if name not in in_pattern})
+    kind, rank = ("full", "") if flags["full_finetune"] else ("lora", f"_rank{flags['lora_rank']}")
+    warm = "_warm" if flags["resume_dir"] else ""
+    return f"sft_{flags['learning_rate']}_{kind}_epoch{flags['epochs']}{rank}_pad{flags['pad_num']}{suffix}{warm}"

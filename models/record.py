@@ -1,0 +1,44 @@
+"""run.json: what a run says about itself. Importing this file does not import torch."""
+
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from rainbow_padding.errors import require
+from rainbow_padding.files import read_json
+from rainbow_padding.models.settings import MODEL_SOURCES
+
+RUN_FILE = "run.json"
+RUN_FORMAT_VERSION = 1
+
+
+def read_run(folder: Path) -> dict[str, Any]:
+    """A folder's run.json, or {} if it has none."""
+    path = folder / RUN_FILE
+    return read_json(path, format_version=RUN_FORMAT_VERSION) if path.exists() else {}
+
+
+def base_of(adapter: Path) -> tuple[str | None, str | None]:
+    """The model type and the model path that a run or a bare adapter names as its base."""
+    if run := read_run(adapter):
+        return run["base"]["model_type"], run["base"]["model_path"]
+    config = adapter / "adapter_config.json"
+    base = read_json(config).get("base_model_name_or_path") if config.exists() else None
+    known = next((name for name, source in MODEL_SOURCES.items() if base in (name, source)), None)
+    return (known, None) if known else (None, base)
+
+
+def resumed_flags(given: Mapping[str, str], command: str) -> dict[str, Any]:
+    """The recorded flags of the run that --resume_dir names, less those that the `given` flags displace."""
+    run = read_run(Path(given["resume_dir"]).expanduser()) if "resume_dir" in given else {}
+    if not run:
+        return {}
+    require(
+        run["command"] == command, f"{given['resume_dir']} is a run of `{run['command']}`, not `{command}`."
+    )
+    flags = run["settings"] | {"output_dir": None, "gradient_accumulation_steps": None, "device": "auto"}
+    if "epochs" in given:
+        flags["max_steps"] = None
+    if "pad_num" in given or "pad_ids" in given:
+        flags |= {"pad_num": None, "pad_ids": []}
+    return dict(flags)

@@ -1,0 +1,80 @@
+"""The functions of the public Python API."""
+
+from collections.abc import Mapping, Sequence
+from os import PathLike
+from typing import Any, overload
+
+from rainbow_padding.data.chat import ChatEncoder
+from rainbow_padding.data.padding import Padding, PaddingSettings
+from rainbow_padding.errors import require
+from rainbow_padding.flags import override
+from rainbow_padding.method.sampler.loop import Generation, Sampler
+from rainbow_padding.method.sampler.settings import SamplerSettings
+from rainbow_padding.models.denoiser import Denoiser
+from rainbow_padding.models.loading import load_model
+from rainbow_padding.models.settings import ModelSettings
+from rainbow_padding.models.spec import read_spec
+
+Chat = Sequence[Mapping[str, str]]
+Prompt = str | Chat | Sequence[int]
+
+
+def load(
+    model_type: str | None = None,
+    *,
+    model_path: str | PathLike[str] | None = None,
+    lora_path: str | PathLike[str] | None = None,
+    dtype: str = "auto",
+    device: str = "auto",
+) -> Denoiser:
+    """Load a model, frozen and ready to decode. The arguments are those of the command line.
+
+    `model(tokens, slots)` gives logits [N, V] for the N true entries of `slots` [B, T].
+    """
+    paths = {"model_path": model_path and str(model_path), "lora_path": lora_path and str(lora_path)}
+    settings = override(
+        ModelSettings(), {"model_type": model_type, "dtype": dtype, "device": device, **paths}
+    )
+    return load_model(read_spec(settings), settings)
+
+
+@overload
+def generate(model: Denoiser, prompts: str, **flags: Any) -> Generation: ...  # type: ignore[overload-overlap]
+@overload
+def generate(model: Denoiser, prompts: Sequence[Prompt], **flags: Any) -> list[Generation]: ...
+def generate(model: Denoiser, prompts: str | Sequence[Prompt], **flags: Any) -> Generation | list[Generation]:
+    """Answer one string, or a list of prompts. A prompt is a string, a list of messages or a list of ids.
+
+    `flags` are the sampler's, such as `gen_length=256` or `fast=True`.
+    """
+    if isinstance(prompts, str):
+        return generate(model, [prompts], **flags)[0]
+    sampler = Sampler(model, override(SamplerSettings(), flags))
+    was_training = model.training
+    try:
+        model.eval()
+        return sampler([_encode(sampler.encoder, prompt) for prompt in prompts])
+    finally:
+        model.train(was_training)
+
+
+def encode(model: Denoiser, prompt: Prompt, answer: str) -> dict[str, Any]:
+    """A training row for `PaddingCollator`: `input_ids` and `prompt_length`."""
+    encoder = ChatEncoder(model.spec)
+    ids = _encode(encoder, prompt)
+    return {"input_ids": ids + encoder.text(answer), "prompt_length": len(ids)}
+
+
+def padding_for(model: Denoiser, pad_num: int | None = None) -> Padding:
+    """A cycle of `pad_num` of the model's unused ids. Default: the padding of its run, or else 7 pads."""
+    return Padding.for_model(model.spec, PaddingSettings(pad_num=pad_num))
+
+
+def _encode(encoder: ChatEncoder, prompt: Any) -> list[int]:
+    require(
+        isinstance(prompt, Sequence),
+        "A prompt is a string, a list of messages or a list of ids. Put a single chat in a list of its own.",
+    )
+    if isinstance(prompt, str):
+        return encoder.prompt([{"role": "user", "content": prompt}])
+    return list(prompt) if all(isinstance(token, int) for token in prompt) else encoder.prompt(prompt)
