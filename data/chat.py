@@ -149,6 +149,9 @@ def _plain_tokenizer(tokenizer: Any, special_ids: frozenset[int]) -> Tokenizer:
     layout = json.loads(tokenizer.backend_tokenizer.to_str())
     for token in layout["added_tokens"]:
         token["special"] = token["id"] in special_ids
+    if layout["model"]["type"] == "Unigram":  # its own vocabulary holds them too, at the best score
+        for index, entry in enumerate(layout["model"]["vocab"]):
+            entry[1] = -1e9 if index in special_ids else entry[1]
     plain = Tokenizer.from_str(json.dumps(layout | {"truncation": None, "padding": None}))
     plain.encode_special_tokens = True
     return plain

@@ -1,8 +1,9 @@
 """Turn `--data` into a memory-mapped corpus. A prepared folder is opened; anything else is cached first."""
 
 import hashlib
+import inspect
 import json
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import asdict, replace
 from pathlib import Path
 
@@ -10,7 +11,6 @@ from rainbow_padding.console import say
 from rainbow_padding.data.chat import ChatEncoder
 from rainbow_padding.data.downloads import (
     DRIVE_FOLDERS,
-    DRIVE_MAX_LENGTH,
     cache_folder,
     fetch_authors_corpus,
     locked,
@@ -34,7 +34,7 @@ __all__ = [
 ]
 
 EMBEDDED_ROWS = 20_000
-_CACHE_VERSION = 1
+_CACHE_VERSION = 2
 """Raise it when the same input comes to give other rows."""
 
 
@@ -76,16 +76,14 @@ def load_corpus(settings: DataSettings, spec: ModelSpec) -> Corpus:
 def default_source(spec: ModelSpec) -> Source:
     """The embedded model's generated task, or the authors' corpus for LLaDA and Dream."""
     if spec.model_type == "tiny_base":
-        chats = running_sum.training_chats(EMBEDDED_ROWS, seed=0)
-        return rows_source(
-            "the running-sum task", _hash(chats), lambda: ({"messages": chat} for chat in chats)
-        )
+        recipe = [inspect.getsource(running_sum), EMBEDDED_ROWS]  # keys the cache without generating a row
+        return rows_source("the running-sum task", recipe, _embedded_rows)
     require(
         spec.model_type and spec.family in DRIVE_FOLDERS,
         f"{spec.name} has no corpus of its own. Give a file, a folder or a hub id as --data.",
     )
     folder = fetch_authors_corpus(spec.family, str(spec.model_type))
-    return replace(open_source(str(folder), "train"), cut_at=DRIVE_MAX_LENGTH)
+    return open_source(str(folder), "train")
 
 
 def resolve_max_length(
@@ -114,6 +112,10 @@ def _open_prepared(sources: Sequence[Source], max_length: int) -> Corpus | None:
     corpus = Corpus(source.prepared[0])
     corpus.max_length = max_length
     return corpus if corpus.lengths.max() <= max_length else None
+
+
+def _embedded_rows() -> Iterator[dict[str, object]]:
+    return ({"messages": chat} for chat in running_sum.training_chats(EMBEDDED_ROWS, seed=0))
 
 
 def _hash(value: object) -> str:

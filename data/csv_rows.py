@@ -43,7 +43,7 @@ def csv_rows(
         elif any(cell.strip() for cell in cells[len(names) :]):
             problem = f"the row has {len(cells)} cells and the header {len(names)}"
             yield line, ValueError(f"{problem}. Put quotes around text that holds a {delimiter!r}")
-        elif cells != header:  # joined files repeat their header
+        elif cells not in (header, ["```"]):  # joined files repeat their header; pasted ones end in a fence
             cells += [""] * len(names)
             yield line, {name: cell for name, cell in zip(names, cells, strict=False) if name}
 

@@ -11,8 +11,6 @@ from rainbow_padding.console import say
 from rainbow_padding.errors import UserError
 
 DRIVE_FOLDERS = {"llada": "1U8kVGYiWRsqWCDRsHUjeKTiDPrL0FsMp", "dream": "1-oei1KRTFADMRljPqX5rPuTGcJ7fpHdI"}
-DRIVE_MAX_LENGTH = 1024
-"""The authors cut their rows here, and did not mark the ones that were cut."""
 
 
 def cache_folder() -> Path:

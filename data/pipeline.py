@@ -170,7 +170,7 @@ class Pipeline:
         settings, keep = self.settings, self.keep
         named = settings.prompt_column or settings.response_column or settings.messages_column
         if is_tokenized(record.fields) and (source.prepared or not named):
-            row = self._tokenized.read(record.fields, source.cut_at or self.max_length)
+            row = self._tokenized.read(record.fields, self.max_length)
             benchmark = keep.overlap and keep.overlap(self.encoder.decode(row.input_ids, keep_special=True))
             if not benchmark:
                 return [row]

@@ -12,6 +12,8 @@ from rainbow_padding.errors import UserError, require
 from rainbow_padding.models.spec import ModelSpec
 
 IGNORED_LABEL = -100
+AUTHORS_MAX_LENGTH = 1024
+"""The authors cut their rows here without marking them, so a row of this length with no ending was cut."""
 ANOTHER_MODEL = "It was tokenized for another model. Run `prepare` on the text with this one"
 
 
@@ -39,8 +41,8 @@ class TokenizedRows:
         self._fillers = {spec.tokens.eos, spec.tokenizer.pad_token_id}
         self._end_of_turn = [] if spec.tokens.end_of_turn is None else [spec.tokens.end_of_turn]
 
-    def read(self, fields: Fields, cut_at: int) -> Row:
-        """The row up to the end of its answer's text. One of `cut_at` tokens with no ending was cut there."""
+    def read(self, fields: Fields, max_length: int) -> Row:
+        """The row up to the end of its answer's text."""
         ids = read_ids(fields, self.spec)
         start, stop = _attended_span(fields, len(ids))
         prompt_length = _prompt_length(fields, len(ids))
@@ -54,7 +56,7 @@ class TokenizedRows:
                     f"input_ids holds {stray}, a mask or a pad of {self.spec.name}. {ANOTHER_MODEL}"
                 )
         if is_blank(fields.get("truncated")):
-            truncated = len(answer) == len(padded) and stop - start == cut_at
+            truncated = len(answer) == len(padded) and stop - start in (max_length, AUTHORS_MAX_LENGTH)
         else:
             truncated = str(fields["truncated"]).strip().lower() in ("true", "1")
         return Row(prompt + answer, len(prompt), truncated)

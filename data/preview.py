@@ -1,11 +1,12 @@
 """What `prepare` prints: the counts, the spread of answer lengths, and rows as the model will see them."""
 
+import math
 from dataclasses import replace
 
 import numpy as np
 from rich.text import Text
 
-from rainbow_padding.console import RAINBOW, console, printable, say, show_table
+from rainbow_padding.console import RAINBOW, console, printable, say
 from rainbow_padding.data.chat import ChatEncoder
 from rainbow_padding.data.collator import GROUP_SIZE, PaddingCollator
 from rainbow_padding.data.pipeline import describe_drops
@@ -19,9 +20,8 @@ _PROMPT_STYLE, _ANSWER_STYLE, _EOS_STYLE = "dim", "bold cyan", "bold reverse"
 def show_counts(corpus: Corpus) -> None:
     tally = corpus.manifest
     extra = f", and made {tally['extra_turns']:,} more of their earlier turns" if tally["extra_turns"] else ""
-    say(
-        f"Read {tally['read']:,} rows{extra}. Kept {len(corpus):,}, dropped {sum(tally['dropped'].values()):,}."
-    )
+    dropped = sum(tally["dropped"].values())
+    say(f"Read {tally['read']:,} rows{extra}. Kept {len(corpus):,}, dropped {dropped:,}.")
     for line in describe_drops(tally):
         say(line)
     if tally["cut"]:
@@ -36,12 +36,10 @@ def show_lengths(corpus: Corpus, collator: PaddingCollator) -> None:
         f"longest {answers.max()}, mean {answers.mean():.1f}."
     )
     counts = np.bincount(np.log2(answers).astype(int))
-    bars = [
-        (f"{2**power}-{2 ** (power + 1) - 1}", f"{count:,}", ("#" * length).ljust(_BAR_WIDTH))
-        for power, count in enumerate(counts)
-        if count and (length := -(-_BAR_WIDTH * count // counts.max()))
-    ]
-    show_table(("Tokens", "Answers", ""), bars)
+    for power, count in enumerate(counts):
+        if count:
+            bar = "#" * math.ceil(_BAR_WIDTH * count / counts.max())
+            say(f"  {2**power:>5} to {2 ** (power + 1) - 1:<5} {count:>9,} {bar}")
     paper, fixed = (padding_share(corpus, replace(collator, canvas=canvas)) for canvas in ("paper", "fixed"))
     say(f"Share of trained tokens that are padding: {paper:.1%} with --canvas paper, {fixed:.1%} with fixed.")
 
@@ -56,7 +54,7 @@ def padding_share(corpus: Corpus, collator: PaddingCollator) -> float:
 
 def show_rows(corpus: Corpus, encoder: ChatEncoder, collator: PaddingCollator, count: int) -> None:
     """Print the first rows as the collator lays them out. Only a long tail is abridged."""
-    whole_groups = -(-count // GROUP_SIZE) * GROUP_SIZE
+    whole_groups = math.ceil(count / GROUP_SIZE) * GROUP_SIZE
     rows = corpus.rows(range(min(whole_groups, len(corpus))))
     if not rows:
         return

@@ -59,9 +59,14 @@ def read_records(
     if kind := _binary_format(path):
         return to_records(enumerate(_binary_rows(path, kind), 1), str(path), "row", on_broken)
     chunks = read_chunks(path)
-    head = next((text for text in _growing(chunks) if text.strip()), "")
-    if not head:
+    blank_lines = 0
+    for chunk in chunks:
+        if chunk.strip():
+            break
+        blank_lines += chunk.count("\n")
+    else:
         return iter(())
+    head = "\n" * blank_lines + chunk
     suffix = suffix_of(path)
     if suffix not in JSON_SUFFIXES and not head.lstrip().startswith(
         ("{",) if suffix in CSV_SUFFIXES else ("{", "[")
@@ -97,14 +102,6 @@ def suffix_of(path: Path) -> str:
     return Path(path.name.lower().removesuffix(".gz")).suffix
 
 
-def _growing(chunks: Iterator[str]) -> Iterator[str]:
-    """The text read so far, after each chunk. Of blank text only the line ends are kept."""
-    blank_lines = 0
-    for chunk in chunks:
-        yield "\n" * blank_lines + chunk if chunk.strip() else ""
-        blank_lines += chunk.count("\n")
-
-
 def _unwrap(value: Any, columns: Collection[str]) -> list[Any]:
     """The rows inside a file that is one object: {"data": [...]}, or pandas' {column: {index: cell}}."""
     if not isinstance(value, dict) or not value:
@@ -113,13 +110,15 @@ def _unwrap(value: Any, columns: Collection[str]) -> list[Any]:
     by_column = all(isinstance(cells, dict) and cells.keys() == first.keys() for cells in value.values())
     if by_column and all(index.isdigit() for index in first):
         return [{name: cells[index] for name, cells in value.items()} for index in first]
-    fields = {plain_name(name): item for name, item in value.items()}
-    lists = [
-        name for name, item in fields.items() if isinstance(item, list) and item and isinstance(item[0], dict)
-    ]
-    is_row = any(name in columns and name not in _WRAPPERS for name in lists) or len(lists) != 1
-    is_wrapper = not is_row and (lists[0] in _WRAPPERS or (columns and fields.keys().isdisjoint(columns)))
-    return list(fields[lists[0]]) if is_wrapper and lists[0] not in columns else []
+    names = {plain_name(name): item for name, item in value.items()}
+    lists = [name for name, item in names.items() if is_list_of_objects(item)]
+    if len(lists) != 1 or not names.keys().isdisjoint(columns):
+        return []
+    return list(names[lists[0]]) if columns or lists[0] in _WRAPPERS else []
+
+
+def is_list_of_objects(value: Any) -> bool:
+    return isinstance(value, list) and bool(value) and isinstance(value[0], dict)
 
 
 def _open(path: Path) -> Any:

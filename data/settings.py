@@ -51,7 +51,7 @@ class DataSettings:
 
 @dataclass(frozen=True, kw_only=True)
 class PrepareSettings:
-    """Tokenize chats into a folder for `sft --data`. With LLaDA or Dream and no --data: the paper's corpus."""
+    """Tokenize chats into a folder for `sft --data`. A real model with no --data gets the paper's corpus."""
 
     model: ModelSettings = field(default_factory=ModelSettings)
     data: DataSettings = field(default_factory=DataSettings)
@@ -63,7 +63,7 @@ class PrepareSettings:
     max_messages: int | None = None
     """Drop chats with more messages. Default: no limit, and 2 for the paper's corpus."""
     drop_over: int | None = None
-    """Drop rows with more tokens, rather than cut them. Default: no limit, and 4,096 for the paper's corpus."""
+    """Drop rows with more tokens, rather than cut them. Default: none, and 4,096 for the paper's corpus."""
     decontaminate: tuple[str, ...] = ()
     """Drop rows that hold a test question of gsm8k, math500, humaneval, mmlu, hellaswag, or of a file."""
     keep_duplicates: bool = False

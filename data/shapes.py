@@ -13,6 +13,7 @@ from typing import Any
 
 from rainbow_padding.data.csv_rows import plain_name
 from rainbow_padding.data.json_rows import WrittenFloat, parse_json
+from rainbow_padding.data.records import is_list_of_objects
 from rainbow_padding.data.settings import DataSettings
 from rainbow_padding.data.text_files import MAX_ROW_CHARACTERS, TOO_LARGE
 from rainbow_padding.errors import UserError, require
@@ -148,7 +149,7 @@ def _read_pair(fields: Fields, settings: DataSettings, needs_answer: bool) -> Ch
 
 
 def _is_turns(value: Any) -> bool:
-    return isinstance(value, list) and bool(value) and isinstance(value[0], dict) and "type" not in value[0]
+    return is_list_of_objects(value) and "type" not in value[0]
 
 
 def _history(fields: Fields) -> list[Turn]:

@@ -8,6 +8,7 @@ from itertools import chain
 from pathlib import Path
 from typing import Any
 
+from rainbow_padding.console import say
 from rainbow_padding.data.records import FORMATS, SUFFIXES, Record, read_records, suffix_of, to_records
 from rainbow_padding.data.store import MANIFEST
 from rainbow_padding.errors import UserError, require
@@ -16,9 +17,10 @@ from rainbow_padding.files import read_json
 OnBroken = Callable[[str, str], None]
 
 _HUB_ID = re.compile(r"(\w[\w.-]*/\w[\w.-]*)(?::([\w.-]+))?")
+_LISTED = 12
 _SPLITS = {"train", "test", "validation", "valid", "val", "dev", "eval"}
 _METADATA = re.compile(
-    r"(dataset_infos?|dataset_dict|state|corpus|meta(data)?|stats|vocab|tokenizer|added_tokens|special_tokens_map"
+    r"(dataset_infos?|dataset_dict|state|prepared|meta(data)?|stats|vocab|tokenizer|added_tokens|special_tokens_map"
     r"|(\w+_)?config)\.json|cache-.*\.arrow"
 )
 
@@ -32,13 +34,16 @@ class Source:
     """Takes the last two arguments of `read_records`."""
     prepared: tuple[Path, ...] = ()
     """The folders among its files that `prepare` wrote."""
-    cut_at: int | None = None
-    """The length at which its tokenized rows are known to have been cut."""
 
 
 def open_source(name: str, split: str, flag: str = "--data") -> Source:
     files = local_files(name, split, flag)
-    return _hub_source(name, split, flag) if files is None else file_source(name, files)
+    if files is None:
+        return _hub_source(name, split, flag)
+    path = Path(name).expanduser()
+    if path.is_dir() and (others := [file for file in _data_files(_found(path)) if file not in files]):
+        say(f"Reading the {split} split of {name}, and leaving out {_listing(others, path)}.")
+    return _file_source(name, files)
 
 
 def local_files(name: str, split: str, flag: str = "--data") -> list[Path] | None:
@@ -55,7 +60,7 @@ def local_files(name: str, split: str, flag: str = "--data") -> list[Path] | Non
     return None
 
 
-def file_source(name: str, files: Sequence[Path]) -> Source:
+def _file_source(name: str, files: Sequence[Path]) -> Source:
     def records(columns: Collection[str], on_broken: OnBroken) -> Iterator[Record]:
         return chain.from_iterable(read_records(file, columns, on_broken) for file in files)
 
@@ -81,16 +86,17 @@ def _identity(file: Path) -> object:
 
 
 def _folder_files(folder: Path, split: str) -> list[Path]:
-    """Data files at any depth, in natural order. Where their paths name splits, those of `split` only."""
-    found = sorted(_walk(folder), key=lambda path: re.sub(r"\d+", lambda m: m[0].zfill(20), str(path)))
-    files = [path for path in found if suffix_of(path) in SUFFIXES and not _METADATA.fullmatch(path.name)]
+    """Data files at any depth. Where their paths name splits, those of `split` only."""
+    found = _found(folder)
+    files, listing = _data_files(found), _listing(found, folder)
     for state in (path for path in found if path.name == "state.json"):
         shards = [state.parent / entry["filename"] for entry in read_json(state).get("_data_files", [])]
         for shard in shards:
             require(shard.exists(), f"{state.parent} is incomplete: {shard.name} is missing. Copy it again.")
         if shards:
             files = [path for path in files if path.parent != state.parent or path in shards]
-    listing = ", ".join(str(path.relative_to(folder)) for path in found[:20]) or "nothing"
+    if any(suffix_of(path) in (".arrow", ".parquet") for path in files):  # JSON beside tables describes them
+        files = [path for path in files if path.suffix != ".json"]
     require(files, f"{folder} holds no {FORMATS} files. Found: {listing}.")
 
     def names(path: Path, wanted: str) -> bool:
@@ -103,6 +109,20 @@ def _folder_files(folder: Path, split: str) -> list[Path]:
     unsplit = [path for path in files if not any(names(path, other) for other in _SPLITS)]
     require(unsplit and split == "train", f"{folder} has no {split} split. Set --split. Found: {listing}.")
     return unsplit
+
+
+def _found(folder: Path) -> list[Path]:
+    """Every file, with part-2 before part-10."""
+    return sorted(_walk(folder), key=lambda path: re.sub(r"\d+", lambda match: match[0].zfill(20), str(path)))
+
+
+def _data_files(paths: Sequence[Path]) -> list[Path]:
+    return [path for path in paths if suffix_of(path) in SUFFIXES and not _METADATA.fullmatch(path.name)]
+
+
+def _listing(paths: Sequence[Path], folder: Path) -> str:
+    more = f" and {len(paths) - _LISTED} more" if len(paths) > _LISTED else ""
+    return ", ".join(str(path.relative_to(folder)) for path in paths[:_LISTED]) + more or "nothing"
 
 
 def _walk(folder: Path, seen: frozenset[Path] = frozenset()) -> Iterator[Path]:

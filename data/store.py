@@ -13,7 +13,7 @@ from numpy.typing import NDArray
 from rainbow_padding.errors import UserError, require
 from rainbow_padding.files import read_json, write_json
 
-MANIFEST = "corpus.json"
+MANIFEST = "prepared.json"
 FORMAT_VERSION = 1
 ROWS_FILE = "data-00000-of-00001.arrow"
 
