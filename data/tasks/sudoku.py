@@ -1,0 +1,178 @@
+"""4x4 Sudoku. A grid is 16 digits, row by row, with 0 for a blank.
+
+Departures from d2: a quarter of its test puzzles have several solutions, so the reward counts cells against
+the nearest one, and `correct` accepts any. `cell_accuracy` is d2's own score, against the stored solution.
+"""
+
+import random
+import re
+from collections.abc import Iterable, Sequence
+from functools import cache, cached_property, lru_cache
+from itertools import permutations
+from typing import Any, Literal
+
+import numpy as np
+
+from rainbow_padding.console import warn
+from rainbow_padding.data.tasks.answers import REASONING_PREFILL, answer_section, skeleton
+from rainbow_padding.data.tasks.reading import find_source, read_items
+from rainbow_padding.data.tasks.task import VALIDATION_SIZE, Grade, Item, Task, stable_hash
+
+CELLS, BLANKS = 16, 8
+TEST_SIZE, GENERATED_SIZE = 256, 100_000
+COLUMNS = ("puzzle", "question"), ("solution", "ground_truth", "answer")
+RULES = (
+    "Complete a 4x4 Sudoku. The grid is written as 16 digits, row after row, and 0 marks a blank. "
+    "Keep the given digits, and fill the blanks so that every row, every column and every 2x2 box "
+    "holds each of 1, 2, 3 and 4 once.\n\nWork step by step, and reply in this form:\n"
+    + skeleton(answer="the 16 digits of the finished grid")
+)
+_GRID = re.compile(r"(?<![0-9])[0-9]{16}(?![0-9])")
+
+
+class Sudoku(Task):
+    name = "sudoku"
+    gen_length = 128
+    evaluation_prefill = REASONING_PREFILL
+
+    def read(self, split: Literal["train", "test"]) -> Iterable[Item]:
+        if split == "test":
+            rows = self._test_rows
+            if len(rows) <= TEST_SIZE:
+                return rows
+            # d2's choice of 256 among its 500 rows.
+            return [rows[i] for i in np.random.RandomState(42).choice(len(rows), TEST_SIZE, replace=False)]
+        source = find_source(self.settings, split, "sudoku")
+        return read_items(source, split, COLUMNS, self.item) if source else generate(GENERATED_SIZE, split)
+
+    def item(self, question: str, ground_truth: Any) -> Item:
+        # A spreadsheet or a Parquet file may hold a puzzle as a number, without its leading zeros.
+        puzzles, solution = _GRID.findall(str(question).strip().zfill(CELLS)), str(ground_truth).strip()
+        if not puzzles or solution not in solutions(puzzles[-1]):
+            raise ValueError(
+                f"{solution!r:.40} does not solve {question!r:.80} as a 4x4 Sudoku. "
+                "Both are 16 digits, with 0 for a blank"
+            )
+        return _item(puzzles[-1], solution)
+
+    def instruction(self, item: Item, *, training: bool) -> str:
+        return f"{RULES}\n\n{item.question}"
+
+    def bare_question(self, item: Item) -> str:
+        return puzzle_of(item)
+
+    def key(self, item: Item) -> str:
+        return puzzle_of(item)
+
+    def solution(self, item: Item) -> str:
+        grid: str = item.ground_truth
+        if self.settings.bare_prompt:
+            return grid
+        puzzle = puzzle_of(item)
+        rows = (
+            f"Row {i // 4 + 1}: {puzzle[i : i + 4]} becomes {grid[i : i + 4]}." for i in range(0, CELLS, 4)
+        )
+        return skeleton("\n".join(rows), grid)
+
+    def grade(self, item: Item, text: str) -> Grade:
+        puzzle, answer = puzzle_of(item), parse(text)
+        return {
+            "correct": answer in solutions(puzzle),
+            "extracted": answer,
+            "correct_cells": _right_blanks(puzzle, answer, item.ground_truth),
+            "empty_cells": puzzle.count("0"),
+        }
+
+    def reward_parts(self, item: Item, text: str) -> dict[str, float]:
+        puzzle, answer = puzzle_of(item), parse(text)
+        right = max(_right_blanks(puzzle, answer, grid) for grid in solutions(puzzle))
+        return {"cells": right / max(puzzle.count("0"), 1)}
+
+    def summarize(self, grades: Sequence[Grade]) -> dict[str, float]:
+        right, blanks = (sum(grade[name] for grade in grades) for name in ("correct_cells", "empty_cells"))
+        return super().summarize(grades) | {"cell_accuracy": right / max(blanks, 1)}
+
+    def test_keys(self) -> set[str]:
+        return {puzzle_of(item) for item in self._test_rows}
+
+    def hold_out(self, pool: list[Item]) -> tuple[list[Item], list[Item]]:
+        if not self.settings.split_by_grid:
+            return super().hold_out(pool)
+        # The test set stays d2's. The grids that solve none of its puzzles are shared out five to one.
+        tested = {grid for item in self.items("test") for grid in solutions(puzzle_of(item))}
+        free = sorted(set(all_grids()) - tested, key=stable_hash)
+        test = self.test_keys()
+
+        def within(grids: set[str]) -> list[Item]:
+            untested = (item for item in pool if item.ground_truth in grids and puzzle_of(item) not in test)
+            return [item for item in untested if grids.issuperset(solutions(puzzle_of(item)))]
+
+        cut = len(free) // 6
+        return within(set(free[cut:])), within(set(free[:cut]))[:VALIDATION_SIZE]
+
+    @cached_property
+    def _test_rows(self) -> list[Item]:
+        if source := find_source(self.settings, "test", "sudoku"):
+            return read_items(source, "test", COLUMNS, self.item)
+        warn(
+            "Without --data_dir the Sudoku test set is generated: it is not d2's, "
+            "and d2's test puzzles are not kept out of training."
+        )
+        return generate(TEST_SIZE, "test")
+
+
+def parse(text: str) -> str | None:
+    """The answer section's digits, cut or filled with zeros to 16; else the text's last grid."""
+    section = answer_section(text) or ""
+    if grids := _GRID.findall(section):
+        return str(grids[-1])
+    if digits := re.sub("[^0-9]", "", section):
+        return digits[:CELLS].ljust(CELLS, "0")
+    grids = _GRID.findall(text) or _GRID.findall("".join(text.split()))
+    return grids[-1] if grids else None
+
+
+def puzzle_of(item: Item) -> str:
+    return item.question[-CELLS:]
+
+
+@cache
+def all_grids() -> tuple[str, ...]:
+    """The 288 finished grids."""
+    rows = ["".join(row) for row in permutations("1234")]
+    bands = [a + b for a in rows for b in rows if set(a[:2]) == set(b[2:])]
+    grids = (top + bottom for top in bands for bottom in bands)
+    return tuple(grid for grid in grids if all(len(set(grid[column::4])) == 4 for column in range(4)))
+
+
+@lru_cache(maxsize=4096)
+def solutions(puzzle: str) -> tuple[str, ...]:
+    fitting = set(all_grids()) if puzzle == "0" * CELLS else None
+    for given in enumerate(puzzle):
+        if given[1] != "0":
+            grids = _grids_with(*given)
+            fitting = set(grids) if fitting is None else fitting & grids
+    return tuple(sorted(fitting or ()))
+
+
+def generate(count: int, seed: str) -> list[Item]:
+    """Distinct puzzles like d2's: a random grid with eight random blanks."""
+    rng = random.Random(f"sudoku {seed}")
+    puzzles: dict[str, str] = {}
+    while len(puzzles) < count:
+        grid, blanks = rng.choice(all_grids()), rng.sample(range(CELLS), BLANKS)
+        puzzles["".join("0" if i in blanks else digit for i, digit in enumerate(grid))] = grid
+    return [_item(puzzle, grid) for puzzle, grid in puzzles.items()]
+
+
+@cache
+def _grids_with(index: int, digit: str) -> frozenset[str]:
+    return frozenset(grid for grid in all_grids() if grid[index] == digit)
+
+
+def _item(puzzle: str, solution: str) -> Item:
+    return Item(f"Sudoku puzzle: {puzzle}", solution)  # d2's scorer looks for these words
+
+
+def _right_blanks(puzzle: str, answer: str | None, solution: str) -> int:
+    return sum(given == "0" and a == b for given, a, b in zip(puzzle, answer or "", solution, strict=False))

@@ -1,0 +1,147 @@
+"""What a task is. RL, evaluation and `score` all go through this interface, so they share one grader."""
+
+import hashlib
+import heapq
+import math
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any, Literal
+
+from rainbow_padding.data.tasks.settings import TaskSettings
+from rainbow_padding.errors import UserError, require
+
+Split = Literal["train", "validation", "test"]
+Grade = dict[str, Any]
+"""`correct` (a bool), `extracted` (the parsed answer, or None), and whatever else the task measures."""
+
+VALIDATION_SIZE = 256
+
+
+@dataclass(frozen=True, slots=True)
+class Item:
+    question: str
+    ground_truth: Any
+    """A JSON value, as in d2's generation files."""
+    reasoning: str = ""
+    """The data set's worked solution, if it has one."""
+
+
+Reward = Callable[[Item, str], float]
+
+
+class Task(ABC):
+    """A subclass supplies `read` and `grade`; the rest has defaults. `text` never holds special tokens."""
+
+    name = ""
+    gen_length = 256
+    """The canvas to evaluate with."""
+    evaluation_prefill = ""
+
+    def __init__(self, settings: TaskSettings, extra_rewards: Mapping[str, Reward] | None = None) -> None:
+        self.settings = settings
+        self.extra_rewards = dict(extra_rewards or {})
+
+    @abstractmethod
+    def read(self, split: Literal["train", "test"]) -> Iterable[Item]:
+        """The items as their source has them. `items` takes out the overlap and the validation split."""
+
+    @abstractmethod
+    def grade(self, item: Item, text: str) -> Grade:
+        """Judge one answer."""
+
+    def instruction(self, item: Item, *, training: bool) -> str:
+        """The user's turn."""
+        return self.bare_question(item)
+
+    def bare_question(self, item: Item) -> str:
+        """The user's turn under --bare_prompt."""
+        return item.question
+
+    def reward_parts(self, item: Item, text: str) -> dict[str, float]:
+        """The task's own reward components. Every call gives the same names."""
+        return {"correct": float(self.grade(item, text)["correct"])}
+
+    def solution(self, item: Item) -> str:
+        """A right answer in the form that the training prompt asks for: the target for SFT."""
+        return item.reasoning or str(item.ground_truth)
+
+    def key(self, item: Item) -> str:
+        """Equal for two items that pose the same problem."""
+        return " ".join(item.question.casefold().split())
+
+    def item(self, question: str, ground_truth: Any) -> Item:
+        """An item from a file's cells. Raises ValueError, saying what is wrong, if they are not this task's."""
+        return Item(question, ground_truth)
+
+    def summarize(self, grades: Sequence[Grade]) -> dict[str, float]:
+        """Shares from 0 to 1, `accuracy` first."""
+        summary = {"accuracy": sum(bool(grade["correct"]) for grade in grades) / len(grades)}
+        if all("extracted" in grade for grade in grades):
+            summary["parsed"] = sum(grade["extracted"] is not None for grade in grades) / len(grades)
+        return summary
+
+    def items(self, split: Split) -> list[Item]:
+        """Always the same items in the same order. No problem is in two splits."""
+        items = self._test if split == "test" else self._train_and_validation[split == "validation"]
+        require(
+            items, f"The {split} split of {self.name} is empty. It needs more items outside the test set."
+        )
+        return items
+
+    def messages(self, item: Item, *, training: bool) -> list[dict[str, str]]:
+        bare = self.settings.bare_prompt
+        content = self.bare_question(item) if bare else self.instruction(item, training=training)
+        return [{"role": "user", "content": content}]
+
+    def prefill(self, *, training: bool) -> str:
+        """How the assistant's turn starts. It belongs to the prompt, and is not part of the graded text."""
+        return "" if training or self.settings.bare_prompt else self.evaluation_prefill
+
+    def solved_chat(self, item: Item) -> list[dict[str, str]]:
+        """A row of SFT data."""
+        return [*self.messages(item, training=True), {"role": "assistant", "content": self.solution(item)}]
+
+    def rewards(self, item: Item, text: str) -> dict[str, float]:
+        """The reward by component; RL maximises the sum. One that raises or is not finite is a UserError."""
+        about = f"on the question {item.question[:80]!r} and the text {text[:80]!r}"
+        source = self.name
+        try:
+            parts = dict(self.reward_parts(item, text))
+            for source, reward in self.extra_rewards.items():
+                # Two components of one name both count.
+                parts[f"extra_{source}" if source in parts else source] = reward(item, text)
+        except Exception as error:  # users' code may raise anything
+            raise UserError(f"The reward {source} raised {error!r} {about}. Fix it, then resume.") from error
+        for name, value in parts.items():
+            is_finite = hasattr(value, "__float__") and math.isfinite(value)
+            require(is_finite, f"The reward {name} returned {value!r} {about}. It must be a finite number.")
+        return {name: float(value) for name, value in parts.items()}
+
+    def hold_out(self, pool: list[Item]) -> tuple[list[Item], list[Item]]:
+        """Training and validation items. The choice goes by a hash, so neither seed nor row order moves it."""
+        keys = [self.key(item) for item in pool]
+        distinct = dict(zip(keys, pool, strict=True))
+        size = min(VALIDATION_SIZE, math.ceil(len(distinct) / 10))
+        chosen = heapq.nsmallest(size, distinct, key=stable_hash)
+        test = self.test_keys()
+        held_out = test.union(chosen)
+        train = [item for key, item in zip(keys, pool, strict=True) if key not in held_out]
+        return train, [distinct[key] for key in chosen if key not in test]
+
+    def test_keys(self) -> set[str]:
+        """The problems that training and validation must not hold."""
+        return {self.key(item) for item in self._test}
+
+    @cached_property
+    def _test(self) -> list[Item]:
+        return list(self.read("test"))
+
+    @cached_property
+    def _train_and_validation(self) -> tuple[list[Item], list[Item]]:
+        return self.hold_out(list(self.read("train")))
+
+
+def stable_hash(text: str) -> bytes:
+    return hashlib.sha256(text.encode(errors="replace")).digest()
