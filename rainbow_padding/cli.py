@@ -25,6 +25,8 @@ COMMANDS = {
     "sft": Command("tune a model with Rainbow Padding (the default)", "method.settings:SFTSettings", "method.sft:run"),
     "prepare": Command("tokenize chats for training, and preview them", "data.settings:PrepareSettings", "data.prepare:run"),
     "generate": Command("answer a prompt or a file of prompts", "method.settings:GenerateSettings", "method.generate:run"),
+    "demo": Command("tune the embedded model both ways, and compare", "eval.settings:DemoSettings", "eval.demo:run"),
+    "sweep": Command("score runs against canvas length, blocks and order", "eval.settings:SweepSettings", "eval.sweep:run"),
     "pretrain": Command("rebuild the embedded model", "method.settings:PretrainSettings", "method.pretrain:run"),
 }
 # fmt: on

@@ -1,0 +1,101 @@
+"""The models that a sweep or a diagnosis sets side by side. Naming them loads no weights."""
+
+import hashlib
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any
+
+from rainbow_padding.console import say
+from rainbow_padding.data.padding import Padding
+from rainbow_padding.eval.settings import EMBEDDED_CANVASES, PAPER_CANVASES, ArmSettings
+from rainbow_padding.flags import override
+from rainbow_padding.models.denoiser import Denoiser
+from rainbow_padding.models.loading import choose_device, choose_dtype, load_model, skeleton
+from rainbow_padding.models.settings import MODEL_SOURCES, ModelSettings
+from rainbow_padding.models.spec import ModelSpec, read_spec
+
+
+@dataclass(frozen=True)
+class Arm:
+    label: str
+    settings: ModelSettings
+    spec: ModelSpec
+    padding: Padding
+
+    def load(self) -> Denoiser:
+        return load_model(self.spec, self.settings)
+
+    def describe(self) -> dict[str, Any]:
+        """What results record about the model, and where it ran."""
+        return {
+            "run": self.label,
+            "model": self.spec.model_type or self.spec.source,
+            "adapter": self.settings.lora_path,
+            "pad_num": len(self.padding.pad_ids),
+            "device": choose_device(self.settings.device).type,
+            "dtype": str(choose_dtype(skeleton(self.spec), self.settings.dtype)).removeprefix("torch."),
+        }
+
+    def identity(self) -> list[object]:
+        """Changes whenever the weights do, as when a run is trained further in the same folder."""
+        adapter = []
+        for path in sorted(self.spec.adapter.glob("adapter_*")) if self.spec.adapter else []:
+            with path.open("rb") as file:
+                adapter.append(hashlib.file_digest(file, "sha256").hexdigest())
+        # A hub model's folder is named after its revision, and may not hold the weights yet.
+        base = stamps(self.spec.folder.iterdir()) if Path(self.spec.source).is_dir() else []
+        return [str(self.spec.folder), base, adapter, self.padding.pad_ids]
+
+
+def stamps(paths: Iterable[Path]) -> list[tuple[str, int, int]]:
+    """Stands in for the contents of files that are too large to hash."""
+    return [
+        (path.name, path.stat().st_size, path.stat().st_mtime_ns) for path in sorted(paths) if path.is_file()
+    ]
+
+
+def read_arms(settings: ArmSettings) -> list[Arm]:
+    models = [_model(run, settings.model) for run in settings.runs] or [settings.model]
+    specs = [read_spec(model) for model in models]
+    names = settings.runs or [settings.model.lora_path or specs[0].name]
+    for spec in specs:
+        spec.announce()
+    return [
+        Arm(label, model, spec, Padding.for_decoding(spec, settings.padding))
+        for label, model, spec in zip(settings.labels or short_names(names), models, specs, strict=True)
+    ]
+
+
+def short_names(paths: Sequence[str]) -> list[str]:
+    """The shortest endings that tell the paths apart."""
+    parts = [Path(path).absolute().parts for path in paths]
+    for depth in range(1, max(map(len, parts))):
+        names = ["/".join(some[-depth:]) for some in parts]
+        if len(set(names)) == len(names):
+            return names
+    return list(paths)
+
+
+def choose_canvases(asked: Sequence[int], arms: Sequence[Arm], longest_prompt: int) -> list[int]:
+    """The lengths asked for, in rising order, or else the usual ones that fit."""
+    if asked:
+        return sorted(set(asked))
+    usual = EMBEDDED_CANVASES if all(arm.spec.model_type == "tiny_base" for arm in arms) else PAPER_CANVASES
+    room = min(arm.spec.context for arm in arms) - longest_prompt
+    fitting = [length for length in usual if length <= room]
+    if len(fitting) < 2:
+        fitting = sorted({max(2, room // 4), max(2, room // 2), max(2, room)})
+    if fitting != list(usual):
+        say(f"The context leaves room for {room} slots, so the canvases are {', '.join(map(str, fitting))}.")
+    return fitting
+
+
+def _model(run: str, flags: ModelSettings) -> ModelSettings:
+    if run in MODEL_SOURCES:
+        copy = flags.model_path if run == flags.model_type else None
+        return override(flags, {"model_type": run, "model_path": copy})
+    folder = Path(run).expanduser()
+    if (folder / "config.json").exists() and not (folder / "adapter_config.json").exists():
+        return replace(flags, model_type=None, model_path=run)
+    return replace(flags, lora_path=run)

@@ -1,0 +1,167 @@
+"""Flags of `sweep`, `diagnose` and `demo`. Importing this file does not import torch."""
+
+import math
+from dataclasses import asdict, dataclass, field
+from pathlib import Path
+from typing import Literal
+
+from tyro.conf import Suppress
+
+from rainbow_padding.data.padding import PaddingSettings
+from rainbow_padding.errors import require, require_at_least
+from rainbow_padding.method.sampler.settings import Order, SamplerSettings
+from rainbow_padding.models.settings import ModelSettings
+
+EMBEDDED_TASK = "running_sum"
+EMBEDDED_CANVASES = (24, 48, 96)
+EMBEDDED_PROMPTS = 200
+PAPER_CANVASES = (128, 256, 512, 1024)
+
+
+@dataclass(frozen=True, kw_only=True)
+class ArmSettings:
+    """The models to measure."""
+
+    runs: tuple[str, ...] = ()
+    """Runs, adapters, model folders or model types, side by side. Default: the model of the flags below."""
+    labels: tuple[str, ...] = ()
+    """A name for each of them in tables and plots. Default: its folder's name."""
+    model: ModelSettings = field(default_factory=ModelSettings)
+    padding: PaddingSettings = field(default_factory=PaddingSettings)
+
+    def __post_init__(self) -> None:
+        require(not (self.runs and self.model.lora_path), "Give --runs or --lora_path, not both.")
+        require(all(self.runs), "--runs has an empty entry.")
+        require(len(set(self.runs)) == len(self.runs), "--runs names the same run twice.")
+        count = len(self.runs) or 1
+        require(
+            not self.labels or len(self.labels) == len(set(self.labels)) == count,
+            f"--labels needs one name for each run ({count}), and no name twice.",
+        )
+
+
+@dataclass(frozen=True, kw_only=True)
+class DecodingSettings(SamplerSettings):
+    """How to decode on each canvas."""
+
+    gen_length: Suppress[int] = SamplerSettings.gen_length
+    steps: Suppress[int | None] = None
+    full_trace: Suppress[bool] = False
+    tokens_per_step: float = 1
+    """Slots revealed in a step, so that the steps grow with the canvas."""
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        require_at_least(1, tokens_per_step=self.tokens_per_step)
+
+    def on_canvas(self, gen_length: int) -> SamplerSettings:
+        flags = asdict(self)
+        steps = math.ceil(gen_length / flags.pop("tokens_per_step"))
+        return SamplerSettings(**flags | {"gen_length": gen_length, "steps": steps})
+
+
+@dataclass(frozen=True, kw_only=True)
+class TracingSettings(DecodingSettings):
+    """How to decode on each canvas. The shortcuts of --fast are absent, since they can hide overflow."""
+
+    full_trace: Suppress[bool] = True
+    threshold: Suppress[float | None] = None
+    cache: Suppress[Literal["none", "prefix", "dual"] | None] = None
+    fill_tail: Suppress[bool | None] = None
+    start_length: Suppress[int | None] = None
+    fast: Suppress[bool] = False
+
+
+@dataclass(frozen=True, kw_only=True)
+class QuestionSettings:
+    """What to ask."""
+
+    task: Literal["running_sum", "gsm8k", "math500", "humaneval"] | None = None
+    """A graded task. Default on tiny_base: its own, running_sum."""
+    input: Path | None = None
+    """Instead of a task: a file of prompts, as `generate` reads. Their answers are measured, not graded."""
+    limit: int | None = None
+    """Use the first items only. Default: all, and 200 of running_sum."""
+    data_dir: Path | None = None
+    """A folder with the benchmark's files, to use instead of the hub."""
+    num_fewshot: int | None = None
+    """Worked examples before each question of a benchmark. Default: the benchmark's own."""
+    confirm_run_unsafe_code: bool = False
+    """Let humaneval run the code that the model writes."""
+
+    def __post_init__(self) -> None:
+        require(not (self.task and self.input), "Give --task or --input, not both.")
+        require_at_least(1, limit=self.limit)
+        require_at_least(0, num_fewshot=self.num_fewshot)
+        require(
+            self.is_benchmark or (self.data_dir is None and self.num_fewshot is None),
+            "--data_dir and --num_fewshot need --task gsm8k, math500 or humaneval.",
+        )
+
+    @property
+    def is_benchmark(self) -> bool:
+        return self.task not in (None, EMBEDDED_TASK)
+
+
+@dataclass(frozen=True, kw_only=True)
+class SweepSettings:
+    """Score runs over canvas lengths, block counts and decoding orders, and compare them item by item."""
+
+    gen_lengths: tuple[int, ...] = ()
+    """Canvas lengths. Default: 24 48 96 on tiny_base, else those of 128 256 512 1024 that fit."""
+    blocks: tuple[int, ...] = ()
+    """Numbers of blocks to split each canvas into. Default: as --block_length says."""
+    algs: tuple[Order, ...] = ()
+    """Decoding orders. Default: as --alg says."""
+    output_dir: Path = Path("results/sweep")
+    """Receives sweep.json, sweep.png and report.html. Cells that it already holds are reused."""
+    arms: ArmSettings = field(default_factory=ArmSettings)
+    questions: QuestionSettings = field(default_factory=QuestionSettings)
+    decoding: DecodingSettings = field(default_factory=DecodingSettings)
+
+    def __post_init__(self) -> None:
+        require_at_least(1, gen_lengths=min(self.gen_lengths, default=1), blocks=min(self.blocks, default=1))
+        require(
+            not (self.blocks and self.decoding.block_length), "Give --blocks or --block_length, not both."
+        )
+        require(not (self.algs and self.decoding.alg), "Give --algs or --alg, not both.")
+
+
+@dataclass(frozen=True, kw_only=True)
+class DiagnoseSettings:
+    """Find out whether a model suffers from <eos> overflow, and see why."""
+
+    input: Path | None = None
+    """A file of prompts that need long answers, as `generate` reads. Default: built-in ones."""
+    limit: int | None = None
+    """Use the first prompts only. Default: all; the built-in ones are 8, and 48 on tiny_base."""
+    gen_lengths: tuple[int, ...] = ()
+    """Two or more canvas lengths. Default: 24 48 96 on tiny_base, else those of 128 256 512 1024 that fit."""
+    output_dir: Path = Path("results/diagnose")
+    """Receives diagnose.json, reveal.png, analyses.png and report.html."""
+    arms: ArmSettings = field(default_factory=ArmSettings)
+    decoding: TracingSettings = field(default_factory=TracingSettings)
+
+    def __post_init__(self) -> None:
+        require_at_least(2, gen_lengths=min(self.gen_lengths, default=2))
+        require_at_least(1, limit=self.limit)
+        require(
+            len(set(self.gen_lengths)) != 1,
+            "--gen_lengths needs two or more lengths: overflow is a change from one canvas to another.",
+        )
+
+
+@dataclass(frozen=True, kw_only=True)
+class DemoSettings:
+    """Tune the embedded model with <eos> padding and with 7 pads, and score both against canvas length."""
+
+    output_dir: Path = Path("results/demo")
+    """Receives both runs, results.json, sweep.png and report.html. Runs that it holds are resumed."""
+    seed: int | None = None
+    """The training seed of both runs. Default: that of `sft`."""
+    max_steps: int | None = None
+    """Training steps of each run. Default: those of `sft`."""
+    gen_lengths: tuple[int, ...] = EMBEDDED_CANVASES
+    """Canvas lengths."""
+    limit: int = EMBEDDED_PROMPTS
+    """Test prompts on each canvas."""
