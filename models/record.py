@@ -20,7 +20,7 @@ def read_run(folder: Path) -> dict[str, Any]:
 
 def base_of(adapter: Path) -> tuple[str | None, str | None]:
     """The model type and the model path that a run or a bare adapter names as its base."""
-    if run := read_run(adapter):
+    if "base" in (run := read_run(adapter)):
         return run["base"]["model_type"], run["base"]["model_path"]
     config = adapter / "adapter_config.json"
     base = read_json(config).get("base_model_name_or_path") if config.exists() else None
