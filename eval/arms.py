@@ -77,11 +77,15 @@ def short_names(paths: Sequence[str]) -> list[str]:
     return list(paths)
 
 
+def are_embedded(arms: Sequence[Arm]) -> bool:
+    return all(arm.spec.model_type == "tiny_base" for arm in arms)
+
+
 def choose_canvases(asked: Sequence[int], arms: Sequence[Arm], longest_prompt: int) -> list[int]:
     """The lengths asked for, in rising order, or else the usual ones that fit."""
     if asked:
         return sorted(set(asked))
-    usual = EMBEDDED_CANVASES if all(arm.spec.model_type == "tiny_base" for arm in arms) else PAPER_CANVASES
+    usual = EMBEDDED_CANVASES if are_embedded(arms) else PAPER_CANVASES
     room = min(arm.spec.context for arm in arms) - longest_prompt
     fitting = [length for length in usual if length <= room]
     if len(fitting) < 2:

@@ -27,6 +27,7 @@ COMMANDS = {
     "generate": Command("answer a prompt or a file of prompts", "method.settings:GenerateSettings", "method.generate:run"),
     "demo": Command("tune the embedded model both ways, and compare", "eval.settings:DemoSettings", "eval.demo:run"),
     "sweep": Command("score runs against canvas length, blocks and order", "eval.settings:SweepSettings", "eval.sweep:run"),
+    "diagnose": Command("find out whether a model overflows, and why", "eval.settings:DiagnoseSettings", "eval.diagnose:run"),
     "pretrain": Command("rebuild the embedded model", "method.settings:PretrainSettings", "method.pretrain:run"),
 }
 # fmt: on
