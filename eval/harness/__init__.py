@@ -1,0 +1,1 @@
+"""Benchmarks through lm-eval: the model, the tasks and the commands."""

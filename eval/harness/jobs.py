@@ -1,0 +1,103 @@
+"""lm-eval's requests as tokens. A job holds all that its answer depends on, apart from the model."""
+
+import hashlib
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
+from functools import cached_property
+from typing import Any
+
+from lm_eval.utils import get_rolling_token_windows, make_disjoint_window
+
+from rainbow_padding.data.chat import ChatEncoder
+from rainbow_padding.errors import require
+from rainbow_padding.eval.harness.settings import LENGTH_NAMES, HarnessSettings
+from rainbow_padding.method.likelihood import Tokens, closing
+from rainbow_padding.method.sampler.settings import SamplerSettings
+from rainbow_padding.models.spec import ModelSpec
+
+
+def digest(*values: object) -> str:
+    return hashlib.sha256(repr(values).encode(errors="backslashreplace")).hexdigest()[:32]
+
+
+@dataclass(frozen=True)
+class Job:
+    """A prompt to answer with `sampler`, or else an `answer` to score."""
+
+    prompt: Tokens
+    answer: Tokens = ()
+    sampler: SamplerSettings | None = None
+    repeat: int = 0
+
+    @cached_property
+    def key(self) -> int:
+        """Fixes the random draws by content, so that batches, processes and a resume do not change them."""
+        return int(digest(self.prompt, self.answer, self.repeat)[:15], 16)
+
+
+class JobMaker:
+    def __init__(self, spec: ModelSpec, settings: HarnessSettings, given: Mapping[str, Any]) -> None:
+        self.spec, self.settings, self.given = spec, settings, given
+        self.encoder = ChatEncoder(spec)
+        self.limit = min(settings.max_length or spec.context, spec.context)
+        tokenizer: Any = spec.tokenizer
+        starts = (tokenizer.cls_token_id, tokenizer.bos_token_id, spec.tokens.eos)
+        self._start: Tokens = (next(token for token in starts if token is not None),)
+        first = self.encoder.prompt([{"role": "user", "content": "?"}])[0]
+        is_marked = first in self.encoder.special_ids
+        self._opening = self.encoder.decode([first], keep_special=True) if is_marked else ""
+        self._prompts: dict[str, Tokens] = {}
+
+    def __call__(self, kind: str, arguments: tuple[Any, ...]) -> list[Job]:
+        """The jobs of one request. Only a rolling likelihood has more than one."""
+        if kind == "generate_until":
+            return [Job(self._prompt(arguments[0]), sampler=self._sampler(arguments[1]))]
+        if kind == "loglikelihood":
+            return [self._pair(*arguments[:2])]
+        size = self.limit - 1 - len(closing(self.spec))
+        windows = get_rolling_token_windows(self.encoder.text(arguments[0]), self._start[0], size, size // 2)
+        return [Job(tuple(prompt), tuple(answer)) for prompt, answer in map(make_disjoint_window, windows)]
+
+    def length(self, job: Job) -> int:
+        rest = job.sampler.gen_length if job.sampler else len(job.answer) + len(closing(self.spec))
+        return len(job.prompt) + rest
+
+    def check_fits(self, job: Job, name: str) -> None:
+        length = self.length(job)
+        rest = "the canvas" if job.sampler else "the answer"
+        what = f"{name}: the prompt ({len(job.prompt)} tokens) plus {rest} ({length - len(job.prompt)})"
+        fix = f"No prompt is cut. Lower --num_fewshot{' or --gen_length' if job.sampler else ''}."
+        self.spec.check_fits(length, what, fix)
+        require(length <= self.limit, f"{what} is {length} tokens, over max_length ({self.limit}). {fix}")
+
+    def _is_chat(self, context: str) -> bool:
+        """lm-eval passes bare strings. One that the chat template wrote starts with the template's mark."""
+        return context.startswith(self._opening)
+
+    def _prompt(self, context: str) -> Tokens:
+        if context not in self._prompts:
+            if self._is_chat(context):
+                tokens = tuple(self.encoder.encode_rendered(context))
+            else:
+                tokens = self._start * self.settings.add_bos_token + tuple(self.encoder.text(context))
+            self._prompts[context] = tokens or self._start
+        return self._prompts[context]
+
+    def _pair(self, context: str, continuation: str) -> Job:
+        if self._is_chat(context):  # as in training, the answer is tokenized on its own
+            return Job(self._prompt(context), tuple(self.encoder.text(continuation)))
+        # LLaDA's rule: trailing white space belongs to the answer, which is tokenized in its context.
+        prompt = self._prompt(context.rstrip())
+        known = len(prompt) - self.settings.add_bos_token if context.strip() else 0
+        answer = self.encoder.text(context + continuation)[known:] or self.encoder.text(continuation)
+        return Job(prompt, tuple(answer))
+
+    def _sampler(self, options: Mapping[str, Any]) -> SamplerSettings:
+        """A task's generation options fill in what the user did not set."""
+        wanted = {name: options[name] for name in ("top_p", "top_k") if (options.get(name) or 0) > 0}
+        if options.get("do_sample") is not False:
+            wanted["temperature"] = float(options.get("temperature", bool(options.get("do_sample"))))
+        if lengths := [options[name] for name in LENGTH_NAMES if options.get(name)]:
+            wanted["gen_length"] = int(lengths[0])
+        unset = {name: value for name, value in wanted.items() if name not in self.given}
+        return replace(self.settings.sampler, **unset).resolved(self.spec.family)

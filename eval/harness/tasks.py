@@ -1,0 +1,128 @@
+"""Find and load lm-eval's tasks, with local files and HumanEval's runner in place of the hub's."""
+
+import difflib
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+from typing import Any
+
+import datasets
+import lm_eval.tasks
+from lm_eval.tasks import TaskManager
+from lm_eval.tasks._index import Entry, Kind, TaskIndex
+from lm_eval.tasks._yaml_loader import load_yaml
+
+from rainbow_padding.console import warn
+from rainbow_padding.errors import UserError, require
+from rainbow_padding.eval.harness import humaneval, local_data, running_sum
+
+_STOCK = Path(lm_eval.tasks.__file__).parent
+_USUAL_FOLDERS = ("gsm8k", "minerva_math", "humaneval", "hellaswag", "mmlu/default")
+
+
+@dataclass(kw_only=True)
+class TaskLoader:
+    data_dir: Path | None = None
+    num_fewshot: int | None = None
+    confirm_run_unsafe_code: bool = False
+    include_path: str | None = None
+    metadata: Mapping[str, Any] = field(default_factory=dict)
+    left_out: list[str] = field(default_factory=list)
+    """MMLU subjects that --data_dir does not have."""
+
+    def load(self, names: Sequence[str]) -> dict[str, Any]:
+        """lm-eval's dictionary of `tasks` and `groups`. A name may be a pattern, a YAML file or a folder."""
+        if self.data_dir:
+            self.data_dir = self.data_dir.expanduser()
+            require(self.data_dir.is_dir(), f"--data_dir {self.data_dir}: there is no such folder.")
+            datasets.disable_progress_bars()
+        manager, chosen = self._find(names)
+        for name in chosen:
+            if not self._adapt(name, manager.task_index):
+                raise UserError(f"{name} needs {self.left_out[0]}, which is missing.")
+        if self.left_out:
+            warn(
+                f"{len(self.left_out)} MMLU subjects, such as {self.left_out[0]}, are missing and left out. "
+                "The score is not comparable with published ones."
+            )
+        try:
+            loaded: dict[str, Any] = manager.load(chosen)
+        except (ConnectionError, FileNotFoundError) as error:
+            raise UserError(
+                f"The hub did not supply the data of {', '.join(chosen)} ({str(error).strip()[:200]})\n"
+                "Check the network, or give local files with --data_dir."
+            ) from None
+        for task in loaded["tasks"].values():
+            task.set_config("num_fewshot", self._shots(task.get_config("num_fewshot")))
+        return loaded
+
+    def _shots(self, own: int | None) -> int:
+        """As in lm-eval, a task that asks for no examples never gets any."""
+        return (own or 0) if own == 0 or self.num_fewshot is None else self.num_fewshot
+
+    def _find(self, names: Sequence[str]) -> tuple[TaskManager, list[str]]:
+        # Indexing all of lm-eval's 14,000 files takes many seconds, so the usual benchmarks are tried first.
+        manager = self._manager([_STOCK / folder for folder in _USUAL_FOLDERS])
+        usual = {name for name, entry in manager.task_index.items() if entry.kind != Kind.TAG}
+        if self.include_path or not usual.issuperset(names):
+            extra = [Path(self.include_path)] if self.include_path else []
+            require(all(map(Path.is_dir, extra)), f"--include_path {self.include_path} is not a folder.")
+            manager = self._manager([_STOCK, *extra])
+        return manager, list(dict.fromkeys(match for name in names for match in _match(name, manager)))
+
+    def _manager(self, folders: list[Path]) -> TaskManager:
+        manager = TaskManager(include_path=folders, include_defaults=False, metadata=dict(self.metadata))
+        manager.task_index["running_sum"] = Entry("running_sum", Kind.TASK, None, running_sum.CONFIG)
+        return manager
+
+    def _adapt(self, name: str, index: dict[str, Entry]) -> bool:
+        """Rewrite the entries of `name` and its members. False if --data_dir has none of its subjects."""
+        entry = index[name]
+        if entry.kind == Kind.TAG:
+            entry.tags = {member for member in sorted(entry.tags) if self._adapt(member, index)}
+            return bool(entry.tags)
+        if entry.kind == Kind.GROUP:
+            members = entry.cfg.get("task") or []
+            kept = [m for m in members if _name_of(m) not in index or self._adapt(_name_of(m), index)]
+            if kept != members:
+                index[name] = replace(entry, yaml_path=None, cfg=load_yaml(entry.yaml_path) | {"task": kept})
+            return bool(kept) or not members
+        require(
+            self.confirm_run_unsafe_code or not entry.cfg.get("unsafe_code"),
+            f"{name} runs code that the model wrote. Add --confirm_run_unsafe_code to allow that.",
+        )
+        if entry.yaml_path is None:
+            return True
+        is_humaneval = entry.yaml_path.parent == _STOCK / "humaneval"
+        layout = local_data.LAYOUTS.get(entry.cfg.get("dataset_path")) if self.data_dir else None
+        if not (is_humaneval or layout):
+            return True
+        config = humaneval.configure(entry.cfg) if is_humaneval else load_yaml(entry.yaml_path)
+        if layout and self.data_dir:
+            folder = local_data.folder_of(config, self.data_dir)
+            if layout.by_subject and not folder.exists():
+                self.left_out.append(str(folder))
+                return False
+            config = local_data.configure(config, self.data_dir, self._shots(config.get("num_fewshot")))
+        index[name] = replace(entry, yaml_path=None, cfg=config)
+        return True
+
+
+def _name_of(member: str | Mapping[str, Any]) -> str:
+    return member if isinstance(member, str) else str(member.get("group") or member.get("task"))
+
+
+def _match(name: str, manager: TaskManager) -> list[str]:
+    if matches := [name] if name in manager.task_index else manager.match_tasks([name]):
+        return matches
+    path, own = Path(name).expanduser(), dict[str, Entry]()
+    for file in sorted(path.glob("*.yaml") if path.is_dir() else path.parent.glob(path.name or "*.yaml")):
+        TaskIndex.process_cfg(load_yaml(file, resolve_func=False), file.resolve(), own)
+    own = {task: entry for task, entry in own.items() if entry.kind != Kind.TAG}
+    if not own:
+        near = difflib.get_close_matches(name, list(manager.task_index))
+        raise UserError(
+            f"There is no task {name!r}. Close: {', '.join(near) or 'none'}. See `lm-eval ls tasks`."
+        )
+    manager.task_index.update(own)
+    return list(own)
