@@ -164,7 +164,7 @@ class MaskedLM(Denoiser):
             self.network.supports_gradient_checkpointing,
             f"{self.spec.name} does not support --gradient_checkpointing.",
         )
-        self.network.gradient_checkpointing_enable({"use_reentrant": False})
+        self.network.activation_checkpointing_enable()
 
 
 def _in_list(path: str) -> bool:

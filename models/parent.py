@@ -52,6 +52,8 @@ class Parent:
             if isinstance(module, TrainableTokensWrapper):
                 module.token_adapter.merge()
         adapter.unload()
+        for path, state in parent.full_rank.items():
+            model.network.get_submodule(path).load_state_dict(state, assign=True)
         model.requires_grad_(False)
         for path, update in parent.low_rank.items():
             model.network.get_submodule(path).register_forward_hook(update)

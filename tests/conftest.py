@@ -1,4 +1,5 @@
 import os
+import string
 
 os.environ.update(
     HF_HUB_OFFLINE="1", TOKENIZERS_PARALLELISM="false", OMP_NUM_THREADS="1", WANDB_MODE="offline"
@@ -6,6 +7,7 @@ os.environ.update(
 
 import pytest
 import torch
+from transformers import AutoConfig, AutoModelForMaskedLM, BertTokenizer
 
 from rainbow_padding.cli import main
 
@@ -37,3 +39,33 @@ def rainbow(capsys, tmp_path, monkeypatch):
         return printed
 
     return run
+
+
+@pytest.fixture(scope="session", params=["distilbert", "modernbert"])
+def masked_lm(request, tmp_path_factory):
+    """A folder with a miniature masked LM of random weights."""
+    folder = tmp_path_factory.mktemp(request.param)
+    words = [
+        "[PAD]",
+        "[UNK]",
+        "[CLS]",
+        "[SEP]",
+        "[MASK]",
+        *(f"[unused{i}]" for i in range(8)),
+        *string.printable[:94],
+    ]
+    BertTokenizer(vocab={word: index for index, word in enumerate(words)}).save_pretrained(folder)
+    sizes = {"hidden_size": 32, "num_hidden_layers": 2, "num_attention_heads": 2, "initializer_range": 0.3}
+    sizes |= (
+        {"hidden_dim": 32}
+        if request.param == "distilbert"
+        else {"intermediate_size": 32, "local_attention": 4}
+    )
+    ids = {"pad_token_id": 0, "bos_token_id": 2, "cls_token_id": 2, "eos_token_id": 3, "sep_token_id": 3}
+    config = AutoConfig.for_model(
+        request.param, vocab_size=len(words), max_position_embeddings=128, **sizes, **ids
+    )
+    with torch.random.fork_rng():
+        torch.manual_seed(0)
+        AutoModelForMaskedLM.from_config(config).save_pretrained(folder)
+    return folder

@@ -1,0 +1,135 @@
+"""The command line and the Python API, on the embedded model."""
+
+import subprocess
+import sys
+
+import pytest
+import torch
+
+import rainbow_padding as rp
+from helpers import LLADA, ROOT, read_jsonl, write_jsonl
+from rainbow_padding.cli import COMMANDS
+from rainbow_padding.data.tasks import running_sum
+from rainbow_padding.flags import parse
+from rainbow_padding.method.settings import GenerateSettings
+
+
+def test_help_imports_nothing_heavy():
+    script = f"""
+import contextlib, sys
+from rainbow_padding.cli import main
+for arguments in [["--help"], *([name, "--help"] for name in {list(COMMANDS)})]:
+    with contextlib.suppress(SystemExit):
+        main(arguments)
+assert not sys.modules.keys() & {{"torch", "transformers", "datasets", "lm_eval", "matplotlib"}}
+"""
+    result = subprocess.run([sys.executable, "-c", script], cwd=ROOT, capture_output=True, text=True)
+    assert result.returncode == 0, result.stderr
+    assert "--pad_num" in result.stdout and "--gen_length" in result.stdout
+
+
+@pytest.mark.parametrize(
+    ("words", "fast"),
+    [("--fast", True), ("--fast=true", True), ("--fast 0", False), ("--fast=False", False), ("", False)],
+)
+def test_switches_and_values_in_each_spelling(words, fast):
+    settings = parse(
+        GenerateSettings, [*words.split(), "--prompt", "None", "--gen-length=5", "--top_k", "3"], "x"
+    )
+    assert (settings.sampler.fast, settings.prompt, settings.sampler.gen_length, settings.sampler.top_k) == (
+        fast,
+        "None",
+        5,
+        3,
+    )
+
+
+def test_the_default_command_trains_the_embedded_model(rainbow, tmp_path):
+    first_line = rainbow("--pad_num=7", "--max_steps=1", "--eval_steps=0").splitlines()[0]
+    assert "tiny_base" in first_line and "--model_type=llada_base" in first_line
+    (run,) = (tmp_path / "model/tiny_base").iterdir()
+    assert rp.padding_for(rp.load(lora_path=run)).room == 8
+
+
+def test_generate_writes_a_row_per_prompt_in_order(rainbow, tmp_path):
+    model = rp.load(model_path=LLADA)
+    chat = [{"role": "user", "content": "A much longer prompt, 雨 🌈"}]
+    rows = [{"prompt": "Hi"}, {"messages": chat}, {"input_ids": [3, 4, 5]}]
+    rainbow(
+        "generate",
+        "--model_path",
+        LLADA,
+        "--input",
+        write_jsonl(tmp_path / "in.jsonl", rows),
+        "--output=out/a.jsonl",
+        "--gen_length=6",
+    )
+    expected = [rp.generate(model, [prompt], gen_length=6)[0] for prompt in ("Hi", chat, [3, 4, 5])]
+    for row, answer in zip(read_jsonl(tmp_path / "out/a.jsonl"), expected, strict=True):
+        for name in ("text", "output_ids", "length", "forward_passes"):
+            assert row[name] == getattr(answer, name)
+    assert expected[0].text.split()[0] in rainbow(
+        "generate", "--model_path", LLADA, "--prompt=Hi", "--gen_length=6", "--show"
+    )
+
+
+@pytest.mark.parametrize(
+    ("arguments", "cause"),
+    [
+        ("train", "no command 'train'"),
+        ("--pad_numb=7", "--pad_numb"),
+        ("--data=absent.jsonl", "absent.jsonl"),
+        ("--model_type=llada_base", "hub did not supply it"),
+        ("--model_path=/no/such/model", "no such folder"),
+        ("--pad_num=99", "more pad ids"),
+        ("--max_length=9999", "over the context"),
+        ("--learning_rate=nan", "--learning_rate"),
+        ("--lora_targets=o_proj", "no linear module o_proj"),
+        ("--resume_dir=absent", "no such folder"),
+        ("--device=cuda:99", "GPUs"),
+        ("generate", "--prompt TEXT or --input FILE"),
+        ("generate --input=absent.jsonl", "absent.jsonl"),
+        ("generate --prompt=Hi --gen_length=9999", "over the context"),
+        (f"generate --prompt=Hi --model_type=tiny_base --lora_path={LLADA}/adapter", "does not fit"),
+    ],
+)
+def test_a_mistake_is_named_and_leaves_nothing_behind(rainbow, tmp_path, arguments, cause):
+    assert cause in rainbow(*arguments.split(), status=2)
+    assert not list(tmp_path.iterdir())
+
+
+def test_the_collator_serves_another_trainer():
+    model = rp.load().requires_grad_()
+    batch = rp.PaddingCollator(rp.padding_for(model, 3))(
+        [rp.encode(model, "Sum mod 5: +1 +2", "So answer 3")]
+    )
+    masked = batch["labels"] != -100
+    assert batch["labels"][masked][3:].tolist() == [model.spec.tokens.eos, *model.spec.tokens.free[:3]]
+    logits = model(
+        batch["input_ids"].masked_fill(masked, model.spec.tokens.mask),
+        masked,
+        visible=batch["attention_mask"],
+    )
+    torch.nn.functional.cross_entropy(logits, batch["labels"][masked]).backward()
+    assert all(weight.grad.any() for weight in model.parameters())
+    with pytest.raises(rp.UserError, match="Unknown setting gen_lenght"):
+        rp.generate(model, "Hi", gen_lenght=4)
+
+
+def test_the_embedded_model_is_small_encodes_any_text_and_knows_its_task():
+    model = rp.load()
+    assert sum(path.stat().st_size for path in model.spec.folder.iterdir()) <= 3e6
+    text = "Any  text:\n\tcafé 雨 🌈"
+    assert model.spec.tokenizer.decode(model.spec.tokenizer.encode(text)) == text
+    questions = running_sum.held_out_questions("test", 20)
+    assert not {chat[0]["content"] for chat in running_sum.training_chats(2000, seed=0)} & set(questions)
+    answers = rp.generate(model, questions, gen_length=32, alg="left_to_right")
+    assert (
+        sum(running_sum.is_correct(q, answer.text) for q, answer in zip(questions, answers, strict=True))
+        >= 18
+    )
+
+
+def test_pretraining_writes_a_model_that_loads(rainbow, tmp_path):
+    rainbow("pretrain", "--max_steps=2", "--output_dir=base")
+    assert rp.load(model_path=tmp_path / "base").spec.architecture == rp.load().spec.architecture

@@ -1,0 +1,89 @@
+"""The padding scheme and the collator, with each trap of the original canvas rule."""
+
+import pytest
+import torch
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from helpers import DREAM, LLADA, load
+from rainbow_padding import Padding, PaddingCollator, UserError
+from rainbow_padding.data.padding import PaddingSettings
+
+EOS, PADS = 9, (1, 2, 3)
+
+
+def row(prompt, answer, **extra):
+    return {"input_ids": [20] * prompt + [30] * answer, "prompt_length": prompt, **extra}
+
+
+def test_tail_is_one_eos_and_then_the_cycle():
+    assert Padding(EOS, PADS).tail(8) == [9, 1, 2, 3, 1, 2, 3, 1]
+    assert Padding(EOS).tail(3) == [9, 9, 9]
+    assert Padding(EOS, PADS).tail(0) == []
+
+
+def test_a_batch_of_one_trains_eos_and_every_pad():
+    batch = PaddingCollator(Padding(EOS, PADS))([row(2, 2)])
+    assert batch["labels"].tolist() == [[-100, -100, 30, 30, 9, 1, 2, 3]]
+    assert batch["attention_mask"].all()
+
+
+def test_a_cut_row_gets_no_eos():
+    batch = PaddingCollator(Padding(EOS, PADS), max_length=6)(
+        [row(2, 9), row(2, 1, truncated=True), row(2, 1)]
+    )
+    assert batch["labels"][:, 2:].tolist() == [[30, 30, 30, 30], [30, -100, -100, -100], [30, 9, 1, 2]]
+    assert batch["attention_mask"].sum(dim=1).tolist() == [6, 3, 6]
+
+
+@pytest.mark.parametrize(
+    ("canvas", "widths"),
+    [("paper", [14] * 6 + [25] * 6 + [24] * 6), ("fixed", [40] * 18), ("grouped", [14] * 6 + [25, 8] * 6)],
+)
+def test_canvas_rules(canvas, widths):
+    answers = [1, 2, 3, 9, 4, 5, 20, 3, 18, 2, 17, 1, 19, 3, 16, 2, 15, 1]
+    batch = PaddingCollator(Padding(EOS, PADS), 40, canvas)([row(1, answer) for answer in answers])
+    assert batch["attention_mask"].sum(dim=1).tolist() == widths
+
+
+@settings(derandomize=True, max_examples=60, deadline=None, database=None)
+@given(
+    sizes=st.lists(st.tuples(st.integers(0, 7), st.integers(1, 30)), min_size=1, max_size=20),
+    pad_num=st.integers(0, 7),
+    max_length=st.integers(8, 48),
+    canvas=st.sampled_from(["paper", "fixed", "grouped"]),
+)
+def test_every_row_is_its_tokens_then_its_tail(sizes, pad_num, max_length, canvas):
+    pads = tuple(range(1, pad_num + 1))
+    batch = PaddingCollator(Padding(EOS, pads), max_length, canvas)([row(*size) for size in sizes])
+    for (prompt, answer), ids, visible, labels in zip(sizes, *batch.values(), strict=True):
+        width = int(visible.sum())
+        assert min(prompt + answer + 1 + pad_num, max_length) <= width <= max_length
+        whole = [20] * prompt + [30] * answer + [EOS] + list(pads or [EOS]) * max_length
+        assert ids[:width].tolist() == whole[:width]
+        assert torch.equal(labels[prompt:width], ids[prompt:width])
+        assert (labels[:prompt] == -100).all() and (labels[width:] == -100).all()
+
+
+def test_pad_ids_come_from_the_free_ids_or_the_flag():
+    llada, dream = load(LLADA).spec, load(DREAM).spec
+    assert Padding.for_model(llada, PaddingSettings()) == Padding(449, range(452, 459))
+    assert Padding.for_model(dream, PaddingSettings(pad_num=2)) == Padding(456, (480, 481))
+    assert Padding.for_model(llada, PaddingSettings(pad_ids=("460,462", "461"))).pad_ids == (460, 462, 461)
+    assert Padding.for_decoding(llada) == Padding(449)
+
+
+@pytest.mark.parametrize(
+    ("flags", "cause"),
+    [
+        ({"pad_num": 24}, "than the 23 that are free"),
+        ({"pad_ids": ("452", "452")}, "must differ"),
+        ({"pad_ids": ("472",)}, "is the mask"),
+        ({"pad_ids": ("paper",)}, "not 126084"),
+        ({"pad_ids": ("red",)}, "token ids or the word paper"),
+        ({"pad_num": 3, "pad_ids": ("452",)}, "lists 1 ids"),
+    ],
+)
+def test_bad_pads_are_refused(flags, cause):
+    with pytest.raises(UserError, match=cause):
+        Padding.for_model(load(LLADA).spec, PaddingSettings(**flags))

@@ -1,0 +1,258 @@
+"""`sft` from the command line: what must not change a run, and what must never harm one."""
+
+import errno
+import json
+import shutil
+import signal
+import time
+
+import pytest
+import torch
+from filelock import FileLock
+from safetensors.torch import load_file
+
+from helpers import DREAM, LLADA, finish, launch, read_jsonl, write_jsonl
+from rainbow_padding.flags import parse
+from rainbow_padding.method import checkpoints, sft
+from rainbow_padding.method.settings import SFTSettings
+
+
+@pytest.fixture(scope="module")
+def chats(tmp_path_factory):
+    rows = [
+        {
+            "messages": [
+                {"role": "user", "content": f"Count to {n}."},
+                {"role": "assistant", "content": "1 " * (1 + n % 7)},
+            ]
+        }
+        for n in range(26)
+    ]
+    return write_jsonl(tmp_path_factory.mktemp("data") / "chats.jsonl", rows)
+
+
+@pytest.fixture
+def flags(chats):
+    """25 training rows in steps of 12, so that each epoch ends on a step of a single row."""
+
+    def make(output="run", folder=LLADA, **changes):
+        values = {
+            "model_path": folder,
+            "data": chats,
+            "output_dir": output,
+            "device": "cpu",
+            "rows_per_step": 12,
+        }
+        values |= {"lora_rank": 2, "learning_rate": 1e-3, "max_steps": 4, "eval_steps": 0, "sample_length": 4}
+        return [f"--{name}={value}" for name, value in (values | changes).items() if value is not None]
+
+    return make
+
+
+def weights(folder):
+    return load_file(folder / "adapter_model.safetensors")
+
+
+def column(folder, name="loss"):
+    return [row[name] for row in read_jsonl(folder / "metrics.jsonl") if name in row]
+
+
+def assert_same_run(one, other, tolerance=0.0):
+    torch.testing.assert_close(weights(one), weights(other), atol=tolerance, rtol=0)
+    assert column(one, "step") == column(other, "step")
+    for name in ("loss", "grad_norm", "pad_loss", "val_loss"):
+        assert column(one, name) == pytest.approx(column(other, name), rel=10 * tolerance)
+
+
+def test_a_run_records_itself_and_generates_with_no_other_flags(rainbow, flags, tmp_path):
+    rainbow(*flags(pad_num=3, eval_steps=2, learning_rate=1e-2, max_steps=6, wandb_project="p"))
+    record, rows = (
+        json.loads((tmp_path / "run/run.json").read_text()),
+        read_jsonl(tmp_path / "run/metrics.jsonl"),
+    )
+    assert (record["format_version"], record["padding"]["pad_ids"]) == (1, [452, 453, 454])
+    assert {"content_loss", "eos_loss", "pad_loss", "val_loss", "sample_length"} <= rows[1].keys()
+    assert rows[5]["val_loss"] < rows[1]["val_loss"]
+    assert b"pad_loss" in next(tmp_path.glob("wandb/offline-run-*/*.wandb")).read_bytes()
+    assert "with the adapter" in rainbow("generate", "--lora_path=run", "--prompt=Hi", "--gen_length=4")
+
+
+@pytest.mark.parametrize("folder", [LLADA, DREAM], ids=lambda folder: folder.name)
+def test_accumulation_matches_one_large_batch(rainbow, flags, tmp_path, folder):
+    for size, passes in ((12, 1), (1, 12), (4, 3)):
+        rainbow(
+            *flags(
+                f"b{size}",
+                folder,
+                lora_dropout=0,
+                batch_size=size,
+                gradient_accumulation_steps=passes,
+                rows_per_step=None,
+            )
+        )
+        assert_same_run(tmp_path / "b12", tmp_path / f"b{size}", 1e-4)
+
+
+def test_two_processes_match_one_and_resume_on_one(rainbow, flags, tmp_path):
+    options = {"folder": DREAM, "lora_dropout": 0, "eval_steps": 2}
+    two = launch(*flags("two", **options), processes=2)
+    rainbow(*flags("one", max_steps=6, **options))
+    finish(two)
+    assert json.loads((tmp_path / "two/run.json").read_text())["hardware"]["processes"] == 2
+    rainbow("--resume_dir=two", "--max_steps=6")
+    assert_same_run(tmp_path / "one", tmp_path / "two", 1e-4)
+
+
+def test_a_killed_run_resumes_to_the_same_weights(rainbow, flags, tmp_path):
+    options = {"save_steps": 2, "train_pad_rows": "on"}
+    process = launch(*flags(max_steps=10_000, **options))
+    while not (tmp_path / "run/checkpoints/step-000002").exists():
+        assert process.poll() is None, process.stdout.read()
+        time.sleep(0.01)
+    process.kill()
+    finish(process, -signal.SIGKILL)
+    steps = max(column(tmp_path / "run", "step")) + 3
+    assert "Resuming" in rainbow("--resume_dir=run", f"--max_steps={steps}")
+    rainbow(*flags("unbroken", max_steps=steps, **options))
+    assert_same_run(tmp_path / "run", tmp_path / "unbroken")
+
+
+def at_step(monkeypatch, step, action):
+    """Pass the losses of one step through `action`."""
+    losses = sft.SFT.losses
+    monkeypatch.setattr(
+        sft.SFT,
+        "losses",
+        lambda self, now: (
+            (action(loss) if now + 1 == step else loss, tally) for loss, tally in losses(self, now)
+        ),
+    )
+
+
+@pytest.mark.parametrize("number", [signal.SIGTERM, signal.SIGINT])
+def test_a_signal_saves_a_checkpoint(rainbow, flags, tmp_path, monkeypatch, number):
+    rainbow(*flags("unbroken", lr_schedule="cosine"))
+    at_step(monkeypatch, 2, lambda loss: signal.raise_signal(number) or loss)
+    assert "Stopped after step 2" in rainbow(*flags(lr_schedule="cosine"), status=128 + number)
+    rainbow("--resume_dir=run")
+    assert_same_run(tmp_path / "run", tmp_path / "unbroken")
+
+
+def test_a_non_finite_loss_stops_the_run_unharmed(rainbow, flags, tmp_path, monkeypatch):
+    rainbow(*flags("before", max_steps=2))
+    at_step(monkeypatch, 3, lambda loss: loss * torch.nan)
+    assert "not finite at step 3" in rainbow(*flags(save_steps=1), status=2)
+    assert_same_run(tmp_path / "run", tmp_path / "before")
+
+
+def test_a_finished_run_is_extended_but_never_overwritten(rainbow, flags, tmp_path):
+    rainbow(*flags(max_steps=None, epochs=1))
+    assert "--resume_dir run" in rainbow(*flags(), status=2)
+    assert "Extend it with --epochs" in rainbow("--resume_dir=run")
+    rainbow("--resume_dir=run", "--epochs=2", "--batch_size=6")
+    rainbow(*flags("unbroken", max_steps=6))
+    assert_same_run(tmp_path / "run", tmp_path / "unbroken")
+
+
+def test_changed_settings_or_data_are_refused_on_resume(rainbow, flags, chats, tmp_path):
+    rainbow(*flags(max_steps=1))
+    for flag, cause in [
+        ("--pad_num=3", "--pad_num was 7 and is now 3"),
+        ("--learning_rate=1", "--learning_rate was 0.001"),
+        ("--gradient_accumulation_steps=1", "--rows_per_step was 12 and is now 6"),
+        (
+            f"--data={write_jsonl(tmp_path / 'fewer.jsonl', read_jsonl(chats)[1:])}",
+            "other contents of --data",
+        ),
+    ]:
+        assert cause in rainbow("--resume_dir=run", "--max_steps=2", flag, status=2)
+    rainbow("--resume_dir=run", "--max_steps=2", f"--data={shutil.copy(chats, tmp_path / 'moved.jsonl')}")
+
+
+def test_pruning_damage_and_going_back(rainbow, flags, tmp_path):
+    rainbow(*flags(save_steps=1))
+    original = shutil.copytree(tmp_path / "run", tmp_path / "original")
+    saved = checkpoints.list_checkpoints(tmp_path / "run")
+    assert [path.name for path in saved] == ["step-000002", "step-000003", "step-000004"]
+    (saved[-1] / checkpoints.STATE_FILE).write_bytes(b"cut short")
+    printed = rainbow("--resume_dir=run")
+    assert "Skipping the damaged checkpoint" in printed and "from step 3" in printed
+    assert_same_run(tmp_path / "run", original)
+    rainbow("--resume_dir", saved[0], "--output_dir=branch")
+    assert_same_run(tmp_path / "branch", original)
+    assert "were moved to" in rainbow("--resume_dir", saved[0])
+    assert_same_run(tmp_path / "run", original)
+
+
+def test_a_full_disk_and_a_second_job_leave_the_run_whole(rainbow, flags, tmp_path, monkeypatch):
+    def fail(*_):
+        raise OSError(errno.ENOSPC, "No space left on device")
+
+    rainbow(*flags(max_steps=1))
+    with FileLock(tmp_path / "run/.lock"):
+        assert "Another job" in rainbow("--resume_dir=run", "--max_steps=2", status=2)
+    monkeypatch.setattr(checkpoints, "save_file", fail)
+    assert "disk is full" in rainbow("--resume_dir=run", "--max_steps=2", status=2)
+    (only,) = (tmp_path / "run/checkpoints").iterdir()
+    assert only.name == "step-000001" and checkpoints.find_damage(only) is None
+
+
+def test_a_bare_adapter_warm_starts(rainbow, flags, tmp_path):
+    assert "warm start" in rainbow(*flags(resume_dir=LLADA / "adapter", learning_rate=0, max_steps=1))
+    rainbow("--resume_dir=run", "--max_steps=2")
+    torch.testing.assert_close(weights(tmp_path / "run"), weights(LLADA / "adapter"), atol=0, rtol=0)
+
+
+@pytest.mark.parametrize("full", [False, True])
+def test_a_run_on_top_of_a_run_resumes_without_it(rainbow, flags, tmp_path, full):
+    rainbow(*flags("parent", DREAM, max_steps=1, pad_num=2))
+    for name, steps in (("run", 1), ("unbroken", 2)):
+        rainbow(*flags(name, None, lora_path="parent", max_steps=steps, full_finetune=full))
+    shutil.rmtree(tmp_path / "parent")
+    assert "cycle [480, 481]" in rainbow("--resume_dir=run", "--max_steps=2")
+    assert_same_run(tmp_path / "run", tmp_path / "unbroken")
+
+
+@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.cuda)])
+def test_bfloat16_trains_float32_weights(rainbow, flags, tmp_path, device):
+    rainbow(
+        *flags(
+            folder=DREAM,
+            dtype="bfloat16",
+            device=device,
+            gradient_checkpointing=True,
+            max_steps=2,
+            eval_steps=2,
+        )
+    )
+    assert {tensor.dtype for tensor in weights(tmp_path / "run").values()} == {torch.float32}
+    assert all(tensor.any() for tensor in weights(tmp_path / "run").values())
+
+
+def test_a_masked_lm_learns(rainbow, flags, tmp_path, masked_lm):
+    rainbow(
+        *flags(folder=masked_lm, learning_rate=1e-2, max_steps=8, eval_steps=4, gradient_checkpointing=True)
+    )
+    first, last = column(tmp_path / "run", "val_loss")
+    assert last < first
+
+
+@pytest.mark.parametrize(
+    ("arguments", "name"),
+    [
+        ("--model_type=llada_base", "sft_5e-05_lora_epoch3_rank32_pad7"),
+        ("--model_type dream_instruct --batch_size 2", "sft_5e-05_lora_epoch1_rank32_pad7"),
+        (
+            "--model_type=dream_base --seed=1 --canvas=grouped",
+            "sft_5e-05_lora_epoch3_rank32_pad7_seed1_canvasgrouped",
+        ),
+    ],
+)
+def test_run_names_follow_the_authors_pattern(arguments, name):
+    settings = parse(SFTSettings, [*arguments.split(), "--pad_num=7"], "rainbow")
+    assert sft.run_name(settings) == name
+    assert (settings.training.rows_per_step, settings.adapter.lora_alpha, settings.training.weight_decay) == (
+        48,
+        64,
+        0.1,
+    )
