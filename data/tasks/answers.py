@@ -30,3 +30,16 @@ def last_box(text: str) -> str | None:
         elif len(match[0]) > 2:
             opened.append(match.end())
     return text[last].strip() if last else None
+
+
+def final_answer(text: str) -> str | None:
+    """The last box, or else the answer section."""
+    return last_box(text) or answer_section(text)
+
+
+def maths_instruction(question: str) -> str:
+    form = skeleton(answer="\\boxed{...}")
+    return (
+        "You are an expert in mathematics. Solve the problem below step by step, "
+        f"and put the final result in \\boxed{{}}. Reply in this form:\n{form}\n\n{question}"
+    )

@@ -4,6 +4,7 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
+from rainbow_padding.console import warn
 from rainbow_padding.data.records import SUFFIXES, Record, refuse, suffix_of
 from rainbow_padding.data.sources import open_source
 from rainbow_padding.data.tasks.settings import TaskSettings
@@ -29,6 +30,13 @@ def find_source(settings: TaskSettings, split: str, folder: str, hub_id: str | N
         f"--data_dir has no {split} file for this task. Expected a file such as {root / folder / split}.jsonl.",
     )
     return None
+
+
+def warn_of_generated_test(name: str) -> None:
+    warn(
+        f"Without --data_dir the {name} test set is generated: it is not d2's, "
+        "and d2's test puzzles are not kept out of training."
+    )
 
 
 def read_items(source: str, split: str, columns: Columns, build: Callable[..., Item]) -> list[Item]:

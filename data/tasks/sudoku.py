@@ -7,15 +7,14 @@ the nearest one, and `correct` accepts any. `cell_accuracy` is d2's own score, a
 import random
 import re
 from collections.abc import Iterable, Sequence
-from functools import cache, cached_property, lru_cache
-from itertools import permutations
+from functools import cache, cached_property
+from itertools import combinations, permutations
 from typing import Any, Literal
 
 import numpy as np
 
-from rainbow_padding.console import warn
 from rainbow_padding.data.tasks.answers import REASONING_PREFILL, answer_section, skeleton
-from rainbow_padding.data.tasks.reading import find_source, read_items
+from rainbow_padding.data.tasks.reading import find_source, read_items, warn_of_generated_test
 from rainbow_padding.data.tasks.task import VALIDATION_SIZE, Grade, Item, Task, stable_hash
 
 CELLS, BLANKS = 16, 8
@@ -114,20 +113,17 @@ class Sudoku(Task):
     def _test_rows(self) -> list[Item]:
         if source := find_source(self.settings, "test", "sudoku"):
             return read_items(source, "test", COLUMNS, self.item)
-        warn(
-            "Without --data_dir the Sudoku test set is generated: it is not d2's, "
-            "and d2's test puzzles are not kept out of training."
-        )
+        warn_of_generated_test("Sudoku")
         return generate(TEST_SIZE, "test")
 
 
 def parse(text: str) -> str | None:
-    """The answer section's digits, cut or filled with zeros to 16; else the text's last grid."""
-    section = answer_section(text) or ""
-    if grids := _GRID.findall(section):
-        return str(grids[-1])
-    if digits := re.sub("[^0-9]", "", section):
-        return digits[:CELLS].ljust(CELLS, "0")
+    """The digits in the answer section, or else after it, cut or zero-filled to 16; else the last grid."""
+    for place in (answer_section(text) or "", *text.rsplit("</answer>", 1)[1:]):
+        if grids := _GRID.findall(place):
+            return str(grids[-1])
+        if digits := re.sub("[^0-9]", "", place):
+            return digits[:CELLS].ljust(CELLS, "0")
     grids = _GRID.findall(text) or _GRID.findall("".join(text.split()))
     return grids[-1] if grids else None
 
@@ -145,23 +141,20 @@ def all_grids() -> tuple[str, ...]:
     return tuple(grid for grid in grids if all(len(set(grid[column::4])) == 4 for column in range(4)))
 
 
-@lru_cache(maxsize=4096)
-def solutions(puzzle: str) -> tuple[str, ...]:
-    fitting = set(all_grids()) if puzzle == "0" * CELLS else None
-    for given in enumerate(puzzle):
-        if given[1] != "0":
-            grids = _grids_with(*given)
-            fitting = set(grids) if fitting is None else fitting & grids
-    return tuple(sorted(fitting or ()))
+def solutions(puzzle: str) -> frozenset[str]:
+    givens = [_grids_with(index, digit) for index, digit in enumerate(puzzle) if digit != "0"]
+    return frozenset.intersection(*givens) if givens else frozenset(all_grids())
 
 
 def generate(count: int, seed: str) -> list[Item]:
     """Distinct puzzles like d2's: a random grid with eight random blanks."""
-    rng = random.Random(f"sudoku {seed}")
+    rng, grids = random.Random(f"sudoku {seed}"), all_grids()
+    # Read as a hexadecimal number, a grid has a cell in every four bits.
+    masks = [sum(0xF << 4 * cell for cell in kept) for kept in combinations(range(CELLS), CELLS - BLANKS)]
     puzzles: dict[str, str] = {}
     while len(puzzles) < count:
-        grid, blanks = rng.choice(all_grids()), rng.sample(range(CELLS), BLANKS)
-        puzzles["".join("0" if i in blanks else digit for i, digit in enumerate(grid))] = grid
+        grid = rng.choice(grids)
+        puzzles[f"{int(grid, 16) & rng.choice(masks):016x}"] = grid
     return [_item(puzzle, grid) for puzzle, grid in puzzles.items()]
 
 

@@ -1,0 +1,209 @@
+"""Countdown: reach a target with + - * / and every given number once.
+
+Departures from d2: an answer is parsed and computed in exact fractions, never run; powers and floor division
+are not allowed; it may stand in a box or in the answer section; and the 0.1 for an attempt needs an expression.
+"""
+
+import ast
+import json
+import operator
+import random
+import re
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from fractions import Fraction
+from itertools import permutations
+from typing import Any, Literal
+
+from rainbow_padding.console import say
+from rainbow_padding.data.tasks.answers import REASONING_PREFILL, final_answer, skeleton
+from rainbow_padding.data.tasks.reading import find_source, read_items, warn_of_generated_test
+from rainbow_padding.data.tasks.task import Grade, Item, Task
+from rainbow_padding.errors import UserError
+
+LARGEST = 100
+TEST_SIZE, GENERATED_SIZE = 256, 50_000
+MAX_EXPRESSION_LENGTH = 120
+COLUMNS = ("nums", "numbers", "input"), ("target", "output")
+RULES = (
+    "Write an arithmetic expression that equals the target. Use each of the numbers exactly once, and only "
+    "+, -, *, / and brackets. Give the expression alone, with no equals sign: for the numbers [2, 7, 3] and "
+    "the target 15, it would be \\boxed{(7 - 2) * 3}.\n\nWork step by step, and reply in this form:\n"
+    + skeleton(answer="\\boxed{...}")
+)
+_OPERATORS: dict[type, Callable[[Fraction, Fraction], Fraction]] = {
+    ast.Add: operator.add,
+    ast.Sub: operator.sub,
+    ast.Mult: operator.mul,
+    ast.Div: operator.truediv,
+}
+_SPELLINGS = [
+    (re.compile(pattern), replacement)
+    for pattern, replacement in (
+        (r"\\(?:left|right|[()\[\],;! ])|[$`]", " "),
+        (r"\\times|\\cdot|[\N{MULTIPLICATION SIGN}\N{MIDDLE DOT}]", "*"),
+        (r"\\div|\N{DIVISION SIGN}", "/"),
+        (r"\N{MINUS SIGN}", "-"),
+        (r"\\[dt]?frac\{([^{}]*)\}\{([^{}]*)\}", r"((\1)/(\2))"),
+        (r"\s+", " "),
+    )
+]
+
+
+class Countdown(Task):
+    name = "countdown"
+    gen_length = 128
+    evaluation_prefill = REASONING_PREFILL
+
+    def read(self, split: Literal["train", "test"]) -> Iterable[Item]:
+        source = find_source(self.settings, split, "countdown")
+        if source is None:
+            if split == "test":
+                warn_of_generated_test("Countdown")
+            return generate(TEST_SIZE if split == "test" else GENERATED_SIZE, split)
+        items = read_items(source, split, COLUMNS, lambda numbers, target: self.item("", [numbers, target]))
+        if split == "test":
+            return items
+        sizes = {len(item.ground_truth[0]) for item in self.items("test")}
+        alike = [item for item in items if len(item.ground_truth[0]) in sizes] or items
+        if len(alike) < len(items):
+            say(
+                f"Keeping the {len(alike):,} of {len(items):,} puzzles with as many numbers as the test set's."
+            )
+        return alike
+
+    def item(self, question: str, ground_truth: Any) -> Item:
+        try:
+            numbers, target = json.loads(ground_truth) if isinstance(ground_truth, str) else ground_truth
+            listed = re.findall(r"[^\s,;\[\]()]+", numbers) if isinstance(numbers, str) else numbers
+            if len(listed) < 2:
+                raise ValueError
+            return _item([_whole(number) for number in listed], _whole(target))
+        except (TypeError, ValueError):
+            raise ValueError(
+                f"{ground_truth!r:.60} is not whole numbers and a target, such as [[30, 100, 93], 23]"
+            ) from None
+
+    def instruction(self, item: Item, *, training: bool) -> str:
+        return f"{RULES}\n\n{item.question}"
+
+    def bare_question(self, item: Item) -> str:
+        numbers, target = item.ground_truth
+        return f"{' '.join(map(str, numbers))} = {target}"
+
+    def key(self, item: Item) -> str:
+        numbers, target = item.ground_truth
+        return f"{sorted(numbers)} {target}"
+
+    def solution(self, item: Item) -> str:
+        numbers, target = item.ground_truth
+        expression, steps = solve(numbers, target)
+        return (
+            expression
+            if self.settings.bare_prompt
+            else skeleton("\n".join(steps), f"\\boxed{{{expression}}}")
+        )
+
+    def grade(self, item: Item, text: str) -> Grade:
+        numbers, target = item.ground_truth
+        expression = parse(text)
+        if expression is None:
+            return {"correct": False, "extracted": None}
+        used = sorted(map(int, re.findall("[0-9]+", expression)))
+        return {
+            "correct": used == sorted(numbers) and value_of(expression) == target,
+            "extracted": expression,
+        }
+
+    def reward_parts(self, item: Item, text: str) -> dict[str, float]:
+        grade = self.grade(item, text)
+        return {"correct": 0.9 * grade["correct"], "expression": 0.1 * (grade["extracted"] is not None)}
+
+
+def parse(text: str) -> str | None:
+    """The answer, if it is an expression with a value. Of `expression = value`, the expression."""
+    answer = final_answer(text) or text.strip()
+    if len(answer) > MAX_EXPRESSION_LENGTH:
+        return None
+    for pattern, replacement in _SPELLINGS:
+        answer = pattern.sub(replacement, answer)
+    sides = [side.strip().removesuffix(".") for side in answer.split("=")]
+    expression = next((side for side in sides if not side.isdigit()), sides[0])
+    return expression if value_of(expression) is not None else None
+
+
+def value_of(expression: str) -> Fraction | None:
+    """None for anything but whole numbers, + - * / and brackets, and for a division by zero."""
+    if len(expression) > MAX_EXPRESSION_LENGTH or not re.fullmatch(r"[-+*/() 0-9]+", expression):
+        return None
+    try:
+        return _compute(ast.parse(expression.strip(), mode="eval").body)
+    except (SyntaxError, ZeroDivisionError):
+        return None
+
+
+def solve(numbers: Sequence[int], target: int) -> tuple[str, list[str]]:
+    """An expression for the target and its steps, by search."""
+    for found in _search([(Fraction(number), str(number)) for number in numbers], target, []):
+        return found
+    raise UserError(f"The numbers {list(numbers)} cannot make {target}. Take this puzzle out of the data.")
+
+
+def generate(count: int, seed: str) -> list[Item]:
+    """Distinct puzzles like d2's: three numbers and a target, all from 1 to 100."""
+    rng = random.Random(f"countdown {seed}")
+    puzzles: dict[tuple[int, ...], Item] = {}
+    while len(puzzles) < count:
+        a, b, c = numbers = rng.choices(range(1, LARGEST + 1), k=3)
+        targets = sorted({
+            target
+            for x, y, z in ((a, b, c), (a, c, b), (b, c, a))
+            for first in _whole_results(x, y)
+            for target in _whole_results(first, z)
+            if 1 <= target <= LARGEST
+        })  # fmt: skip
+        if targets:
+            target = rng.choice(targets)
+            puzzles[(*sorted(numbers), target)] = _item(numbers, target)
+    return list(puzzles.values())
+
+
+def _whole_results(a: int, b: int) -> tuple[int, ...]:
+    small, large = (a, b) if a < b else (b, a)
+    results = a + b, large - small, a * b
+    return (*results, large // small) if small and large % small == 0 else results
+
+
+def _search(
+    terms: list[tuple[Fraction, str]], target: int, steps: list[str]
+) -> Iterator[tuple[str, list[str]]]:
+    if len(terms) == 1 and terms[0][0] == target:
+        yield terms[0][1][1:-1], steps
+    for sign, apply in zip("+-*/", _OPERATORS.values(), strict=True):
+        for i, j in permutations(range(len(terms)), 2):
+            (a, left), (b, right) = terms[i], terms[j]
+            is_needless = (sign in "+*" and i > j) or (sign == "-" and a < b and target >= 0)
+            if not is_needless and (b or sign != "/"):
+                rest = [term for k, term in enumerate(terms) if k not in (i, j)]
+                result, written = apply(a, b), f"{left} {sign} {right}"
+                yield from _search(
+                    [(result, f"({written})"), *rest], target, [*steps, f"{written} = {result}"]
+                )
+
+
+def _compute(node: ast.expr) -> Fraction:
+    match node:
+        case ast.Constant(value=int(number)):
+            return Fraction(number)
+        case ast.UnaryOp(op=sign, operand=operand):
+            return -_compute(operand) if isinstance(sign, ast.USub) else _compute(operand)
+        case ast.BinOp(left=left, op=sign, right=right) if type(sign) in _OPERATORS:
+            return _OPERATORS[type(sign)](_compute(left), _compute(right))
+    raise SyntaxError
+
+
+def _whole(number: Any) -> int:
+    return int(re.sub(r"\.0*$", "", str(number).strip()))
+
+
+def _item(numbers: list[int], target: int) -> Item:
+    return Item(f"Numbers: {numbers}\nTarget: {target}", [numbers, target])

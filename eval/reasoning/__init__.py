@@ -1,0 +1,1 @@
+"""Scores on the reasoning tasks: of saved generations, and of models."""

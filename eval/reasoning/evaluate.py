@@ -1,0 +1,169 @@
+"""The `eval-tasks` command. Unlike d2, it chooses a checkpoint on validation data and tests only that one."""
+
+import re
+from collections.abc import Mapping, Sequence
+from dataclasses import asdict, replace
+from pathlib import Path
+from typing import Any
+
+from rainbow_padding.console import say
+from rainbow_padding.data.tasks.registry import load_task
+from rainbow_padding.data.tasks.settings import BUILT_IN, TaskSettings, python_file
+from rainbow_padding.data.tasks.task import Split, Task
+from rainbow_padding.errors import require
+from rainbow_padding.eval.reasoning.generations import FORMAT_VERSION, Evaluation, label_of
+from rainbow_padding.eval.reasoning.score import show_summaries
+from rainbow_padding.eval.reasoning.settings import EvalTasksSettings, TaskSamplerSettings
+from rainbow_padding.files import atomic, write_json
+from rainbow_padding.flags import override
+from rainbow_padding.method.checkpoints import CHECKPOINTS
+from rainbow_padding.method.processes import Processes
+from rainbow_padding.method.sampler.settings import SamplerSettings
+from rainbow_padding.models.settings import ModelSettings
+from rainbow_padding.models.spec import ModelSpec, read_spec
+
+D2_TASKS = ("gsm8k", "math500", "countdown", "sudoku")
+D2_BLOCK_LENGTH = 32
+
+
+def run(settings: EvalTasksSettings) -> None:
+    processes = Processes(settings.model.device)
+    models = (
+        find_checkpoints(settings.checkpoints, settings.model) if settings.checkpoints else [settings.model]
+    )
+    spec = read_spec(models[-1])
+    spec.announce()
+    splits: list[Split] = [settings.split]
+    if len(models) > 1 and settings.split == "test":
+        splits.insert(0, "validation")
+    evaluations = [plan(name, spec, settings, processes) for name in settings.task or default_tasks(spec)]
+    for evaluation in evaluations:  # a missing file shows before the first hour of decoding
+        for split in splits:
+            evaluation.task.items(split)
+    results = [evaluate(evaluation, models, splits) for evaluation in evaluations]
+    finals = [(f"{result['task']}, {result['model']}", result[settings.split]) for result in results]
+    show_summaries(f"{settings.split} set", [(label, final["n"], final["scores"]) for label, final in finals])
+    say(f"Generations and results are in {settings.output_dir}.")
+
+
+def evaluate(
+    evaluation: Evaluation, models: Sequence[ModelSettings], splits: Sequence[Split]
+) -> dict[str, Any]:
+    task, settings = evaluation.task, evaluation.settings
+
+    def score(model: ModelSettings, split: Split) -> dict[str, Any]:
+        spec = read_spec(model)
+        names = {"model": label_of(spec), "path": str(spec.adapter or spec.source)}
+        return names | evaluation.score(spec, split, task.items(split)[: settings.limit])
+
+    result: dict[str, Any] = {"format_version": FORMAT_VERSION, "task": task.name}
+    candidates, best = [], 0
+    if "validation" in splits:
+        candidates = [score(model, "validation") for model in models]
+        best = choose([candidate["scores"] for candidate in candidates])
+        result |= {"candidates": candidates, "validation": candidates[best]}
+    if len(candidates) > 1:
+        show_summaries(
+            f"{task.name} validation", [(one["model"], one["n"], one["scores"]) for one in candidates]
+        )
+        say(f"Best on validation: {candidates[best]['path']}.")
+    if "test" in splits:
+        result["test"] = score(models[best], "test")
+    result["model"] = result[splits[-1]]["model"]
+    # Beside the generations, and named after the same model.
+    stem = evaluation.stem(result["model"]) + ("_chosen" if len(models) > 1 else "")
+    folder = Path(result[splits[-1]]["file"]).parent
+    evaluation.processes.on_first(lambda: write_json(folder / f"{stem}_results.json", result))
+    if len(candidates) > 1:
+        evaluation.processes.on_first(lambda: plot(candidates, best, task.name, folder / f"{stem}.png"))
+    return result
+
+
+def choose(summaries: Sequence[Mapping[str, float]]) -> int:
+    """The best accuracy. Sudoku's cells break a tie, and then the earlier checkpoint wins."""
+    ranks = [(summary["accuracy"], summary.get("cell_accuracy", 0)) for summary in summaries]
+    return ranks.index(max(ranks))
+
+
+def find_checkpoints(folder: Path, model: ModelSettings) -> list[ModelSettings]:
+    """The adapters or whole models in a folder, with step-20 before step-100."""
+    folder = folder.expanduser()
+    require(folder.is_dir(), f"--checkpoints {folder}: there is no such folder.")
+    inside = (folder / CHECKPOINTS if (folder / CHECKPOINTS).is_dir() else folder).glob("[!.]*")
+    found = []
+    for path in sorted(
+        inside, key=lambda path: re.sub(r"\d+", lambda number: number[0].zfill(20), path.name)
+    ):
+        if (path / "adapter_config.json").exists():
+            found.append(replace(model, lora_path=str(path)))
+        elif (path / "config.json").exists():
+            found.append(replace(model, model_path=str(path)))
+    require(found, f"--checkpoints {folder} holds no checkpoints. Give a single adapter as --lora_path.")
+    return found
+
+
+def default_tasks(spec: ModelSpec) -> Sequence[str]:
+    trained_on = spec.run.get("settings", {}).get("task")
+    # A run may have come from anywhere, so the Python file that it names is never run unasked.
+    require(
+        trained_on in (None, *BUILT_IN), f"This run was trained on its own task. Add --task {trained_on}."
+    )
+    return [trained_on] if trained_on else ["running_sum"] if spec.model_type == "tiny_base" else D2_TASKS
+
+
+def plan(name: str, spec: ModelSpec, settings: EvalTasksSettings, processes: Processes) -> Evaluation:
+    """Flags win over what an RL run on this task recorded, which wins over d2's settings."""
+    recorded = spec.run.get("settings", {})
+    if _identity(name) != _identity(recorded.get("task") or ""):
+        recorded = {}
+    given = {
+        flag: getattr(settings, flag) for flag in ("data_dir", "train_data", "bare_prompt", "split_by_grid")
+    }
+    if name in BUILT_IN and name != "sudoku":
+        del given["split_by_grid"]
+    flags = {flag: recorded.get(flag) if value is None else value for flag, value in given.items()}
+    task = load_task(
+        override(TaskSettings(task=name), {flag: value for flag, value in flags.items() if value})
+    )
+    return Evaluation(task, decoding_for(task, settings.sampler, recorded), settings, processes)
+
+
+def decoding_for(task: Task, given: TaskSamplerSettings, recorded: Mapping[str, Any]) -> SamplerSettings:
+    if given.gen_length not in (None, recorded.get("gen_length")):
+        recorded = {}
+    length = given.gen_length or recorded.get("gen_length") or task.gen_length
+    d2 = {
+        "gen_length": length,
+        "steps": given.steps or recorded.get("steps") or max(1, length // 2),
+        "block_length": min(length, given.block_length or recorded.get("block_length") or D2_BLOCK_LENGTH),
+        "alg": given.alg or "confidence",
+    }
+    return SamplerSettings(**asdict(given) | d2)
+
+
+def plot(candidates: Sequence[Mapping[str, Any]], best: int, task: str, path: Path) -> None:
+    from matplotlib.figure import Figure
+    from matplotlib.ticker import MaxNLocator, PercentFormatter
+
+    numbers = [re.search(r"(?:step|checkpoint)-(\d+)$", candidate["model"]) for candidate in candidates]
+    steps = [int(number[1]) for number in numbers if number]
+    has_steps = len(steps) == len(candidates)
+    x = steps if has_steps else list(range(1, len(candidates) + 1))
+    figure = Figure(figsize=(6.4, 3.8), layout="constrained")
+    axes = figure.subplots()
+    for name in candidates[0]["scores"]:
+        axes.plot(x, [candidate["scores"][name] for candidate in candidates], marker=".", label=name)
+    axes.axvline(x[best], color="grey", linestyle=":", label="chosen")
+    axes.set_title(f"{task}: {candidates[0]['n']} validation items", parse_math=False)
+    axes.set(xlabel="step" if has_steps else "checkpoint", ylim=(-0.02, 1.02))
+    axes.xaxis.set_major_locator(MaxNLocator(integer=True))
+    axes.yaxis.set_major_formatter(PercentFormatter(1))
+    axes.legend(frameon=False)
+    with atomic(path) as scratch:
+        figure.savefig(scratch, format="png", dpi=150)
+
+
+def _identity(task: str) -> object:
+    """A task's file may be reached by another path than in training."""
+    own = python_file(task)
+    return (own[0].name, own[1]) if own else task

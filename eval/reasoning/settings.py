@@ -1,0 +1,88 @@
+"""Flags of `score` and `eval-tasks`. Importing this file does not import torch."""
+
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Literal
+
+from rainbow_padding.data.padding import PaddingSettings
+from rainbow_padding.data.tasks.settings import check_task_name
+from rainbow_padding.errors import require, require_at_least
+from rainbow_padding.method.sampler.settings import SamplerSettings
+from rainbow_padding.models.settings import ModelSettings
+
+
+@dataclass(frozen=True, kw_only=True)
+class ScoreSettings:
+    """Grade saved generations. No model is loaded."""
+
+    input: Path
+    """A generation file of d2 or `eval-tasks`, a folder of them, or rows with question, generations and
+    ground_truth."""
+    task: str | None = None
+    """gsm8k, math500, countdown, sudoku, running_sum or your own FILE.py. Default: from each file's name."""
+    output: Path | None = None
+    """Write a JSON line per item here, in the order of the input, with `correct` and the parsed answer."""
+    data_dir: Path | None = None
+    """Local test sets, in which to look up the items that have no ground truth."""
+
+    def __post_init__(self) -> None:
+        if self.task is not None:
+            check_task_name(self.task)
+        require(
+            not (self.output and self.output.is_dir()), f"--output {self.output} is a folder. Name a file."
+        )
+
+
+@dataclass(frozen=True, kw_only=True)
+class TaskSamplerSettings(SamplerSettings):
+    """How to decode. The defaults are d2's, or the canvas, steps and blocks that an RL run was trained with."""
+
+    gen_length: int | None = None  # type: ignore[assignment]
+    """Slots on the canvas. Default: 256 for gsm8k, 512 for math500, 128 for countdown and sudoku."""
+    steps: int | None = None
+    """Steps to fill the whole canvas. Default: one for two slots."""
+    block_length: int | None = None
+    """Fill the canvas from left to right in blocks of this size. Default: 32."""
+    seed: int = 42
+    """With an item's place in its split, fixes every random choice."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class EvalTasksSettings:
+    """Evaluate a model on the reasoning tasks, or choose among checkpoints on validation data and test the best."""
+
+    task: tuple[str, ...] = ()
+    """Any of gsm8k, math500, countdown, sudoku, running_sum and FILE.py. Default: an RL run's own task; else
+    the first four, or running_sum for the embedded model."""
+    checkpoints: Path | None = None
+    """A run, or any folder of adapters or models, to choose from."""
+    split: Literal["test", "validation"] = "test"
+    """With validation, the test set is not scored."""
+    limit: int | None = None
+    """Use only this many items of each split."""
+    output_dir: Path = Path("task_results")
+    """Where generations and results go. Generations that are already there are reused."""
+    data_dir: Path | None = None
+    """Local files: gsm8k/, math/, math500/, countdown/ and sudoku/. Default: an RL run's own, else the hub."""
+    train_data: str | None = None
+    """The training data whose held-out part is the validation split. Default: an RL run's, else the task's."""
+    bare_prompt: bool | None = None
+    """Show the question alone, with no instructions. Default: as in an RL run, else off."""
+    split_by_grid: bool | None = None
+    """Sudoku: validate on grids that training never saw. Default: as in an RL run, else off."""
+    model: ModelSettings = field(default_factory=ModelSettings)
+    padding: PaddingSettings = field(default_factory=PaddingSettings)
+    sampler: TaskSamplerSettings = field(default_factory=TaskSamplerSettings)
+
+    def __post_init__(self) -> None:
+        require(not isinstance(self.task, str), f"task must be a tuple of names: ({self.task!r},).")
+        names = (name for word in self.task for name in word.split(",") if name)
+        object.__setattr__(self, "task", tuple(dict.fromkeys(names)))
+        for name in self.task:
+            check_task_name(name)
+        require_at_least(1, limit=self.limit)
+        require(not (self.checkpoints and self.model.lora_path), "Give either --checkpoints or --lora_path.")
+        require(
+            not self.train_data or len(self.task) <= 1, "--train_data belongs to one task. Give one --task."
+        )
+        require(not self.output_dir.is_file(), f"--output_dir {self.output_dir} is a file. Name a folder.")
