@@ -5,6 +5,7 @@ import pkgutil
 import sys
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import partial
 
 from rainbow_padding.console import console, printable
 from rainbow_padding.errors import UserError, explain
@@ -15,7 +16,7 @@ from rainbow_padding.flags import parse
 class Command:
     summary: str
     settings: str
-    """`module:class` of its flags, under rainbow_padding."""
+    """`module:class` of its flags, under rainbow_padding. With `from_arguments`, it parses them itself."""
     run: str
     """`module:function` that takes those flags."""
 
@@ -25,6 +26,8 @@ COMMANDS = {
     "sft": Command("tune a model with Rainbow Padding (the default)", "method.settings:SFTSettings", "method.sft:run"),
     "prepare": Command("tokenize chats for training, and preview them", "data.settings:PrepareSettings", "data.prepare:run"),
     "generate": Command("answer a prompt or a file of prompts", "method.settings:GenerateSettings", "method.generate:run"),
+    "eval": Command("score a model with lm-eval", "eval.harness.commands:EvalFlags", "eval.harness.run:run"),
+    "eval-paper": Command("run the paper's benchmarks, as eval/eval.sh does", "eval.harness.commands:PaperSettings", "eval.harness.paper:run"),
     "demo": Command("tune the embedded model both ways, and compare", "eval.settings:DemoSettings", "eval.demo:run"),
     "sweep": Command("score runs against canvas length, blocks and order", "eval.settings:SweepSettings", "eval.sweep:run"),
     "diagnose": Command("find out whether a model overflows, and why", "eval.settings:DiagnoseSettings", "eval.diagnose:run"),
@@ -59,9 +62,8 @@ def dispatch(arguments: list[str]) -> None:
     if name not in COMMANDS:
         raise UserError(f"There is no command {name!r}. Choose from {', '.join(COMMANDS)}.")
     command = COMMANDS[name]
-    settings = parse(
-        pkgutil.resolve_name(f"rainbow_padding.{command.settings}"), arguments, f"rainbow {name}"
-    )
+    kind = pkgutil.resolve_name(f"rainbow_padding.{command.settings}")
+    settings = getattr(kind, "from_arguments", partial(parse, kind))(arguments, f"rainbow {name}")
     pkgutil.resolve_name(f"rainbow_padding.{command.run}")(settings)
 
 

@@ -48,7 +48,7 @@ class Evaluation:
 
     def run(self, *, write_out: bool = False) -> dict[str, Any]:
         """lm-eval's results and samples, with `statistics` and `settings` for each task."""
-        if self.model.processes and self.model.processes.rank:  # only the first process grades
+        if not self.model.is_first:  # only the first process grades
             for task in self.tasks.values():
                 task.set_config("process_results", lambda doc, answers: {})
         results: dict[str, Any] = evaluate(

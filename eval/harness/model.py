@@ -50,6 +50,7 @@ class HarnessModel(LM):  # type: ignore[misc]
         given = combine(model_args)
         settings = override(HarnessSettings(), given)
         self.processes = None if denoiser else Processes(settings.model.device)
+        self.is_first = not (self.processes and self.processes.rank)
         self.spec = spec = denoiser.spec if denoiser else read_spec(settings.model)
         require(
             settings.mask_id in (None, spec.tokens.mask),

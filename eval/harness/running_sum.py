@@ -9,7 +9,7 @@ from datasets import Dataset, DatasetDict
 from rainbow_padding.data.tasks.running_sum import held_out_questions, is_correct, write_answer
 
 QUESTIONS = 500
-CANVAS = 64
+CANVAS = 96
 
 
 def _load(**_metadata: Any) -> DatasetDict:

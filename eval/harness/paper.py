@@ -1,0 +1,146 @@
+"""The `eval-paper` command, which eval.sh runs."""
+
+import logging
+from collections.abc import Iterator, Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+from lm_eval.utils import setup_logging
+
+from rainbow_padding.console import say, show_table, warn
+from rainbow_padding.data.padding import PUBLISHED_ADAPTER
+from rainbow_padding.eval.harness import results as output
+from rainbow_padding.eval.harness.benchmarks import BENCHMARKS, PAPER_FIGURES, Benchmark
+from rainbow_padding.eval.harness.commands import PaperSettings
+from rainbow_padding.eval.harness.evaluation import Evaluation, Prompting
+from rainbow_padding.eval.harness.model import HarnessModel
+from rainbow_padding.eval.harness.run import is_chat_tuned, resumable
+from rainbow_padding.eval.harness.tasks import TaskLoader
+from rainbow_padding.method.checkpoints import CHECKPOINTS
+from rainbow_padding.method.runs import STARTING_ADAPTER
+from rainbow_padding.models.record import RUN_FILE
+
+_REPOSITORY = Path(__file__).resolve().parents[2]
+_PAPER_BENCHMARKS = tuple(name for name in BENCHMARKS if name != "running_sum")
+_LEAVE_SCORES_ALONE = frozenset({
+    "model_type", "model_path", "lora_path", "device", "batch_size", "use_cache", "pad_num", "pad_ids",
+    "wandb_log", "wandb_project", "wandb_entity",
+})  # fmt: skip
+
+
+def run(settings: PaperSettings) -> None:
+    setup_logging(logging.ERROR)
+    model = HarnessModel(**choose_model(settings.given))
+    model.spec.announce()
+    is_embedded = model.spec.model_type == "tiny_base"
+    names = list(
+        dict.fromkeys(settings.benchmarks or (("running_sum",) if is_embedded else _PAPER_BENCHMARKS))
+    )
+    skipped = {"humaneval"} if not (settings.benchmarks or settings.confirm_run_unsafe_code) else set()
+    if skipped.intersection(names):
+        warn(
+            "HumanEval runs code that the model wrote, and is left out. To allow it: --confirm_run_unsafe_code."
+        )
+    is_chat = settings.apply_chat_template
+    prompting = Prompting(
+        limit=settings.limit,
+        apply_chat_template=is_embedded or is_chat_tuned(model.spec) if is_chat is None else is_chat,
+    )
+    with resumable(model, names, prompting) as model:
+        # Every benchmark is built and checked before the first one runs.
+        evaluations = {
+            name: _prepare(BENCHMARKS[name], model, settings, prompting)
+            for name in names
+            if name not in skipped
+        }
+        tracker, parts = output.open_tracker(settings.output_path), {}
+        with output.wandb_logger(model, {"step": 0} if model.settings.wandb_log else {}, {}) as logger:
+            for name, evaluation in evaluations.items():
+                say(f"Running {BENCHMARKS[name].title}.")
+                results = evaluation.run()
+                if model.is_first:
+                    parts[name] = output.describe(results, evaluation)
+                    output.save(parts[name], evaluation, tracker, log_samples=True)
+                    if logger:
+                        output.log(logger, parts[name], log_samples=False)
+        if model.is_first:
+            _show(names, parts, model, settings)
+
+
+def choose_model(given: Mapping[str, Any]) -> dict[str, Any]:
+    if given.keys() & {"model_type", "model_path", "lora_path"}:
+        return dict(given)
+    if newest := newest_run(Path("model")) or newest_run(_REPOSITORY / "model"):
+        return {**given, "lora_path": str(newest)}
+    say(f"There is no run under model/, so this scores the published adapter, {PUBLISHED_ADAPTER}.")
+    return {**given, "model_type": "llada_base", "lora_path": PUBLISHED_ADAPTER}
+
+
+def newest_run(folder: Path) -> Path | None:
+    """The run whose adapter was saved last. Checkpoints and half-written folders are no runs."""
+    adapters = [
+        path
+        for path in folder.rglob("adapter_model.safetensors")
+        if (path.parent / RUN_FILE).exists()
+        and not any(
+            part in (CHECKPOINTS, STARTING_ADAPTER) or part.startswith(".")
+            for part in path.relative_to(folder).parts
+        )
+    ]
+    return max(adapters, key=lambda path: path.stat().st_mtime_ns).parent if adapters else None
+
+
+def paper_figures(model: HarnessModel) -> Mapping[str, float]:
+    pad_num = len(model.padding.pad_ids) if model.spec.adapter else None
+    return PAPER_FIGURES.get((str(model.spec.model_type), pad_num), {})
+
+
+def _prepare(
+    benchmark: Benchmark, model: HarnessModel, settings: PaperSettings, prompting: Prompting
+) -> Evaluation:
+    loader = TaskLoader(
+        data_dir=settings.data_dir,
+        num_fewshot=benchmark.shots if settings.num_fewshot is None else settings.num_fewshot,
+        confirm_run_unsafe_code=settings.confirm_run_unsafe_code,
+    )
+    # Dream's script has no guidance, and its rule may mask nothing in a single draw.
+    defaults = {} if model.spec.family == "dream" else benchmark.likelihood
+    return Evaluation(model.with_defaults(**defaults), loader.load([benchmark.task]), prompting)
+
+
+def _show(
+    names: Sequence[str], parts: Mapping[str, output.Results], model: HarnessModel, settings: PaperSettings
+) -> None:
+    figures = paper_figures(model)
+    rows = [row for name in names for row in _rows(name, parts.get(name), figures.get(name))]
+    show_table(("Benchmark", *output.COLUMNS[:4], "Paper", *output.COLUMNS[4:]), rows)
+    output.show_settings(list(parts.values()))
+    if not set(names).intersection(_PAPER_BENCHMARKS):
+        say("The paper has no figures for the embedded model's task.")
+        return
+    say("Paper: arXiv 2510.03680 as quoted by a third party, for this model and pad count; blank if unknown.")
+    assumed = [
+        f"{BENCHMARKS[name].title}: {BENCHMARKS[name].assumed}" for name in names if BENCHMARKS[name].assumed
+    ]
+    say(
+        f"Assumed, not from the paper: {'; '.join(['chat template, temperature, decoding order', *assumed])}."
+    )
+    changed = [name for name in settings.given if name not in _LEAVE_SCORES_ALONE]
+    changed += [name for name in ("limit", "num_fewshot") if getattr(settings, name) is not None]
+    if changed:
+        say(f"Set by your flags, so the scores may not be comparable: {', '.join(changed)}.")
+
+
+def _rows(name: str, results: output.Results | None, figure: float | None) -> Iterator[list[str]]:
+    benchmark, paper = BENCHMARKS[name], "" if figure is None else f"{figure:.1f}"
+    if results is None:
+        yield [benchmark.title, "", "", "needs --confirm_run_unsafe_code", "not run", paper]
+        return
+    for index, metric in enumerate(benchmark.metrics):
+        shots, items, *cells = output.cells(results, benchmark.task, metric)
+        shots = shots or str(max(results["n-shot"].values()))  # a group has none of its own
+        yield (
+            ["", "", "", *cells[:2]]
+            if index
+            else [benchmark.title, shots, items, *cells[:2], paper, *cells[2:]]
+        )

@@ -1,0 +1,148 @@
+"""The `eval` command."""
+
+import json
+import logging
+import random
+from argparse import Namespace
+from collections.abc import Iterator, Mapping
+from contextlib import ExitStack, contextmanager
+from dataclasses import fields
+from typing import Any
+
+import numpy as np
+from lm_eval.config.evaluate_config import EvaluatorConfig
+from lm_eval.loggers import TrackioLogger
+from lm_eval.utils import setup_logging
+
+from rainbow_padding.console import say, warn
+from rainbow_padding.errors import UserError, require, require_at_least
+from rainbow_padding.eval.harness import results as output
+from rainbow_padding.eval.harness.commands import EvalFlags
+from rainbow_padding.eval.harness.evaluation import Evaluation, Prompting
+from rainbow_padding.eval.harness.model import HarnessModel
+from rainbow_padding.eval.harness.settings import MODEL_NAMES, combine
+from rainbow_padding.eval.harness.store import resume_folder
+from rainbow_padding.eval.harness.tasks import TaskLoader
+from rainbow_padding.files import remove
+from rainbow_padding.models.spec import ModelSpec
+
+_TASK_OPTIONS = ("until", "do_sample")
+_SWITCH = {"true": True, "1": True, "yes": True, "false": False, "0": False, "no": False}
+
+
+def run(flags: EvalFlags) -> None:
+    setup_logging(flags.lm_eval.verbosity or logging.ERROR)
+    config, spelled_out = _read_config(flags.lm_eval)
+    model = HarnessModel(**_model_args(config, spelled_out, flags.given))
+    model.spec.announce()
+    names = [name for word in np.ravel(config.tasks) for name in str(word).split(",") if name]
+    require(names or model.spec.model_type == "tiny_base", "Give --tasks, such as --tasks gsm8k.")
+    names = names or ["running_sum"]
+    prompting = _prompting(config, spelled_out, model.spec, names)
+    loader = TaskLoader(
+        data_dir=flags.data_dir,
+        num_fewshot=config.num_fewshot,
+        confirm_run_unsafe_code=config.confirm_run_unsafe_code,
+        include_path=config.include_path,
+        metadata=config.metadata,
+    )
+    if config.seed:  # some tasks shuffle their choices as they load
+        random.seed(config.seed[0])
+        np.random.seed(config.seed[1])
+    loaded = loader.load(names)
+    for task in loaded["tasks"].values() if config.predict_only else ():
+        task.override_metric(metric_name="bypass")
+    with ExitStack() as stack:
+        evaluation = Evaluation(stack.enter_context(resumable(model, names, prompting)), loaded, prompting)
+        tracker = output.open_tracker(config.output_path, **config.hf_hub_log_args)
+        loggers = [
+            stack.enter_context(output.wandb_logger(model, config.wandb_args, config.wandb_config_args))
+        ]
+        if config.trackio_args and model.is_first:
+            loggers.append(stack.enter_context(_trackio(config.trackio_args)))
+        results = evaluation.run(write_out=config.write_out)
+        if model.is_first:
+            results = output.describe(results, evaluation)
+            if config.show_config:
+                say(json.dumps(output.without_samples(results), indent=2, default=str))
+            output.show(results)
+            output.save(results, evaluation, tracker, config.log_samples)
+            for logger in filter(None, loggers):
+                output.log(logger, results, config.log_samples)
+
+
+@contextmanager
+def resumable(model: HarnessModel, *identity: object) -> Iterator[HarnessModel]:
+    """Without use_cache, answers are kept only until the work is done: they would not notice edited code."""
+    ignored = ("batch_size", "device", "wandb_log", "wandb_project", "wandb_entity")
+    folder = resume_folder(sorted(item for item in model.given.items() if item[0] not in ignored), *identity)
+    yield model.with_defaults(use_cache=str(folder))
+    if model.is_first:
+        remove(folder)
+
+
+def is_chat_tuned(spec: ModelSpec) -> bool:
+    return bool(spec.adapter) or "instruct" in spec.name.lower() or spec.run.get("command") == "sft"
+
+
+def _read_config(namespace: Namespace) -> tuple[EvaluatorConfig, set[str]]:
+    """lm-eval's settings, and the names of those that the user gave. Its defaults suit other models."""
+    given = {name: value for name, value in vars(namespace).items() if value is not None}
+    if isinstance(switch := given.get("apply_chat_template"), str):
+        require(switch.lower() in _SWITCH, f"--apply_chat_template takes true or false, not {switch!r}.")
+        given["apply_chat_template"] = _SWITCH[switch.lower()]
+    try:
+        from_file = EvaluatorConfig.load_yaml_config(namespace.config) if namespace.config else {}
+        unknown = from_file.keys() - {field.name for field in fields(EvaluatorConfig)}
+        require(not unknown, f"{namespace.config} has unknown keys: {', '.join(sorted(map(str, unknown)))}")
+        config = EvaluatorConfig.from_cli(Namespace(**given))
+    except (ValueError, TypeError, FileNotFoundError) as error:
+        raise UserError(f"{str(error).removesuffix('.')}.") from None
+    require_at_least(0, num_fewshot=config.num_fewshot)
+    require(
+        isinstance(config.samples or {}, dict),
+        '--samples takes JSON such as {"gsm8k": [0, 3]}, or a file that holds it.',
+    )
+    return config, {*given, *from_file}
+
+
+def _model_args(config: EvaluatorConfig, spelled_out: set[str], flags: Mapping[str, Any]) -> dict[str, Any]:
+    require(
+        "model" not in spelled_out or config.model in MODEL_NAMES,
+        f"--model {config.model} is not {' or '.join(MODEL_NAMES)}. For other models, run lm-eval itself.",
+    )
+    shared = {name: getattr(config, name) for name in spelled_out & {"batch_size", "device", "use_cache"}}
+    if "seed" in spelled_out and config.seed:
+        shared["seed"] = config.seed[2]
+    model_args = {name: value for name, value in config.model_args.items() if name != "trust_remote_code"}
+    sampler_args = {name: value for name, value in config.gen_kwargs.items() if name not in _TASK_OPTIONS}
+    return combine(model_args, flags, shared, sampler_args)
+
+
+def _prompting(
+    config: EvaluatorConfig, spelled_out: set[str], spec: ModelSpec, names: list[str]
+) -> Prompting:
+    is_chat = bool(config.apply_chat_template)
+    if "apply_chat_template" not in spelled_out:
+        is_chat = names == ["running_sum"]
+        if is_chat_tuned(spec) and not is_chat:
+            warn("This model was tuned on chats, but gets plain prompts. Add --apply_chat_template.")
+    return Prompting(
+        limit=config.limit,
+        samples=config.samples,
+        apply_chat_template=is_chat,
+        fewshot_as_multiturn=config.fewshot_as_multiturn is not False,
+        system_instruction=config.system_instruction,
+        gen_kwargs={name: value for name, value in config.gen_kwargs.items() if name in _TASK_OPTIONS},
+        fewshot_seed=config.seed[3] if config.seed else None,
+    )
+
+
+@contextmanager
+def _trackio(options: dict[str, Any]) -> Iterator[Any]:
+    try:
+        logger = TrackioLogger(options)
+    except ImportError:
+        raise UserError("--trackio_args needs trackio: pip install trackio.") from None
+    yield logger
+    logger.finish()
