@@ -90,8 +90,9 @@ class ChatEncoder:
 
     @cached_property
     def closing(self) -> list[int]:
-        """What the template writes after a final answer. LLaDA's includes a stray assistant header."""
-        return self.encode_rendered(self._finished_chat("ANSWER").rpartition("ANSWER")[2])
+        """The markers that the template writes after a final answer. LLaDA's include a stray header."""
+        closing = self._finished_chat("ANSWER").rpartition("ANSWER")[2]
+        return self.encode_rendered(closing) if closing.strip() else []
 
     @cached_property
     def fingerprint(self) -> str:

@@ -15,13 +15,13 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from rainbow_padding.console import progress
+from rainbow_padding.console import progress, warn
 from rainbow_padding.data.chat import ChatEncoder
 from rainbow_padding.data.pretokenized import TokenizedRows, is_tokenized
 from rainbow_padding.data.prompts import MAX_CHARACTERS_PER_TOKEN
 from rainbow_padding.data.records import Record
 from rainbow_padding.data.settings import DataSettings
-from rainbow_padding.data.shapes import Turn, known_columns, to_chat
+from rainbow_padding.data.shapes import Turn, doubts, known_columns, to_chat
 from rainbow_padding.data.sources import Source
 from rainbow_padding.data.store import ROWS_FILE, Row, read_rows, write_manifest, write_rows
 from rainbow_padding.errors import UserError, require
@@ -84,6 +84,7 @@ class Pipeline:
         self._max_characters = MAX_CHARACTERS_PER_TOKEN * max(max_length, keep.drop_over or 0)
         self._too_long = f"prompt fills --max_length {max_length}"
         self._seen: set[bytes] = set()
+        self._files_read: set[str] = set()
 
     def write(self, sources: Sequence[Source], folder: Path) -> None:
         """Write the corpus. `folder` appears only once it is whole."""
@@ -149,6 +150,10 @@ class Pipeline:
                 self._broken(record.where, str(error))
                 continue
             self.tally.read += 1
+            if record.source not in self._files_read:
+                self._files_read.add(record.source)
+                for doubt in doubts(record.fields, self.settings):
+                    warn(f"{record.source}: {doubt}")
             for item in items:
                 batch.append((record.where, item))
                 size += (

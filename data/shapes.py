@@ -7,7 +7,7 @@ import ast
 import json
 import math
 import re
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -22,6 +22,8 @@ Fields = Mapping[str, Any]
 Turn = dict[str, str]
 
 MAX_MESSAGES = 2000
+MAX_PYTHON_CHARACTERS = 1_000_000
+"""Python's parser needs seconds and gigabytes for a list much longer than this."""
 MESSAGES_COLUMNS = ("messages", "conversations", "conversation", "chat", "dialogue", "dialog", "turns")
 PROMPT_COLUMNS = ("instruction", "prompt", "question", "problem", "query", "user", "human", "input", "inputs")
 RESPONSE_COLUMNS = (
@@ -72,6 +74,20 @@ def to_chat(fields: Fields, settings: DataSettings, *, needs_answer: bool = True
     return Chat(messages, chat.has_tools, chat.verbatim)
 
 
+def doubts(fields: Fields, settings: DataSettings) -> Iterator[str]:
+    """Say which column is read where several could be the prompt, or the response."""
+    if settings.messages_column or any(fields.get(name) for name in MESSAGES_COLUMNS):
+        return
+    choices = (
+        ("prompt", settings.prompt_column, [name for name in PROMPT_COLUMNS if name not in CONTEXT_COLUMNS]),
+        ("response", settings.response_column, RESPONSE_COLUMNS),
+    )
+    for flag, named, usual in choices:
+        filled = [name for name in usual if fields.get(name) is not None]
+        if len(filled) > 1 and not named:
+            yield f"{' or '.join(filled)} could be the {flag}. Using {filled[0]}; --{flag}_column chooses."
+
+
 def as_text(value: Any, what: str) -> str:
     """A cell as text. Numbers are spelled out, a missing value is empty, and text parts are joined."""
     if isinstance(value, str):
@@ -96,7 +112,7 @@ def as_list(value: Any, what: str) -> list[Any]:
             value = parse_json(value)
         except ValueError as error:
             try:
-                value = ast.literal_eval(value.strip())
+                value = ast.literal_eval(value.strip() if len(value) <= MAX_PYTHON_CHARACTERS else "")
             except (ValueError, SyntaxError, TypeError, RecursionError, MemoryError):
                 raise UserError(f"{what} must be a list, but {error}") from None
     if not isinstance(value, list) and not is_blank(value):

@@ -91,6 +91,7 @@ def test_a_masked_lm_gets_a_plain_template_and_its_tokens_stay_text(kind):
     encoder = ChatEncoder(replace(SPEC, tokenizer=tokenizer, tokens=SpecialTokens(3, 2, None, (4,))))
     ids = encoder.prompt(user("[SEP] [MASK][unused0]"))
     assert ids == [1, *map(words.index, "User: [SEP] [MASK][unused0]\n\nAssistant:\n")]
+    assert encoder.closing == []
 
 
 def test_prompt_files_take_prompts_messages_and_ids(tmp_path):

@@ -92,6 +92,14 @@ def test_the_last_turn_or_each_turn_is_the_target():
     assert rows(load(data, turns="each")) == [row_of("a", "b"), row_of("a", "b", "c", "d")]
 
 
+def test_a_choice_between_columns_is_announced(capsys):
+    data = [{"problem": "Q", "solution": "S", "answer": "A"}]
+    assert rows(load(data)) == [row_of("Q", "S")]
+    assert "solution or answer could be the response" in capsys.readouterr().err
+    assert rows(load(data, response_column="answer")) == [row_of("Q", "A")]
+    assert "could be" not in capsys.readouterr().err
+
+
 def test_every_row_is_kept_or_counted(capsys):
     long = row_of("Q", "word " * 49 + "word")
     data = [
