@@ -1,6 +1,6 @@
 """The embedded model's shape and tokenizer, and how it is written in LLaDA's published layout."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from pathlib import Path
 
 from safetensors.torch import save_file
@@ -31,7 +31,9 @@ CHAT_TEMPLATE = (
 )
 
 
-def write_description(folder: Path, texts: Iterable[str]) -> None:
+def write_description(
+    folder: Path, texts: Iterable[str], sizes: Mapping[str, float] = SIZES, template: str = CHAT_TEMPLATE
+) -> None:
     """Write config.json and a byte-level tokenizer, which encodes any text and each word of `texts` as one token."""
     bpe = Tokenizer(models.BPE())
     words = pre_tokenizers.Split(Regex(r" ?\S+|\s+"), behavior="isolated")
@@ -44,7 +46,7 @@ def write_description(folder: Path, texts: Iterable[str]) -> None:
     )
     bpe.add_special_tokens([BOS, EOS, MASK, *RESERVED, *TURN_MARKERS])
     tokenizer = PreTrainedTokenizerFast(tokenizer_object=bpe, bos_token=BOS, eos_token=EOS, pad_token=EOS)
-    tokenizer.chat_template = CHAT_TEMPLATE
+    tokenizer.chat_template = template
     tokenizer.save_pretrained(folder, save_jinja_files=False)
     ids = {
         "mask_token_id": bpe.token_to_id(MASK),
@@ -53,7 +55,7 @@ def write_description(folder: Path, texts: Iterable[str]) -> None:
     }
     rows = {"vocab_size": len(tokenizer), "embedding_size": len(tokenizer)}
     identity = {"model_type": LLADA.name, "architectures": ["LLaDAModelLM"]}
-    write_json(folder / "config.json", {**identity, **SIZES, **rows, **ids, **LLADA.fixed_config})
+    write_json(folder / "config.json", {**identity, **sizes, **rows, **ids, **LLADA.fixed_config})
 
 
 def write_weights(model: Denoiser, folder: Path) -> None:
