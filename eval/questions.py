@@ -83,17 +83,18 @@ class Benchmark:
 
     name: str
     settings: QuestionSettings
-    longest = 0
-    """Not known until a cell starts, when the harness checks every prompt."""
+    longest = 1
+    """A lower bound. The harness checks every prompt when a cell starts."""
 
     def __post_init__(self) -> None:
         from rainbow_padding.eval.harness.items import check_task
 
-        check_task(self.name, self.settings.data_dir, self.settings.confirm_run_unsafe_code)
+        flags = self.settings
+        check_task(self.name, flags.data_dir, flags.confirm_run_unsafe_code, flags.num_fewshot)
 
     def identity(self) -> object:
-        folder = self.settings.data_dir
-        files = stamps([*folder.glob("*"), *folder.glob("*/*")]) if folder else None
+        folder = self.settings.data_dir and self.settings.data_dir.expanduser()
+        files = stamps([*folder.glob("*"), *folder.glob(f"{self.name}/*")]) if folder else None
         return [self.name, self.settings.limit, self.settings.num_fewshot, files]
 
     def answer(self, sampler: Sampler, processes: Processes, label: str) -> list[Item]:

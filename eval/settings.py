@@ -1,7 +1,7 @@
 """Flags of `sweep`, `diagnose` and `demo`. Importing this file does not import torch."""
 
 import math
-from dataclasses import asdict, dataclass, field
+from dataclasses import asdict, dataclass, field, replace
 from pathlib import Path
 from typing import Literal
 
@@ -55,9 +55,9 @@ class DecodingSettings(SamplerSettings):
         require_at_least(1, tokens_per_step=self.tokens_per_step)
 
     def on_canvas(self, gen_length: int) -> SamplerSettings:
-        flags = asdict(self)
-        steps = math.ceil(gen_length / flags.pop("tokens_per_step"))
-        return SamplerSettings(**flags | {"gen_length": gen_length, "steps": steps})
+        flags = asdict(replace(self, gen_length=gen_length))
+        flags["steps"] = math.ceil(gen_length / flags.pop("tokens_per_step"))
+        return SamplerSettings(**flags)
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -68,6 +68,10 @@ def run(settings: SweepSettings) -> None:
 def sweep(settings: SweepSettings, title: str = "Length sweep", remark: str = "") -> dict[str, Any]:
     """Score the grid, print and write its report, and return what sweep.json holds."""
     processes, folder = Processes(settings.arms.model.device), settings.output_dir.expanduser()
+    require(
+        processes.count == 1 or not settings.questions.is_benchmark,
+        "A sweep of a benchmark runs in one process. Start it with `python main.py`, or use `eval`.",
+    )
     plan = Plan.of(settings)
     processes.on_first(partial(prepare_folder, folder, RESULT_FILE))
     by_arm = [

@@ -134,7 +134,8 @@ def _draw(axes: Axes, series: Sequence[Sequence[Row]], x: str, measure: str) -> 
     for index, cells in enumerate(series):
         values = [scale * cell[measure] for cell in cells]
         errors = [scale * (cell.get(f"{measure}_stderr") or 0) for cell in cells]
-        style = plots.line_style(index) | {"linestyle": "-" if x == "gen_length" else "none"}
+        style = plots.line_style(index)
+        style["linestyle"] = "-" if x == "gen_length" else "none"
         handles.append(axes.errorbar(places, values, errors, elinewidth=1, **style)[0])
     if x == "gen_length":
         plots.log_axis(axes, places, "Canvas length (tokens)")
