@@ -5,7 +5,7 @@ from pathlib import Path
 import torch
 from safetensors import SafetensorError, safe_open
 from torch import Tensor
-from transformers import AutoConfig, AutoModelForMaskedLM
+from transformers import AutoConfig, AutoModelForMaskedLM, PreTrainedConfig
 
 from rainbow_padding.console import progress, warn
 from rainbow_padding.errors import UserError, require
@@ -57,8 +57,7 @@ def skeleton(spec: ModelSpec) -> Denoiser:
     with torch.device("meta"):
         if spec.architecture:
             return DiffusionLM(spec, Backbone(spec.architecture))
-        config = AutoConfig.from_pretrained(spec.folder, trust_remote_code=False)
-        return MaskedLM(spec, AutoModelForMaskedLM.from_config(config))
+        return MaskedLM(spec, AutoModelForMaskedLM.from_config(_masked_lm_config(spec)))
 
 
 def choose_device(name: str) -> torch.device:
@@ -115,10 +114,19 @@ def _read_weights(
     return weights
 
 
+def _masked_lm_config(spec: ModelSpec) -> PreTrainedConfig:
+    """With dropout off, as in LLaDA and Dream: it would make a run depend on how its steps are split."""
+    config: PreTrainedConfig = AutoConfig.from_pretrained(spec.folder, trust_remote_code=False)
+    config.update(
+        {name: 0.0 for name, rate in vars(config).items() if "dropout" in name and isinstance(rate, float)}
+    )
+    return config
+
+
 def _load_masked_lm(spec: ModelSpec, folder: Path, dtype: torch.dtype, device: torch.device) -> MaskedLM:
     weight_files(folder)
     network, report = AutoModelForMaskedLM.from_pretrained(
-        folder, dtype=dtype, trust_remote_code=False, use_safetensors=True, output_loading_info=True
+        folder, config=_masked_lm_config(spec), dtype=dtype, use_safetensors=True, output_loading_info=True
     )
     require(
         not report["missing_keys"], f"{spec.source} has no weights for {sorted(report['missing_keys'])[:3]}."
