@@ -192,6 +192,8 @@ def test_the_default_corpus_depends_on_the_model(monkeypatch):
         row_of(*(turn["content"] for turn in turns)) for turns in running_sum.training_chats(5, seed=0)
     ]
     assert rows(load_corpus(DataSettings(), replace(SPEC, model_type="tiny_base"))) == expected
+    monkeypatch.delattr(Pipeline, "write")  # the second time, the cache serves
+    assert rows(load_corpus(DataSettings(), replace(SPEC, model_type="tiny_base"))) == expected
     with pytest.raises(UserError, match="--data"):
         load_corpus(DataSettings(), SPEC)
 
