@@ -45,7 +45,7 @@ _CLEAN_UP = [
         (r"^[a-zA-Z]{1,2}=(?=[^=]*$)", ""),
         (r"(?<![0-9])\.(?=[0-9])", "0."),
         (r"\\sqrt(\w)", r"\\sqrt{\1}"),
-        (r"\\frac(\w)", r"\\frac{\1}"),
+        (r"\\frac(\w|\\pi)", r"\\frac{\1}"),
         (r"(\\frac\{[^{}]*\})(\w)", r"\1{\2}"),
         (r"([_^])\{(\w)\}", r"\1\2"),
         (r"^(-?)([0-9]+)/([0-9]+)$", r"\1\\frac{\2}{\3}"),
@@ -56,7 +56,9 @@ _CLEAN_UP = [
 ]
 _HARMLESS_COMMAND = re.compile(r"\\(?:frac|sqrt|pi|cdot|times|infty|cup|pm|(?:begin|end)\{[pb]matrix\}|\\)")
 _SMALL_POWER = re.compile(r"\^(?:([0-9])(?![0-9])|\{-?([0-9]{1,2})\})(?!\^)")
-_PLAIN_ALGEBRA = re.compile(r"(?!.*[a-z]{3}|.*[0-9]e[-+]?[0-9])[-+*/=<>,.()\[\]{}&0-9a-z ]*")
+_PLAIN_ALGEBRA = re.compile(r"[-+*/=<>,.()\[\]{}&0-9a-z ]+")
+_NOT_ALGEBRA = re.compile(r"[a-z]{3}|\* *\*|[0-9.]e[-+]?[0-9]")  # a word, or a power written as in code
+_HIGH_ROOT = re.compile(r"\\sqrt\[(?![0-9]\])")
 
 
 class Math500(Task):
@@ -126,8 +128,11 @@ def _is_tame(latex: str) -> bool:
     """Whether SymPy can take it at once: short, shallow algebra with small powers and no words."""
     depth = max(accumulate((char in "({[") - (char in ")}]") for char in latex), default=0)
     growth = math.prod(max(int(short or long), 1) for short, long in _SMALL_POWER.findall(latex))
+    most_growth = 8 if re.search(r"[)}\]]\^", latex) else 120  # a bracket's power may be multiplied out
     rest = _HARMLESS_COMMAND.sub(" ", _SMALL_POWER.sub(" ", latex))
-    return 0 < len(latex) <= 100 and depth <= 3 and growth <= 120 and bool(_PLAIN_ALGEBRA.fullmatch(rest))
+    is_algebra = _PLAIN_ALGEBRA.fullmatch(rest) and not _NOT_ALGEBRA.search(rest)
+    is_small = len(latex) <= 100 and depth <= 3 and growth <= most_growth and not _HIGH_ROOT.search(latex)
+    return bool(is_algebra and is_small)
 
 
 @lru_cache(maxsize=65_536)

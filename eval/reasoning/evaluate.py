@@ -125,20 +125,23 @@ def plan(name: str, spec: ModelSpec, settings: EvalTasksSettings, processes: Pro
     task = load_task(
         override(TaskSettings(task=name), {flag: value for flag, value in flags.items() if value})
     )
-    return Evaluation(task, decoding_for(task, settings.sampler, recorded), settings, processes)
+    return Evaluation(task, decoding_for(task, settings.sampler, recorded, spec.run), settings, processes)
 
 
-def decoding_for(task: Task, given: TaskSamplerSettings, recorded: Mapping[str, Any]) -> SamplerSettings:
+def decoding_for(
+    task: Task, given: TaskSamplerSettings, recorded: Mapping[str, Any], run: Mapping[str, Any]
+) -> SamplerSettings:
     if given.gen_length not in (None, recorded.get("gen_length")):
         recorded = {}
     length = given.gen_length or recorded.get("gen_length") or task.gen_length
-    d2 = {
+    d2: dict[str, Any] = {
         "gen_length": length,
         "steps": given.steps or recorded.get("steps") or max(1, length // 2),
-        "block_length": min(length, given.block_length or recorded.get("block_length") or D2_BLOCK_LENGTH),
+        "block_length": given.block_length or recorded.get("block_length"),
         "alg": given.alg or "confidence",
     }
-    return SamplerSettings(**asdict(given) | d2)
+    decoding = SamplerSettings(**asdict(given) | d2).for_run(run)  # an any-order model has its own blocks
+    return replace(decoding, block_length=min(length, decoding.block_length or D2_BLOCK_LENGTH))
 
 
 def plot(candidates: Sequence[Mapping[str, Any]], best: int, task: str, path: Path) -> None:

@@ -1,0 +1,228 @@
+"""Graders and rewards."""
+
+import itertools
+import random
+from fractions import Fraction
+
+import pytest
+
+from helpers import real_data
+from rainbow_padding.data.tasks import countdown, math500, sudoku
+from rainbow_padding.data.tasks.answers import last_box, skeleton
+from rainbow_padding.data.tasks.registry import load_task
+from rainbow_padding.data.tasks.settings import TaskSettings
+
+EXAMPLES = {
+    "gsm8k": ("How many?", "Add <<1+1=2>>2.\nThen go on.\n#### 43,500"),
+    "math500": ("How much?", r"So it is $\boxed{\frac{1}{2}}$."),
+    "countdown": ("", [[30, 100, 93], 23]),
+    "sudoku": ("0234301221034320", "1234341221434321"),
+    "running_sum": ("Sum mod 5: +3 +9 +4 +1", None),
+}
+
+
+def example(name, **flags):
+    task = load_task(TaskSettings(task=name, **flags))
+    return task, task.item(*EXAMPLES[name])
+
+
+@pytest.mark.parametrize("bare", [False, True])
+@pytest.mark.parametrize(
+    ("name", "most"), [("gsm8k", 4), ("math500", 3), ("countdown", 1), ("sudoku", 1), ("running_sum", 1)]
+)
+def test_the_worked_solution_is_right_and_earns_every_reward(name, most, bare):
+    task, item = example(name, bare_prompt=bare)
+    prompt, answer = (turn["content"] for turn in task.solved_chat(item))
+    assert task.grade(item, answer)["correct"]
+    assert task.rewards(item, answer).keys() == task.rewards(item, "").keys()
+    assert task.messages(item, training=False) == task.messages(item, training=True)
+    assert task.prefill(training=True) == ""
+    if bare:
+        assert len(prompt) < 30
+        assert task.prefill(training=False) == ""
+    else:
+        assert sum(task.rewards(item, answer).values()) == pytest.approx(most)
+        assert task.grade(item, answer.removeprefix(task.prefill(training=False)))["correct"]
+
+
+@pytest.mark.parametrize(
+    ("text", "answer"),
+    [
+        (r"\boxed{43,500}", 43500),
+        (r"\boxed{\$43{,}500.00}", 43500),
+        (r"\boxed{1} or rather \boxed{2}", 2),
+        ("\\boxed{\n7\n} \\boxed{...} \\boxed{}", 7),
+        (r"\boxed{-\$10}", -10),
+        (r"\boxed{3 + 4 = 7}", 7),
+        (r"\boxed{\text{12 eggs in 3 days}}", 12),
+        (r"\boxed{\frac{3}{4}}", 0.75),
+        (r"\boxed{1/0}", None),
+        ("<answer>From 2 to 10-3</answer>", 3),
+        ("<answer>1</answer><answer>It is 5.", 5),
+        ("So 3.\n#### 18", 18),
+        ("18", 18),
+        ("The canvas ran out at 18", None),
+    ],
+)
+def test_gsm8k_answers(text, answer):
+    task, item = example("gsm8k")
+    assert task.grade(item, text)["extracted"] == answer
+
+
+def test_gsm8k_rewards():
+    task, item = example("gsm8k")
+    perfect = {"correct": 2, "integer": 0.5, "strict_format": 0.5, "soft_format": 0.5, "tags": 0.5}
+    text = skeleton("One line.\nAnother.", "43500")
+    assert task.rewards(item, text) == task.rewards(item, text + "\n") == perfect
+    assert task.rewards(item, text.replace("43500", "4.5")) == perfect | {"correct": 0, "integer": 0}
+    assert task.rewards(item, text + "\n" + "x" * 50) == perfect | {"strict_format": 0, "tags": 0.4}
+    assert task.rewards(item, text.replace("\n", "")) == perfect | {"strict_format": 0, "tags": 0}
+    assert item.reasoning == "Add 2.\nThen go on."
+    assert task.item("?", "#### -3").ground_truth == -3
+
+
+@pytest.mark.parametrize(
+    ("answer", "gold", "equal"),
+    [
+        (r"\dfrac12", "1/2", True),
+        ("0.75", r"\frac{3}{4}", True),
+        ("x = 5", "5", True),
+        ("90", r"90^\circ", True),
+        ("10,080", r"10,\!080", True),
+        ("58500", "58,500", True),
+        ("5.4", r"5.4 \text{ cents}", True),
+        (r"\left( 3, \frac\pi 2 \right)", r"(3,\frac{\pi}{2})", True),
+        (r"\frac{1}{\sqrt2}", r"\frac{\sqrt{2}}{2}", True),
+        ("1 + x^2", "x^{2}+1", True),
+        (r"\frac{9}{5}", r"1\frac{4}{5}", True),
+        ("Evelyn", r"\text{Evelyn}", True),
+        ("0.333333", r"\frac{1}{3}", False),
+        ("(2,1)", "(1,2)", False),
+        ("[1,2)", "(1,2)", False),
+        ("3", "3, 5", False),
+        ("52", "52_8", False),
+        ("seat", r"\text{east}", False),
+        ("-5", "5", False),
+        ("2", r"2\pi", False),
+    ],
+)
+def test_math_equivalence(answer, gold, equal):
+    assert math500.is_equivalent(answer, gold) == equal
+
+
+def test_math_boxes_and_format_reward():
+    task, item = example("math500")
+    assert last_box(r"\boxed{1} \boxed{\{a, \frac{1}{2}\}} \boxed{3") == r"\{a, \frac{1}{2}\}"
+    texts = ["no", "<answer>1/2</answer>", r"<answer>\boxed{3}</answer>"]
+    assert [list(task.rewards(item, text).values()) for text in texts] == [[0, 0.25], [2, 0.75], [0, 1]]
+
+
+@pytest.mark.parametrize(
+    ("text", "reward"),
+    [
+        ("<answer>\n30 + 93 - 100\n</answer>", 1),
+        (r"\boxed{30 - \left(100 - 93\right) = 23}", 1),
+        (r"\boxed{23 = -100 + 30 + 93}", 1),
+        ("93+30-100", 1),
+        (r"\boxed{\frac{30}{100} \times 93}", 0.1),
+        (r"\boxed{23}", 0.1),
+        (r"\boxed{30 + 93 - 100 + 30 - 30}", 0.1),
+        (r"\boxed{30 ** 93 - 100}", 0),
+        (r"\boxed{30 // 93 - 100}", 0),
+        (r"\boxed{30 (93 - 100)}", 0),
+        (r"\boxed{30 / (93 - 93)}", 0),
+        (r"\boxed{30.93 - 100}", 0),
+        (r"\boxed{()}", 0),
+        ("", 0),
+    ],
+)
+def test_countdown_rewards(text, reward):
+    task, item = example("countdown")
+    assert sum(task.rewards(item, text).values()) == reward
+
+
+def test_countdown_is_exact_and_every_generated_puzzle_has_a_solution():
+    assert countdown.value_of("8 / (3 - 8 / 3)") == 24
+    assert countdown.value_of("1 - 2 - 3 * 4 / 5 / 6") == Fraction(-7, 5)
+    task, _ = example("countdown")
+    for item in [*countdown.generate(50, "any"), task.item("", [[3, 3, 8, 8], 24])]:
+        assert task.grade(item, task.solution(item))["correct"]
+
+
+def test_sudoku_grids_against_the_rules():
+    rows = [range(i, i + 4) for i in range(0, 16, 4)]
+    boxes = [(i, i + 1, i + 4, i + 5) for i in (0, 2, 8, 10)]
+    groups = [*rows, *zip(*rows, strict=True), *boxes]
+    assert len(set(sudoku.all_grids())) == 288
+    for grid, group in itertools.product(sudoku.all_grids(), groups):
+        assert {grid[i] for i in group} == set("1234")
+
+
+def test_sudoku_credits_every_solution_but_no_changed_given():
+    task, _ = example("sudoku")
+    item = task.item("0034341200434321", "1234341221434321")
+    other = "2134341212434321"
+    assert task.grade(item, other) == {
+        "correct": True,
+        "extracted": other,
+        "correct_cells": 0,
+        "empty_cells": 4,
+    }
+    assert task.rewards(item, other) == {"cells": 1}
+    changed = task.grade(item, "<answer>\n1234\n3412\n2143\n4322\n</answer>")
+    assert (changed["correct"], changed["correct_cells"]) == (False, 4)
+    assert task.rewards(item, "<answer>12</answer>") == {"cells": 0.5}
+    assert task.summarize([changed, task.grade(item, "")]) == {
+        "accuracy": 0,
+        "parsed": 0.5,
+        "cell_accuracy": 0.5,
+    }
+
+
+HOSTILE = {
+    "tower": "9**9**9**9**9",
+    "latex tower": "9^{9^{9^{9^{9}}}}",
+    "chained powers": "9^9^9^9",
+    "powers of powers": "((9^{99})^{99})^{99}",
+    "exponent": "9e999999999",
+    "factorial": "99999999!",
+    "brackets": "(" * 100_000 + "7" + ")" * 100_000,
+    "some brackets": "(" * 45 + "7x" + ")" * 45,
+    "boxes": "\\boxed{" * 20_000,
+    "digits": "9" * 1_000_000,
+    "spaces": " " * 300_000 + "x!",
+    "expansion": "(a+b+c+d)^{99}",
+    "root": "\\sqrt[999999999]{2}",
+    "code": "print(23)",
+}
+
+
+@pytest.mark.parametrize("kind", HOSTILE)
+def test_hostile_text_is_wrong_and_never_reaches_sympy(kind, monkeypatch):
+    monkeypatch.setattr(math500, "_equal_as_maths", lambda *_: pytest.fail("SymPy was asked"))
+    for name in EXAMPLES:
+        task, item = example(name)
+        for text in (HOSTILE[kind], f"<answer>\\boxed{{{HOSTILE[kind]}}}</answer>"):
+            assert not task.grade(item, text)["correct"]
+    task, item = example("countdown")
+    assert sum(task.rewards(item, f"\\boxed{{{HOSTILE[kind]}}}").values()) == 0
+
+
+def test_no_text_makes_a_reward_raise():
+    pieces = [*"0129 \n+-*/=(){}.,$^\0²٣", "\\boxed{", "\\frac", "<answer>", "</answer>", "answer ", "\\"]
+    rng = random.Random(0)
+    for name in ("gsm8k", "countdown", "sudoku", "running_sum"):
+        task, item = example(name)
+        for _ in range(500):
+            text = "".join(rng.choices(pieces, k=rng.randint(0, 8)))
+            assert min(task.rewards(item, rng.choice([text, f"\\boxed{{{text}}}"])).values()) >= 0
+
+
+@pytest.mark.parametrize(
+    ("name", "size"), [("gsm8k", 1319), ("math500", 500), ("countdown", 256), ("sudoku", 256)]
+)
+def test_real_test_sets_accept_their_own_solutions(name, size):
+    task = load_task(TaskSettings(task=name, data_dir=real_data(name).parent))
+    items = task.items("test")
+    assert len(items) == size
+    assert all(task.grade(item, task.solution(item))["correct"] for item in items)

@@ -1,0 +1,177 @@
+"""Splits, sources and users' own tasks."""
+
+import datasets
+import pytest
+
+from helpers import read_jsonl, real_data, write_jsonl
+from rainbow_padding.data.tasks import countdown, embedded, sudoku
+from rainbow_padding.data.tasks.registry import load_task
+from rainbow_padding.data.tasks.settings import TaskSettings
+from rainbow_padding.data.tasks.task import Item
+from rainbow_padding.errors import UserError
+
+SPLITS = ("train", "validation", "test")
+OWN = """
+from rainbow_padding.data.tasks.task import Item, Task
+
+class Reverse(Task):
+    def read(self, split):
+        return [Item(str(n), str(n)[::-1]) for n in range(100, 110 if split == "test" else 200)]
+
+    def grade(self, item, text):
+        return {"correct": text == item.ground_truth}
+
+def short(item, text): return -len(text)
+def nan(item, text): return float("nan")
+def nothing(item, text): pass
+def raises(item, text): return 1 / 0
+def one_argument(text): return 0
+"""
+
+
+@pytest.fixture(autouse=True)
+def small_pools(monkeypatch):
+    monkeypatch.setattr(sudoku, "GENERATED_SIZE", 3000)
+    monkeypatch.setattr(countdown, "GENERATED_SIZE", 3000)
+    monkeypatch.setattr(embedded, "TRAINING_SIZE", 3000)
+
+
+@pytest.fixture
+def own(tmp_path):
+    (tmp_path / "mine.py").write_text(OWN)
+    return str(tmp_path / "mine.py")
+
+
+def task_of(name, **flags):
+    return load_task(TaskSettings(task=name, **flags))
+
+
+def assert_disjoint(sets):
+    assert all(sets)
+    assert len(set().union(*sets)) == sum(map(len, sets))
+
+
+@pytest.mark.parametrize("name", ["sudoku", "countdown", "running_sum"])
+def test_generated_splits_are_fixed_and_disjoint(name, capsys):
+    task = task_of(name)
+    assert_disjoint([{task.key(item) for item in task.items(split)} for split in SPLITS])
+    assert task.items("validation") == task_of(name).items("validation")
+    assert ("not d2's" in capsys.readouterr().err) == (name != "running_sum")
+
+
+def test_test_puzzles_leave_generated_data_in_any_order_of_numbers(tmp_path):
+    planted = countdown.generate(3000, "train")[:500]
+    (tmp_path / "countdown").mkdir()
+    rows = [{"nums": item.ground_truth[0][::-1], "target": item.ground_truth[1]} for item in planted]
+    write_jsonl(tmp_path / "countdown" / "test.jsonl", rows)
+    task = task_of("countdown", data_dir=tmp_path)
+    kept = task.items("train") + task.items("validation")
+    assert len(kept) == 2500
+    assert not {item.question for item in kept} & {item.question for item in planted}
+
+
+def test_sudoku_keeps_out_the_test_rows_that_d2_leaves_unused(tmp_path):
+    planted = sudoku.generate(3000, "train")[:500]
+    (tmp_path / "sudoku").mkdir()
+    rows = "".join(f"{int(sudoku.puzzle_of(item))};{item.ground_truth}\n" for item in planted)
+    (tmp_path / "sudoku" / "4x4_test.csv").write_text("Puzzle;Solution\n" + rows)
+    task = task_of("sudoku", data_dir=tmp_path)
+    assert len(task.items("test")) == 256
+    assert not set(task.items("train") + task.items("validation")) & set(planted)
+
+
+def test_split_by_grid_shares_no_solution():
+    def grids(task, split):
+        return {grid for item in task.items(split) for grid in sudoku.solutions(sudoku.puzzle_of(item))}
+
+    usual, by_grid = task_of("sudoku"), task_of("sudoku", split_by_grid=True)
+    assert grids(usual, "test") <= grids(usual, "train")
+    assert_disjoint([grids(by_grid, split) for split in SPLITS])
+    assert by_grid.items("test") == usual.items("test")
+
+
+def test_the_sudoku_test_set_is_d2s():
+    task = task_of("sudoku", data_dir=real_data("sudoku").parent)
+    rows = read_jsonl(real_data("generations/llada_sudoku.jsonl"))
+    assert {task.item(row["question"], row["ground_truth"]) for row in rows} <= set(task.items("test"))
+
+
+@pytest.mark.parametrize(("name", "rows"), [("gsm8k", 7473), ("math500", 1500)])
+def test_real_training_sets(name, rows):
+    task = task_of(name, data_dir=real_data(name).parent)
+    assert_disjoint([{task.key(item) for item in task.items(split)} for split in SPLITS])
+    assert rows - 2 <= len(task.items("train")) + len(task.items("validation")) <= rows
+
+
+def test_the_hub(monkeypatch):
+    asked = []
+
+    def load_dataset(name, config, split):
+        asked.append((name, config, split))
+        numbers = range(5) if split == "test" else range(40)
+        if "Countdown" in name:
+            return datasets.Dataset.from_list([{"nums": [1] * (3 + n % 2), "target": n} for n in numbers])
+        row = {"answer": "So.\n#### 1,000"} if "gsm" in name else {"solution": r"So $\boxed 2$."}
+        return datasets.Dataset.from_list([{"question": f"Q{n}"} | row for n in numbers])
+
+    monkeypatch.setattr(datasets, "load_dataset", load_dataset)
+    for name, truth in (("gsm8k", 1000), ("math500", "2")):
+        assert {item.ground_truth for item in task_of(name).items("train")} == {truth}
+    assert asked == [
+        ("openai/gsm8k", "main", "train"),
+        ("openai/gsm8k", "main", "test"),
+        ("ankner/math-500", None, "train"),
+        ("HuggingFaceH4/MATH-500", None, "test"),
+    ]
+    items = task_of("countdown", train_data="Jiayi-Pan/Countdown-Tasks-3to4").items("train")
+    assert {len(item.ground_truth[0]) for item in items} == {3}
+
+
+def test_bad_data_names_the_place(tmp_path):
+    with pytest.raises(UserError, match=r"sudoku/test\.jsonl"):
+        task_of("sudoku", data_dir=tmp_path).items("test")
+    rows = write_jsonl(tmp_path / "rows.jsonl", [{"puzzle": "1" * 16, "solution": "1" * 16}])
+    with pytest.raises(UserError, match=r"line 1: .* does not solve"):
+        task_of("sudoku", train_data=str(rows)).items("train")
+    with pytest.raises(UserError, match="needs a value for nums"):
+        task_of("countdown", train_data=str(rows)).items("train")
+
+
+def test_own_task_and_rewards(own):
+    task = task_of(own, extra_rewards=(f"{own}:short", "correct"))
+    assert task.name == "mine"
+    assert_disjoint([set(task.items(split)) for split in SPLITS])
+    assert task.rewards(Item("12", "21"), "21") == {"correct": 1, "short": -2, "extra_correct": 1}
+
+
+@pytest.mark.parametrize(
+    ("reward", "message"),
+    [
+        ("nan", "nan returned nan"),
+        ("nothing", "nothing returned None"),
+        ("raises", "raises raised ZeroDivisionError"),
+        ("one_argument", "two arguments"),
+        ("absent", "no function absent"),
+        ("", "FILE.py:function"),
+    ],
+)
+def test_bad_rewards(own, reward, message):
+    with pytest.raises(UserError, match=message):
+        task_of(own, extra_rewards=(f"{own}:{reward}",)).rewards(Item("1", "1"), "1")
+
+
+@pytest.mark.parametrize(
+    ("code", "message"),
+    [
+        ("x = 1", "no subclass"),
+        ("\nimport absent_module", "line 2 failed to load"),
+        ("def (", "SyntaxError"),
+        (OWN + "class Other(Reverse): pass", "Choose one"),
+        (OWN.replace("def grade", "def judge"), "must define grade"),
+    ],
+    ids=range(5),
+)
+def test_bad_task_files(tmp_path, code, message):
+    (tmp_path / "bad.py").write_text(code)
+    with pytest.raises(UserError, match=message):
+        task_of(str(tmp_path / "bad.py"))

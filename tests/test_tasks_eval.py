@@ -1,0 +1,102 @@
+"""The `eval-tasks` command."""
+
+import json
+import shutil
+
+import pytest
+
+from helpers import DREAM, LLADA, load, read_jsonl
+from rainbow_padding.data.chat import ChatEncoder
+from rainbow_padding.data.tasks import sudoku
+from rainbow_padding.data.tasks.registry import load_task
+from rainbow_padding.data.tasks.settings import TaskSettings
+from rainbow_padding.eval.reasoning import evaluate, generations
+from rainbow_padding.eval.reasoning.settings import TaskSamplerSettings
+from rainbow_padding.method.sampler.loop import Sampler
+from rainbow_padding.method.sampler.settings import SamplerSettings
+
+SMALL = ("--gen_length=8", "--limit=3", "--device=cpu", "--output_dir=out")
+
+
+@pytest.fixture(autouse=True)
+def small_pool(monkeypatch):
+    monkeypatch.setattr(sudoku, "GENERATED_SIZE", 100)
+
+
+@pytest.mark.parametrize(
+    ("name", "length"), [("gsm8k", 256), ("math500", 512), ("countdown", 128), ("sudoku", 128)]
+)
+def test_defaults_are_d2s(name, length):
+    found = evaluate.decoding_for(load_task(TaskSettings(task=name)), TaskSamplerSettings(), {}, {})
+    assert found == SamplerSettings(
+        gen_length=length, steps=length // 2, block_length=32, alg="confidence", seed=42
+    )
+
+
+def test_an_any_order_run_keeps_its_blocks():
+    task, run = load_task(TaskSettings(task="gsm8k")), {"any_order": {"block_length": 8}}
+    found = evaluate.decoding_for(task, TaskSamplerSettings(), {}, run)
+    assert (found.any_order, found.block_length) == (True, 8)
+
+
+@pytest.mark.parametrize("folder", [LLADA, DREAM], ids=lambda folder: folder.name)
+def test_the_file_is_d2s_and_holds_the_samplers_text(rainbow, tmp_path, folder):
+    command = ("eval-tasks", "--model_path", folder, "--task=sudoku", "--bare_prompt", *SMALL)
+    rainbow(*command)
+    saved = json.loads((tmp_path / f"out/sudoku_{folder.name}_8_4_8_0_generations.json").read_text())
+    assert saved.keys() >= {"model_path", "checkpoint_path", "gen_length", "diffusion_steps", "block_length"}
+    assert saved["metrics"]["total_processed"] == 3
+    model, items = load(folder), load_task(TaskSettings(task="sudoku")).items("test")[:3]
+    sampler = Sampler(model, SamplerSettings(gen_length=8, steps=4, alg="confidence"))
+    for row, item in zip(saved["generations"], items, strict=True):
+        prompt = ChatEncoder(model.spec).prompt([{"role": "user", "content": sudoku.puzzle_of(item)}])
+        assert (row["generations"], row["ground_truth"]) == (sampler([prompt])[0].text, item.ground_truth)
+    assert "Reusing" in rainbow(*command, "--batch_size=1")
+    assert "another --output_dir" in rainbow(*command, "--temperature=1", status=2)
+
+
+@pytest.fixture
+def decoded(tmp_path, monkeypatch):
+    """A run whose step 20 is best on validation, though step 100 would be best on the test set."""
+    settings = {"task": "sudoku", "bare_prompt": True, "gen_length": 16, "steps": 16}
+    for step in (3, 20, 100):
+        folder = shutil.copytree(LLADA, tmp_path / f"run/checkpoint-{step}")
+        (folder / "run.json").write_text(json.dumps({"format_version": 1, "settings": settings}))
+    calls = []
+
+    def decode(self, spec, prompts, label):
+        split = "validation" if "validation" in label else "test"
+        calls.append((spec.name, split))
+        right = {"checkpoint-20": 2, "checkpoint-100": 1 if split == "validation" else 4}.get(spec.name, 0)
+        items = self.task.items(split)[: len(prompts)]
+        texts = [item.ground_truth if index < right else "" for index, item in enumerate(items)]
+        return [{"generations": text, "length": len(text), "ended": True} for text in texts], 1.0
+
+    monkeypatch.setattr(generations.Evaluation, "_decode", decode)
+    return calls
+
+
+def test_only_the_best_on_validation_sees_the_test_set(rainbow, tmp_path, decoded):
+    rainbow("eval-tasks", "--checkpoints=run", "--limit=4", "--output_dir=out")
+    assert decoded == [
+        *((f"checkpoint-{step}", "validation") for step in (3, 20, 100)),
+        ("checkpoint-20", "test"),
+    ]
+    result = json.loads((tmp_path / "out/sudoku_checkpoint-20_16_16_16_chosen_results.json").read_text())
+    assert [candidate["scores"]["accuracy"] for candidate in result["candidates"]] == [0, 0.5, 0.25]
+    assert result["test"]["scores"]["accuracy"] == 0.5
+    assert (tmp_path / "out/sudoku_checkpoint-20_16_16_16_chosen.png").read_bytes().startswith(b"\x89PNG")
+    rainbow("score", "--input=out", "--output=rows.jsonl")
+    assert [row["correct"] for row in read_jsonl(tmp_path / "rows.jsonl")] == [True, True, False, False]
+
+
+def test_mistakes_cost_no_decoding(rainbow, tmp_path, decoded):
+    (tmp_path / "empty").mkdir()
+    for flags, message in [
+        (["--checkpoints=empty"], "holds no checkpoints"),
+        (["--checkpoints=run", "--lora_path=run"], "either"),
+        (["--checkpoints=run", "--task", "running_sum", "gsm8k", "--data_dir=empty"], "gsm8k/train.jsonl"),
+        (["--checkpoints=run", "--gen_length=100000"], "context"),
+    ]:
+        assert message in rainbow("eval-tasks", *flags, status=2)
+    assert not decoded
