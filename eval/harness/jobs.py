@@ -41,7 +41,7 @@ class JobMaker:
         self.encoder = ChatEncoder(spec)
         self.limit = min(settings.max_length or spec.context, spec.context)
         tokenizer: Any = spec.tokenizer
-        starts = (tokenizer.cls_token_id, tokenizer.bos_token_id, spec.tokens.eos)
+        starts = (tokenizer.bos_token_id, tokenizer.cls_token_id, spec.tokens.eos)
         self._start: Tokens = (next(token for token in starts if token is not None),)
         first = self.encoder.prompt([{"role": "user", "content": "?"}])[0]
         is_marked = first in self.encoder.special_ids

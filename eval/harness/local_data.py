@@ -46,6 +46,11 @@ def _choices(value: Any) -> list[str]:
     return [_optional_text(choice) for choice in value]
 
 
+def _endings(value: Any) -> list[str]:
+    require(all(_choices(value)), "must have no empty ending")
+    return _choices(value)
+
+
 def _index(value: Any) -> int:
     spelling = str(value).strip().upper().removesuffix(".0")
     require(spelling in tuple("0123ABCD"), "must be a choice from 0 to 3, or from A to D")
@@ -70,7 +75,7 @@ LAYOUTS = {
             "activity_label": _text,
             "ctx_a": _text,
             "ctx_b": _optional_text,
-            "endings": _choices,
+            "endings": _endings,
             "label": lambda value: str(_index(value)),
         },
     ),

@@ -1,6 +1,5 @@
 """What an evaluation leaves behind: lm-eval's result files, the trackers' logs and a table."""
 
-import os
 import tempfile
 import time
 from collections.abc import Iterator, Mapping, Sequence
@@ -9,6 +8,7 @@ from importlib.metadata import version
 from pathlib import Path
 from typing import Any
 
+from huggingface_hub import get_token
 from lm_eval.loggers import EvaluationTracker, WandbLogger
 
 from rainbow_padding.console import say, show_table
@@ -32,6 +32,8 @@ def open_tracker(output_path: str | Path | None, **hub_options: Any) -> Evaluati
         require(not folder.is_file(), f"--output_path {folder} is a file. Give a folder.")
         folder.mkdir(parents=True, exist_ok=True)
         tempfile.TemporaryFile(dir=folder).close()
+    if hub_options:
+        hub_options.setdefault("token", get_token())
     try:
         return EvaluationTracker(output_path=path and str(path), **hub_options)
     except (TypeError, ValueError) as error:
@@ -48,7 +50,7 @@ def describe(results: Results, evaluation: Evaluation) -> Results:
         "date": time.time(),
         "config": config | vars(evaluation.prompting),
     }
-    return results | record | versions
+    return results | record | versions | {"subjects_left_out": evaluation.loaded["left_out"]}
 
 
 def save(results: Results, evaluation: Evaluation, tracker: EvaluationTracker, log_samples: bool) -> None:
@@ -143,6 +145,8 @@ def show_settings(parts: Sequence[Results]) -> None:
         by_settings.setdefault(", ".join(words), []).append(name)
     for text, names in by_settings.items():
         say(f"{', '.join(names) if len(names) < 4 else f'{names[0]} and {len(names) - 1} more'}: {text}")
+    if missing := sum(len(results["subjects_left_out"]) for results in parts):
+        say(f"MMLU lacks {missing} subjects, so its score is not comparable with published ones.")
     config = parts[0]["config"]
     say(
         f"Device: {config['device']}, {config['dtype']}, {config['processes']} process(es). Chat template: "
@@ -152,4 +156,4 @@ def show_settings(parts: Sequence[Results]) -> None:
 
 def _short_name(model: HarnessModel) -> str:
     spec, adapter = model.spec, model.settings.model.lora_path
-    return f"{spec.name}/{Path(os.path.normpath(Path(adapter).absolute())).name}" if adapter else spec.name
+    return f"{spec.name}/{Path(adapter).resolve().name}" if adapter else spec.name

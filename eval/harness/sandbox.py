@@ -60,7 +60,7 @@ def finishes(program: str, limits: Limits = LIMITS) -> bool:
         try:
             with suppress(subprocess.TimeoutExpired):
                 child.communicate(program.encode(errors="replace"), timeout=limits.wall_seconds)
-            return child.returncode == _FINISHED
+            return child.poll() == _FINISHED
         finally:
             with suppress(ProcessLookupError, PermissionError):
                 os.killpg(child.pid, signal.SIGKILL)  # the child, and whatever it started

@@ -31,7 +31,7 @@ class TaskLoader:
     """MMLU subjects that --data_dir does not have."""
 
     def load(self, names: Sequence[str]) -> dict[str, Any]:
-        """lm-eval's dictionary of `tasks` and `groups`. A name may be a pattern, a YAML file or a folder."""
+        """lm-eval's `tasks` and `groups`, and `left_out`. A name may be a pattern, YAML file or folder."""
         if self.data_dir:
             self.data_dir = self.data_dir.expanduser()
             require(self.data_dir.is_dir(), f"--data_dir {self.data_dir}: there is no such folder.")
@@ -41,10 +41,7 @@ class TaskLoader:
             if not self._adapt(name, manager.task_index):
                 raise UserError(f"{name} needs {self.left_out[0]}, which is missing.")
         if self.left_out:
-            warn(
-                f"{len(self.left_out)} MMLU subjects, such as {self.left_out[0]}, are missing and left out. "
-                "The score is not comparable with published ones."
-            )
+            warn(f"{len(self.left_out)} MMLU subjects, such as {self.left_out[0]}, are missing and left out.")
         try:
             loaded: dict[str, Any] = manager.load(chosen)
         except (ConnectionError, FileNotFoundError) as error:
@@ -54,7 +51,7 @@ class TaskLoader:
             ) from None
         for task in loaded["tasks"].values():
             task.set_config("num_fewshot", self._shots(task.get_config("num_fewshot")))
-        return loaded
+        return loaded | {"left_out": [Path(folder).name for folder in self.left_out]}
 
     def _shots(self, own: int | None) -> int:
         """As in lm-eval, a task that asks for no examples never gets any."""

@@ -1,0 +1,232 @@
+"""`eval`, `eval-paper` and their scripts."""
+
+import json
+import os
+import runpy
+import subprocess
+import sys
+from contextlib import contextmanager
+from types import SimpleNamespace
+from unittest.mock import MagicMock
+
+import pytest
+from benchmark_tools import read_output, write_benchmarks
+
+from helpers import DREAM, LLADA, ROOT, finish, launch
+from rainbow_padding.cli import main
+from rainbow_padding.eval.harness import model, paper, results, store
+from rainbow_padding.models import settings
+
+
+@pytest.fixture(scope="module")
+def data(tmp_path_factory):
+    return write_benchmarks(tmp_path_factory.mktemp("data"))
+
+
+@pytest.fixture(scope="module")
+def command(data):
+    """Random shots, tokens and masks, on prompts of unequal length."""
+    flags = "--tasks gsm8k,mmlu,hellaswag --limit 3 --gen_length 6 --temperature 1 --mc_num 3 --cfg_scale 0.5"
+    flags += " --num_fewshot 1 --apply_chat_template --log_samples"
+    (data / "hellaswag/train.jsonl").write_bytes((data / "hellaswag/validation.jsonl").read_bytes())
+    return ["eval", "--model_path", str(LLADA), "--data_dir", str(data), *flags.split()]
+
+
+@pytest.fixture(scope="module")
+def unbroken(command, tmp_path_factory):
+    folder = tmp_path_factory.mktemp("unbroken")
+    main([*command, "--batch_size", "1", "--output_path", str(folder)])
+    return folder
+
+
+def assert_same(folder, other):
+    (scores, samples), (expected_scores, expected) = read_output(folder), read_output(other)
+    assert samples.keys() == {"gsm8k", "mmlu_anatomy", "hellaswag"}
+    for key in ("results", "statistics", "task_hashes"):
+        assert scores[key] == expected_scores[key]
+    assert samples["gsm8k"] == expected["gsm8k"]
+    for task in ("mmlu_anatomy", "hellaswag"):
+        found, wanted = (
+            [float(r[0][0]) for row in some[task] for r in row["resps"]] for some in (samples, expected)
+        )
+        assert found == pytest.approx(wanted, abs=1e-3)
+
+
+def test_the_batch_size_changes_nothing(rainbow, command, unbroken, tmp_path):
+    rainbow(*command, "--batch_size", 8, "--output_path", tmp_path)
+    assert_same(tmp_path, unbroken)
+
+
+def test_two_processes_change_nothing(command, unbroken, tmp_path):
+    finish(launch(*command, "--device", "cpu", "--output_path", tmp_path, processes=2))
+    assert read_output(tmp_path)[0]["config"]["processes"] == 2
+    assert_same(tmp_path, unbroken)
+
+
+def test_an_interrupted_evaluation_resumes(rainbow, command, unbroken, tmp_path, monkeypatch):
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "cache"))
+    add, added = store.Store.add, []
+
+    def add_until_killed(self, name, answer):
+        add(self, name, answer)
+        added.append(name)
+        if len(added) == 9:
+            raise KeyboardInterrupt
+
+    monkeypatch.setattr(store.Store, "add", add_until_killed)
+    rainbow(*command, "--output_path", "out", status=130)
+    for path in (tmp_path / "cache").rglob("*.jsonl"):
+        path.write_bytes(path.read_bytes()[:-9])
+    assert "Resuming: 2 of 3" in rainbow(*command, "--batch_size", 2, "--output_path", "out")
+    assert len(added) == 3 + 24 + 2  # only the two torn lines were computed again
+    assert_same(tmp_path / "out", unbroken)
+    assert not list((tmp_path / "cache").rglob("*.jsonl"))
+
+
+@pytest.mark.parametrize("switch", [[], ["--apply_chat_template", "false"]])
+def test_the_authors_command(switch, data, tmp_path, monkeypatch):
+    wandb, started = MagicMock(), {}
+
+    @contextmanager
+    def wandb_run(project, entity, **_):
+        started.update(project=project, entity=entity)
+        yield wandb
+
+    monkeypatch.setattr(results, "wandb_run", wandb_run)
+    monkeypatch.setattr(results, "WandbLogger", lambda _: wandb)
+    line = (
+        "--tasks humaneval_instruct --model llada_dist --batch_size 1 --log_samples --confirm_run_unsafe_code"
+    )
+    model_args = (
+        f"model_path='{LLADA}',steps=4,gen_length=4,block_length=4,lora_path='{LLADA / 'adapter'}',device='cpu',"
+        "wandb_log=True,wandb_project='p',wandb_entity='e',"
+        "max_length=4096,mc_num=128,is_check_greedy=False,cfg=0,remasking=low_confidence"
+    )
+    extra = [
+        "--output_path",
+        str(tmp_path),
+        "--data_dir",
+        str(data),
+        "--samples",
+        '{"humaneval_instruct": [3, 1]}',
+    ]
+    monkeypatch.setattr(sys, "argv", ["script", *line.split(), "--model_args", model_args, *extra, *switch])
+    monkeypatch.setattr(sys, "path", list(sys.path))
+    runpy.run_path(str(ROOT / "eval/eval_llada_instruct.py"), run_name="__main__")
+    scores, samples = read_output(tmp_path)
+    sample = samples["humaneval_instruct"][1]
+    prompt = sample["arguments"]["gen_args_0"]["arg_0"]
+    assert (sample["doc_id"], sample["statistics"]["forward_passes"]) == (3, 4)
+    assert prompt.endswith('"""Add 3."""\n\n')
+    assert ("assistant<|end_header_id|>\n\nHere is the completed function" in prompt) == (not switch)
+    assert (scores["config"]["device"], scores["config"]["dtype"]) == ("cpu", "float32")
+    assert scores["settings"]["humaneval_instruct"]["gen_length"] == 4
+    assert started == {"project": "p", "entity": "e"}
+    assert "empty_share" in wandb.post_init.call_args.args[0]["results"]["humaneval_instruct"]
+
+
+def test_sampler_flags_and_model_args_mix(rainbow, data, tmp_path):
+    rainbow(
+        *f"eval --tasks gsm8k --limit 1 --model_path {DREAM} --data_dir {data} --output_path out".split(),
+        *["--fast", "--cache", "prefix", "--model_args", "threshold=0.5", "--gen_kwargs", "max_gen_toks=8"],
+    )
+    resolved = read_output(tmp_path / "out")[0]["settings"]["gsm8k"]
+    assert [resolved[name] for name in ("fill_tail", "cache", "threshold", "gen_length")] == [
+        True,
+        "prefix",
+        0.5,
+        8,
+    ]
+
+
+@pytest.mark.parametrize(
+    ("flags", "message"),
+    [
+        ("--model_args gen_lenght=8", "Did you mean gen_length"),
+        ("--model_args steps=many", "steps must be a whole number"),
+        ("--model_args steps=4 --steps 8", "steps is given twice"),
+        ("--model_args mask_id=7", "mask_id is 7"),
+        ("--model hf", "run lm-eval itself"),
+        ("--tasks humaneval_instruct", "--confirm_run_unsafe_code"),
+        ("--gen_length 1000", "gsm8k, document 4: the prompt"),
+        ("--gen_length 8 --tasks hellaswag --max_length 9", "over max_length"),
+        ("--num_fewshot 6", "too few for --num_fewshot 6"),
+        ("--tasks minerva_math500 --num_fewshot 5", "has 4 examples"),
+        ("--limit -1", "--limit must be above 0"),
+        ('--samples {"gsm8k":[5]}', "documents 0 to 4"),
+        ("--log_samples", "--output_path"),
+        (f"--gen_length 8 --output_path {ROOT / 'main.py'}", "is a file"),
+    ],
+)
+def test_mistakes_are_named_before_the_weights_load(rainbow, data, monkeypatch, flags, message):
+    monkeypatch.setattr(model, "load_model", None)
+    usual = ["eval", "--model_path", LLADA, "--data_dir", data, "--tasks", "gsm8k", "--num_fewshot", 0]
+    assert message in rainbow(*usual, *flags.split(), status=2)
+
+
+def test_the_paper_s_table(rainbow, data, tmp_path, monkeypatch):
+    monkeypatch.setitem(settings.MODEL_SOURCES, "llada_base", str(LLADA))
+    flags = [
+        "--model_type",
+        "llada_base",
+        "--lora_path",
+        LLADA / "adapter",
+        "--pad_num",
+        7,
+        "--data_dir",
+        data,
+    ]
+    printed = rainbow("eval-paper", *flags, "--limit", 1, "--gen_length", 4, "--num_fewshot", 0)
+    rows = {cells[1].strip(): cells for line in printed.splitlines() if len(cells := line.split("│")) > 1}
+    figures = [rows[name][6].strip() for name in ("MATH-500", "GSM8K", "HumanEval", "MMLU", "HellaSwag")]
+    assert figures == ["32.6", "75.5", "40.2", "", ""]
+    assert rows["HumanEval"][5].strip() == "not run"
+    for note in (
+        "hellaswag: mc_num=128, cfg_scale=0.5",
+        "Assumed",
+        "lacks 56",
+        "gen_length, limit, num_fewshot",
+    ):
+        assert note in printed
+    assert len(list(tmp_path.glob("results/eval/llada_base__adapter/results_*.json"))) == 4
+
+
+def test_the_embedded_model_is_scored_on_its_own_task(rainbow, tmp_path):
+    assert "Running sum" in rainbow("eval-paper", "--model_type", "tiny_base", "--limit", 2, "--steps", 2)
+    assert json.loads(next(tmp_path.rglob("results_*.json")).read_text())["config"]["apply_chat_template"]
+
+
+def test_the_newest_run_is_chosen_or_else_the_published_adapter(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr(paper, "_REPOSITORY", tmp_path)
+    assert paper.choose_model({})["lora_path"] == "quasar529/rainbow-padding-llada"
+    for age, name in enumerate(["a/old/checkpoints/step_9", "b/new", "a/old"]):
+        (folder := tmp_path / "model" / name).mkdir(parents=True, exist_ok=True)
+        for file in ("run.json", "adapter_model.safetensors"):
+            (folder / file).touch()
+            os.utime(folder / file, (100 - age, 100 - age))
+    assert paper.choose_model({}) == {"lora_path": "model/b/new"}
+    untuned = SimpleNamespace(model_type="llada_base", adapter=None)
+    assert not paper.paper_figures(SimpleNamespace(spec=untuned))
+
+
+@pytest.mark.parametrize(
+    ("arguments", "expected"),
+    [
+        ([], []),
+        (["my run", "--fast"], ["--lora_path", "my run", "--fast"]),
+        (["--limit", "2"], ["--limit", "2"]),
+    ],
+)
+def test_eval_sh_works_from_any_folder(arguments, expected, tmp_path):
+    python = tmp_path / "my python"
+    python.write_text('#!/bin/sh\nprintf "%s\\n" "$@"\n')
+    python.chmod(0o755)
+    options = {"cwd": tmp_path, "env": os.environ | {"PYTHON": str(python)}, "text": True}
+    printed = subprocess.check_output(["sh", ROOT / "eval/eval.sh", *arguments], **options)
+    assert printed.splitlines() == [str(ROOT / "main.py"), "eval-paper", *expected]
+
+
+def test_help_imports_nothing_heavy():
+    code = "import sys, rainbow_padding.eval.harness.commands; print({'torch', 'datasets'} & {*sys.modules})"
+    assert subprocess.check_output([sys.executable, "-c", code], cwd=ROOT, text=True) == "set()\n"

@@ -1,0 +1,123 @@
+"""The lm-eval model: its prompts, its settings and its cache."""
+
+import shutil
+
+import pytest
+from lm_eval.api.instance import Instance
+from lm_eval.api.model import CachingLM
+from lm_eval.api.registry import get_model
+from safetensors.torch import load_file, save_file
+
+from helpers import DREAM, LLADA, load
+from rainbow_padding import generate
+from rainbow_padding.data.chat import ChatEncoder
+from rainbow_padding.errors import UserError
+from rainbow_padding.eval.harness.model import HarnessModel
+from rainbow_padding.eval.harness.settings import HarnessSettings, combine
+from rainbow_padding.flags import flatten, override
+from rainbow_padding.method.sampler.settings import SamplerSettings
+
+CHAT = [{"role": "user", "content": "What is <|eot_id|> and <|im_end|>?"}]
+
+
+def request(kind, *arguments):
+    return Instance(kind, {}, arguments, 0, ("task", 0, 1))
+
+
+@pytest.mark.parametrize("folder", [LLADA, DREAM], ids=lambda folder: folder.name)
+def test_chats_get_the_tokens_of_training_and_the_text_of_generate(folder):
+    denoiser = load(folder)
+    model, encoder = HarnessModel(denoiser, gen_length=8), ChatEncoder(denoiser.spec)
+    context = model.apply_chat_template(CHAT)
+    assert model.generate_until([request("generate_until", context, {})]) == [
+        generate(denoiser, [CHAT], gen_length=8)[0].text
+    ]
+    (job,) = model.make_jobs("loglikelihood", (context, "A"))
+    assert (list(job.prompt), list(job.answer)) == (encoder.prompt(CHAT), encoder.text("A"))
+    prefilled = model.apply_chat_template([*CHAT, {"role": "assistant", "content": "It is\n"}], False)
+    assert prefilled == context + "It is\n"
+
+
+def test_plain_text_follows_llada_s_rule_and_stays_text():
+    denoiser = load(LLADA)
+    encoder, bos = ChatEncoder(denoiser.spec), denoiser.spec.tokenizer.bos_token_id
+    for start in ([], [bos]):
+        make = HarnessModel(denoiser, add_bos_token=bool(start)).make_jobs
+        (job,) = make("loglikelihood", ("A <|eot_id|> is ", "the end"))
+        assert list(job.prompt) == start + encoder.text("A <|eot_id|> is")
+        assert list(job.answer) == encoder.text(" the end")
+        (job,) = make("loglikelihood", ("", "the end"))
+        assert (list(job.prompt), list(job.answer)) == ([bos], encoder.text("the end"))
+
+
+@pytest.mark.parametrize("folder", [LLADA, DREAM], ids=lambda folder: folder.name)
+def test_rolling_likelihood_scores_each_token_once(folder):
+    model, text = HarnessModel(load(folder), max_length=16, mc_num=2), "One, two, three and four. " * 3
+    jobs = model.make_jobs("loglikelihood_rolling", (text,))
+    assert [token for job in jobs for token in job.answer] == model.make_jobs.encoder.text(text)
+    assert max(map(model.make_jobs.length, jobs)) == 16
+    texts = [request("loglikelihood_rolling", some) for some in (text, "One, two", "")]
+    long, short, empty = model.loglikelihood_rolling(texts)
+    assert long < short < empty == 0
+    assert short == pytest.approx(
+        model.loglikelihood([request("loglikelihood", "", "One, two")])[0][0], abs=1e-3
+    )
+
+
+def test_the_user_s_settings_win_over_the_task_s():
+    task = {"max_gen_toks": 16, "do_sample": True, "temperature": 0.5}
+    for given, options, expected in [
+        ({}, {}, (1024, 0)),
+        ({}, task, (16, 0.5)),
+        ({}, task | {"do_sample": False}, (16, 0)),
+        ({"gen_length": 8, "temperature": 0}, task, (8, 0)),
+    ]:
+        resolved = HarnessModel(load(LLADA), **given).resolved(request("generate_until", "Hi", options))
+        assert (resolved["gen_length"], resolved["temperature"]) == expected
+
+
+def test_repeats_of_a_request_are_different_samples():
+    model = HarnessModel(load(LLADA), gen_length=8, temperature=2)
+    one, twin = request("generate_until", "Hi", {}), request("generate_until", "Hi", {})
+    first, second, other = model.generate_until([one, one, twin])
+    assert first == other != second
+
+
+def test_every_sampler_setting_is_a_model_arg():
+    settings = SamplerSettings(fast=True, top_k=3, top_p=0.5, full_trace=True).resolved("llada")
+    assert override(HarnessSettings(), combine(flatten(settings))).sampler == settings
+
+
+@pytest.mark.parametrize("name", ["llada_dist", "diffusion_lm"])
+def test_stock_lm_eval_can_build_it(name, tmp_path):
+    arguments = f"model_path={LLADA},cfg=0.5,remasking=random,cache=none,fast=true,gen_length=8"
+    model = get_model(name).create_from_arg_string(arguments, {"batch_size": "2", "device": "cuda:0"})
+    resolved = model.resolved(request("generate_until", "Hi", {}))
+    assert [resolved[key] for key in ("cfg_scale", "alg", "cache", "batch_size")] == [
+        0.5,
+        "random",
+        "none",
+        2,
+    ]
+    with pytest.raises(UserError, match="use_cache=FOLDER"):
+        CachingLM(model, str(tmp_path / "answers.db"))
+
+
+def test_the_cache_is_keyed_by_weights_adapter_and_settings(tmp_path, capsys):
+    base = shutil.copytree(LLADA, tmp_path / "base")
+
+    def is_cached(**changes):
+        flags = {"model_path": base, "lora_path": base / "adapter", "gen_length": 4} | changes
+        model = HarnessModel(use_cache=tmp_path / "cache", **flags)
+        model.generate_until([request("generate_until", "Hi", {})])
+        return "Resuming" in capsys.readouterr().out
+
+    assert not is_cached()
+    assert is_cached(batch_size=1, model_path=LLADA)
+    for change in ({"steps": 2}, {"seed": 1}, {"lora_path": None}, {"dtype": "bfloat16"}, {"pad_num": 2}):
+        assert not is_cached(**change)
+    for path in (base / "adapter/adapter_model.safetensors", base / "model-00002-of-00003.safetensors"):
+        weights = {name: 2 * tensor for name, tensor in load_file(path).items()}
+        path.unlink()
+        save_file(weights, path)
+        assert not is_cached()

@@ -1,0 +1,157 @@
+"""The benchmarks' files, graders and HumanEval's runner, with a model that writes what it is told to."""
+
+import csv
+import json
+import time
+from dataclasses import replace
+from pathlib import Path
+
+import pytest
+from benchmark_tools import HUMANEVAL_STYLES, scripted, write_benchmarks
+
+from helpers import read_jsonl, real_data, write_jsonl
+from rainbow_padding.data.tasks.running_sum import held_out_questions
+from rainbow_padding.errors import UserError
+from rainbow_padding.eval.harness.humaneval import pass_at_k
+from rainbow_padding.eval.harness.items import check_task, score_items
+from rainbow_padding.eval.harness.sandbox import LIMITS, finishes
+from rainbow_padding.eval.harness.tasks import TaskLoader
+from rainbow_padding.method.sampler.settings import SamplerSettings
+
+
+@pytest.fixture
+def data(tmp_path):
+    return write_benchmarks(tmp_path / "data")
+
+
+@pytest.mark.parametrize(
+    ("task", "name", "column", "metric"),
+    [
+        ("gsm8k", "gsm8k", "answer", "exact_match,strict-match"),
+        ("minerva_math500", "math500", "solution", "math_verify,none"),
+        ("humaneval_instruct", "humaneval", "canonical_solution", "pass@1,create_test"),
+    ],
+)
+def test_real_reference_solutions_pass_and_wrong_answers_fail(task, name, column, metric):
+    for write, score in ((lambda doc: doc[column], 1), (lambda doc: "    return '#### 987654'", 0)):
+        results, _ = scripted(task, real_data(name).parent, write, canvas=768, limit=2, num_fewshot=0)
+        assert results["results"][task][metric] == score
+
+
+@pytest.mark.parametrize("style", HUMANEVAL_STYLES)
+def test_humaneval_reads_bare_and_fenced_code(data, style):
+    results, _ = scripted("humaneval_instruct", data, HUMANEVAL_STYLES[style], limit=1)
+    scores = results["results"]["humaneval_instruct"]
+    assert scores["pass@1,flexible-extract"] == 1
+    assert scores["pass@1,create_test"] == style.startswith("body")
+
+
+def test_a_memory_hog_or_an_early_exit_fails_its_own_problem(data):
+    faults = {1: "    x = bytes(2**31)\n", 3: "    raise SystemExit(0)\n"}
+
+    def write(doc):
+        return faults.get(int(doc["canonical_solution"][-2]), "") + doc["canonical_solution"]
+
+    _, model = scripted("humaneval_instruct", data, write)
+    settings = SamplerSettings(steps=1)
+    items = score_items(model, settings, "humaneval", data_dir=data, confirm_run_unsafe_code=True)
+    assert [item.correct for item in items] == [True, False, True, False, True]
+    assert "Add 4." in items[4].prompt
+    assert items[4].generation.text == "    return math.floor(x) + 4\n"
+
+
+def test_the_runner_s_limits():
+    assert not finishes("while True: pass", replace(LIMITS, cpu_seconds=1))
+    assert not finishes("import time; time.sleep(60)", replace(LIMITS, wall_seconds=0.2))
+    assert finishes("print('é' * 1000)")
+    assert not finishes("for _ in range(100): print('x' * 10**5)")
+    assert not finishes("input()")
+
+
+def test_a_program_has_its_own_folder_and_environment_and_leaves_nothing(tmp_path, monkeypatch):
+    monkeypatch.setenv("PARENT_SETTING", "1")
+    report, late = tmp_path / "report", tmp_path / "late"
+    assert finishes(
+        "import json, os, sys, time\n"
+        f"with open({str(report)!r}, 'w') as file: json.dump([os.getcwd(), *os.environ, *sys.modules], file)\n"
+        f"if not os.fork(): time.sleep(0.5); open({str(late)!r}, 'w')"
+    )
+    folder, *names = json.loads(report.read_text())
+    time.sleep(0.7)
+    assert not {"PARENT_SETTING", "torch"}.intersection(names)
+    assert not Path(folder).exists()
+    assert not late.exists()
+
+
+def test_pass_at_k():
+    scores = pass_at_k(["assert x"], [["x = 1", "x = 0", "x = 0", "x = 0"]], [1, 2, 4, 8])
+    assert scores == {"pass@1": 0.25, "pass@2": 0.5, "pass@4": 1}
+
+
+def test_statistics_count_lengths_empty_answers_and_full_canvases(data):
+    answers = {"2": "", "3": "Question: 7", "4": "4" * 40, "5": "5", "6": "6"}
+    results, model = scripted("gsm8k", data, lambda doc: answers[doc["answer"][-1]], canvas=20, num_fewshot=0)
+    assert results["statistics"]["gsm8k"] == {
+        "forward_passes": 1,
+        "mean_length": sum(min(len(tokens), 20) for tokens in model.script.values()) / 5,
+        "empty_share": 0.4,
+        "out_of_canvas_share": 0.2,
+    }
+    scores = results["results"]["gsm8k"]
+    assert scores["exact_match,flexible-extract"] == 0.4
+    assert scores["exact_match_stderr,flexible-extract"] == pytest.approx((0.4 * 0.6 / 4) ** 0.5)
+
+
+def test_the_embedded_task_uses_the_test_split():
+    results, _ = scripted("running_sum", None, lambda doc: doc["answer"], canvas=256, limit=3)
+    assert results["results"]["running_sum"]["acc,none"] == 1
+    questions = [sample["doc"]["question"] for sample in results["samples"]["running_sum"]]
+    assert questions == held_out_questions("test", 3)
+
+
+def documents(data, task):
+    return list(TaskLoader(data_dir=data).load([task])["tasks"][task].eval_docs)
+
+
+def test_a_spreadsheet_s_copy_reads_the_same(data):
+    expected, source = documents(data, "mmlu_anatomy"), data / "mmlu/anatomy/test.jsonl"
+    with source.with_suffix(".csv").open("w", encoding="utf-8-sig", newline="") as file:
+        rows = [[row["question"], row["choices"], "B"] for row in read_jsonl(source)]
+        csv.writer(file, delimiter=";").writerows([["Question", "Choices", "Answer"], *rows])
+    source.unlink()
+    assert documents(data, "mmlu_anatomy") == expected
+
+
+@pytest.mark.parametrize(
+    ("task", "file", "change", "message"),
+    [
+        ("gsm8k", "gsm8k/train", None, "train.jsonl is missing"),
+        ("gsm8k", "gsm8k/test", {"question": " "}, "line 2: 'question' must be text"),
+        ("minerva_math500", "math500/test", {"solution": "4"}, "line 2: 'solution' must hold"),
+        ("mmlu", "mmlu/anatomy/test", None, "anatomy/test.jsonl is missing"),
+        ("mmlu", "mmlu/anatomy/test", {"answer": 4}, "line 2: 'answer' must be a choice"),
+        ("hellaswag", "hellaswag/validation", {"endings": ["a"]}, "line 2: 'endings' must be a list of 4"),
+        ("hellaswag", "hellaswag/validation", {"label": ""}, "line 2: 'label' must be a choice"),
+    ],
+)
+def test_a_bad_file_is_named(data, task, file, change, message):
+    path = data / f"{file}.jsonl"
+    first, second, *_ = read_jsonl(path)
+    write_jsonl(path, [first, second | change]) if change else path.unlink()
+    with pytest.raises(UserError, match=message):
+        TaskLoader(data_dir=data).load([task])
+
+
+def test_mmlu_takes_the_subjects_that_are_there(data):
+    loaded = TaskLoader(data_dir=data).load(["mmlu"])
+    assert (list(loaded["tasks"]), len(loaded["left_out"])) == (["mmlu_anatomy"], 56)
+    with pytest.raises(UserError, match="mmlu/virology, which is missing"):
+        TaskLoader(data_dir=data).load(["mmlu_virology"])
+
+
+def test_check_task_needs_no_model(data):
+    (data / "gsm8k/train.jsonl").unlink()
+    check_task("gsm8k", data, False, num_fewshot=0)
+    for task, message in {"gsm8k": "is missing", "humaneval": "--confirm_run", "mmlu": "Choose from"}.items():
+        with pytest.raises(UserError, match=message):
+            check_task(task, data, False)
