@@ -1,11 +1,13 @@
 """The processes that `accelerate launch` or torchrun started. Alone, every operation here is free."""
 
+import math
 from collections.abc import Callable, Sequence
+from datetime import timedelta
 from typing import TypeVar
 
 import torch
 from accelerate import Accelerator
-from accelerate.utils import gather_object
+from accelerate.utils import InitProcessGroupKwargs, gather_object
 from torch import Tensor
 
 from rainbow_padding.errors import UserError, explain
@@ -17,13 +19,22 @@ T = TypeVar("T")
 class Processes:
     def __init__(self, device: str) -> None:
         """Join the process group. With `cpu` left unset, each CPU process would believe that it is alone."""
-        self.accelerator = Accelerator(cpu=choose_device(device).type == "cpu")
+        self.accelerator = Accelerator(
+            cpu=choose_device(device).type == "cpu",
+            # The default is ten minutes, but shares of a benchmark can end hours apart.
+            kwargs_handlers=[InitProcessGroupKwargs(timeout=timedelta(days=1))],
+        )
         self.rank: int = self.accelerator.process_index
         self.count: int = self.accelerator.num_processes
 
     def share(self, items: Sequence[T]) -> Sequence[T]:
         """This process's part of `items`, which may be empty."""
         return items[self.rank :: self.count]
+
+    def batches(self, count: int, most: int) -> list[slice]:
+        """This process's micro-batches of `count` rows: of `most` rows, or fewer if a process would be idle."""
+        size = max(1, min(most, math.ceil(count / self.count)))
+        return [slice(start, start + size) for start in self.share(range(0, count, size))]
 
     def gather(self, value: T) -> list[T]:
         """Every process's value, by rank. All processes wait here for each other."""
