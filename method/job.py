@@ -35,6 +35,12 @@ class JobSettings(Protocol):
 Settings = TypeVar("Settings", bound=JobSettings)
 
 
+def absolute(source: str) -> str:
+    """A local path as a run records it, so that it resumes from any folder. A hub id stays as it is."""
+    path = Path(source).expanduser()
+    return str(path.resolve()) if path.exists() else source
+
+
 class Job(Generic[Settings]):
     """Creating a job reads small files only, so that mistakes show before any long work."""
 
@@ -90,9 +96,10 @@ class Job(Generic[Settings]):
         total_steps: int,
         record: Mapping[str, Any],
         objective: Callable[[Tuning], Objective],
+        data_flags: str = "--data",
     ) -> None:
         """Load the weights and train. `record` adds sections to run.json; that of `data` has a fingerprint."""
-        self.origin.check_same("data", record["data"]["fingerprint"], "--data")
+        self.origin.check_same("data", record["data"]["fingerprint"], data_flags)
         if self.origin.step >= total_steps:
             self._finished(run)
             return

@@ -28,10 +28,16 @@ class Objective:
     """What is minimised. Everything that it draws at random must be keyed by the step."""
 
     total_steps: int
+    headline = "loss"
+    """The metric that is shown while training."""
 
     def losses(self, step: int) -> Iterator[tuple[Tensor, Tally]]:
         """This process's micro-batches of `step` (from 0). Summed over all processes, they are the step's loss."""
         raise NotImplementedError
+
+    def report(self, step: int) -> Mapping[str, Any]:
+        """What to log besides the tallies, once `losses(step)` has run. Every process calls this."""
+        return {}
 
     def validate(self, step: int) -> Mapping[str, Any]:
         """Metrics on held-out data. Every process calls this."""
@@ -66,7 +72,7 @@ def train(
                 with torch.no_grad():
                     scores = objective.validate(step)
                 row |= scores
-                say(f"Step {step}: {_summary({'loss': row['loss'], **scores})}")
+                say(f"Step {step}: {_summary({objective.headline: row[objective.headline], **scores})}")
                 log(row)
             elif step % settings.log_steps == 0 or is_last:
                 log(row)
@@ -75,7 +81,7 @@ def train(
                 require(is_finite, _diverged("A weight", step))
                 extra = {OBJECTIVE_STATE + name: tensor for name, tensor in objective.state().items()}
                 run.save(step, optimizer.state() | extra, write_model, settings.keep_checkpoints)
-            advance(note=f"loss {row['loss']:.3f}")
+            advance(note=f"{objective.headline} {row[objective.headline]:.3f}")
             if stop and not is_last:
                 say(f"Stopped after step {step}, which is saved. Continue with --resume_dir {run.folder}")
                 raise SystemExit(128 + stop)
@@ -114,6 +120,7 @@ def _take_step(
     rate = learning_rate(settings, step - 1, objective.total_steps)
     optimizer.step(rate)
     row = {"step": step, "loss": total_loss, **means(tally for some in all_tallies for tally in some)}
+    row |= objective.report(step - 1)
     return row | {"learning_rate": rate, "grad_norm": norm, "seconds": time.perf_counter() - began}, max(
         all_signals
     )

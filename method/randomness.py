@@ -20,6 +20,9 @@ class Stream(IntEnum):
     TOKEN = 6
     ORDER = 7
     SCHEDULE = 8
+    REVEAL_ORDER = 9
+    ROLLOUT = 10
+    PROMPT_MASK = 11
 
 
 def keyed_bits(*keys: int | Tensor) -> Tensor:

@@ -130,6 +130,10 @@ class SFTSettings:
         return cls.recipe(model_type_of(given))
 
 
+def names_a_model(given: Mapping[str, str]) -> bool:
+    return not given.keys().isdisjoint(("model_type", "model_path", "lora_path", "resume_dir"))
+
+
 def model_type_of(given: Mapping[str, str]) -> str | None:
     """The known model that these flags lead to, as far as local files tell."""
     if "model_type" in given or "model_path" in given:

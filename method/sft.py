@@ -4,7 +4,6 @@ Departures from the authors' trainer: the canvas leaves room for a tail after th
 <eos>; and canvases, noise and loss weights are fixed for a whole step before it is split into micro-batches.
 """
 
-import math
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -19,18 +18,17 @@ from rainbow_padding.data.corpus import Corpus, check_sources, load_corpus
 from rainbow_padding.data.padding import Padding
 from rainbow_padding.flags import flatten
 from rainbow_padding.method.epochs import Epochs
-from rainbow_padding.method.job import Job
-from rainbow_padding.method.loop import Objective
+from rainbow_padding.method.job import Job, absolute
 from rainbow_padding.method.losses import add_noise, cross_entropy, dream_weights, llada_weights
-from rainbow_padding.method.metrics import Tally, as_floats, means
+from rainbow_padding.method.metrics import Tally
 from rainbow_padding.method.processes import Processes
 from rainbow_padding.method.runs import name_suffix
 from rainbow_padding.method.sampler.loop import Sampler
 from rainbow_padding.method.sampler.settings import SamplerSettings
 from rainbow_padding.method.settings import SFTSettings
+from rainbow_padding.method.supervised import Supervised, longest_row, tally_by_kind
 from rainbow_padding.models.denoiser import Denoiser
 
-DEFAULT_MAX_LENGTH = 1024
 SAMPLED_PROMPTS = 4
 SAMPLING_STEPS = 32
 
@@ -80,13 +78,10 @@ def denoising_loss(model: Denoiser, batch: NoisyBatch) -> tuple[Tensor, Tally]:
     xt = batch.x0.masked_fill(batch.masked, model.spec.tokens.mask)
     hidden = model.hidden(xt, batch.masked, visible=None if batch.visible.all() else batch.visible)
     ce = cross_entropy(model.head, hidden, batch.x0[batch.masked], model.chunks(len(hidden)))
-    tail = batch.tail[batch.masked]
-    kinds = {"content_loss": tail < 0, "eos_loss": tail == 0, "pad_loss": tail > 0}
-    tally = {name: ((ce.detach() * kind).sum(), kind.sum()) for name, kind in kinds.items()}
-    return (batch.weight[batch.masked] * ce).sum(), tally
+    return (batch.weight[batch.masked] * ce).sum(), tally_by_kind(ce, batch.tail[batch.masked])
 
 
-class SFT(Objective):
+class SFT(Supervised):
     def __init__(
         self,
         model: Denoiser,
@@ -96,34 +91,21 @@ class SFT(Objective):
         settings: SFTSettings,
         processes: Processes,
     ) -> None:
-        self.model, self.corpus, self.epochs = model, corpus, epochs
-        self.settings, self.processes = settings, processes
+        super().__init__(model, corpus, epochs, processes)
+        self.settings = settings
         self.collator = PaddingCollator(padding, corpus.max_length, settings.canvas)
-        self.total_steps = epochs.total_steps
-
-    def losses(self, step: int) -> Iterator[tuple[Tensor, Tally]]:
-        return self._losses(self.epochs.rows(step), self.settings.training.seed, step)
 
     def validate(self, step: int) -> Mapping[str, Any]:
-        """The same rows under the same noise each time, so that a change is the model's."""
-        rows, size, tallies = self.epochs.validation, self.settings.training.rows_per_step, []
-        for start in range(0, len(rows), size):
-            some = rows[start : start + size]
-            tallies.append({"loss": (0.0, len(some) / self.processes.count)})
-            for loss, tally in self._losses(some, seed=0, step=0):
-                tallies.append(as_floats({"loss": (loss * len(some), 0), **tally}))
-        scores = means(tally for some in self.processes.gather(tallies) for tally in some)
-        return {f"val_{name}": value for name, value in scores.items()} | self._sample_lengths()
+        return {**super().validate(step), **self._sample_lengths()}
 
-    def _losses(self, indices: Sequence[int], seed: int, step: int) -> Iterator[tuple[Tensor, Tally]]:
+    def losses_of(self, indices: Sequence[int], seed: int, step: int) -> Iterator[tuple[Tensor, Tally]]:
         rows = self.corpus.rows(indices)
         batch = make_batch(rows, indices, self.collator, self.model.spec.family, seed, step)
         order = [
             row for group in self.collator.groups([len(row["input_ids"]) for row in rows]) for row in group
         ]
-        size = min(self.settings.training.batch_size, math.ceil(len(order) / self.processes.count))
-        for start in self.processes.share(range(0, len(order), size)):
-            yield denoising_loss(self.model, batch.select(order[start : start + size], self.model.device))
+        for some in self.micro_batches(order):
+            yield denoising_loss(self.model, batch.select(some, self.model.device))
 
     def _sample_lengths(self) -> dict[str, float]:
         """Overflow shows in the length of sampled answers long before it shows in any loss."""
@@ -134,7 +116,7 @@ class SFT(Objective):
         length = min(self.settings.sample_length, self.model.spec.context - max(map(len, prompts)))
         batch_size = self.settings.training.batch_size
         settings = SamplerSettings(
-            gen_length=length, steps=min(length, SAMPLING_STEPS), batch_size=batch_size
+            gen_length=length, steps=min(length, SAMPLING_STEPS), batch_size=batch_size, any_order=False
         )
         answers = Sampler(self.model, settings, self.collator.padding)(prompts)
         return {"sample_length": sum(answer.length for answer in answers) / len(answers)}
@@ -145,12 +127,8 @@ def run(settings: SFTSettings) -> Path:
     check_sources(settings.corpus)
     job = Job("sft", settings)
     padding = Padding.for_model(job.spec, settings.padding)
-    max_length = settings.corpus.max_length or min(DEFAULT_MAX_LENGTH, job.spec.context)
-    job.spec.check_fits(max_length, "--max_length", "Lower it.")
-    data = [
-        str(Path(source).resolve()) if Path(source).exists() else source for source in settings.corpus.data
-    ]
-    job.resolve(pad_num=len(padding.pad_ids), data=data)
+    max_length = longest_row(settings.corpus, job.spec)
+    job.resolve(pad_num=len(padding.pad_ids), data=[absolute(source) for source in settings.corpus.data])
     name = run_name(job.settings)
     job.resolve(pad_ids=[str(pad) for pad in padding.pad_ids], max_length=max_length)
     with job.claim(padding, name) as claimed:

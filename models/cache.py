@@ -33,6 +33,8 @@ class KVCache:
         Columns from `length` on are filler. They land in a spare column, which nothing reads.
         """
         self._columns, self._length = columns.clamp(max=length), length
+        for layer, pair in enumerate(self.layers):
+            self.layers[layer] = tuple(_at_least(stored, len(stored), length + 1) for stored in pair)
 
     def store(self, rows: Tensor, record: "KVCache", batch_size: int) -> None:
         """Replace `rows` by those of `record`, making room for `batch_size` rows."""

@@ -62,12 +62,22 @@ class Denoiser(nn.Module, ABC):
         positions: Tensor | None = None,
         visible: Tensor | None = None,
         cache: KVCache | None = None,
+        any_order: bool = False,
     ) -> Tensor:
-        """The states [N, D] that `head` turns into logits. Dream's shift happens here and nowhere else."""
+        """The states [N, D] that `head` turns into logits. Dream's shift happens here and nowhere else.
+
+        Dream predicts a slot from the column before it. Under `any_order` attention that column may not see
+        what the slot's mask does, so the mask itself moves back by one position.
+        """
         rows, columns = slots.nonzero(as_tuple=True)
+        if self.shifted and any_order:
+            assert positions is not None
+            positions = positions - (tokens == self.spec.tokens.mask).long()
+        elif self.shifted:
+            columns = (columns - 1).clamp(min=0)
         with self._autocast():
             states = self.encode(tokens, positions, None if visible is None else visible.bool(), cache)
-        return states[rows, (columns - 1).clamp(min=0) if self.shifted else columns]
+        return states[rows, columns]
 
     def head(self, hidden: Tensor) -> Tensor:
         with self._autocast():

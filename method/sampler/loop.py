@@ -14,6 +14,7 @@ from rainbow_padding.data.chat import ChatEncoder
 from rainbow_padding.data.padding import Padding
 from rainbow_padding.errors import require
 from rainbow_padding.method.sampler import tail
+from rainbow_padding.method.sampler.any_order import AnyOrderPredictor
 from rainbow_padding.method.sampler.batch import Batch
 from rainbow_padding.method.sampler.predict import CachedPredictor, Predictor
 from rainbow_padding.method.sampler.schedule import Schedule
@@ -70,7 +71,7 @@ def check_prompts(spec: ModelSpec, prompts: Prompts, gen_length: int) -> None:
 class Sampler:
     def __init__(self, model: Denoiser, settings: SamplerSettings, padding: Padding | None = None) -> None:
         self.model, self.spec = model, model.spec
-        self.settings = settings.resolved(self.spec.family)
+        self.settings = settings.for_run(self.spec.run).resolved(self.spec.family)
         self.padding = padding or Padding.for_decoding(self.spec)
         self.schedule = Schedule(self.settings, self.spec.family)
         self.encoder = ChatEncoder(self.spec)
@@ -119,6 +120,8 @@ class Sampler:
                     batch += admit(self.settings.batch_size - len(batch))
 
     def _predictor(self) -> Predictor:
+        if self.settings.any_order:
+            return AnyOrderPredictor(self.model, self.settings)
         return (Predictor if self.settings.cache == "none" else CachedPredictor)(self.model, self.settings)
 
     def _start(self, index: list[int], keys: Tensor, prompts: Prompts, width: int) -> Batch:

@@ -1,5 +1,6 @@
 """The sampler's flags. Importing this file does not import torch."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from typing import Any, Literal, get_args
 
@@ -15,6 +16,8 @@ OFFICIAL_ORDER_NAMES = {
     "confidence_threshold": "confidence",
     "topk_margin": "margin",
 }
+ANY_ORDER_BLOCK_LENGTH = 32
+"""That of d2's published checkpoints."""
 FAST: dict[str, Any] = {
     "threshold": 0.9,
     "cache": "dual",
@@ -63,6 +66,8 @@ class SamplerSettings:
     """Start on a canvas of this size, and double it up to --gen_length while the answer has no room."""
     fast: bool = False
     """Turn on the four shortcuts above, with measured defaults. Any flag that is given still wins."""
+    any_order: bool | None = None
+    """Decode with any-order causal attention, as d2's published checkpoints need. Default: as the run says."""
     full_trace: bool = False
     """Run every step to the end of the canvas, even when the text is already final."""
     batch_size: int = 8
@@ -84,10 +89,29 @@ class SamplerSettings:
             f"--cache {self.cache} is not none, prefix or dual.",
         )
 
+    def for_run(self, run: Mapping[str, Any]) -> "SamplerSettings":
+        """These settings for the model of a run.json. Call it before `resolved`.
+
+        An any-order model decodes in the blocks that it was trained on. Its cache is exact and always on, and
+        its masks do not see the rest of the canvas, so three of the shortcuts have nothing to save.
+        """
+        if not ("any_order" in run if self.any_order is None else self.any_order):
+            return self
+        block_length = self.block_length or run.get("any_order", {}).get("block_length")
+        return replace(
+            self,
+            any_order=True,
+            block_length=block_length or ANY_ORDER_BLOCK_LENGTH,
+            cache="none",
+            fill_tail=False,
+            start_length=self.gen_length,
+        )
+
     def resolved(self, family: str) -> "SamplerSettings":
         """These settings with every default filled in for a model family. This is what results record."""
         can_cache = family != "masked_lm"
         require(can_cache or self.cache in (None, "none"), "--cache needs a LLaDA or Dream model.")
+        require(can_cache or not self.any_order, "Any-order attention needs a LLaDA or Dream model.")
         preset = FAST | ({} if can_cache else {"cache": "none"}) if self.fast else {}
         given = replace(
             self, **{name: value for name, value in preset.items() if getattr(self, name) is None}

@@ -1,0 +1,95 @@
+"""Three estimates of the log-probability that a completion's tokens had when they were drawn.
+
+An estimator shares a completion's tokens out among passes. Departures from d2's release: likelihoods are taken
+at the rollouts' temperature and without the mask token, as the sampler's are; StepMerge keeps the prompt clean
+unless asked, as in the paper's formula; and a pass that owns no scored token is not run.
+"""
+
+from abc import ABC, abstractmethod
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from rainbow_padding.method.any_order import attention
+from rainbow_padding.method.losses import cross_entropy
+from rainbow_padding.method.trajectories import Trajectories, pack
+from rainbow_padding.models.denoiser import Denoiser
+
+
+@dataclass(frozen=True)
+class Estimator(ABC):
+    temperature: float
+
+    def owner(self, step: Tensor) -> Tensor:
+        """[B, G] the number of the pass that scores each slot."""
+        return torch.zeros_like(step)
+
+    @abstractmethod
+    def states(self, model: Denoiser, rows: Trajectories, n: Tensor, slots: Tensor) -> Tensor:
+        """The states [N, D] of `slots` [B, G], in each row's pass `n` [B]."""
+
+    def passes(self, rows: Trajectories, scored: Tensor) -> Tensor:
+        """[passes, 2] the row and the number of each pass that owns one of `scored` [B, G]."""
+        row, owner = scored.nonzero()[:, 0], self.owner(rows.step)[scored]
+        span = int(owner.max()) + 1 if len(owner) else 1
+        codes = (row * span + owner).unique()
+        return torch.stack([codes // span, codes % span], dim=1)
+
+    def log_probs(
+        self, model: Denoiser, rows: Trajectories, scored: Tensor, passes: Tensor
+    ) -> tuple[tuple[Tensor, Tensor], Tensor]:
+        """Run `passes` as one batch. Returns the (row, slot) of the tokens that they own, and their values [N]."""
+        row, n = passes.unbind(dim=1)
+        some = rows[row]
+        slots = scored[row] & (self.owner(some.step) == n[:, None])
+        states, mask = self.states(model, some, n, slots), model.spec.tokens.mask
+
+        def policy(hidden: Tensor) -> Tensor:
+            logits = model.head(hidden) / self.temperature
+            logits[:, mask] = -torch.inf
+            return logits
+
+        within, slot = slots.nonzero(as_tuple=True)
+        return (row[within], slot), -cross_entropy(policy, states, some.x[slots], model.chunks(len(states)))
+
+
+@dataclass(frozen=True)
+class StepMerge(Estimator):
+    """Cuts the T steps into N segments, and scores each from the state at its start.
+
+    N = 1 is diffu-GRPO on a standard model, and N = T gives the sampler's own values.
+    """
+
+    T: int
+    N: int
+
+    def bounds(self, device: torch.device) -> Tensor:
+        """b_n = floor(n T / N), for n = 0..N."""
+        return torch.arange(self.N + 1, device=device) * self.T // self.N
+
+    def owner(self, step: Tensor) -> Tensor:
+        return torch.bucketize(step, self.bounds(step.device), right=True) - 1
+
+    def states(self, model: Denoiser, rows: Trajectories, n: Tensor, slots: Tensor) -> Tensor:
+        is_known = (rows.step >= 0) & (rows.step < self.bounds(n.device)[n, None])
+        real, tokens, read = pack(
+            torch.cat([rows.in_prompt, torch.ones_like(slots)], dim=1),
+            torch.cat([rows.prompt, rows.x.masked_fill(~is_known, model.spec.tokens.mask)], dim=1),
+            torch.cat([torch.zeros_like(rows.in_prompt), slots], dim=1),
+        )
+        return model.hidden(tokens, read, visible=None if real.all() else real)
+
+
+class AnyOrder(Estimator):
+    """d2-AnyOrder: the sampler's own values, in one pass."""
+
+    def states(self, model: Denoiser, rows: Trajectories, n: Tensor, slots: Tensor) -> Tensor:
+        return attention.one_pass(model, rows, slots)
+
+
+class AnyOrderDiffuGRPO(Estimator):
+    """diffu-GRPO on an any-order model: one pass in which the whole completion is masked."""
+
+    def states(self, model: Denoiser, rows: Trajectories, n: Tensor, slots: Tensor) -> Tensor:
+        return attention.all_masked(model, rows, slots)

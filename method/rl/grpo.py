@@ -1,0 +1,47 @@
+"""The GRPO objective, as pure functions. R is a reward, A an advantage and c the completion mask."""
+
+from collections.abc import Collection
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+STD_FLOOR = 1e-6
+MAX_LOG_RATIO = 20.0
+"""At a low temperature an unlikely token's ratio can overflow float32."""
+
+
+class TokenLoss(NamedTuple):
+    loss: Tensor
+    kl: Tensor
+    clipped: Tensor
+    """Where clipping takes the policy's gradient away."""
+    ratio: Tensor
+
+
+def advantages(R: Tensor, *, scale: bool) -> Tensor:
+    """R [groups, G] less its group's mean, and with `scale` over its deviation. Equal rewards give exactly 0."""
+    R = R.double()
+    A = (R - R.mean(dim=1, keepdim=True)) * (R[:, :1] != R).any(dim=1, keepdim=True)
+    return (A / (R.std(dim=1, keepdim=True) + STD_FLOOR) if scale else A).float()
+
+
+def completion_mask(x: Tensor, stops: Collection[int], pads: Collection[int]) -> Tensor:
+    """c [B, L]: up to and including the leftmost of `stops`, less any pads before it."""
+    is_stop = torch.isin(x, x.new_tensor([*stops]))
+    return (is_stop.cumsum(dim=1) - is_stop.long() == 0) & ~torch.isin(x, x.new_tensor([*pads]))
+
+
+def token_weights(c: Tensor, G: int) -> Tensor:
+    """[B, L] that add up to 1: a mean over each group's tokens, and then over the groups."""
+    groups = c.unflatten(0, (-1, G))
+    return (groups / (groups.sum(dim=(1, 2), keepdim=True).clamp(min=1) * len(groups))).flatten(0, 1)
+
+
+def token_loss(new: Tensor, old: Tensor, ref: Tensor, A: Tensor, epsilon: float, beta: float) -> TokenLoss:
+    """-min(rho A, clip(rho) A) + beta (exp(delta) - delta - 1), from log-probabilities [N] under three policies."""
+    rho = (new - old).clamp(max=MAX_LOG_RATIO).exp()
+    delta = (ref - new).clamp(max=MAX_LOG_RATIO)
+    plain, clipped = rho * A, rho.clamp(1 - epsilon, 1 + epsilon) * A
+    kl = delta.expm1() - delta
+    return TokenLoss(beta * kl - torch.where(clipped < plain, clipped, plain), kl, clipped < plain, rho)

@@ -1,0 +1,188 @@
+"""GRPO as an objective of the one training loop: draw a round, score it, and learn from it for mu steps.
+
+Departures from d2's trainers: there is no dropout; a completion ends at its first <eos> or end-of-turn token,
+for reward and loss alike; and every prompt-mask pattern is used once, in its own iteration.
+"""
+
+from collections.abc import Iterator, Mapping
+from dataclasses import replace
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from rainbow_padding.data.padding import Padding
+from rainbow_padding.data.tasks.task import Task
+from rainbow_padding.method.epochs import Epochs
+from rainbow_padding.method.loop import Objective
+from rainbow_padding.method.metrics import Tally
+from rainbow_padding.method.processes import Processes
+from rainbow_padding.method.randomness import Stream, uniform
+from rainbow_padding.method.rl import grpo
+from rainbow_padding.method.rl.estimators import AnyOrder, AnyOrderDiffuGRPO, Estimator, StepMerge
+from rainbow_padding.method.rl.rounds import Round, decode, encode, reward_components, rollout_keys
+from rainbow_padding.method.rl.settings import RLSettings
+from rainbow_padding.method.sampler.loop import Sampler
+from rainbow_padding.method.trajectories import Trajectories
+from rainbow_padding.models.tuning import Tuning
+
+
+def schedule(task: Task, settings: RLSettings) -> tuple[Epochs, int]:
+    """Which items each round draws, and the number of optimiser steps."""
+    training, prompts = settings.training, settings.training.rows_per_step // settings.rollouts.group_size
+    rounds = Epochs(len(task.items("train")), 0, replace(training, rows_per_step=prompts, max_steps=None))
+    return rounds, training.max_steps or rounds.total_steps * settings.grpo.inner_iterations
+
+
+def choose_estimator(settings: RLSettings, T: int) -> Estimator:
+    temperature = settings.grpo.score_temperature or settings.rollouts.temperature
+    is_one_step = settings.grpo.method == "diffu-grpo"
+    if settings.rollouts.any_order:
+        return (AnyOrderDiffuGRPO if is_one_step else AnyOrder)(temperature)
+    return StepMerge(temperature, T, 1 if is_one_step else settings.grpo.segments)
+
+
+class GRPO(Objective):
+    """`settings` are those that `train.resolve` has filled in."""
+
+    headline = "reward"
+    round: Round
+
+    def __init__(
+        self, tuning: Tuning, task: Task, padding: Padding, settings: RLSettings, processes: Processes
+    ) -> None:
+        self.model, self.adapter, self.task = tuning.model, tuning.adapter, task
+        self.settings, self.processes = settings, processes
+        self.G, self.mu = settings.rollouts.group_size, settings.grpo.inner_iterations
+        self.sampler = Sampler(self.model, settings.rollouts.sampler(settings.training.seed), padding)
+        self.estimator = choose_estimator(settings, self.sampler.schedule.steps)
+        self.rounds, self.total_steps = schedule(task, settings)
+        self.patterns = self.mu if settings.grpo.prompt_mask_rate else 1
+        self.forward_passes = 0
+
+    def losses(self, step: int) -> Iterator[tuple[Tensor, Tally]]:
+        self.model.eval()
+        number, iteration = divmod(step, self.mu)
+        if iteration == 0:
+            self.round = self._draw(number)
+        A, c = self._advantages(), self._completion_mask()
+        flags, weight, has_signal = self.settings.grpo, grpo.token_weights(c, self.G), (A != 0)[:, None]
+        if iteration == 0:
+            self._score_in_advance(number, c, c & has_signal)
+        pattern = iteration % self.patterns
+        old, ref = self.round.old[pattern], self.round.ref[pattern]
+        for where, new in self._log_probs(number, pattern, c if flags.kl_weight else c & has_signal):
+            if iteration == 0:  # the weights are still the old ones
+                old[where] = new.detach()
+            advantage = A[where[0]]
+            counts = advantage != 0
+            terms = grpo.token_loss(
+                new,
+                torch.where(counts, old[where], new.detach()),
+                ref[where] if flags.kl_weight else new.detach(),
+                advantage,
+                flags.clip_range,
+                flags.kl_weight,
+            )
+            tally = {
+                "kl": (terms.kl.detach().sum(), len(new) * bool(flags.kl_weight)),
+                "clip_share": (terms.clipped.sum(), counts.sum()),
+                "ratio": ((terms.ratio.detach() * counts).sum(), counts.sum()),
+            }
+            yield (weight[where] * terms.loss).sum(), tally
+        if iteration == 0:
+            self.processes.add_up([old])
+
+    def report(self, step: int) -> Mapping[str, Any]:
+        """The round's rewards, and another of its completions at each step."""
+        number, iteration = divmod(step, self.mu)
+        R, x = self.round.reward, self.round.rows.x
+        groups, up_to_stop = R.view(-1, self.G), self._up_to_stop()
+        shown = iteration * (self.G + 1) % len(R)
+        words = x[shown][self._completion_mask()[shown]].tolist()
+        return {
+            "reward": float(R.mean()),
+            **{f"reward_{name}": float(values.mean()) for name, values in self.round.rewards.items()},
+            "equal_groups": float((groups == groups[:, :1]).all(dim=1).float().mean()),
+            "length": float((up_to_stop & ~torch.isin(x, self.sampler.stops)).sum() / len(x)),
+            "forward_passes": self.forward_passes,
+            "sample": {
+                "question": self.task.items("train")[self.rounds.rows(number)[shown // self.G]].question,
+                "completion": self.sampler.encoder.decode(words),
+                "reward": float(R[shown]),
+            },
+        }
+
+    def validate(self, step: int) -> Mapping[str, Any]:
+        """Greedy answers to the evaluation prompts, as `eval-tasks` gets them."""
+        if not self.settings.validation_rows:
+            return {}
+        task, items = self.task, self.task.items("validation")[: self.settings.validation_rows]
+        greedy = replace(self.sampler.settings, temperature=0.0, cache="none")
+        sampler = Sampler(self.model, greedy, self.sampler.padding)
+        prompts = [encode(task, sampler.encoder, item, training=False) for item in items]
+        answers = decode(sampler, prompts, range(len(items)), self.processes)
+        grades = [task.grade(item, answer.text) for item, answer in zip(items, answers, strict=True)]
+        return {f"val_{name}": value for name, value in task.summarize(grades).items()}
+
+    def state(self) -> Mapping[str, Tensor]:
+        return self.round.state() | {"forward_passes": torch.tensor(self.forward_passes)}
+
+    def load_state(self, state: Mapping[str, Tensor]) -> None:
+        self.round = Round.load({name: tensor.to(self.model.device) for name, tensor in state.items()})
+        self.forward_passes = int(state["forward_passes"])
+
+    def _draw(self, number: int) -> Round:
+        indices, G, device = self.rounds.rows(number), self.G, self.model.device
+        distinct = [self.task.items("train")[index] for index in indices]
+        encoded = [encode(self.task, self.sampler.encoder, item, training=True) for item in distinct]
+        items, prompts = (
+            [one for one in distinct for _ in range(G)],
+            [one for one in encoded for _ in range(G)],
+        )
+        answers = decode(self.sampler, prompts, rollout_keys(number, indices, G), self.processes)
+        self.forward_passes += sum(answer.forward_passes for answer in answers)
+        # In one process, so that a reward that fails or is random cannot set the processes apart.
+        rewards = self.processes.on_first(
+            lambda: reward_components(self.task, items, [a.text for a in answers])
+        )
+        rows = Trajectories.of(prompts, [a.canvas for a in answers], [a.reveal_step for a in answers])
+        old, ref = (torch.zeros(self.patterns, *rows.x.shape, device=device) for _ in range(2))
+        return Round(rows.to(device), {name: values.to(device) for name, values in rewards.items()}, old, ref)
+
+    @torch.no_grad()
+    def _score_in_advance(self, number: int, c: Tensor, with_advantage: Tensor) -> None:
+        """Fill in `ref`, and `old` for each pattern but the first, which the first update supplies."""
+        for pattern in range(1, self.patterns):
+            for where, values in self._log_probs(number, pattern, with_advantage):
+                self.round.old[pattern][where] = values
+        if self.settings.grpo.kl_weight:
+            with self.adapter.disable_adapter():
+                for pattern in range(self.patterns):
+                    for where, values in self._log_probs(number, pattern, c):
+                        self.round.ref[pattern][where] = values
+        self.processes.add_up([self.round.old, self.round.ref])
+
+    def _log_probs(
+        self, number: int, pattern: int, scored: Tensor
+    ) -> Iterator[tuple[tuple[Tensor, Tensor], Tensor]]:
+        """This process's micro-batches of the estimator's passes."""
+        rows, training = self.round.rows, self.settings.training
+        if rate := self.settings.grpo.prompt_mask_rate:
+            row, column = (torch.arange(size, device=scored.device) for size in rows.prompt.shape)
+            u = uniform(training.seed, Stream.PROMPT_MASK, number, pattern, row[:, None], column)
+            rows = replace(rows, prompt=rows.prompt.masked_fill(u < rate, self.model.spec.tokens.mask))
+        passes = self.estimator.passes(rows, scored)
+        self.forward_passes += len(passes)
+        for part in self.processes.batches(len(passes), training.batch_size):
+            yield self.estimator.log_probs(self.model, rows, scored, passes[part])
+
+    def _advantages(self) -> Tensor:
+        scale = bool(self.settings.grpo.scale_advantages)
+        return grpo.advantages(self.round.reward.view(-1, self.G), scale=scale).flatten()
+
+    def _up_to_stop(self) -> Tensor:
+        return grpo.completion_mask(self.round.rows.x, self.model.spec.tokens.stops, ())
+
+    def _completion_mask(self) -> Tensor:
+        return grpo.completion_mask(self.round.rows.x, self.model.spec.tokens.stops, self.sampler.pads)

@@ -1,0 +1,173 @@
+"""Flags of `rl`. Importing this file does not import torch."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any, Literal, get_args
+
+from rainbow_padding.data.padding import PaddingSettings
+from rainbow_padding.data.tasks.settings import TaskSettings
+from rainbow_padding.errors import require, require_at_least
+from rainbow_padding.flags import override
+from rainbow_padding.method.rl.recipes import RECIPES, TINY
+from rainbow_padding.method.sampler.settings import Order, SamplerSettings
+from rainbow_padding.method.settings import TrainingSettings, model_type_of, names_a_model
+from rainbow_padding.models.record import read_run, resumed_flags
+from rainbow_padding.models.settings import AdapterSettings, ModelSettings
+
+Method = Literal["diffu-grpo", "d2-stepmerge", "d2-anyorder"]
+
+_ADAPTER = AdapterSettings(lora_rank=128, lora_alpha=64, lora_dropout=0.0, train_pad_rows="off")
+_TRAINING = TrainingSettings(
+    rows_per_step=96,
+    learning_rate=3e-6,
+    adam_betas=(0.9, 0.99),
+    max_grad_norm=0.2,
+    epochs=10,
+    gradient_checkpointing=True,
+    eval_steps=120,
+    save_steps=120,
+    keep_checkpoints=0,
+)
+
+
+@dataclass(frozen=True, kw_only=True)
+class RolloutSettings:
+    """How completions are drawn."""
+
+    group_size: int = 6
+    """G: completions of each prompt. A step has --rows_per_step / G prompts."""
+    gen_length: int | None = None
+    """L: slots on the canvas. Default: the task's own."""
+    steps: int | None = None
+    """T: steps to fill the canvas. Default: one for two slots."""
+    block_length: int | None = None
+    """Fill the canvas from left to right in blocks of this size. Default: an any-order run's own, else 32."""
+    temperature: float = 0.9
+    """Of the rollouts."""
+    alg: Order = "confidence"
+    """Which slots are revealed first."""
+    cache: Literal["none", "prefix", "dual"] = "none"
+    """Faster rollouts on a standard model, from a slightly different policy than the one that is scored."""
+    any_order: bool | None = None
+    """The model has any-order causal attention, as d2's published checkpoints do. Default: as its run says."""
+    decode_batch_size: int = 48
+    """Completions that one process decodes at once. It changes memory and speed, not results."""
+
+    def __post_init__(self) -> None:
+        require_at_least(2, group_size=self.group_size)
+        require_at_least(1, decode_batch_size=self.decode_batch_size)
+        require(
+            self.temperature > 0, "--temperature must be above 0, or a group's completions are all alike."
+        )
+        self.sampler(seed=0)  # checks the rest
+
+    def sampler(self, seed: int) -> SamplerSettings:
+        return SamplerSettings(
+            gen_length=1 if self.gen_length is None else self.gen_length,
+            steps=self.steps,
+            block_length=self.block_length,
+            temperature=self.temperature,
+            rank_temperature=1.0,
+            alg=self.alg,
+            cache=self.cache,
+            any_order=self.any_order,
+            batch_size=self.decode_batch_size,
+            seed=seed,
+        )
+
+
+@dataclass(frozen=True, kw_only=True)
+class GRPOSettings:
+    """The objective."""
+
+    method: Method | None = None
+    """The likelihood estimator. Default: d2-anyorder on an any-order model, else d2-stepmerge."""
+    segments: int = 8
+    """N: d2-stepmerge scores a completion in this many passes."""
+    inner_iterations: int = 8
+    """Optimiser steps on each round of rollouts."""
+    kl_weight: float = 0.04
+    """Weight of the KL divergence from the starting policy. 0 saves that policy's passes."""
+    clip_range: float = 0.5
+    """The ratio is clipped to 1 plus or minus this."""
+    prompt_mask_rate: float | None = None
+    """Share of the prompt that is masked when scoring. Default: 0.15 for diffu-grpo on a standard model, else 0."""
+    score_temperature: float | None = None
+    """Temperature of the likelihoods. Default: --temperature, that of the rollouts. d2's release has 1."""
+    scale_advantages: bool | None = None
+    """Divide advantages by the group's standard deviation. Default, as in d2: on any-order models only."""
+
+    def __post_init__(self) -> None:
+        known = get_args(Method)
+        require(self.method in (None, *known), f"--method {self.method} is not one of {', '.join(known)}.")
+        require_at_least(1, segments=self.segments, inner_iterations=self.inner_iterations)
+        require_at_least(0, kl_weight=self.kl_weight, clip_range=self.clip_range)
+        require_at_least(1e-6, score_temperature=self.score_temperature)
+        rate = self.prompt_mask_rate or 0
+        require(0 <= rate < 1, f"--prompt_mask_rate must be in [0, 1), not {rate}.")
+
+
+@dataclass(frozen=True, kw_only=True)
+class RLSettings:
+    """Raise a task's reward with GRPO. A row is a completion, and --lora_path gives the starting policy.
+
+    Defaults follow --task and the model: add them to --help to see their values.
+    """
+
+    recipe: str | None = None
+    """A row of d2's table, with its task and model: gsm8k, math500, countdown, sudoku, sudoku-n2 to sudoku-n64,
+    or any-order-gsm8k. Other flags override it."""
+    validation_rows: int = 256
+    """Each validation answers this many held-out items, greedily."""
+    grpo: GRPOSettings = field(default_factory=GRPOSettings)
+    problem: TaskSettings = field(default_factory=TaskSettings)
+    rollouts: RolloutSettings = field(default_factory=RolloutSettings)
+    model: ModelSettings = field(default_factory=ModelSettings)
+    padding: PaddingSettings = field(default_factory=PaddingSettings)
+    adapter: AdapterSettings = _ADAPTER
+    training: TrainingSettings = _TRAINING
+
+    def __post_init__(self) -> None:
+        require_at_least(0, validation_rows=self.validation_rows)
+        require(
+            not self.adapter.lora_dropout,
+            "rl has no dropout, since it would move the ratio before any update. Leave out --lora_dropout.",
+        )
+
+    @classmethod
+    def preset(
+        cls, recipe: str | None, task: str | None, method: str | None, model_type: str | None, any_order: bool
+    ) -> "RLSettings":
+        """A recipe by name; or else the one for this task, scaled down for the embedded model."""
+        require(
+            recipe in (None, *RECIPES), f"There is no recipe {recipe!r}. Choose from {', '.join(RECIPES)}."
+        )
+        name = recipe or (f"any-order-{task}" if any_order and f"any-order-{task}" in RECIPES else str(task))
+        flags = RECIPES[name].flags(method) if name in RECIPES else {}
+        return override(cls(), flags | (TINY if model_type == "tiny_base" and not recipe else {}))
+
+    @classmethod
+    def defaults(cls, given: Mapping[str, str]) -> "RLSettings":
+        """What the command line's flags override: the settings of the run to resume, or a recipe."""
+        if recorded := resumed_flags(given, "rl"):
+            return override(cls(), recorded)
+        recipe, flags = given.get("recipe"), dict[str, Any]()
+        settings = cls.preset(
+            recipe, given.get("task"), given.get("method"), model_type_of(given), _is_any_order(given)
+        )
+        if recipe and not names_a_model(given):
+            flags |= RECIPES[recipe].model()
+        if "epochs" in given:
+            flags["max_steps"] = None
+        if given.get("group_size", "").isdecimal() and int(given["group_size"]):  # the prompts stay as many
+            prompts = settings.training.rows_per_step // settings.rollouts.group_size
+            flags["rows_per_step"] = prompts * int(given["group_size"])
+        return override(settings, flags)
+
+
+def _is_any_order(given: Mapping[str, str]) -> bool:
+    if "any_order" in given:
+        return given["any_order"] == "True"
+    folder = given.get("lora_path") or given.get("model_path")
+    return bool(folder and "any_order" in read_run(Path(folder).expanduser()))

@@ -1,0 +1,144 @@
+"""The `rl` command."""
+
+import hashlib
+import heapq
+import json
+from pathlib import Path
+from typing import Any
+
+from rainbow_padding.console import say
+from rainbow_padding.data.chat import ChatEncoder
+from rainbow_padding.data.padding import Padding
+from rainbow_padding.data.tasks.registry import load_task
+from rainbow_padding.data.tasks.settings import python_file
+from rainbow_padding.data.tasks.task import Item, Task
+from rainbow_padding.errors import require
+from rainbow_padding.flags import flatten, override
+from rainbow_padding.method.job import Job, absolute
+from rainbow_padding.method.rl.objective import GRPO, schedule
+from rainbow_padding.method.rl.rounds import encode
+from rainbow_padding.method.rl.settings import RLSettings
+from rainbow_padding.method.runs import name_suffix
+from rainbow_padding.models.spec import ModelSpec
+
+BLOCK_LENGTH = 32
+PROMPT_MASK_RATE = 0.15
+PROMPTS_CHECKED = 64
+
+
+def run(settings: RLSettings) -> Path:
+    """Train, and return the run's folder."""
+    task = load_task(settings.problem)
+    job = Job("rl", settings)
+    require(
+        not job.origin.adapter,
+        f"{job.origin.adapter} is an adapter, not a run of `rl`. To start from it, give it as --lora_path.",
+    )
+    padding = Padding.for_decoding(job.spec, settings.padding)
+    job.resolve(**_absolute_paths(settings))
+    job.settings = resolve(job.settings, job.spec, task)
+    name = run_name(job.settings, job.spec, task)
+    job.resolve(pad_num=len(padding.pad_ids), pad_ids=[str(pad) for pad in padding.pad_ids])
+    settings, rollouts = job.settings, job.settings.rollouts
+    with job.claim(padding, name) as claimed:
+        items = task.items("train")
+        _check_prompts(task, job.spec, settings)
+        say(
+            f"{settings.grpo.method} on {len(items):,} items of {task.name}. A round is "
+            f"{settings.training.rows_per_step // rollouts.group_size} prompts x {rollouts.group_size} "
+            f"completions, and feeds {settings.grpo.inner_iterations} steps."
+        )
+        record: dict[str, Any] = {"data": {"fingerprint": _fingerprint(items), "rows": len(items)}}
+        if rollouts.any_order:
+            record["any_order"] = {"block_length": rollouts.block_length}
+        job.train(
+            claimed,
+            padding,
+            schedule(task, settings)[1],
+            record,
+            lambda tuning: GRPO(tuning, task, padding, settings, job.processes),
+            data_flags="--task, --data_dir or --train_data",
+        )
+    return claimed.folder
+
+
+def resolve(settings: RLSettings, spec: ModelSpec, task: Task) -> RLSettings:
+    """Fill in the flags that depend on the model and the task, and refuse those that do not fit them."""
+    grpo, rollouts = settings.grpo, settings.rollouts
+    L = rollouts.gen_length or task.gen_length
+    sampler = override(rollouts.sampler(0), {"gen_length": L}).for_run(spec.run)
+    sampler.resolved(spec.family)  # refuses what a masked LM cannot do
+    any_order = bool(sampler.any_order)
+    method = grpo.method or ("d2-anyorder" if any_order else "d2-stepmerge")
+    require(
+        any_order or method != "d2-anyorder",
+        f"--method d2-anyorder needs an any-order model, and {spec.adapter or spec.name} is not recorded as one. "
+        "Tune it with `any-order-sft`, add --any_order if it is one of d2's checkpoints, or use d2-stepmerge.",
+    )
+    require(
+        not any_order or method != "d2-stepmerge",
+        "--method d2-stepmerge is for standard models. On an any-order model d2-anyorder is exact in one pass.",
+    )
+    require(
+        not (any_order and grpo.prompt_mask_rate), "--prompt_mask_rate is for standard models. Leave it out."
+    )
+    require(
+        settings.training.rows_per_step % rollouts.group_size == 0,
+        f"A step's {settings.training.rows_per_step} rows are not whole groups of --group_size "
+        f"{rollouts.group_size}. Set --rows_per_step to a multiple of it.",
+    )
+    unset = {
+        "method": method,
+        "gen_length": L,
+        "steps": max(1, L // 2),
+        "block_length": min(L, sampler.block_length or BLOCK_LENGTH),
+        "any_order": any_order,
+        "prompt_mask_rate": PROMPT_MASK_RATE if method == "diffu-grpo" and not any_order else 0.0,
+        "scale_advantages": any_order,
+    }
+    flags = flatten(settings)
+    return override(settings, {name: value for name, value in unset.items() if flags[name] is None})
+
+
+def run_name(settings: RLSettings, spec: ModelSpec, task: Task) -> str:
+    """The method and the task, with a suffix for whatever departs from their recipe."""
+    method, any_order = settings.grpo.method, bool(settings.rollouts.any_order)
+    preset = RLSettings.preset(settings.recipe, settings.problem.task, method, spec.model_type, any_order)
+    usual = flatten(resolve(override(preset, {"method": method, "any_order": any_order}), spec, task))
+    for named_elsewhere in ("recipe", "task", "model_type", "model_path"):
+        del usual[named_elsewhere]
+    return f"{method}_{settings.recipe or task.name}{name_suffix(flatten(settings), usual)}"
+
+
+def _absolute_paths(settings: RLSettings) -> dict[str, Any]:
+    def of_code(reference: str) -> str:
+        own = python_file(reference)
+        return f"{absolute(str(own[0]))}:{own[1]}".removesuffix(":") if own else reference
+
+    problem = settings.problem
+    return {
+        "task": of_code(problem.task),
+        "extra_rewards": [of_code(reference) for reference in problem.extra_rewards],
+        "data_dir": problem.data_dir and absolute(str(problem.data_dir)),
+        "train_data": problem.train_data and absolute(problem.train_data),
+    }
+
+
+def _check_prompts(task: Task, spec: ModelSpec, settings: RLSettings) -> None:
+    """No prompt is ever cut. Tokenizing a million would take minutes, so only the longest texts are tried."""
+    encoder, L = ChatEncoder(spec), settings.rollouts.gen_length or 0
+    splits = [(task.items("train"), True)]
+    if settings.training.eval_steps and settings.validation_rows:
+        splits.append((task.items("validation")[: settings.validation_rows], False))
+    longest = max(
+        len(encode(task, encoder, item, training=training))
+        for items, training in splits
+        for item in heapq.nlargest(PROMPTS_CHECKED, items, key=lambda item: len(item.question))
+    )
+    what = f"The longest prompt of {task.name} ({longest} tokens) plus the canvas ({L})"
+    spec.check_fits(longest + L, what, "Lower --gen_length, or take the item out of the data.")
+
+
+def _fingerprint(items: list[Item]) -> str:
+    text = json.dumps([(item.question, item.ground_truth) for item in items], default=str)
+    return hashlib.sha256(text.encode()).hexdigest()[:16]

@@ -1,0 +1,69 @@
+"""Forward passes of an any-order model. Nothing sees a later token or another's mask, so the cache is exact."""
+
+import torch
+from torch import Tensor
+
+from rainbow_padding.method.any_order.attention import NEVER, PROMPT, before, may_see, ranks
+from rainbow_padding.method.sampler.batch import NOT_YET, Batch
+from rainbow_padding.method.sampler.predict import Predictor
+from rainbow_padding.method.sampler.settings import SamplerSettings
+from rainbow_padding.method.trajectories import pack
+from rainbow_padding.models.cache import KVCache
+from rainbow_padding.models.denoiser import Denoiser
+
+
+class AnyOrderPredictor(Predictor):
+    """Runs each distinct prompt once. A pass then feeds the last step's tokens and the block's masks.
+
+    A slot has one column in the cache: its mask borrows it until its token takes it for good.
+    """
+
+    def __init__(self, model: Denoiser, settings: SamplerSettings) -> None:
+        super().__init__(model, settings)
+        self.caches = [KVCache() for _ in self.views]
+
+    def predict(self, batch: Batch, block: Tensor, active: Tensor, slots: Tensor) -> list[Tensor]:
+        if len(new := (batch.step == NOT_YET).nonzero()[:, 0]):
+            self._read_prompts(batch, new)
+        G, start = len(batch.slot), batch.prompt_length[:, None]
+        rank = ranks(batch.reveal_step)
+        is_fresh = (batch.reveal_step == batch.step[:, None]) & (rank != NEVER)
+        horizon = torch.where(is_fresh, rank, before(batch.step[:, None] + 1, G))
+        fed, read, tokens, column, horizon = pack(
+            is_fresh | slots, slots, batch.canvas, start + batch.slot, horizon
+        )
+        assert self.settings.block_length
+        length = int((batch.prompt_length + batch.end.minimum(block + self.settings.block_length)).max())
+        slot = torch.arange(length, device=start.device) - start
+        key_rank = rank.gather(1, slot.clamp(0, G - 1)).masked_fill(slot < 0, PROMPT)
+        column = column.masked_fill(~fed, length)
+        visible = may_see(horizon, key_rank.masked_fill(slot >= G, NEVER), column)
+        batch.tokens_processed += fed.sum(dim=1) * len(self.views)
+        for cache in self.caches:
+            cache.aim(column, length)
+        return [
+            self.model.hidden(tokens, read, positions=column, visible=visible, cache=cache, any_order=True)
+            for cache in self.caches
+        ]
+
+    def keep(self, rows: Tensor) -> None:
+        for cache in self.caches:
+            cache.keep(rows)
+
+    def _read_prompts(self, batch: Batch, rows: Tensor) -> None:
+        lengths = batch.prompt_length[rows]
+        prompts = torch.cat([lengths[:, None], batch.prompt[rows, : int(lengths.max())]], dim=1)
+        distinct, copy_of = prompts.unique(dim=0, return_inverse=True)
+        tokens = distinct[:, 1:]
+        real = torch.arange(tokens.shape[1], device=tokens.device) < distinct[:, :1]
+        for hide_prompt, cache in zip(self.views, self.caches, strict=True):
+            record = KVCache()
+            self.model.hidden(
+                torch.full_like(tokens, self.model.spec.tokens.mask) if hide_prompt else tokens,
+                torch.zeros_like(real),
+                visible=None if real.all() else real,
+                cache=record,
+            )
+            record.keep(copy_of)
+            cache.store(rows, record, len(batch))
+        batch.tokens_processed[rows] += lengths * len(self.views)

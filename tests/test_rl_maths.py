@@ -1,0 +1,129 @@
+"""The estimators against the sampler, and the GRPO objective against closed forms."""
+
+import math
+
+import pytest
+import torch
+
+from helpers import DREAM, LLADA, load
+from rainbow_padding.method.rl import grpo
+from rainbow_padding.method.rl.estimators import AnyOrder, AnyOrderDiffuGRPO, StepMerge
+from rainbow_padding.method.sampler.loop import Sampler
+from rainbow_padding.method.sampler.settings import SamplerSettings
+from rainbow_padding.method.trajectories import Trajectories
+
+PROMPTS = [[5, 6, 7, 8, 9, 10, 11], [20, 21], [20, 21], [30, 31, 32, 33]]
+L, T = 12, 6
+
+
+@pytest.fixture(scope="module", params=[LLADA, DREAM], ids=lambda folder: folder.name)
+def model(request):
+    """With a likelier <eos>, so that rows stop early and at different steps."""
+    model = load(request.param)
+    boost = 4.0 * (torch.arange(model.spec.rows) == model.spec.tokens.eos)
+    model.network.get_submodule(model.head_path).register_forward_hook(lambda _, __, logits: logits + boost)
+    return model
+
+
+def roll_out(model, temperature, any_order=False):
+    settings = SamplerSettings(
+        gen_length=L, steps=T, block_length=4, temperature=temperature, any_order=any_order
+    )
+    answers = Sampler(model, settings)(PROMPTS)
+    rows = Trajectories.of(PROMPTS, [a.canvas for a in answers], [a.reveal_step for a in answers])
+    c = grpo.completion_mask(rows.x, model.spec.tokens.stops, ())
+    return rows, c, torch.tensor([answer.log_probs for answer in answers]) * c
+
+
+def estimate(estimator, model, rows, c):
+    where, values = estimator.log_probs(model, rows, c, estimator.passes(rows, c))
+    assert len(values) == c.sum()
+    return torch.zeros(c.shape).index_put(where, values)
+
+
+def log_prob_of(tokens, logits, model):
+    logits[:, model.spec.tokens.mask] = -torch.inf
+    return logits.log_softmax(dim=-1).gather(1, tokens[:, None])[:, 0]
+
+
+@pytest.mark.parametrize("temperature", [1.0, 0.3, 1.7])
+def test_d2_anyorder_equals_the_samplers_own_values(model, temperature):
+    rows, c, own = roll_out(model, temperature, any_order=True)
+    torch.testing.assert_close(estimate(AnyOrder(temperature), model, rows, c), own, atol=1e-3, rtol=0)
+
+
+@pytest.mark.parametrize("temperature", [1.0, 0.3, 1.7])
+@pytest.mark.parametrize("N", [T, 2 * T + 1])
+def test_stepmerge_with_a_segment_a_step_equals_the_samplers_own_values(model, temperature, N):
+    rows, c, own = roll_out(model, temperature)
+    torch.testing.assert_close(estimate(StepMerge(temperature, T, N), model, rows, c), own, atol=1e-3, rtol=0)
+
+
+@pytest.mark.parametrize("bounds", [[0, 6], [0, 1, 3, 4, 6]], ids=["one-step", "uneven"])
+def test_stepmerge_reads_each_segment_at_its_start_and_is_diffu_grpo_at_one(model, bounds):
+    rows, c, own = roll_out(model, 1.0)
+    expected = torch.zeros(c.shape)
+    for row, prompt in enumerate(PROMPTS):
+        x, s = rows.x[row], rows.step[row]
+        for start, stop in zip(bounds, bounds[1:], strict=False):
+            state = torch.where((s >= 0) & (s < start), x, model.spec.tokens.mask)
+            tokens = torch.tensor([prompt + state.tolist()])
+            values = log_prob_of(x, model(tokens, tokens >= 0)[len(prompt) :], model)
+            expected[row] += torch.where(c[row] & (start <= s) & (s < stop), values, 0)
+    ours = estimate(StepMerge(1.0, T, len(bounds) - 1), model, rows, c)
+    torch.testing.assert_close(ours, expected, atol=1e-3, rtol=0)
+    assert (ours - own).abs().max() > 0.1
+
+
+def test_diffu_grpo_on_an_any_order_model_scores_the_drawn_tokens(model):
+    rows, c, _ = roll_out(model, 1.0, any_order=True)
+    ours = estimate(AnyOrderDiffuGRPO(1.0), model, rows, c)
+    for row, prompt in enumerate(PROMPTS):
+        order = [i for _, i in sorted((s, i) for i, s in enumerate(rows.step[row].tolist()) if s >= 0)]
+        P, size = len(prompt), range(len(prompt) + len(order))
+        tokens = prompt + [model.spec.tokens.mask] * len(order)
+        positions = [*range(P), *(P + i - model.shifted for i in order)]
+        visible = [[key < P or key <= query for key in size] for query in size]
+        states = model.network(*(torch.tensor([x]) for x in (tokens, positions, visible)))[0, P:]
+        expected = log_prob_of(rows.x[row, order], model.head(states), model) * c[row, order]
+        torch.testing.assert_close(ours[row, order], expected, atol=1e-3, rtol=0)
+
+
+def test_segments_after_the_end_are_not_run():
+    rows = Trajectories.of([[1], [1]], [[7] * 4] * 2, [[0, 1, 2, 3], [3, 0, 1, 2]])
+    c = torch.tensor([[1, 1, 0, 0], [1, 1, 0, 0]]).bool()
+    assert StepMerge(1.0, 4, 2).passes(rows, c).tolist() == [[0, 0], [1, 0], [1, 1]]
+
+
+def test_advantages():
+    R = torch.tensor([[0.0, 1.0, 2.0], [0.1, 0.1, 0.1], [0.0, 0.0, 3.0]], dtype=torch.float64)
+    assert grpo.advantages(R, scale=False).tolist() == [[-1, 0, 1], [0, 0, 0], [-1, -1, 2]]
+    scaled = grpo.advantages(R, scale=True)
+    assert scaled[1].tolist() == [0, 0, 0]
+    assert scaled[2].tolist() == pytest.approx([x / math.sqrt(3) for x in (-1, -1, 2)], abs=1e-5)
+
+
+def test_the_loss_covers_the_first_stop_and_no_pad_and_weighs_groups_alike():
+    x = torch.tensor([[5, 0, 8, 0], [5, 9, 5, 1], [5, 5, 5, 5], [0, 5, 5, 5]])
+    c = grpo.completion_mask(x, stops=(0, 1), pads={8, 9})
+    assert c.int().tolist() == [[1, 1, 0, 0], [1, 0, 1, 1], [1, 1, 1, 1], [1, 0, 0, 0]]
+    c[3, 0] = False
+    torch.testing.assert_close(grpo.token_weights(c, 2), c / torch.tensor([[10], [10], [8], [8]]))
+
+
+@pytest.mark.parametrize(
+    ("rho", "A", "loss", "slope"),
+    [(1, 2, -2, -2), (2, 1, -1.5, 0), (2, -1, 2, 2), (0.25, -1, 0.5, 0), (0.25, 1, -0.25, -0.25)],
+)
+def test_token_loss(rho, A, loss, slope):
+    new = torch.tensor([-3 + math.log(rho)], requires_grad=True)
+    terms = grpo.token_loss(new, torch.tensor([-3.0]), new.detach() + 1, torch.tensor([A]), 0.5, 0.1)
+    terms.loss.backward()
+    assert terms.loss.item() == pytest.approx(loss + 0.1 * (math.e - 2), abs=1e-5)
+    assert new.grad.item() == pytest.approx(slope + 0.1 * (1 - math.e), abs=1e-5)
+    assert terms.clipped.item() == (slope == 0)
+
+
+def test_a_vanishing_probability_keeps_the_loss_finite():
+    far, near = torch.tensor([-200.0, 0.0]), torch.tensor([0.0, -200.0])
+    assert grpo.token_loss(far, near, near, -torch.ones(2), 0.5, 0.04).loss.isfinite().all()
