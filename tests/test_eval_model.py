@@ -1,6 +1,7 @@
 """The lm-eval model: its prompts, its settings and its cache."""
 
 import shutil
+from dataclasses import replace
 
 import pytest
 from lm_eval.api.instance import Instance
@@ -74,6 +75,13 @@ def test_the_user_s_settings_win_over_the_task_s():
     ]:
         resolved = HarnessModel(load(LLADA), **given).resolved(request("generate_until", "Hi", options))
         assert (resolved["gen_length"], resolved["temperature"]) == expected
+
+
+def test_an_any_order_run_decodes_in_its_own_blocks():
+    denoiser = load(LLADA)
+    denoiser.spec = replace(denoiser.spec, run={"any_order": {"block_length": 4}})
+    resolved = HarnessModel(denoiser, gen_length=8).resolved(request("generate_until", "Hi", {}))
+    assert (resolved["any_order"], resolved["block_length"]) == (True, 4)
 
 
 def test_repeats_of_a_request_are_different_samples():

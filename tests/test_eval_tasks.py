@@ -103,7 +103,7 @@ def test_statistics_count_lengths_empty_answers_and_full_canvases(data):
 
 
 def test_the_embedded_task_uses_the_test_split():
-    results, _ = scripted("running_sum", None, lambda doc: doc["answer"], canvas=256, limit=3)
+    results, _ = scripted("running_sum", None, lambda doc: doc["answer"][-8:], limit=3)
     assert results["results"]["running_sum"]["acc,none"] == 1
     questions = [sample["doc"]["question"] for sample in results["samples"]["running_sum"]]
     assert questions == held_out_questions("test", 3)

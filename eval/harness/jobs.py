@@ -100,4 +100,4 @@ class JobMaker:
         if lengths := [options[name] for name in LENGTH_NAMES if options.get(name)]:
             wanted["gen_length"] = int(lengths[0])
         unset = {name: value for name, value in wanted.items() if name not in self.given}
-        return replace(self.settings.sampler, **unset).resolved(self.spec.family)
+        return replace(self.settings.sampler, **unset).for_run(self.spec.run).resolved(self.spec.family)

@@ -58,7 +58,7 @@ class HarnessModel(LM):  # type: ignore[misc]
         )
         self.padding = padding or Padding.for_decoding(spec, settings.padding)
         self._load = cache(lambda: denoiser or load_model(spec, settings.model))
-        self._fingerprint = cache(lambda: fingerprint(self._load(), self.padding))
+        self._fingerprint = cache(lambda: fingerprint(self._load(), self.padding, settings.model))
         self._configure(given)
 
     def _configure(self, given: Mapping[str, Any]) -> None:

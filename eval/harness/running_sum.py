@@ -7,9 +7,9 @@ from typing import Any
 from datasets import Dataset, DatasetDict
 
 from rainbow_padding.data.tasks.running_sum import held_out_questions, is_correct, write_answer
+from rainbow_padding.eval.settings import EMBEDDED_CANVASES
 
 QUESTIONS = 500
-CANVAS = 96
 
 
 def _load(**_metadata: Any) -> DatasetDict:
@@ -34,7 +34,7 @@ CONFIG = {
     "output_type": "generate_until",
     "doc_to_text": "question",
     "doc_to_target": "answer",
-    "generation_kwargs": {"until": [], "max_gen_toks": CANVAS},
+    "generation_kwargs": {"until": [], "max_gen_toks": max(EMBEDDED_CANVASES)},
     "process_results": _grade,
     "metric_list": [{"metric": "acc", "aggregation": "mean", "higher_is_better": True}],
     "metadata": {"version": 1},

@@ -6,6 +6,7 @@ import os
 import uuid
 from collections.abc import Collection
 from contextlib import suppress
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -13,6 +14,7 @@ from rainbow_padding.data.padding import Padding
 from rainbow_padding.eval.harness.jobs import digest
 from rainbow_padding.models.denoiser import Denoiser
 from rainbow_padding.models.loading import weight_files
+from rainbow_padding.models.settings import ModelSettings
 
 FORMAT_VERSION = 1
 Answer = dict[str, Any]
@@ -24,13 +26,14 @@ def resume_folder(*identity: object) -> Path:
     return home / "rainbow-padding" / "eval" / digest(*identity)
 
 
-def fingerprint(model: Denoiser, padding: Padding) -> str:
+def fingerprint(model: Denoiser, padding: Padding, settings: ModelSettings) -> str:
     """Of the contents of the weights and the adapter, and of how they are run. Paths play no part."""
     spec = model.spec
     files = [spec.folder / "config.json", *weight_files(spec.folder)]
     files += sorted(spec.adapter.glob("adapter_*")) if spec.adapter else []
     contents = [_content(path) for path in files if path.is_file()]
-    return digest(contents, spec.tokens, padding, model.dtype, model.device.type)
+    precision = replace(settings, model_type=None, model_path=None, lora_path=None, device=model.device.type)
+    return digest(contents, spec.tokens, padding, model.dtype, precision)
 
 
 class Store:
