@@ -66,11 +66,8 @@ class Job(Generic[Settings]):
             )
         training, self.settings = settings.training, settings
         if training.gradient_accumulation_steps:
-            self.resolve(
-                rows_per_step=training.batch_size
-                * training.gradient_accumulation_steps
-                * self.processes.count
-            )
+            passes = training.gradient_accumulation_steps * self.processes.count
+            self.resolve(rows_per_step=training.batch_size * passes)
         self.resolve(model_type=self.spec.model_type, model_path=self.spec.model_path)
 
     def resolve(self, **flags: Any) -> None:
@@ -79,7 +76,10 @@ class Job(Generic[Settings]):
 
     def claim(self, padding: Padding, name: str) -> AbstractContextManager[Run]:
         """Lock the run's folder, once its settings and its adapter have been checked. `name` is the default."""
-        self.origin.check_unchanged(flatten(self.settings))
+        # A flag that the data will fill in is compared later, by `train`.
+        self.origin.check_unchanged(
+            {name: value for name, value in flatten(self.settings).items() if value is not None}
+        )
         if self.start_role == "warm_start" and self.spec.adapter:
             load_adapter(skeleton(self.spec), self.spec.adapter)
         self._tune(skeleton(self.spec), padding, self.settings.adapter)
@@ -99,6 +99,7 @@ class Job(Generic[Settings]):
         data_flags: str = "--data",
     ) -> None:
         """Load the weights and train. `record` adds sections to run.json; that of `data` has a fingerprint."""
+        self.origin.check_unchanged(flatten(self.settings))
         self.origin.check_same("data", record["data"]["fingerprint"], data_flags)
         if self.origin.step >= total_steps:
             self._finished(run)
@@ -108,8 +109,8 @@ class Job(Generic[Settings]):
             "model_type": self.spec.model_type,
             "model_path": self.spec.model_path,
             "family": self.spec.family,
+            "fingerprint": model.fingerprint(),
         }
-        base["fingerprint"] = model.fingerprint()
         self.origin.check_same("base", model.fingerprint(), "--model_path")
         adapter = self.settings.adapter
         if self.origin.run:  # what `auto` chose then
@@ -141,9 +142,7 @@ class Job(Generic[Settings]):
         train(model, objective(tuning), optimizer, self.settings.training, run, tuning.save)
         say(f"Saved {run.folder}. Use it with --lora_path {run.folder}")
         if tuning.trains_rows:
-            say(
-                "PEFT before 0.15 drops trained token rows with only a warning. For such code, `export` the run."
-            )
+            say("PEFT 0.14 drops trained token rows with a mere warning. For old code, `export` the run.")
 
     def _tune(self, model: Denoiser, padding: Padding, settings: AdapterSettings) -> Tuning:
         start = {self.start_role: self.spec.adapter} if self.start_role else {}

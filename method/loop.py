@@ -121,9 +121,8 @@ def _take_step(
     optimizer.step(rate)
     row = {"step": step, "loss": total_loss, **means(tally for some in all_tallies for tally in some)}
     row |= objective.report(step - 1)
-    return row | {"learning_rate": rate, "grad_norm": norm, "seconds": time.perf_counter() - began}, max(
-        all_signals
-    )
+    row |= {"learning_rate": rate, "grad_norm": norm, "seconds": time.perf_counter() - began}
+    return row, max(all_signals)
 
 
 def _restore(state: Mapping[str, Tensor], objective: Objective, optimizer: Optimizer) -> None:

@@ -14,7 +14,7 @@ from torch import Tensor
 
 from rainbow_padding.console import say
 from rainbow_padding.data.collator import IGNORED, PaddingCollator
-from rainbow_padding.data.corpus import Corpus, check_sources, load_corpus
+from rainbow_padding.data.corpus import Corpus, check_max_length, check_sources, load_corpus
 from rainbow_padding.data.padding import Padding
 from rainbow_padding.flags import flatten
 from rainbow_padding.method.epochs import Epochs
@@ -26,7 +26,7 @@ from rainbow_padding.method.runs import name_suffix
 from rainbow_padding.method.sampler.loop import Sampler
 from rainbow_padding.method.sampler.settings import SamplerSettings
 from rainbow_padding.method.settings import SFTSettings
-from rainbow_padding.method.supervised import Supervised, longest_row, tally_by_kind
+from rainbow_padding.method.supervised import Supervised, tally_by_kind
 from rainbow_padding.models.denoiser import Denoiser
 
 SAMPLED_PROMPTS = 4
@@ -127,12 +127,13 @@ def run(settings: SFTSettings) -> Path:
     check_sources(settings.corpus)
     job = Job("sft", settings)
     padding = Padding.for_model(job.spec, settings.padding)
-    max_length = longest_row(settings.corpus, job.spec)
+    check_max_length(settings.corpus, job.spec)
     job.resolve(pad_num=len(padding.pad_ids), data=[absolute(source) for source in settings.corpus.data])
     name = run_name(job.settings)
-    job.resolve(pad_ids=[str(pad) for pad in padding.pad_ids], max_length=max_length)
+    job.resolve(pad_ids=[str(pad) for pad in padding.pad_ids])
     with job.claim(padding, name) as claimed:
         corpus = load_corpus(job.settings.corpus, job.spec)
+        job.resolve(max_length=corpus.max_length)
         epochs = Epochs(len(corpus), settings.validation_rows, job.settings.training)
         tail = f"one <eos>, then the cycle {list(padding.pad_ids)}" if padding.pad_ids else "<eos> throughout"
         say(

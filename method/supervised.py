@@ -6,13 +6,11 @@ from typing import Any
 from torch import Tensor
 
 from rainbow_padding.data.corpus import Corpus
-from rainbow_padding.data.settings import DEFAULT_MAX_LENGTH, DataSettings
 from rainbow_padding.method.epochs import Epochs
 from rainbow_padding.method.loop import Objective
 from rainbow_padding.method.metrics import Tally, as_floats, means
 from rainbow_padding.method.processes import Processes
 from rainbow_padding.models.denoiser import Denoiser
-from rainbow_padding.models.spec import ModelSpec
 
 
 class Supervised(Objective):
@@ -42,13 +40,6 @@ class Supervised(Objective):
 
     def micro_batches(self, order: Sequence[int]) -> list[Sequence[int]]:
         return [order[part] for part in self.processes.batches(len(order), self.epochs.settings.batch_size)]
-
-
-def longest_row(settings: DataSettings, spec: ModelSpec) -> int:
-    """--max_length, or its default for this model."""
-    max_length = settings.max_length or min(DEFAULT_MAX_LENGTH, spec.context)
-    spec.check_fits(max_length, "--max_length", "Lower it.")
-    return max_length
 
 
 def tally_by_kind(ce: Tensor, tail: Tensor) -> Tally:

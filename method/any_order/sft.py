@@ -11,7 +11,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from rainbow_padding.data.corpus import Corpus, check_sources, load_corpus
+from rainbow_padding.data.corpus import Corpus, check_max_length, check_sources, load_corpus
 from rainbow_padding.data.padding import Padding
 from rainbow_padding.errors import require
 from rainbow_padding.flags import flatten
@@ -24,7 +24,7 @@ from rainbow_padding.method.metrics import Tally
 from rainbow_padding.method.processes import Processes
 from rainbow_padding.method.randomness import Stream, uniform
 from rainbow_padding.method.runs import name_suffix
-from rainbow_padding.method.supervised import Supervised, longest_row, tally_by_kind
+from rainbow_padding.method.supervised import Supervised, tally_by_kind
 from rainbow_padding.method.trajectories import Trajectories
 from rainbow_padding.models.denoiser import Denoiser
 
@@ -88,6 +88,7 @@ def run(settings: AnyOrderSFTSettings) -> Path:
     )
     check_sources(settings.corpus)
     job = Job("any-order-sft", settings)
+    check_max_length(settings.corpus, job.spec)
     require(job.spec.architecture, "Any-order attention needs a LLaDA or Dream model.")
     padding = Padding.for_model(job.spec, settings.padding, len(Padding.for_decoding(job.spec).pad_ids))
     job.resolve(data=[absolute(source) for source in settings.corpus.data])
@@ -95,10 +96,10 @@ def run(settings: AnyOrderSFTSettings) -> Path:
     job.resolve(
         pad_num=len(padding.pad_ids),
         pad_ids=[str(pad) for pad in padding.pad_ids],
-        max_length=longest_row(settings.corpus, job.spec),
     )
     with job.claim(padding, name) as claimed:
         corpus = load_corpus(job.settings.corpus, job.spec)
+        job.resolve(max_length=corpus.max_length)
         epochs = Epochs(len(corpus), settings.validation_rows, job.settings.training)
         record = {
             "data": {"fingerprint": corpus.fingerprint, "rows": len(corpus)},
