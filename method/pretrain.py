@@ -30,7 +30,7 @@ from rainbow_padding.models.settings import ModelSettings
 from rainbow_padding.models.spec import read_spec
 
 TOKENS_PER_STEP = 1408
-USUAL_WIDTH = 44
+USUAL_WIDTH = 48
 # Now and then a step is wider, so that the model knows far positions too.
 WIDE_WIDTHS, WIDE_EVERY = range(56, 161), 5
 

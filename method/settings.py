@@ -82,7 +82,6 @@ SFT_RECIPES: dict[str, dict[str, Any]] = {
     "llada_instruct": _LARGE | {"epochs": 1},
     "dream_instruct": _LARGE | {"epochs": 1},
     "tiny_base": {
-        "batch_size": 24,
         "rows_per_step": 24,
         "learning_rate": 3e-3,
         "lr_schedule": "linear",

@@ -11,7 +11,7 @@ import random
 import re
 import zlib
 from collections.abc import Iterator
-from itertools import islice
+from itertools import accumulate, islice
 from typing import Literal
 
 Split = Literal["train", "validation", "test"]
@@ -19,8 +19,11 @@ Split = Literal["train", "validation", "test"]
 MODULUS = 5
 OPENERS = ("Well", "Okay", "So", "Right", "Now", "Sure", "Fine", "Good")
 FILLERS = ("then", "and", "so", "next", "now", "well", "also", "plus")
-FILLER_COUNT_WEIGHTS = (0.5, 0.3, 0.2)
-SHARE_WITHOUT_STEPS = 0.15
+SHARE_WITHOUT_STEPS = 0.05
+SHARE_OF_GAPS_WITH_FILLERS = 0.3
+# Most runs of fillers are short and a few are very long, so that training meets canvases of many lengths.
+FILLER_COUNTS = range(1, 101)
+FILLER_COUNT_CUMULATIVE_WEIGHTS = tuple(accumulate(count**-1.5 for count in FILLER_COUNTS))
 
 
 def split_of(question: str) -> Split:
@@ -45,7 +48,9 @@ def held_out_questions(split: Split, count: int) -> list[str]:
 
 def write_answer(question: str, rng: random.Random) -> str:
     def filler() -> list[str]:
-        (count,) = rng.choices(range(len(FILLER_COUNT_WEIGHTS)), FILLER_COUNT_WEIGHTS)
+        if rng.random() >= SHARE_OF_GAPS_WITH_FILLERS:
+            return []
+        (count,) = rng.choices(FILLER_COUNTS, cum_weights=FILLER_COUNT_CUMULATIVE_WEIGHTS)
         return rng.choices(FILLERS, k=count)
 
     words, total = [rng.choice(OPENERS)], 0
