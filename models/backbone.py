@@ -16,6 +16,7 @@ from torch.utils.checkpoint import checkpoint
 
 from rainbow_padding.models.cache import KVCache
 from rainbow_padding.models.families import Architecture
+from rainbow_padding.models.linear import Linear
 
 Rotation = tuple[Tensor, Tensor]
 
@@ -73,14 +74,14 @@ class Block(Published):
         super().__init__(
             sizes.family.block_modules,
             attention_norm=RMSNorm(width, sizes.norm_eps),
-            q=nn.Linear(width, width, bias=bias),
-            k=nn.Linear(width, kv_width, bias=bias),
-            v=nn.Linear(width, kv_width, bias=bias),
-            out=nn.Linear(width, width, bias=False),
+            q=Linear(width, width, bias=bias),
+            k=Linear(width, kv_width, bias=bias),
+            v=Linear(width, kv_width, bias=bias),
+            out=Linear(width, width, bias=False),
             mlp_norm=RMSNorm(width, sizes.norm_eps),
-            gate=nn.Linear(width, sizes.mlp_width, bias=False),
-            up=nn.Linear(width, sizes.mlp_width, bias=False),
-            down=nn.Linear(sizes.mlp_width, width, bias=False),
+            gate=Linear(width, sizes.mlp_width, bias=False),
+            up=Linear(width, sizes.mlp_width, bias=False),
+            down=Linear(sizes.mlp_width, width, bias=False),
         )
         self.head_size, self.index = sizes.head_size, index
 
@@ -111,7 +112,7 @@ class Backbone(Published):
             embedding=nn.Embedding(sizes.rows, sizes.width),
             blocks=nn.ModuleList(Block(sizes, index) for index in range(sizes.layers)),
             norm=RMSNorm(sizes.width, sizes.norm_eps),
-            head=nn.Linear(sizes.width, sizes.rows, bias=False),
+            head=Linear(sizes.width, sizes.rows, bias=False),
         )
         self.sizes = sizes
         self.gradient_checkpointing = False

@@ -11,7 +11,7 @@ from rainbow_padding.console import progress, warn
 from rainbow_padding.errors import UserError, require
 from rainbow_padding.files import read_json
 from rainbow_padding.models.adapters import load_adapter
-from rainbow_padding.models.backbone import Backbone
+from rainbow_padding.models.backbone import Backbone, Block
 from rainbow_padding.models.denoiser import Denoiser, DiffusionLM, MaskedLM
 from rainbow_padding.models.hub import fetch
 from rainbow_padding.models.settings import ModelSettings
@@ -40,6 +40,7 @@ def load_model(spec: ModelSpec, settings: ModelSettings, *, merge: bool = True) 
 
 def load_base(spec: ModelSpec, settings: ModelSettings) -> Denoiser:
     """The frozen base model alone."""
+    require(spec.architecture or not settings.compile, "--compile needs a LLaDA or Dream model.")
     device, model = choose_device(settings.device), skeleton(spec)
     dtype = choose_dtype(model, settings.dtype)
     folder = fetch(spec.source, ["*.json", "*.safetensors"], "--model_path")
@@ -49,6 +50,9 @@ def load_base(spec: ModelSpec, settings: ModelSettings) -> Denoiser:
         expected = {name: tensor.shape for name, tensor in model.network.state_dict().items()}
         model.network.load_state_dict(_read_weights(folder, expected, dtype, device), assign=True)
         model.dtype = dtype
+        for block in model.network.modules():
+            if settings.compile and isinstance(block, Block):
+                block.compile(dynamic=True)  # traced at the first call, so with any adapter in place
     return model.requires_grad_(False).eval()
 
 

@@ -31,6 +31,8 @@ class ModelSettings:
     """Precision of the base weights. auto: bfloat16 from a billion parameters up, else float32."""
     device: str = "auto"
     """cpu, cuda or cuda:N. auto: this process's GPU if there is one."""
+    compile: bool = False
+    """Run the blocks of LLaDA or Dream through torch.compile. The first passes are slow."""
 
     def __post_init__(self) -> None:
         known = ", ".join(MODEL_SOURCES)

@@ -35,6 +35,7 @@ COMMANDS = {
     "rl": Command("raise a task's reward with diffu-GRPO or d2", "method.rl.settings:RLSettings", "method.rl.train:run"),
     "eval-tasks": Command("evaluate on GSM8K, MATH-500, Countdown and Sudoku", "eval.reasoning.settings:EvalTasksSettings", "eval.reasoning.evaluate:run"),
     "score": Command("grade saved generations of those tasks", "eval.reasoning.settings:ScoreSettings", "eval.reasoning.score:run"),
+    "bench": Command("time our code beside the published algorithms", "eval.bench.settings:BenchSettings", "eval.bench.command:run"),
     "pretrain": Command("rebuild the embedded model", "method.settings:PretrainSettings", "method.pretrain:run"),
 }
 # fmt: on

@@ -1,0 +1,1 @@
+"""`bench`: our code beside plain implementations of the published algorithms."""

@@ -1,0 +1,101 @@
+"""The `bench` command: run the parts, and print, plot and save what they measured."""
+
+import os
+import platform
+from collections.abc import Callable, Mapping
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from rainbow_padding.console import say, show_table
+from rainbow_padding.data.corpus import check_sources
+from rainbow_padding.data.settings import DataSettings
+from rainbow_padding.eval import plots
+from rainbow_padding.eval.bench import decoding, training
+from rainbow_padding.eval.bench.settings import BenchSettings
+from rainbow_padding.eval.bench.timing import Row
+from rainbow_padding.files import write_json
+from rainbow_padding.flags import flatten
+from rainbow_padding.models.loading import choose_device
+
+FORMAT_VERSION = 1
+PARTS: dict[str, tuple[str, Callable[[BenchSettings], tuple[Row, dict[str, Row]]]]] = {
+    "decode": ("Decoding, trained miniature", decoding.trained),
+    "cache": ("Caches, random model", decoding.cached),
+    "memory": ("Memory of a training step", training.memory),
+    "canvas": ("Training, by canvas rule", training.canvas),
+}
+FORMATS = {
+    "seconds": ".3f",
+    "passes": ",.1f",
+    "tokens": ",.0f",
+    "accuracy": ".1%",
+    "same_text": ".1%",
+    "megabytes": ",.0f",
+    "answer_tokens_per_second": ",.0f",
+}
+
+
+def run(settings: BenchSettings) -> None:
+    check_sources(DataSettings(data=settings.data))
+    machine = _machine(choose_device(settings.device))
+    say(
+        f"Benchmarking on {machine['device']}, with {machine['threads']} threads. Keep the machine otherwise idle."
+    )
+    result: dict[str, Any] = {
+        "format_version": FORMAT_VERSION,
+        "settings": flatten(settings),
+        "machine": machine,
+        "raw": {},
+    }
+    for part in dict.fromkeys(settings.parts):
+        title, measure = PARTS[part]
+        ratios, result["raw"][part] = measure(settings)
+        result |= ratios
+        write_json(settings.output, result)  # after each part, so that a kill loses little
+        _show(title, result["raw"][part], ratios)
+    picture = settings.output.with_name(f"{settings.output.stem}.png")
+    _plot(picture, result["raw"])
+    say(f"Wrote {settings.output} and {picture}.")
+
+
+def _show(title: str, rows: Mapping[str, Row], ratios: Row) -> None:
+    columns = [name for name in FORMATS if any(name in row for row in rows.values())]
+    cells = [
+        [label, *(format(row[name], FORMATS[name]) if name in row else "" for name in columns)]
+        for label, row in rows.items()
+    ]
+    show_table(["", *(name.replace("_", " ") for name in columns)], cells, title)
+    for name, value in ratios.items():
+        say(f"{name}: {value:.2f}")
+
+
+def _plot(path: Path, raw: Mapping[str, Mapping[str, Row]]) -> None:
+    heights = [len(rows) + 1 for rows in raw.values()]
+    with plots.figure(path, 8, 0.24 * sum(heights) + 0.8 * len(heights)) as figure:
+        panels = figure.subplots(len(raw), squeeze=False, height_ratios=heights)[:, 0]
+        for axes, (part, rows) in zip(panels, raw.items(), strict=True):
+            unit = "megabytes" if part == "memory" else "seconds"
+            bars = axes.barh(
+                list(rows), [row[unit] for row in rows.values()], color=plots.line_style(1)["color"]
+            )
+            axes.bar_label(bars, fmt=f"{{:{FORMATS[unit]}}}", padding=3)
+            axes.set(title=PARTS[part][0], xlabel=unit)
+            axes.margins(x=0.12)
+            axes.invert_yaxis()
+            axes.grid(False)
+
+
+def _machine(device: torch.device) -> dict[str, Any]:
+    name = (
+        torch.cuda.get_device_name(device)
+        if device.type == "cuda"
+        else f"{os.cpu_count()} {platform.machine()} cores"
+    )
+    return {
+        "device": name,
+        "threads": torch.get_num_threads(),
+        "torch": torch.__version__,
+        "dtype": "float32",
+    }

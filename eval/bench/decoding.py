@@ -1,0 +1,174 @@
+"""Decoding speed: each shortcut on the trained miniature, and the caches on a random model."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+from functools import partial
+from itertools import groupby, takewhile
+from pathlib import Path
+from tempfile import TemporaryDirectory
+
+import torch
+from torch import Tensor
+
+from rainbow_padding.console import progress
+from rainbow_padding.data.chat import ChatEncoder
+from rainbow_padding.data.tasks import running_sum
+from rainbow_padding.errors import require
+from rainbow_padding.eval.bench.baselines import fast_dllm, official
+from rainbow_padding.eval.bench.plain import PlainLLaDA
+from rainbow_padding.eval.bench.settings import BenchSettings
+from rainbow_padding.eval.bench.timing import Row, random_llada, random_prompts, speedup, take_turns
+from rainbow_padding.flags import override
+from rainbow_padding.method import sft
+from rainbow_padding.method.sampler.loop import Prompts, Sampler
+from rainbow_padding.method.sampler.settings import FAST, SamplerSettings
+from rainbow_padding.method.settings import SFTSettings
+from rainbow_padding.models.denoiser import Denoiser
+from rainbow_padding.models.loading import choose_device, load_model
+from rainbow_padding.models.settings import ModelSettings
+from rainbow_padding.models.spec import read_spec
+
+BATCH_SIZE = 32
+TIMED_PROMPTS = 96
+FAST_DLLM_THRESHOLD = 0.9
+LONGER = "--fast, canvas x 8"
+
+Decoder = Callable[[Prompts], Row]
+"""Returns `answers` (ids before the first end token), and the mean `passes` and `tokens` of a prompt."""
+
+
+def ours(model: Denoiser, settings: SamplerSettings, prompts: Prompts) -> Row:
+    answers = Sampler(model, settings)(prompts)
+    return {
+        "answers": [answer.output_ids for answer in answers],
+        "passes": sum(answer.forward_passes for answer in answers) / len(answers),
+        "tokens": sum(answer.tokens_processed for answer in answers) / len(answers),
+    }
+
+
+def theirs(model: PlainLLaDA, sampler: Callable[[PlainLLaDA, Tensor], Tensor], prompts: Prompts) -> Row:
+    """Batches hold prompts of one length, so that the baselines never pay for padding."""
+    model.passes = model.tokens_processed = 0
+    canvases: dict[int, list[int]] = {}
+    order = sorted(range(len(prompts)), key=lambda index: len(prompts[index]))
+    for _, alike in groupby(order, key=lambda index: len(prompts[index])):
+        for batch in torch.tensor(list(alike)).split(BATCH_SIZE):
+            x = torch.tensor([prompts[index] for index in batch], device=model.cos.device)
+            canvases.update(zip(batch.tolist(), sampler(model, x).tolist(), strict=True))
+    return {
+        "answers": [
+            list(takewhile(lambda token: token not in model.tokens.stops, canvases[i]))
+            for i in range(len(prompts))
+        ],
+        "passes": model.passes / len(prompts),
+        "tokens": model.tokens_processed / len(prompts),
+    }
+
+
+def trained(settings: BenchSettings) -> tuple[Row, dict[str, Row]]:
+    """Accuracy on all the prompts, then timings on the first of them."""
+    model, length = _trained_model(settings), settings.gen_length
+    encoder, plain = ChatEncoder(model.spec), PlainLLaDA(model)
+    questions = running_sum.held_out_questions("test", settings.limit)
+    prompts = encoder.prompts([[{"role": "user", "content": question}] for question in questions])
+    exact = SamplerSettings(gen_length=length, batch_size=BATCH_SIZE)
+    decoders: dict[str, Decoder] = {
+        "official": partial(
+            theirs, plain, partial(official, gen_length=length, steps=length, block_length=length)
+        )
+    }
+    blocks = {
+        f"Fast-dLLM, blocks of {size}": size for size in (8, 16, 32, 64, 128, 256) if length % size == 0
+    }
+    require(blocks, "--gen_length must be a multiple of 8, since Fast-dLLM needs whole blocks.")
+    for name, size in blocks.items():
+        sampler = partial(
+            fast_dllm,
+            gen_length=length,
+            steps=length,
+            block_length=size,
+            cache="dual",
+            threshold=FAST_DLLM_THRESHOLD,
+        )
+        decoders[name] = partial(theirs, plain, sampler)
+    variants = {
+        "exact": exact,
+        "--fill_tail": replace(exact, fill_tail=True),
+        "--threshold": replace(exact, threshold=FAST["threshold"]),
+        "--cache prefix": replace(exact, cache="prefix", block_length=FAST["block_length"]),
+        "--cache dual": replace(exact, cache="dual", block_length=FAST["block_length"]),
+        "--start_length": replace(exact, start_length=FAST["start_length"]),
+        "--fast": replace(exact, fast=True),
+        LONGER: replace(exact, fast=True, gen_length=8 * length),
+    }
+    decoders |= {name: partial(ours, model, variant) for name, variant in variants.items()}
+
+    scores = {}
+    with progress("Scoring", len(decoders)) as advance:
+        for name, decoder in decoders.items():
+            scores[name] = decoder(prompts)
+            advance(note=name)
+    timed = {name: partial(decoder, prompts[:TIMED_PROMPTS]) for name, decoder in decoders.items()}
+    rows = take_turns(timed, settings.repeats, "Timing")
+    for name, score in scores.items():
+        answers = score["answers"]
+        correct = map(running_sum.is_correct, questions, map(encoder.decode, answers))
+        rows[name] |= {
+            "accuracy": sum(correct) / len(answers),
+            "mean_length": sum(map(len, answers)) / len(answers),
+        }
+        rows[name] |= {"same_text": _agreement(answers, scores["official"]["answers"]), "n": len(answers)}
+        del rows[name]["answers"]
+    best = min(blocks, key=lambda name: rows[name]["seconds"])
+    return {
+        "decode_vs_official": speedup(rows, "--fast", "official"),
+        "decode_vs_fast_dllm": speedup(rows, "--fast", best),
+        "decode_accuracy_drop": 100 * (rows["official"]["accuracy"] - rows["--fast"]["accuracy"]),
+        "decode_accuracy_drop_vs_fast_dllm": 100 * (rows[best]["accuracy"] - rows["--fast"]["accuracy"]),
+        "decode_time_at_8x_canvas": speedup(rows, "--fast", LONGER),
+    }, rows
+
+
+def cached(settings: BenchSettings) -> tuple[Row, dict[str, Row]]:
+    """The same passes and the same tokens on both sides, so that only the cost of a pass differs."""
+    model, prompts = random_llada(choose_device(settings.device)), random_prompts(1, 128)
+    plain, sizes = PlainLLaDA(model), {"gen_length": 256, "steps": 256, "block_length": 32}
+    decoders: dict[str, Decoder] = {"official": partial(theirs, plain, partial(official, **sizes))}
+    for cache in ("prefix", "dual"):
+        decoders[f"Fast-dLLM, {cache}"] = partial(
+            theirs, plain, partial(fast_dllm, **sizes, cache=cache, threshold=None)
+        )
+    for cache in ("none", "prefix", "dual"):
+        decoders[f"--cache {cache}"] = partial(
+            ours, model, override(SamplerSettings(), {"cache": cache, **sizes})
+        )
+    if model.device.type == "cpu":
+        decoders["--cache dual, without oneDNN"] = partial(_without_onednn, decoders["--cache dual"])
+    rows = take_turns(
+        {name: partial(decoder, prompts) for name, decoder in decoders.items()}, settings.repeats, "Timing"
+    )
+    answers = {name: row.pop("answers") for name, row in rows.items()}
+    for cache, baseline in (
+        ("none", "official"),
+        ("prefix", "Fast-dLLM, prefix"),
+        ("dual", "Fast-dLLM, dual"),
+    ):
+        rows[f"--cache {cache}"]["same_text"] = _agreement(answers[f"--cache {cache}"], answers[baseline])
+    return {"dual_cache_vs_fast_dllm": speedup(rows, "--cache dual", "Fast-dLLM, dual")}, rows
+
+
+def _trained_model(settings: BenchSettings) -> Denoiser:
+    with TemporaryDirectory() as scratch:
+        flags = {"output_dir": Path(scratch), "eval_steps": 0, "device": settings.device}
+        run = settings.lora_path or sft.run(override(SFTSettings.recipe("tiny_base"), flags))
+        chosen = ModelSettings(model_type="tiny_base", lora_path=str(run), device=settings.device)
+        return load_model(read_spec(chosen), chosen)
+
+
+def _without_onednn(decoder: Decoder, prompts: Prompts) -> Row:
+    with torch.backends.mkldnn.flags(enabled=False, allow_tf32=None):
+        return decoder(prompts)
+
+
+def _agreement(answers: Sequence[list[int]], others: Sequence[list[int]]) -> float:
+    return sum(one == other for one, other in zip(answers, others, strict=True)) / len(answers)

@@ -1,0 +1,38 @@
+"""Flags of `bench`. Importing this file does not import torch."""
+
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Literal, get_args
+
+from rainbow_padding.errors import require, require_at_least
+
+Part = Literal["decode", "cache", "memory", "canvas"]
+
+
+@dataclass(frozen=True, kw_only=True)
+class BenchSettings:
+    """Time our code beside plain implementations of the published algorithms. Nothing is downloaded."""
+
+    output: Path = Path("results/bench.json")
+    """Receives the ratios and the raw timings. A plot is written beside it."""
+    parts: tuple[Part, ...] = get_args(Part)
+    """What to measure."""
+    repeats: int = 3
+    """Timings of each contender, taken in turns. The median counts."""
+    device: str = "auto"
+    """cpu, cuda or cuda:N."""
+    lora_path: str | None = None
+    """decode: a Rainbow run of the embedded model. Default: train one first."""
+    gen_length: int = 128
+    """decode: the canvas."""
+    limit: int = 500
+    """decode: test prompts for accuracy. The first 96 are timed."""
+    data: tuple[str, ...] = ()
+    """canvas: the chats to train on. Default: the embedded task."""
+    tokenizer_path: str | None = None
+    """canvas: a model whose tokenizer reads --data. Default: the embedded model."""
+
+    def __post_init__(self) -> None:
+        require_at_least(1, repeats=self.repeats, gen_length=self.gen_length, limit=self.limit)
+        require(not self.output.is_dir(), f"--output {self.output} is a folder. Name a file.")
+        require(self.data or not self.tokenizer_path, "--tokenizer_path needs --data.")

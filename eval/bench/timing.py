@@ -1,0 +1,61 @@
+"""Fair timing, and the random models that are timed."""
+
+import statistics
+import time
+from collections.abc import Callable, Mapping
+from dataclasses import replace
+from typing import Any
+
+import torch
+
+from rainbow_padding.console import progress
+from rainbow_padding.models.backbone import Backbone
+from rainbow_padding.models.denoiser import Denoiser, DiffusionLM
+from rainbow_padding.models.settings import ModelSettings
+from rainbow_padding.models.spec import read_spec
+
+Row = dict[str, Any]
+
+
+def take_turns(contenders: Mapping[str, Callable[[], Row]], repeats: int, label: str) -> dict[str, Row]:
+    """Each contender's own figures, with its `timings` and their median in `seconds`.
+
+    They run in turns, so that a drift in the machine's speed touches all alike.
+    """
+    rows: dict[str, Row] = {name: {"timings": []} for name in contenders}
+    with progress(label, repeats * len(contenders)) as advance:
+        for _ in range(repeats):
+            for name, contender in contenders.items():
+                began = _now()
+                rows[name] |= contender()
+                rows[name]["timings"].append(_now() - began)
+                advance(note=name)
+    return {name: row | {"seconds": statistics.median(row["timings"])} for name, row in rows.items()}
+
+
+def speedup(rows: Mapping[str, Row], ours: str, baseline: str) -> float:
+    return float(rows[baseline]["seconds"] / rows[ours]["seconds"])
+
+
+def random_llada(device: torch.device, *, width: int = 256, layers: int = 8, rows: int = 2048) -> Denoiser:
+    """A LLaDA of the 8B's proportions. It never writes a mask or an end token, so no sampler can stop early."""
+    spec = read_spec(ModelSettings())
+    assert spec.architecture
+    sizes = replace(spec.architecture, width=width, layers=layers, mlp_width=3 * width, rows=rows)
+    with torch.random.fork_rng([]):
+        torch.manual_seed(0)
+        model = DiffusionLM(replace(spec, architecture=sizes, rows=rows), Backbone(sizes)).requires_grad_(
+            False
+        )
+    model.network.get_parameter(f"{model.head_path}.weight")[[spec.tokens.mask, *spec.tokens.stops]] = 0
+    return model.to(device).eval()
+
+
+def random_prompts(count: int, length: int) -> list[list[int]]:
+    return torch.randint(256, (count, length), generator=torch.Generator().manual_seed(0)).tolist()
+
+
+def _now() -> float:
+    if torch.cuda.is_initialized():
+        torch.cuda.synchronize()
+    return time.perf_counter()

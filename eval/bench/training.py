@@ -1,0 +1,113 @@
+"""Training costs: the peak memory of a step, and answer tokens per second under each canvas rule."""
+
+import threading
+from collections.abc import Callable, Sequence
+from functools import partial
+
+import psutil
+import torch
+import torch.nn.functional as F
+
+from rainbow_padding.data.collator import PaddingCollator
+from rainbow_padding.data.corpus import load_corpus
+from rainbow_padding.data.padding import Padding, PaddingSettings
+from rainbow_padding.data.settings import DataSettings
+from rainbow_padding.eval.bench.settings import BenchSettings
+from rainbow_padding.eval.bench.timing import Row, random_llada, random_prompts, speedup, take_turns
+from rainbow_padding.method.epochs import Epochs
+from rainbow_padding.method.settings import TrainingSettings
+from rainbow_padding.method.sft import denoising_loss, make_batch
+from rainbow_padding.models.denoiser import Denoiser
+from rainbow_padding.models.loading import choose_device
+from rainbow_padding.models.settings import AdapterSettings, ModelSettings
+from rainbow_padding.models.spec import read_spec
+from rainbow_padding.models.tuning import tune
+
+LLADA_VOCABULARY = 126_464
+TIMED_STEPS = 6
+
+
+def memory(settings: BenchSettings) -> tuple[Row, dict[str, Row]]:
+    """Four rows of 1,024 tokens with LLaDA's vocabulary. The baseline builds logits for all of them."""
+    model, collator = _small_model(settings, LLADA_VOCABULARY)
+    rows = [{"input_ids": ids, "prompt_length": 64} for ids in random_prompts(4, 1024)]
+    batch = make_batch(rows, range(4), collator, "llada", seed=0, step=0).select(range(4), model.device)
+
+    def full_logits() -> torch.Tensor:
+        logits = model(batch.x0.masked_fill(batch.masked, model.spec.tokens.mask), batch.visible)
+        masked = batch.masked.flatten()
+        ce = F.cross_entropy(logits[masked], batch.x0[batch.masked], reduction="none")
+        return (batch.weight[batch.masked] * ce).sum()
+
+    losses = {"chunked": lambda: denoising_loss(model, batch)[0], "full logits": full_logits}
+    found = take_turns(
+        {name: partial(_peak, loss, model.device) for name, loss in losses.items()}, 1, "Measuring"
+    )
+    return {"training_memory_share": found["chunked"]["megabytes"] / found["full logits"]["megabytes"]}, found
+
+
+def canvas(settings: BenchSettings) -> tuple[Row, dict[str, Row]]:
+    """The same steps of 48 rows under both rules, so both train on the same answer tokens."""
+    model, collator = _small_model(settings, 2048)
+    corpus = load_corpus(
+        DataSettings(data=settings.data), read_spec(ModelSettings(model_path=settings.tokenizer_path))
+    )
+    epochs = Epochs(len(corpus), 0, TrainingSettings())
+    steps = [
+        [
+            row | {"input_ids": [token % model.spec.rows for token in row["input_ids"]]}
+            for row in corpus.rows(epochs.rows(step))
+        ]
+        for step in range(TIMED_STEPS)
+    ]
+    rules = {
+        rule: PaddingCollator(collator.padding, corpus.max_length, rule) for rule in ("paper", "grouped")
+    }  # type: ignore[arg-type]
+    found = take_turns(
+        {name: partial(_train, model, rule, steps) for name, rule in rules.items()},
+        settings.repeats,
+        "Timing",
+    )
+    answer_tokens = sum(len(row["input_ids"]) - row["prompt_length"] for rows in steps for row in rows)
+    for row in found.values():
+        row["answer_tokens_per_second"] = answer_tokens / row["seconds"]
+    return {"grouped_vs_paper_canvas": speedup(found, "grouped", "paper")}, found
+
+
+def _small_model(settings: BenchSettings, vocabulary: int) -> tuple[Denoiser, PaddingCollator]:
+    model = random_llada(choose_device(settings.device), width=128, layers=2, rows=vocabulary)
+    tune(model, AdapterSettings(lora_dropout=0), seed=0)
+    return model, PaddingCollator(Padding.for_model(model.spec, PaddingSettings()))
+
+
+def _train(model: Denoiser, collator: PaddingCollator, steps: Sequence[Sequence[Row]]) -> Row:
+    tokens = 0
+    for step, rows in enumerate(steps):
+        batch = make_batch(rows, range(len(rows)), collator, "llada", seed=0, step=step)
+        for group in collator.groups([len(row["input_ids"]) for row in rows]):
+            part = batch.select(group, model.device)
+            torch.autograd.backward(denoising_loss(model, part)[0])
+            tokens += part.x0.numel()
+    return {"tokens": tokens / len(steps)}
+
+
+def _peak(loss: Callable[[], torch.Tensor], device: torch.device) -> Row:
+    """What a forward and backward pass add to the memory in use. On a CPU, it is sampled every millisecond."""
+    if device.type == "cuda":
+        torch.cuda.reset_peak_memory_stats(device)
+        before = torch.cuda.memory_allocated(device)
+        torch.autograd.backward(loss())
+        return {"megabytes": (torch.cuda.max_memory_allocated(device) - before) / 1e6}
+    process, done = psutil.Process(), threading.Event()
+    samples = [process.memory_info().rss]
+
+    def sample() -> None:
+        while not done.wait(0.001):
+            samples.append(process.memory_info().rss)
+
+    threading.Thread(target=sample, daemon=True).start()
+    try:
+        torch.autograd.backward(loss())
+    finally:
+        done.set()
+    return {"megabytes": (max(samples) - samples[0]) / 1e6}
