@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from functools import partial
 from typing import Any
 
-from rainbow_padding.console import RAINBOW, progress, say
+from rainbow_padding.console import RAINBOW, progress, say, warn
 from rainbow_padding.eval import diagnostics
 from rainbow_padding.eval.arms import Arm, are_embedded, choose_canvases, read_arms
 from rainbow_padding.eval.cells import summarise
@@ -69,6 +69,8 @@ def examine(
         canvases.insert(0, about | summarise(items) | {"settings": flatten(sampler.settings), "items": items})
         confidences += [p for answer in answers for p in diagnostics.early_confidences(answer, sampler.pads)]
 
+    if sampler.settings.any_order:
+        warn(f"{arm.label} decodes with any-order attention, but its prior and cascade use full attention.")
     by_canvas = [[item["length"] for item in canvas["items"]] for canvas in canvases]
     # Probe the middle of each prompt's longest answer: a slot that the model would rather fill with content.
     slots = [min(max(some) // 2, lengths[-1] - 2) for some in zip(*by_canvas, strict=True)]

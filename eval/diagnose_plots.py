@@ -59,7 +59,7 @@ def _reveal(axes: Axes, canvas: Row, prompt: int, characters: int) -> None:
     is_revealed = np.arange(steps)[:, None] >= np.array(item["reveal_step"])
     picture = np.where(is_revealed[..., None], colours, _MASKED)
     axes.imshow(picture, aspect="auto", interpolation="nearest", extent=(0, slots, steps, 0))
-    axes.set_title(f"Canvas of {slots} slots: {item['length']:,} in the answer", weight="normal", size=10.5)
+    axes.set_title(f"Canvas of {slots} slots, answer of {item['length']:,}", weight="normal", size=10.5)
     text = plots.one_line(item["text"], characters)
     axes.set_xlabel(f"“{text}”" if text else "(empty)", loc="left", size=9, style="italic")
     axes.set_xticks(sorted({slots * quarter // 4 for quarter in range(5)}))
@@ -85,11 +85,9 @@ def plot_analyses(path: Path, runs: Sequence[Row]) -> None:
         cascade.set(title="Cascade", ylabel="p(<eos>) in mid-answer")
         distances = max((run["cascade"]["k"] for run in runs), key=len)
         plots.log_axis(cascade, distances, "Distance k to one revealed <eos> (dotted: none)")
-        early.set(title="Early share", ylabel="<eos> in the first half of the steps")
+        early.set(title="Early share", ylabel="<eos> among early tokens")
         plots.log_axis(early, lengths, "Canvas length")
-        choice.set(
-            title="Choice of K", xlabel="Confidence", ylabel="Share of early content that is less sure"
-        )
+        choice.set(title="Choice of K", xlabel="Confidence", ylabel="Early content below it")
         choice.set_xlim(0, 1.02)
         for pad_num in PAPER_PAD_NUMS[1:]:
             choice.axvline(1 / pad_num, color=plots.GREY, linestyle="--", linewidth=1)

@@ -9,6 +9,7 @@ from typing import Any
 import matplotlib
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
+from matplotlib.layout_engine import ConstrainedLayoutEngine
 
 from rainbow_padding.console import RAINBOW, printable
 from rainbow_padding.files import atomic
@@ -41,7 +42,7 @@ def figure(path: Path, width: float, height: float) -> Iterator[Figure]:
     """Yield a figure of that many inches, and save it as a PNG file."""
     with matplotlib.rc_context(_STYLE), warnings.catch_warnings():
         warnings.filterwarnings("ignore", "Glyph .* missing")  # the page has the same text in full
-        canvas = Figure(figsize=(width, height), layout="constrained")
+        canvas = Figure(figsize=(width, height), layout=ConstrainedLayoutEngine(h_pad=0.08, w_pad=0.1))
         yield canvas
         with atomic(path) as scratch:
             canvas.savefig(scratch, format="png", dpi=150)

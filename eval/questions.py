@@ -13,6 +13,7 @@ from rainbow_padding.errors import UserError, require
 from rainbow_padding.eval.arms import stamps
 from rainbow_padding.eval.settings import EMBEDDED_PROMPTS, EMBEDDED_TASK, QuestionSettings
 from rainbow_padding.method.processes import Processes
+from rainbow_padding.method.sampler.batch import Batch
 from rainbow_padding.method.sampler.loop import Generation, Sampler, check_prompts
 from rainbow_padding.models.spec import ModelSpec
 
@@ -64,7 +65,11 @@ class PromptList:
     def generate(self, sampler: Sampler, processes: Processes, label: str) -> list[Generation]:
         keys, mine = processes.share(range(len(self.ids))), {}
         with progress(label, len(keys)) as advance:
-            for index, answer in sampler.stream([self.ids[key] for key in keys], keys):
+
+            def watch(batch: Batch) -> None:  # a few prompts all finish together, after many steps
+                advance(0, f"step {int(batch.step.max()) + 1}")
+
+            for index, answer in sampler.stream([self.ids[key] for key in keys], keys, watch):
                 mine[keys[index]] = answer
                 advance()
         found = {key: answer for some in processes.gather(mine) for key, answer in some.items()}

@@ -54,7 +54,7 @@ class Plan:
         lengths = choose_canvases(settings.gen_lengths, arms, max(some.longest for some in questions))
         points = list(grid(settings, lengths))
         for arm, some in zip(arms, questions, strict=True):
-            settings.decoding.resolved(arm.spec.family)
+            settings.decoding.for_run(arm.spec.run).resolved(arm.spec.family)
             arm.spec.check_fits(lengths[-1] + 1, "The longest canvas with a prompt", "Lower --gen_lengths.")
             if isinstance(some, PromptList):
                 some.check_fits(arm.spec, lengths[-1])
@@ -116,7 +116,7 @@ def score_arm(
     identity = [arm.identity(), about["device"], about["dtype"], questions.identity()]
     # The longest canvas goes first, so that a prompt that does not fit or a lack of memory shows at once.
     for point in sorted(points, key=lambda point: -point.sampler.gen_length):
-        sampler = point.sampler.resolved(arm.spec.family)
+        sampler = point.sampler.for_run(arm.spec.run).resolved(arm.spec.family)
         assert sampler.block_length
         path = cells.cell_path(identity, flatten(replace(sampler, batch_size=1)))
         row = about | {

@@ -105,7 +105,7 @@ def model_table(rows: Sequence[Row]) -> Table:
 def plot(path: Path, cells: Sequence[Row]) -> None:
     """Scores against canvas length, a line for each run and a row of panels for each way of decoding.
 
-    A lone run has a line for each way of decoding instead, and a lone canvas puts them along the axis.
+    A lone run has a line for each way of decoding instead, and a lone canvas has a bar for each.
     """
     x, line, facet = "gen_length", "run", "decoding"
     if len(_values(cells, "decoding")) > 1:
@@ -135,12 +135,16 @@ def _draw(axes: Axes, series: Sequence[Sequence[Row]], x: str, measure: str) -> 
         values = [scale * cell[measure] for cell in cells]
         errors = [scale * (cell.get(f"{measure}_stderr") or 0) for cell in cells]
         style = plots.line_style(index)
-        style["linestyle"] = "-" if x == "gen_length" else "none"
-        handles.append(axes.errorbar(places, values, errors, elinewidth=1, **style)[0])
+        if x == "gen_length":
+            handles.append(axes.errorbar(places, values, errors, elinewidth=1, **style)[0])
+        else:
+            width = 0.8 / len(series)
+            centres = [place - 0.4 + (index + 0.5) * width for place in range(len(places))]
+            handles.append(axes.bar(centres, values, width, yerr=errors, color=style["color"], zorder=2))
     if x == "gen_length":
         plots.log_axis(axes, places, "Canvas length (tokens)")
     else:
-        axes.set_xticks(places, places, rotation=30, ha="right")
+        axes.set_xticks(range(len(places)), places, rotation=30, ha="right")
         axes.set_xlabel(f"Decoding, on a canvas of {series[0][0]['gen_length']}")
     return handles
 

@@ -1,7 +1,9 @@
 import json
 
+from rainbow_padding.data import corpus
 from rainbow_padding.eval import sweep
 from rainbow_padding.method import loop
+from rainbow_padding.method.settings import SFT_RECIPES
 from rainbow_padding.models.record import read_run
 
 SMALL = ("demo", "--output_dir=out", "--max_steps=2", "--limit=3", "--gen_lengths", 8, 12)
@@ -17,6 +19,10 @@ def test_the_demo_runs_resumes_and_overwrites_no_run(rainbow, tmp_path, monkeypa
         return take_step(*arguments)
 
     monkeypatch.setattr(loop, "_take_step", counted)
+    monkeypatch.setattr(corpus, "EMBEDDED_ROWS", 60)
+    monkeypatch.setitem(
+        SFT_RECIPES, "tiny_base", SFT_RECIPES["tiny_base"] | {"rows_per_step": 6, "eval_steps": 0}
+    )
     rainbow(*SMALL, status=130)
     assert "Accuracy" in rainbow(*SMALL)
     assert steps == ["pad0_maxsteps2"] * 2 + ["pad7_maxsteps2"] * 3

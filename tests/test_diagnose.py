@@ -134,6 +134,7 @@ def test_the_picture_shows_the_median_prompt():
     assert typical_prompt({"canvases": canvases}) == 3
 
 
+@pytest.mark.parametrize("masked_lm", ["distilbert"], indirect=True)
 def test_a_masked_lm_needs_no_flag_but_its_name(rainbow, masked_lm, tmp_path):
     printed = rainbow("diagnose", "--model_path", masked_lm, "--limit=1", "--tokens_per_step=8")
     assert "The context leaves room for" in printed

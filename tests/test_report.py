@@ -65,5 +65,8 @@ def test_every_cell_is_drawn_once_on_the_right_line(tmp_path, monkeypatch, runs,
     figures = []
     monkeypatch.setattr(Figure, "savefig", lambda figure, path, **_: (figures.append(figure), path.touch()))
     sweep_report.plot(tmp_path / "sweep.png", cells)
-    drawn = [line.get_ydata() for axes in figures[0].axes[1::2] for line in axes.lines]
+    series = [some for axes in figures[0].axes[1::2] for some in axes.containers]
+    drawn = [some.datavalues for some in series if hasattr(some, "datavalues")] or [
+        some[0].get_ydata() for some in series
+    ]
     assert [["".join(map(str, places[int(index)])) for index in line] for line in drawn] == lines
