@@ -78,7 +78,18 @@ def test_gsm8k_rewards():
     assert task.rewards(item, text + "\n" + "x" * 50) == perfect | {"strict_format": 0, "tags": 0.4}
     assert task.rewards(item, text.replace("\n", "")) == perfect | {"strict_format": 0, "tags": 0}
     assert item.reasoning == "Add 2.\nThen go on."
-    assert task.item("?", "#### -3").ground_truth == -3
+
+
+def test_gsm8k_gold_is_read_whole_or_refused():
+    task, _ = example("gsm8k")
+    assert [task.item("?", gold).ground_truth for gold in ("#### -3", "$1,200", "1.2E+03")] == [
+        -3,
+        1200,
+        1200,
+    ]
+    for gold in ("(3)", "3-", "#DIV/0!", "2,5", "NaN"):
+        with pytest.raises(ValueError, match="not a number"):
+            task.item("?", gold)
 
 
 @pytest.mark.parametrize(

@@ -4,6 +4,7 @@ Departures from d2: the last box counts, not the first; signs and thousands sepa
 in the gold; both format rewards accept the requested skeleton, with reasoning of any number of lines.
 """
 
+import math
 import re
 from collections.abc import Iterable
 from fractions import Fraction
@@ -42,12 +43,13 @@ class GSM8K(Task):
         """The ground truth is a number, or a solution that ends in `#### number`."""
         reasoning, marker, result = str(ground_truth).rpartition("####")
         result = result if marker else "".join(_RESULT_LINE.findall(result)[-1:]) or result
-        values = numbers(result)
-        if len(values) != 1 or values[0] is None:
-            raise ValueError(
-                f"the answer {result!r:.60} is not one number, or a solution ending in `#### 42`"
-            )
-        return Item(str(question), values[0], re.sub(r"<<[^<>]*>>", "", reasoning).strip())
+        try:  # the whole cell, or a spreadsheet's (3) and #DIV/0! would pass for 3 and 0
+            gold = float(_plain(result))
+        except ValueError:
+            gold = math.nan
+        if not math.isfinite(gold):
+            raise ValueError(f"the answer {result!r:.60} is not a number, or a solution ending in `#### 42`")
+        return Item(str(question), gold, re.sub(r"<<[^<>]*>>", "", reasoning).strip())
 
     def instruction(self, item: Item, *, training: bool) -> str:
         return maths_instruction(item.question)
@@ -91,8 +93,11 @@ def parse(text: str) -> float | None:
 
 def numbers(text: str) -> list[float | None]:
     """Every number in the text. None stands for one that is too long or divides by zero."""
-    plain = text.replace("\N{MINUS SIGN}", "-").replace("\\$", "").replace("$", "")
-    return [_value(number) for number in _NUMBER.findall(_FRACTION.sub(r"\1/\2", _SEPARATOR.sub("", plain)))]
+    return [_value(number) for number in _NUMBER.findall(_FRACTION.sub(r"\1/\2", _plain(text)))]
+
+
+def _plain(text: str) -> str:
+    return _SEPARATOR.sub("", text.replace("\N{MINUS SIGN}", "-").replace("\\$", "").replace("$", ""))
 
 
 def _value(number: str) -> float | None:
