@@ -136,7 +136,7 @@ class DiagnoseSettings:
     limit: int | None = None
     """Use the first prompts only. Default: all; the built-in ones are 8, and 48 on tiny_base."""
     gen_lengths: tuple[int, ...] = ()
-    """Two or more canvas lengths. Default: 16 32 64 128 on tiny_base, else those of 128 256 512 1024 that fit."""
+    """At least two canvases. Default: 16 32 64 128 on tiny_base, else those of 128 256 512 1024 that fit."""
     output_dir: Path = Path("results/diagnose")
     """Receives diagnose.json, reveal.png, analyses.png and report.html."""
     arms: ArmSettings = field(default_factory=ArmSettings)
