@@ -5,9 +5,7 @@ import os
 import runpy
 import subprocess
 import sys
-from contextlib import contextmanager
 from types import SimpleNamespace
-from unittest.mock import MagicMock
 
 import pytest
 from benchmark_tools import read_output, write_benchmarks
@@ -85,21 +83,23 @@ def test_an_interrupted_evaluation_resumes(rainbow, command, unbroken, tmp_path,
 
 @pytest.mark.parametrize("switch", [[], ["--apply_chat_template", "false"]])
 def test_the_authors_command(switch, data, tmp_path, monkeypatch):
-    wandb, started = MagicMock(), {}
+    for name in ("WANDB_DIR", "WANDB_DATA_DIR", "WANDB_CACHE_DIR", "WANDB_CONFIG_DIR"):
+        monkeypatch.setenv(name, str(tmp_path))
+    log, logged = results.log, []
 
-    @contextmanager
-    def wandb_run(project, entity, **_):
-        started.update(project=project, entity=entity)
-        yield wandb
+    def log_and_look(logger, *arguments):
+        log(logger, *arguments)
+        logged.append(
+            (logger.run.project, logger.run.entity, "humaneval_instruct/empty_share" in logger.wandb_results)
+        )
 
-    monkeypatch.setattr(results, "wandb_run", wandb_run)
-    monkeypatch.setattr(results, "WandbLogger", lambda _: wandb)
+    monkeypatch.setattr(results, "log", log_and_look)
     line = (
         "--tasks humaneval_instruct --model llada_dist --batch_size 1 --log_samples --confirm_run_unsafe_code"
     )
     model_args = (
         f"model_path='{LLADA}',steps=4,gen_length=4,block_length=4,lora_path='{LLADA / 'adapter'}',device='cpu',"
-        "wandb_log=True,wandb_project='p',wandb_entity='e',"
+        f"wandb_log={not switch},wandb_project='p',wandb_entity='e',"
         "max_length=4096,mc_num=128,is_check_greedy=False,cfg=0,remasking=low_confidence"
     )
     extra = [
@@ -121,8 +121,7 @@ def test_the_authors_command(switch, data, tmp_path, monkeypatch):
     assert ("assistant<|end_header_id|>\n\nHere is the completed function" in prompt) == (not switch)
     assert (scores["config"]["device"], scores["config"]["dtype"]) == ("cpu", "float32")
     assert scores["settings"]["humaneval_instruct"]["gen_length"] == 4
-    assert started == {"project": "p", "entity": "e"}
-    assert "empty_share" in wandb.post_init.call_args.args[0]["results"]["humaneval_instruct"]
+    assert logged == ([] if switch else [("p", "e", True)])
 
 
 def test_sampler_flags_and_model_args_mix(rainbow, data, tmp_path):

@@ -97,7 +97,12 @@ def wandb_logger(model: HarnessModel, options: Mapping[str, Any], config: Mappin
 def log(logger: Any, results: Results, log_samples: bool) -> None:
     """Send scores and statistics to one of lm-eval's loggers."""
     scores = {name: row | results["statistics"].get(name, {}) for name, row in results["results"].items()}
-    logger.post_init(without_samples(results) | {"results": scores})
+    # The loggers look metrics up by their names in the task's config, which for a function is its source.
+    configs = {
+        name: results["configs"][name] | {"metric_list": [{"metric": key} for key in rows[0]["metrics"]]}
+        for name, rows in results["samples"].items()
+    }
+    logger.post_init(without_samples(results) | {"results": scores, "configs": configs})
     logger.log_eval_result()
     if log_samples:
         logger.log_eval_samples(results["samples"])
