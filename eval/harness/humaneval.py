@@ -24,7 +24,10 @@ _passes = lru_cache(maxsize=2**14)(finishes)  # both readings are mostly the sam
 def configure(stock: Mapping[str, Any]) -> dict[str, Any]:
     """A stock HumanEval task with this file's filters and runner. Its prompts stay as they are."""
     # The stop strings move into the filters, since "\ndef" would cut a whole function off at its start.
-    options = {"stops": tuple(stock["generation_kwargs"]["until"]), "in_fence": "gen_prefix" in stock}
+    options: dict[str, Any] = {
+        "stops": tuple(stock["generation_kwargs"]["until"]),
+        "in_fence": "gen_prefix" in stock,
+    }
     readings = {"create_test": continuation, "flexible-extract": any_function}
     return dict(stock) | {
         "generation_kwargs": stock["generation_kwargs"] | {"until": []},
