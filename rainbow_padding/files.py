@@ -19,10 +19,10 @@ def atomic(target: Path) -> Iterator[Path]:
 
     A file replaces an older file. A folder replaces only an empty one.
     """
-    target = target.resolve()
     if target.exists() and not (target.is_file() or target.is_dir()):  # a pipe or a device
         yield target
         return
+    target = target.resolve()
     target.parent.mkdir(parents=True, exist_ok=True)
     scratch = target.with_name(f".{target.name}.{os.getpid()}{PARTIAL_SUFFIX}")
     try:
