@@ -30,6 +30,7 @@ from rainbow_padding.models.settings import ModelSettings
 from rainbow_padding.models.spec import read_spec
 
 TOKENS_PER_STEP = 1408
+SHARE_WITHOUT_STEPS = 0.05  # lower than in the chats, since it is the steps that teach arithmetic
 USUAL_WIDTH = 48
 # Now and then a step is wider, so that the model knows far positions too.
 WIDE_WIDTHS, WIDE_EVERY = range(56, 161), 5
@@ -59,7 +60,7 @@ class Pretraining(Objective):
     def _row(self, rng: random.Random, width: int) -> tuple[list[int], int]:
         question = next(running_sum.questions("train", rng))
         prompt = self.encoder.prompt([{"role": "user", "content": question}])
-        answer = self.encoder.text(running_sum.write_answer(question, rng))
+        answer = self.encoder.text(running_sum.write_answer(question, rng, SHARE_WITHOUT_STEPS))
         row = [*prompt, *answer, self.model.spec.tokens.eos, *rng.choices(self.chatter, k=width)]
         return row[:width], len(prompt)
 

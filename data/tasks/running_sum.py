@@ -19,7 +19,7 @@ Split = Literal["train", "validation", "test"]
 MODULUS = 5
 OPENERS = ("Well", "Okay", "So", "Right", "Now", "Sure", "Fine", "Good")
 FILLERS = ("then", "and", "so", "next", "now", "well", "also", "plus")
-SHARE_WITHOUT_STEPS = 0.05
+SHARE_WITHOUT_STEPS = 0.08
 SHARE_OF_GAPS_WITH_FILLERS = 0.3
 # Most runs of fillers are short and a few are very long, so that training meets canvases of many lengths.
 FILLER_COUNTS = range(1, 101)
@@ -46,7 +46,7 @@ def held_out_questions(split: Split, count: int) -> list[str]:
     return list(dict.fromkeys(islice(questions(split, random.Random(0)), 4 * count)))[:count]
 
 
-def write_answer(question: str, rng: random.Random) -> str:
+def write_answer(question: str, rng: random.Random, share_without_steps: float = SHARE_WITHOUT_STEPS) -> str:
     def filler() -> list[str]:
         if rng.random() >= SHARE_OF_GAPS_WITH_FILLERS:
             return []
@@ -54,7 +54,7 @@ def write_answer(question: str, rng: random.Random) -> str:
         return rng.choices(FILLERS, k=count)
 
     words, total = [rng.choice(OPENERS)], 0
-    if rng.random() >= SHARE_WITHOUT_STEPS:
+    if rng.random() >= share_without_steps:
         for digit in _digits(question):
             total = (total + digit) % MODULUS
             words += [*filler(), f"+{digit}", f"={total}"]
