@@ -1,5 +1,6 @@
 """The command line and the Python API, on the embedded model."""
 
+import re
 import subprocess
 import sys
 
@@ -133,3 +134,12 @@ def test_the_embedded_model_is_small_encodes_any_text_and_knows_its_task():
 def test_pretraining_writes_a_model_that_loads(rainbow, tmp_path):
     rainbow("pretrain", "--max_steps=2", "--output_dir=base")
     assert rp.load(model_path=tmp_path / "base").spec.architecture == rp.load().spec.architecture
+
+
+def test_the_python_page_runs_as_written():
+    examples = re.findall(r"```python\n(.*?)```", (ROOT / "docs/python.md").read_text(), re.DOTALL)
+    first, second = {}, {}
+    for code, names in zip(examples, (first, second), strict=True):
+        exec(code.replace("rp.load()", "rp.load(device='cpu')"), names)
+    assert first["answer"].text.endswith("answer 3")
+    assert second["batch"]["labels"][0, -7:].tolist() == list(second["model"].spec.tokens.free[:7])
