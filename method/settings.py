@@ -11,7 +11,7 @@ from rainbow_padding.errors import require, require_at_least
 from rainbow_padding.flags import override
 from rainbow_padding.method.sampler.settings import SamplerSettings
 from rainbow_padding.models.record import base_of, resumed_flags
-from rainbow_padding.models.settings import AdapterSettings, ModelSettings
+from rainbow_padding.models.settings import AdapterSettings, ModelSettings, ModelType
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -164,6 +164,28 @@ class GenerateSettings:
             require(not self.output.is_dir(), f"--output {self.output} is a folder. Name a file.")
             is_input = self.input and self.input.resolve() == self.output.resolve()
             require(not is_input, "--output is the same file as --input, and would replace it.")
+
+
+@dataclass(frozen=True, kw_only=True)
+class ExportSettings:
+    """Merge an adapter into its base, and write the result in the base's published layout."""
+
+    lora_path: str
+    """A run, a checkpoint or any PEFT LoRA adapter, as a folder or hub id."""
+    output_dir: Path
+    """A new or empty folder."""
+    model_type: ModelType | None = None
+    """The base. Default: the one that --lora_path names."""
+    model_path: str | None = None
+    """The base, as a folder or hub id."""
+    dtype: Literal["auto", "float32", "bfloat16"] = "auto"
+    """Precision of the merged weights. auto: that of the base's files. bfloat16 loses small updates."""
+    push_to_hub: str | None = None
+    """Also upload it to this repository (owner/name). A new repository is private."""
+    padding: PaddingSettings = field(default_factory=PaddingSettings)
+
+    def __post_init__(self) -> None:
+        require(self.lora_path, "Give the adapter to merge as --lora_path.")
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -73,6 +73,11 @@ def read_config(folder: Path) -> LoraConfig:
     return config
 
 
+def is_plain(config: LoraConfig) -> bool:
+    """Whether the update is B @ A and nothing else. Variants such as DoRA and PiSSA read the base's weights."""
+    return not config.use_dora and config.init_lora_weights in (True, False, "gaussian", "eva", "orthogonal")
+
+
 def read_weights(folder: Path) -> dict[str, Tensor]:
     path, legacy = folder / WEIGHTS_FILE, folder / "adapter_model.bin"
     require(path.exists() or legacy.exists(), f"{folder} has no {WEIGHTS_FILE}.")

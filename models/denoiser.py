@@ -91,8 +91,7 @@ class Denoiser(nn.Module, ABC):
 
     def fingerprint(self) -> str:
         """Tells base models of one shape apart, in either precision. Call it before adding an adapter."""
-        rows = self.network.get_parameter(f"{self.embedding_path}.weight")[:256].detach().bfloat16()
-        return hashlib.sha256(rows.float().cpu().numpy().tobytes()).hexdigest()[:16]
+        return fingerprint_of(self.network.get_parameter(f"{self.embedding_path}.weight"))
 
     @abstractmethod
     def encode(
@@ -175,6 +174,11 @@ class MaskedLM(Denoiser):
             f"{self.spec.name} does not support --gradient_checkpointing.",
         )
         self.network.activation_checkpointing_enable()
+
+
+def fingerprint_of(embedding: Tensor) -> str:
+    rows = embedding[:256].detach().bfloat16()
+    return hashlib.sha256(rows.float().cpu().numpy().tobytes()).hexdigest()[:16]
 
 
 def _in_list(path: str) -> bool:

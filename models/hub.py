@@ -5,11 +5,12 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from huggingface_hub import snapshot_download
-from huggingface_hub.errors import HfHubHTTPError
+from huggingface_hub.utils import httpx
 
 from rainbow_padding.errors import UserError, require
 
 SMALL_FILES = ("*.json", "*.txt", "*.jinja", "*.model")
+HUB_ERRORS = (OSError, ValueError, httpx.HTTPError)
 _HUB_ID = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?")
 
 
@@ -22,7 +23,7 @@ def fetch(source: str, patterns: Sequence[str], flag: str) -> Path:
     require(_HUB_ID.fullmatch(source), f"{flag} {source}: there is no such folder.")
     try:
         return Path(snapshot_download(source, allow_patterns=list(patterns), ignore_patterns=["*/*"]))
-    except (OSError, ValueError, HfHubHTTPError) as error:
+    except HUB_ERRORS as error:
         reason = str(error).strip().splitlines()[0][:200]
         raise UserError(
             f"{flag} {source} is not a folder here, and the Hugging Face hub did not supply it "

@@ -1,5 +1,6 @@
 """Load a model from its published files, without running any code from them."""
 
+from collections.abc import Iterator
 from pathlib import Path
 
 import torch
@@ -18,6 +19,9 @@ from rainbow_padding.models.settings import ModelSettings
 from rainbow_padding.models.spec import ModelSpec
 
 LARGE_MODEL_PARAMETERS = 10**9
+INDEX_FILE = "model.safetensors.index.json"
+
+Tensors = Iterator[tuple[str, Tensor]]
 
 
 def load_model(spec: ModelSpec, settings: ModelSettings, *, merge: bool = True) -> Denoiser:
@@ -30,8 +34,7 @@ def load_model(spec: ModelSpec, settings: ModelSettings, *, merge: bool = True) 
         return load_base(spec, settings)
     load_adapter(skeleton(spec), spec.adapter)  # a misfit shows before gigabytes are fetched
     model = load_base(spec, settings)
-    if spec.run.get("base", {}).get("fingerprint") not in (None, model.fingerprint()):
-        warn(f"{spec.adapter} was trained on other base weights than those of {spec.source}.")
+    check_fingerprint(spec, model.fingerprint())
     adapter = load_adapter(model, spec.adapter)
     if merge and model.dtype == torch.float32:
         adapter.merge_and_unload()
@@ -43,12 +46,13 @@ def load_base(spec: ModelSpec, settings: ModelSettings) -> Denoiser:
     require(spec.architecture or not settings.compile, "--compile needs a LLaDA or Dream model.")
     device, model = choose_device(settings.device), skeleton(spec)
     dtype = choose_dtype(model, settings.dtype)
-    folder = fetch(spec.source, ["*.json", "*.safetensors"], "--model_path")
+    folder = fetch_weights(spec)
     if spec.architecture is None:
         model = _load_masked_lm(spec, folder, dtype, device)
     else:
-        expected = {name: tensor.shape for name, tensor in model.network.state_dict().items()}
-        model.network.load_state_dict(_read_weights(folder, expected, dtype, device), assign=True)
+        shards = read_shards(folder, model, "Loading weights")
+        weights = {name: tensor.to(device, dtype) for _, tensors in shards for name, tensor in tensors}
+        model.network.load_state_dict(weights, assign=True)
         model.dtype = dtype
         for block in model.network.modules():
             if settings.compile and isinstance(block, Block):
@@ -86,36 +90,46 @@ def choose_dtype(model: Denoiser, name: str) -> torch.dtype:
     return {"float32": torch.float32, "bfloat16": torch.bfloat16}[name]
 
 
+def check_fingerprint(spec: ModelSpec, fingerprint: str) -> None:
+    if spec.run.get("base", {}).get("fingerprint") not in (None, fingerprint):
+        warn(f"{spec.adapter} was trained on other base weights than those of {spec.source}.")
+
+
+def fetch_weights(spec: ModelSpec) -> Path:
+    return fetch(spec.source, ["*.json", "*.safetensors"], "--model_path")
+
+
 def weight_files(folder: Path) -> list[Path]:
-    index = folder / "model.safetensors.index.json"
+    index = folder / INDEX_FILE
     names = sorted(set(read_json(index)["weight_map"].values())) if index.exists() else ["model.safetensors"]
     for name in names:
         require((folder / name).exists(), f"{folder} has no {name}. Download the model's safetensors files.")
     return [folder / name for name in names]
 
 
-def _read_weights(
-    folder: Path, expected: dict[str, torch.Size], dtype: torch.dtype, device: torch.device
-) -> dict[str, Tensor]:
-    """Move one tensor at a time, so that loading needs little more memory than the weights."""
-    weights = {}
-    with progress("Loading weights", len(expected)) as advance:
-        for path in weight_files(folder):
-            try:
-                with safe_open(path, framework="pt") as shard:
-                    for name in shard.keys():  # noqa: SIM118 (a shard is not iterable)
-                        tensor = shard.get_tensor(name)
-                        require(
-                            expected.get(name) == tensor.shape,
-                            f"{path} holds {name} {list(tensor.shape)}, which does not fit its config.json.",
-                        )
-                        weights[name] = tensor.to(device, dtype)
-                        advance()
-            except SafetensorError as error:
-                raise UserError(f"{path} is damaged ({error}). Download it again.") from None
-    missing = sorted(expected.keys() - weights.keys())
+def read_shards(folder: Path, model: Denoiser, label: str) -> Iterator[tuple[Path, Tensors]]:
+    """Each file with its tensors, which must be those of `model`. They are read one at a time."""
+    shapes, seen = {name: tensor.shape for name, tensor in model.network.state_dict().items()}, set()
+
+    def read(path: Path) -> Tensors:
+        try:
+            with safe_open(path, framework="pt") as shard:
+                for name in shard.keys():  # noqa: SIM118 (a shard is not iterable)
+                    tensor = shard.get_tensor(name)
+                    require(
+                        shapes.get(name) == tensor.shape,
+                        f"{path} holds {name} {list(tensor.shape)}, which does not fit its config.json.",
+                    )
+                    seen.add(name)
+                    yield name, tensor
+                    advance()
+        except SafetensorError as error:
+            raise UserError(f"{path} is damaged ({error}). Download it again.") from None
+
+    with progress(label, len(shapes)) as advance:
+        yield from ((path, read(path)) for path in weight_files(folder))
+    missing = sorted(shapes.keys() - seen)
     require(not missing, f"{folder} lacks {len(missing)} tensors, such as {missing[:1]}. Download it again.")
-    return weights
 
 
 def _masked_lm_config(spec: ModelSpec) -> PreTrainedConfig:

@@ -26,6 +26,7 @@ COMMANDS = {
     "sft": Command("tune a model with Rainbow Padding (the default)", "method.settings:SFTSettings", "method.sft:run"),
     "prepare": Command("tokenize chats for training, and preview them", "data.settings:PrepareSettings", "data.prepare:run"),
     "generate": Command("answer a prompt or a file of prompts", "method.settings:GenerateSettings", "method.generate:run"),
+    "export": Command("merge an adapter into its base model", "method.settings:ExportSettings", "method.export:run"),
     "eval": Command("score a model with lm-eval", "eval.harness.commands:EvalFlags", "eval.harness.run:run"),
     "eval-paper": Command("run the paper's benchmarks, as eval/eval.sh does", "eval.harness.commands:PaperSettings", "eval.harness.paper:run"),
     "demo": Command("tune the embedded model both ways, and compare", "eval.settings:DemoSettings", "eval.demo:run"),

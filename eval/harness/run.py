@@ -82,7 +82,7 @@ def resumable(model: HarnessModel, *identity: object) -> Iterator[HarnessModel]:
 
 
 def is_chat_tuned(spec: ModelSpec) -> bool:
-    return bool(spec.adapter) or "instruct" in spec.name.lower() or spec.run.get("command") == "sft"
+    return bool(spec.adapter) or "instruct" in spec.name.lower() or spec.run.get("command") in ("sft", "export")
 
 
 def _read_config(namespace: Namespace) -> tuple[EvaluatorConfig, set[str]]:
