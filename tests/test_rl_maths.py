@@ -1,6 +1,7 @@
 """The estimators against the sampler, and the GRPO objective against closed forms."""
 
 import math
+from itertools import pairwise
 
 import pytest
 import torch
@@ -65,7 +66,7 @@ def test_stepmerge_reads_each_segment_at_its_start_and_is_diffu_grpo_at_one(mode
     expected = torch.zeros(c.shape)
     for row, prompt in enumerate(PROMPTS):
         x, s = rows.x[row], rows.step[row]
-        for start, stop in zip(bounds, bounds[1:], strict=False):
+        for start, stop in pairwise(bounds):
             state = torch.where((s >= 0) & (s < start), x, model.spec.tokens.mask)
             tokens = torch.tensor([prompt + state.tolist()])
             values = log_prob_of(x, model(tokens, tokens >= 0)[len(prompt) :], model)
