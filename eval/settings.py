@@ -9,7 +9,7 @@ from tyro.conf import Suppress
 
 from rainbow_padding.data.padding import PaddingSettings
 from rainbow_padding.errors import require, require_at_least
-from rainbow_padding.method.sampler.settings import Order, SamplerSettings
+from rainbow_padding.method.sampler.settings import Cache, Order, SamplerSettings
 from rainbow_padding.models.settings import ModelSettings
 
 EMBEDDED_TASK = "running_sum"
@@ -66,7 +66,7 @@ class TracingSettings(DecodingSettings):
 
     full_trace: Suppress[bool] = True
     threshold: Suppress[float | None] = None
-    cache: Suppress[Literal["none", "prefix", "dual"] | None] = None
+    cache: Suppress[Cache | None] = None
     fill_tail: Suppress[bool | None] = None
     start_length: Suppress[int | None] = None
     fast: Suppress[bool] = False

@@ -107,6 +107,22 @@ def test_any_length_block_and_step_count(folder, cache):
         assert all(max(left) < min(right) for left, right in itertools.pairwise(blocks))
 
 
+@families
+def test_the_auto_cache_is_dual_for_long_rows_and_off_for_short_ones(folder):
+    model, prompts = load(folder), [list(range(260)), *PROMPTS[:3], list(range(9, 259))]
+    auto, dual, none = (
+        [
+            answer.canvas
+            for answer in decode(
+                model, prompts, gen_length=12, block_length=4, threshold=0.5, cache=cache, batch_size=3
+            )
+        ]
+        for cache in ("auto", "dual", "none")
+    )
+    assert auto == [dual[0], *none[1:4], dual[4]]
+    assert dual != auto != none
+
+
 def test_the_text_holds_no_mask_or_pad():
     script = {0: {472: 0.9, 32: 0.1}, 1: {453: 1.0}, 2: {33: 1.0}, 3: {500: 1.0}, 4: {484: 1.0}}
     (answer,) = decode(

@@ -10,6 +10,7 @@ Order = Literal[
     "confidence", "margin", "entropy", "random", "left_to_right", "origin",
     "low_confidence", "maskgit_plus", "confidence_threshold", "topk_margin",
 ]  # fmt: skip
+Cache = Literal["none", "prefix", "dual", "auto"]
 OFFICIAL_ORDER_NAMES = {
     "low_confidence": "confidence",
     "maskgit_plus": "confidence",
@@ -20,9 +21,9 @@ ANY_ORDER_BLOCK_LENGTH = 32
 """That of d2's published checkpoints."""
 FAST: dict[str, Any] = {
     "threshold": 0.9,
-    "cache": "dual",
+    "cache": "auto",
     "fill_tail": True,
-    "start_length": 64,
+    "start_length": 32,
     "block_length": 32,
 }
 
@@ -58,8 +59,9 @@ class SamplerSettings:
     """Reveal <eos> and end-of-turn tokens last."""
     threshold: float | None = None
     """Instead of --steps: reveal the best slot, and every other whose token is at least this likely."""
-    cache: Literal["none", "prefix", "dual"] | None = None
-    """Reuse keys and values within a block: of the text before it (prefix), or on both sides (dual)."""
+    cache: Cache | None = None
+    """Reuse keys and values within a block: of the text before it (prefix), or on both sides (dual).
+    auto: dual, for sequences of more than 256 tokens."""
     fill_tail: bool | None = None
     """Once <eos> is placed, write the padding after it at once and crop it from later passes."""
     start_length: int | None = None
@@ -85,8 +87,8 @@ class SamplerSettings:
             require(value is None or 0 < value <= 1, f"--{name} must be above 0 and at most 1, not {value}.")
         require(self.alg in (None, *get_args(Order)), f"--alg {self.alg} is not one of {get_args(Order)}.")
         require(
-            self.cache in (None, "none", "prefix", "dual"),
-            f"--cache {self.cache} is not none, prefix or dual.",
+            self.cache in (None, *get_args(Cache)),
+            f"--cache {self.cache} is not one of {get_args(Cache)}.",
         )
 
     def for_run(self, run: Mapping[str, Any]) -> "SamplerSettings":
