@@ -4,11 +4,13 @@ import json
 
 import pytest
 import torch
+from safetensors.torch import load_file
 
 from helpers import LLADA, load, reference_cases
-from rainbow_padding.eval.bench import decoding, training
+from rainbow_padding.eval.bench import reinforcement, release, training
 from rainbow_padding.eval.bench.baselines import fast_dllm, official
 from rainbow_padding.eval.bench.plain import PlainLLaDA
+from rainbow_padding.eval.bench.settings import BenchSettings
 from rainbow_padding.models.linear import Linear
 
 
@@ -28,18 +30,43 @@ def test_baselines_give_the_reference_outputs(folder, case):
     assert model.passes == case["forward_passes"]
 
 
+def test_the_any_order_baseline_gives_the_reference_output():
+    (case,) = [
+        p.values[1] for p in reference_cases("any_order") if p.values[1]["name"] == "any_order_left_first"
+    ]
+    sizes = case["settings"]["gen_length"], case["settings"]["block_length"]
+    canvas = release.any_order_rollouts(PlainLLaDA(load(LLADA)), torch.tensor(case["prompt_ids"]), *sizes, 0)
+    assert canvas.tolist() == case["output_ids"]
+
+
+def test_the_plain_model_applies_lora():
+    x, expected = (
+        load_file(LLADA / "expected.safetensors")[f"adapter.{name}"] for name in ("input_ids", "logits")
+    )
+    torch.testing.assert_close(PlainLLaDA(load(LLADA, LLADA / "adapter"))(x)[0], expected, atol=1e-3, rtol=0)
+
+
 @pytest.mark.parametrize("bias", [False, True])
 def test_the_cpu_kernel_equals_the_stock_one(bias):
-    layer, x = (
-        Linear(128, 96, bias=bias),
-        torch.linspace(-1, 1, 3 * 40 * 128).view(40, 3, 128).transpose(0, 1),
-    )
+    layer = Linear(256, 384, bias=bias).requires_grad_(False)
+    x = torch.arange(3 * 128 * 256).sin().view(128, 3, 256).transpose(0, 1).requires_grad_()
+    ours, stock = layer(x), torch.nn.functional.linear(x, layer.weight, layer.bias)
+    torch.testing.assert_close(ours, stock)
+    torch.testing.assert_close(*(torch.autograd.grad(y, x, stock.detach()) for y in (ours, stock)))
     with torch.no_grad():
-        torch.testing.assert_close(layer(x), torch.nn.functional.linear(x, layer.weight, layer.bias))
+        torch.testing.assert_close(layer(x), stock)
+
+
+def test_a_stepmerge_round_takes_the_passes_that_the_docs_count(monkeypatch):
+    T, N, mu = 4, 2, 3
+    for name, value in {"L": 8, "T": T, "N": N, "MU": mu, "BLOCK_LENGTH": 4, "PROMPT_LENGTH": 16}.items():
+        monkeypatch.setattr(reinforcement, name, value)
+    rows = reinforcement.stepmerge(BenchSettings(device="cpu"))[1].values()
+    passes = [T + 3 * mu * N, T + N + mu * N, T + (3 * mu - 1) * N]
+    assert [(row["passes"], row["tokens"]) for row in rows] == [(count, count * (16 + 8)) for count in passes]
 
 
 def test_bench_writes_ratios_that_follow_from_its_timings(rainbow, tmp_path, monkeypatch):
-    monkeypatch.setattr(decoding, "TIMED_PROMPTS", 1)
     monkeypatch.setattr(training, "TIMED_STEPS", 1)
     rainbow("--max_steps=1", "--eval_steps=0", "--output_dir=run")
     rainbow(

@@ -12,7 +12,7 @@ from rainbow_padding.console import say, show_table
 from rainbow_padding.data.corpus import check_sources
 from rainbow_padding.data.settings import DataSettings
 from rainbow_padding.eval import plots
-from rainbow_padding.eval.bench import decoding, training
+from rainbow_padding.eval.bench import decoding, reinforcement, training
 from rainbow_padding.eval.bench.settings import BenchSettings
 from rainbow_padding.eval.bench.timing import Row
 from rainbow_padding.files import write_json
@@ -25,6 +25,8 @@ PARTS: dict[str, tuple[str, Callable[[BenchSettings], tuple[Row, dict[str, Row]]
     "cache": ("Caches, random model", decoding.cached),
     "memory": ("Memory of a training step", training.memory),
     "canvas": ("Training, by canvas rule", training.canvas),
+    "any_order": ("Any-order rollouts, random model", reinforcement.any_order),
+    "stepmerge": ("A round of d2-StepMerge, random model", reinforcement.stepmerge),
 }
 FORMATS = {
     "seconds": ".3f",

@@ -10,7 +10,6 @@ from tempfile import TemporaryDirectory
 import torch
 from torch import Tensor
 
-from rainbow_padding.console import progress
 from rainbow_padding.data.chat import ChatEncoder
 from rainbow_padding.data.tasks import running_sum
 from rainbow_padding.errors import require
@@ -29,7 +28,6 @@ from rainbow_padding.models.settings import ModelSettings
 from rainbow_padding.models.spec import read_spec
 
 BATCH_SIZE = 32
-TIMED_PROMPTS = 96
 FAST_DLLM_THRESHOLD = 0.9
 LONGER = "--fast, canvas x 8"
 
@@ -66,7 +64,7 @@ def theirs(model: PlainLLaDA, sampler: Callable[[PlainLLaDA, Tensor], Tensor], p
 
 
 def trained(settings: BenchSettings) -> tuple[Row, dict[str, Row]]:
-    """Accuracy on all the prompts, then timings on the first of them."""
+    """Each turn decodes another share of the prompts, so `seconds` is for one share and accuracy for all."""
     model, length = _trained_model(settings), settings.gen_length
     encoder, plain = ChatEncoder(model.spec), PlainLLaDA(model)
     questions = running_sum.held_out_questions("test", settings.limit)
@@ -103,22 +101,22 @@ def trained(settings: BenchSettings) -> tuple[Row, dict[str, Row]]:
     }
     decoders |= {name: partial(ours, model, variant) for name, variant in variants.items()}
 
-    scores = {}
-    with progress("Scoring", len(decoders)) as advance:
-        for name, decoder in decoders.items():
-            scores[name] = decoder(prompts)
-            advance(note=name)
-    timed = {name: partial(decoder, prompts[:TIMED_PROMPTS]) for name, decoder in decoders.items()}
-    rows = take_turns(timed, settings.repeats, "Timing")
-    for name, score in scores.items():
-        answers = score["answers"]
-        correct = map(running_sum.is_correct, questions, map(encoder.decode, answers))
-        rows[name] |= {
-            "accuracy": sum(correct) / len(answers),
-            "mean_length": sum(map(len, answers)) / len(answers),
-        }
-        rows[name] |= {"same_text": _agreement(answers, scores["official"]["answers"]), "n": len(answers)}
-        del rows[name]["answers"]
+    shares = [part.tolist() for part in torch.arange(len(prompts)).tensor_split(settings.repeats)]
+    turns: dict[str, list[Row]] = {name: [] for name in decoders}
+
+    def next_share(name: str) -> Row:
+        turns[name].append(decoders[name]([prompts[index] for index in shares[len(turns[name])]]))
+        return {}
+
+    rows = take_turns({name: partial(next_share, name) for name in decoders}, settings.repeats, "Timing")
+    answers = {name: [answer for turn in some for answer in turn["answers"]] for name, some in turns.items()}
+    for name, row in rows.items():
+        n, texts = len(prompts), map(encoder.decode, answers[name])
+        for work in ("passes", "tokens"):
+            row[work] = sum(turn[work] * len(turn["answers"]) for turn in turns[name]) / n
+        row["accuracy"] = sum(map(running_sum.is_correct, questions, texts)) / n
+        row["mean_length"] = sum(map(len, answers[name])) / n
+        row["same_text"] = _agreement(answers[name], answers["official"])
     best = min(blocks, key=lambda name: rows[name]["seconds"])
     return {
         "decode_vs_official": speedup(rows, "--fast", "official"),

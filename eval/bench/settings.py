@@ -6,7 +6,7 @@ from typing import Literal, get_args
 
 from rainbow_padding.errors import require, require_at_least
 
-Part = Literal["decode", "cache", "memory", "canvas"]
+Part = Literal["decode", "cache", "memory", "canvas", "any_order", "stepmerge"]
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -26,7 +26,7 @@ class BenchSettings:
     gen_length: int = 128
     """decode: the canvas."""
     limit: int = 500
-    """decode: test prompts for accuracy. The first 96 are timed."""
+    """decode: test prompts. Each of the --repeats takes another share of them."""
     data: tuple[str, ...] = ()
     """canvas: the chats to train on. Default: the embedded task."""
     tokenizer_path: str | None = None
@@ -34,5 +34,6 @@ class BenchSettings:
 
     def __post_init__(self) -> None:
         require_at_least(1, repeats=self.repeats, gen_length=self.gen_length, limit=self.limit)
+        require(self.limit >= self.repeats, "--limit must be at least --repeats.")
         require(not self.output.is_dir(), f"--output {self.output} is a folder. Name a file.")
         require(self.data or not self.tokenizer_path, "--tokenizer_path needs --data.")

@@ -38,7 +38,7 @@ def speedup(rows: Mapping[str, Row], ours: str, baseline: str) -> float:
 
 
 def random_llada(device: torch.device, *, width: int = 256, layers: int = 8, rows: int = 2048) -> Denoiser:
-    """A LLaDA of the 8B's proportions. It never writes a mask or an end token, so no sampler can stop early."""
+    """A LLaDA of the 8B's proportions. It never writes a mask, a pad or an end token, so nobody stops early."""
     spec = read_spec(ModelSettings())
     assert spec.architecture
     sizes = replace(spec.architecture, width=width, layers=layers, mlp_width=3 * width, rows=rows)
@@ -47,7 +47,13 @@ def random_llada(device: torch.device, *, width: int = 256, layers: int = 8, row
         model = DiffusionLM(replace(spec, architecture=sizes, rows=rows), Backbone(sizes)).requires_grad_(
             False
         )
-    model.network.get_parameter(f"{model.head_path}.weight")[[spec.tokens.mask, *spec.tokens.stops]] = 0
+    # One channel is kept positive at every token, and those rows read it with a negative weight.
+    weights = {
+        name.removeprefix("model.transformer."): weight for name, weight in model.network.named_parameters()
+    }
+    weights["wte.weight"][:, 0] = 8
+    weights["ff_out.weight"][:, 0] = 0
+    weights["ff_out.weight"][[spec.tokens.mask, *spec.tokens.stops, *spec.tokens.free], 0] = -10
     return model.to(device).eval()
 
 

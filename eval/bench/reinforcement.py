@@ -1,0 +1,114 @@
+"""RL on the random model, for one group of six completions, beside what d2's release does."""
+
+import zlib
+from collections.abc import Iterator
+from functools import partial
+
+import torch
+
+from rainbow_padding.data.chat import ChatEncoder
+from rainbow_padding.data.padding import Padding
+from rainbow_padding.data.tasks.settings import TaskSettings
+from rainbow_padding.data.tasks.task import Grade, Item, Task
+from rainbow_padding.eval.bench import decoding, release
+from rainbow_padding.eval.bench.baselines import official
+from rainbow_padding.eval.bench.plain import PlainLLaDA
+from rainbow_padding.eval.bench.settings import BenchSettings
+from rainbow_padding.eval.bench.timing import Row, random_llada, random_prompts, speedup, take_turns
+from rainbow_padding.flags import override
+from rainbow_padding.method.optimizer import Optimizer
+from rainbow_padding.method.processes import Processes
+from rainbow_padding.method.rl.objective import GRPO
+from rainbow_padding.method.rl.rounds import encode
+from rainbow_padding.method.rl.settings import RLSettings
+from rainbow_padding.method.sampler.settings import SamplerSettings
+from rainbow_padding.models.loading import choose_device
+from rainbow_padding.models.settings import AdapterSettings
+from rainbow_padding.models.tuning import Tuning, tune
+
+G, PROMPT_LENGTH, BLOCK_LENGTH, TEMPERATURE = 6, 128, 32, 0.9
+L, T, N, MU = 128, 64, 8, 8
+"""Those of d2's Sudoku recipe with eight segments."""
+ADAPTER = AdapterSettings(lora_rank=8, lora_dropout=0, lora_targets=("q_proj", "k_proj", "v_proj", "up_proj"))
+"""The release's targets, at its ratio of rank to width."""
+
+
+def any_order(settings: BenchSettings) -> tuple[Row, dict[str, Row]]:
+    model, prompts = random_llada(choose_device(settings.device)), random_prompts(1, PROMPT_LENGTH) * G
+    shape = {"gen_length": 256, "block_length": BLOCK_LENGTH, "temperature": TEMPERATURE}
+    sampler = override(SamplerSettings(), shape | {"steps": 128, "any_order": True})
+    contenders = {
+        "d2's release": partial(
+            decoding.theirs, PlainLLaDA(model), partial(release.any_order_rollouts, **shape), prompts
+        ),
+        "ours": partial(decoding.ours, model, sampler, prompts),
+    }
+    rows = take_turns(contenders, settings.repeats, "Timing")
+    for row in rows.values():
+        row["mean_length"] = sum(map(len, row.pop("answers"))) / G
+    return {"any_order_vs_d2": speedup(rows, "ours", "d2's release")}, rows
+
+
+def stepmerge(settings: BenchSettings) -> tuple[Row, dict[str, Row]]:
+    """One timing each, since a round is hundreds of passes."""
+    tuning = tune(random_llada(choose_device(settings.device)), ADAPTER, seed=0)
+    task, processes = _Checksum(TaskSettings()), Processes(settings.device)
+    masked = release.PROMPT_MASK_RATE
+    contenders = {
+        "d2's release": partial(_their_round, tuning, task),
+        "ours": partial(_our_round, tuning, task, processes, prompt_mask_rate=0.0),
+        f"ours, --prompt_mask_rate {masked}": partial(
+            _our_round, tuning, task, processes, prompt_mask_rate=masked
+        ),
+    }
+    rows = take_turns(contenders, 1, "Timing")
+    return {"stepmerge_vs_d2": speedup(rows, "ours", "d2's release")}, rows
+
+
+class _Checksum(Task):
+    """Prompts of 128 tokens, and rewards that always differ within a group, so that no work can be skipped."""
+
+    def read(self, split: str) -> Iterator[Item]:
+        return (
+            Item(f"{letter}{'#' * (PROMPT_LENGTH - 11)}", 0)
+            for letter in ("XYZ" if split == "train" else "Q")
+        )
+
+    def grade(self, item: Item, text: str) -> Grade:
+        return {"correct": False}
+
+    def reward_parts(self, item: Item, text: str) -> dict[str, float]:
+        return {"checksum": zlib.crc32(text.encode()) / 2**32}
+
+
+def _our_round(tuning: Tuning, task: Task, processes: Processes, prompt_mask_rate: float) -> Row:
+    flags = {
+        "method": "d2-stepmerge",
+        "segments": N,
+        "inner_iterations": MU,
+        "prompt_mask_rate": prompt_mask_rate,
+    }
+    flags |= {"gen_length": L, "steps": T, "block_length": BLOCK_LENGTH, "temperature": TEMPERATURE}
+    settings = override(RLSettings(), flags | {"group_size": G, "rows_per_step": G, "batch_size": G})
+    objective = GRPO(tuning, task, Padding(tuning.model.spec.tokens.eos), settings, processes)
+    optimizer, fed = Optimizer(tuning.model, settings.training), []
+    with tuning.model.network.register_forward_pre_hook(lambda _, inputs: fed.append(inputs[0].shape)):
+        for step in range(MU):
+            for loss, _ in objective.losses(step):
+                torch.autograd.backward(loss)
+            optimizer.step(settings.training.learning_rate)
+    return {"passes": sum(rows for rows, _ in fed) / G, "tokens": sum(shape.numel() for shape in fed) / G}
+
+
+def _their_round(tuning: Tuning, task: Task) -> Row:
+    model, encoder, item = PlainLLaDA(tuning.model), ChatEncoder(tuning.model.spec), task.items("train")[0]
+    prompts = torch.tensor([encode(task, encoder, item, training=True)] * G, device=tuning.model.device)
+    step = torch.zeros(G, L, dtype=torch.long, device=prompts.device)
+    x = official(model, prompts, L, T, BLOCK_LENGTH, TEMPERATURE, step)
+    R = torch.tensor(
+        [task.rewards(item, encoder.decode(row))["checksum"] for row in x.tolist()], device=x.device
+    )
+    trained = [weight for weight in tuning.model.parameters() if weight.requires_grad]
+    optimizer = torch.optim.AdamW(trained, lr=RLSettings().training.learning_rate, fused=True)
+    release.stepmerge_updates(model, optimizer, torch.cat([prompts, x], dim=1), step * N // T, R, N, MU)
+    return {"passes": model.passes / G, "tokens": model.tokens_processed / G}
