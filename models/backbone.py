@@ -6,19 +6,21 @@ Axes, for the whole project: B rows, T tokens, S keys, G canvas slots, N chosen 
 V vocabulary.
 """
 
-from collections.abc import Mapping
-from operator import attrgetter
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
-from rainbow_padding.models.cache import KVCache
+from rainbow_padding.models.cache import KVCache, LayerCache
 from rainbow_padding.models.families import Architecture
-from rainbow_padding.models.linear import Linear
+from rainbow_padding.models.linear import Linear, Packed
 
 Rotation = tuple[Tensor, Tensor]
+PROJECTIONS = (("q", "k", "v"), ("out",), ("gate", "up"), ("down",))
+MOST_WEIGHTS_TO_PACK = 2**28
 
 
 class Published(nn.Module):
@@ -26,9 +28,9 @@ class Published(nn.Module):
 
     def __init__(self, paths: Mapping[str, str], **parts: nn.Module) -> None:
         super().__init__()
-        self._getters = {role: attrgetter(path) for role, path in paths.items()}
+        self._paths = {role: path.split(".") for role, path in paths.items()}
         for role, part in parts.items():
-            *parents, leaf = paths[role].split(".")
+            *parents, leaf = self._paths[role]
             owner: nn.Module = self
             for name in parents:
                 if not hasattr(owner, name):
@@ -38,7 +40,9 @@ class Published(nn.Module):
 
     def part(self, role: str) -> nn.Module:
         # Looked up on each call, because PEFT swaps modules in place.
-        module: nn.Module = self._getters[role](self)
+        module: nn.Module = self
+        for name in self._paths[role]:
+            module = getattr(module, name)
         return module
 
 
@@ -51,6 +55,8 @@ class RMSNorm(nn.Module):
         self.eps = eps
 
     def forward(self, x: Tensor) -> Tensor:
+        if x.dtype == self.weight.dtype == torch.float32:
+            return torch.rms_norm(x, x.shape[-1:], self.weight, self.eps)
         return self.weight * F.rms_norm(x.float(), x.shape[-1:], eps=self.eps).to(x.dtype)
 
 
@@ -69,7 +75,7 @@ def rotate(x: Tensor, by: Rotation) -> Tensor:
 
 
 class Block(Published):
-    def __init__(self, sizes: Architecture, index: int) -> None:
+    def __init__(self, sizes: Architecture) -> None:
         width, kv_width, bias = sizes.width, sizes.kv_heads * sizes.head_size, sizes.family.qkv_bias
         super().__init__(
             sizes.family.block_modules,
@@ -83,26 +89,30 @@ class Block(Published):
             up=Linear(width, sizes.mlp_width, bias=False),
             down=Linear(sizes.mlp_width, width, bias=False),
         )
-        self.head_size, self.index = sizes.head_size, index
+        self.head_size = sizes.head_size
+        self.packed: dict[tuple[str, ...], Packed | None] = {}
 
-    def forward(self, h: Tensor, rope: Rotation, visible: Tensor | None, cache: KVCache | None) -> Tensor:
+    def forward(self, h: Tensor, rope: Rotation, visible: Tensor | None, cache: LayerCache | None) -> Tensor:
         h = h + self.attend(self.part("attention_norm")(h), rope, visible, cache)
-        y = self.part("mlp_norm")(h)
-        update: Tensor = self.part("down")(F.silu(self.part("gate")(y)) * self.part("up")(y))
-        return h + update
+        gate, up = self.project(self.part("mlp_norm")(h), "gate", "up")
+        return h + self.project(F.silu(gate) * up, "down")[0]
 
-    def attend(self, x: Tensor, rope: Rotation, visible: Tensor | None, cache: KVCache | None) -> Tensor:
-        q, k, v = (self.part(role)(x).unflatten(-1, (-1, self.head_size)) for role in "qkv")
-        q, k, v = (heads.transpose(1, 2) for heads in (rotate(q, rope), rotate(k, rope), v))
+    def project(self, x: Tensor, *roles: str) -> Sequence[Tensor]:
+        packed = None if torch.is_grad_enabled() else self.packed.get(roles)
+        return packed(x) if packed else [self.part(role)(x) for role in roles]
+
+    def attend(self, x: Tensor, rope: Rotation, visible: Tensor | None, cache: LayerCache | None) -> Tensor:
+        shape = (*x.shape[:2], -1, self.head_size)
+        q, k, v = [y.view(shape) for y in self.project(x, "q", "k", "v")]
+        q, k, v = rotate(q, rope).transpose(1, 2), rotate(k, rope).transpose(1, 2), v.transpose(1, 2)
         if cache is not None:
-            k, v = cache.update(self.index, k, v)
+            k, v = cache.update(k, v)
         grouped = k.shape[1] != q.shape[1]
         if grouped and visible is not None and q.is_cuda:  # CUDA's masked kernel takes no grouped heads
             k, v = (heads.repeat_interleave(q.shape[1] // heads.shape[1], dim=1) for heads in (k, v))
             grouped = False
         mixed = F.scaled_dot_product_attention(q, k, v, attn_mask=visible, enable_gqa=grouped)
-        out: Tensor = self.part("out")(mixed.transpose(1, 2).flatten(2))
-        return out
+        return self.project(mixed.transpose(1, 2).flatten(2), "out")[0]
 
 
 class Backbone(Published):
@@ -110,12 +120,27 @@ class Backbone(Published):
         super().__init__(
             sizes.family.modules,
             embedding=nn.Embedding(sizes.rows, sizes.width),
-            blocks=nn.ModuleList(Block(sizes, index) for index in range(sizes.layers)),
+            blocks=nn.ModuleList(Block(sizes) for _ in range(sizes.layers)),
             norm=RMSNorm(sizes.width, sizes.norm_eps),
             head=Linear(sizes.width, sizes.rows, bias=False),
         )
         self.sizes = sizes
         self.gradient_checkpointing = False
+
+    @contextmanager
+    def packed(self) -> Iterator[bool]:
+        """Decode from packed copies of the weights, where they are small. Yields whether all were packed."""
+        is_small = sum(weight.numel() for weight in self.parameters()) <= MOST_WEIGHTS_TO_PACK
+        blocks = [block for block in self.modules() if is_small and isinstance(block, Block)]
+        blocks = [block for block in blocks if block._compiled_call_impl is None]
+        try:
+            with torch.no_grad():
+                for block in blocks:
+                    block.packed = {roles: Packed.of([*map(block.part, roles)]) for roles in PROJECTIONS}
+            yield bool(blocks) and all(all(block.packed.values()) for block in blocks)
+        finally:
+            for block in blocks:
+                block.packed = {}
 
     def forward(
         self,
@@ -131,10 +156,11 @@ class Backbone(Published):
             visible = visible[:, None, None] if visible.ndim == 2 else visible[:, None]
         rope = rotation(positions, self.sizes.head_size, self.sizes.rope_theta)
         h = self.part("embedding")(tokens)
-        for block in self.part("blocks").children():
+        for index, block in enumerate(self.part("blocks").children()):
+            stored = cache and cache.layers[index]
             if self.gradient_checkpointing and torch.is_grad_enabled():
-                h = checkpoint(block, h, rope, visible, cache, use_reentrant=False)
+                h = checkpoint(block, h, rope, visible, stored, use_reentrant=False)
             else:
-                h = block(h, rope, visible, cache)
+                h = block(h, rope, visible, stored)
         normed: Tensor = self.part("norm")(h)
         return normed

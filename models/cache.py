@@ -1,54 +1,59 @@
 """Stored keys and values, so that a pass can run a few slots against the whole sequence."""
 
+from collections import defaultdict
+
 import torch.nn.functional as F
 from torch import Tensor
 
 
-class KVCache:
-    """Per layer, keys and values [B, H, S, head_size].
-
-    An empty cache records the pass that it is given to. `store` copies such a record into a cache that lives
-    longer, and `aim` prepares that one for a pass over a few columns.
-    """
+class LayerCache:
+    """One layer's keys and values [B, H, S, head_size], and where the next pass writes and reads."""
 
     def __init__(self) -> None:
-        self.layers: list[tuple[Tensor, ...]] = []
-        self._columns: Tensor | None = None
-        self._length = 0
+        self.stored: tuple[Tensor, ...] = ()
+        self.columns: Tensor | None = None
+        self.length = 0
 
-    def update(self, layer: int, k: Tensor, v: Tensor) -> tuple[Tensor, Tensor]:
-        """Take one layer's new keys and values, and return all that its queries attend to."""
-        if self._columns is None:
-            self.layers.append((k, v))
+    def update(self, k: Tensor, v: Tensor) -> tuple[Tensor, Tensor]:
+        """Take a pass's keys and values, and return all that its queries attend to."""
+        if self.columns is None:
+            self.stored = k, v
             return k, v
-        index = self._columns[:, None, :, None].expand_as(k)
-        keys, values = self.layers[layer]
-        return keys.scatter_(2, index, k)[:, :, : self._length], values.scatter_(2, index, v)[
-            :, :, : self._length
-        ]
+        index, (keys, values) = self.columns.expand_as(k), self.stored
+        return keys.scatter_(2, index, k).narrow(2, 0, self.length), values.scatter_(2, index, v).narrow(
+            2, 0, self.length
+        )
+
+
+class KVCache:
+    """An empty cache records the pass that it is given to. `store` copies such a record into a cache that lives
+    longer, and `aim` prepares that one for a pass over a few columns."""
+
+    def __init__(self) -> None:
+        self.layers: defaultdict[int, LayerCache] = defaultdict(LayerCache)
 
     def aim(self, columns: Tensor, length: int) -> None:
         """The next pass feeds the tokens at `columns` [B, T] and attends to the first `length` columns.
 
         Columns from `length` on are filler. They land in a spare column, which nothing reads.
         """
-        self._columns, self._length = columns.clamp(max=length), length
-        for layer, pair in enumerate(self.layers):
-            self.layers[layer] = tuple(_at_least(stored, len(stored), length + 1) for stored in pair)
+        columns = columns.clamp(max=length)[:, None, :, None]
+        for layer in self.layers.values():
+            layer.columns, layer.length = columns, length
+            layer.stored = tuple(_at_least(old, len(columns), length + 1) for old in layer.stored)
 
     def store(self, rows: Tensor, record: "KVCache", batch_size: int) -> None:
         """Replace `rows` by those of `record`, making room for `batch_size` rows."""
-        for layer, pair in enumerate(record.layers):
-            if layer == len(self.layers):
-                self.layers.append(tuple(new[:0, :, :0] for new in pair))
-            length = pair[0].shape[2]
-            self.layers[layer] = tuple(_at_least(old, batch_size, length + 1) for old in self.layers[layer])
-            for old, new in zip(self.layers[layer], pair, strict=True):
+        for index, recorded in record.layers.items():
+            layer, length = self.layers[index], recorded.stored[0].shape[2]
+            before = layer.stored or [new[:0, :, :0] for new in recorded.stored]
+            layer.stored = tuple(_at_least(old, batch_size, length + 1) for old in before)
+            for old, new in zip(layer.stored, recorded.stored, strict=True):
                 old[rows, :, :length] = new
 
     def keep(self, rows: Tensor) -> None:
-        for layer, pair in enumerate(self.layers):
-            self.layers[layer] = tuple(stored[rows] for stored in pair)
+        for layer in self.layers.values():
+            layer.stored = tuple(stored[rows] for stored in layer.stored)
 
 
 def _at_least(stored: Tensor, rows: int, length: int) -> Tensor:

@@ -3,6 +3,7 @@
 import hashlib
 from abc import ABC, abstractmethod
 from collections.abc import Iterator
+from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
 import torch
@@ -83,6 +84,13 @@ class Denoiser(nn.Module, ABC):
         with self._autocast():
             logits: Tensor = self.network.get_submodule(self.head_path)(hidden)
         return logits.float()
+
+    def decoding(self) -> AbstractContextManager[bool]:
+        """A stretch of passes during which the weights do not change.
+
+        Yields whether inference mode is safe. Shards and 4-bit weights keep tensors that training reuses.
+        """
+        return self.network.packed() if isinstance(self.network, Backbone) else nullcontext(False)
 
     def chunks(self, count: int) -> Iterator[slice]:
         """Split `count` slots into runs whose logits stay small. There is always at least one."""

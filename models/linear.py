@@ -1,9 +1,10 @@
-"""A linear layer that is faster on a CPU.
+"""Linear layers that are faster on a CPU.
 
 torch sends float32 products to MKL, which runs at about half of oneDNN's speed on AMD processors. The oneDNN
 operator has no gradient of its own, so it serves decoding and frozen weights.
 """
 
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -16,18 +17,18 @@ _WORTH_IT, _WORTH_IT_WITH_GRADIENT = 2**20, 2**25
 
 class Linear(nn.Linear):
     def forward(self, input: Tensor) -> Tensor:
-        if self._suits_onednn(input):
+        if self.suits_onednn(input):
             size = input.numel() * self.out_features
             if not torch.is_grad_enabled() and size >= _WORTH_IT:
                 return _product(input, self.weight, self.bias)
             if size >= _WORTH_IT_WITH_GRADIENT and not any(
                 weight.requires_grad for weight in self.parameters()
             ):
-                output: Tensor = _FrozenProduct.apply(input, self.weight, self.bias)
+                output: Tensor = _FrozenProduct.apply(input, self.weight, self.bias)  # type: ignore[no-untyped-call]
                 return output
         return super().forward(input)
 
-    def _suits_onednn(self, input: Tensor) -> bool:
+    def suits_onednn(self, input: Tensor) -> bool:
         return (
             _HAS_ONEDNN
             and input.is_cpu
@@ -37,6 +38,29 @@ class Linear(nn.Linear):
         )
 
 
+class Packed:
+    """A copy of several layers that read one input, joined and laid out as oneDNN wants them."""
+
+    def __init__(self, layers: Sequence[Linear]) -> None:
+        self.sizes = [layer.out_features for layer in layers]
+        self.weight = torch.ops.mkldnn._reorder_linear_weight(torch.cat([layer.weight for layer in layers]))
+        self.bias = None if layers[0].bias is None else torch.cat([layer.bias for layer in layers])
+
+    def __call__(self, x: Tensor) -> Sequence[Tensor]:
+        return _product(x, self.weight, self.bias).split_with_sizes(self.sizes, dim=-1)
+
+    @classmethod
+    def of(cls, layers: Sequence[nn.Module]) -> "Packed | None":
+        """None unless all are plain: a copy would bypass LoRA, 4-bit weights, shards and a parent's hook."""
+        plain = [layer for layer in layers if type(layer) is Linear and not layer._forward_hooks]
+        suited = [
+            layer
+            for layer in plain
+            if type(layer.weight) is nn.Parameter and layer.suits_onednn(layer.weight)
+        ]
+        return cls(suited) if len(suited) == len(layers) else None
+
+
 class _FrozenProduct(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
@@ -44,7 +68,7 @@ class _FrozenProduct(torch.autograd.Function):
         return _product(x, weight, bias)
 
     @staticmethod
-    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None, None]:  # type: ignore[override]
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None, None]:
         return _product(gradient, ctx.saved_tensors[0].T, None), None, None
 
 

@@ -39,7 +39,7 @@ def load(
 
 
 @overload
-def generate(model: Denoiser, prompts: str, **flags: Any) -> Generation: ...  # type: ignore[overload-overlap]
+def generate(model: Denoiser, prompts: str, **flags: Any) -> Generation: ...
 @overload
 def generate(model: Denoiser, prompts: Sequence[Prompt], **flags: Any) -> list[Generation]: ...
 def generate(model: Denoiser, prompts: str | Sequence[Prompt], **flags: Any) -> Generation | list[Generation]:

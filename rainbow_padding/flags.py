@@ -23,7 +23,7 @@ def parse(kind: type[Settings], arguments: Sequence[str], program: str) -> Setti
     """
     switches = {name for name, hint in _hints(kind) if bool in (hint, *get_args(hint))}
     arguments, given = _normalise(arguments, switches)
-    default = kind.defaults(given) if hasattr(kind, "defaults") else tyro.MISSING_NONPROP
+    default = getattr(kind, "defaults", lambda _: tyro.MISSING_NONPROP)(given)
     return tyro.cli(kind, args=arguments, default=default, prog=program, use_underscores=True, config=_STYLE)
 
 
@@ -47,7 +47,7 @@ def override(settings: Settings, values: Mapping[str, Any]) -> Settings:
     require(
         not unknown, f"Unknown setting {', '.join(sorted(unknown))}. Known: {', '.join(flatten(settings))}."
     )
-    changes = {}
+    changes: dict[str, Any] = {}
     for name, hint in get_type_hints(type(settings)).items():
         current = getattr(settings, name)
         if dataclasses.is_dataclass(current):

@@ -1,6 +1,7 @@
 """What the reference cases leave open: batching, odd sizes, sampling and the shortcuts."""
 
 import itertools
+from functools import partialmethod
 
 import pytest
 import torch
@@ -11,6 +12,7 @@ from rainbow_padding.method.live import draw
 from rainbow_padding.method.sampler.loop import Sampler
 from rainbow_padding.method.sampler.schedule import Schedule
 from rainbow_padding.method.sampler.settings import SamplerSettings
+from rainbow_padding.models.backbone import Block
 from rainbow_padding.models.denoiser import Denoiser
 
 PROMPTS = [
@@ -217,3 +219,26 @@ def test_bad_input_is_named():
     model.network.part("norm").weight.fill_(torch.nan)
     with pytest.raises(UserError, match="not finite"):
         decode(model)
+
+
+@families
+def test_packed_weights_follow_an_update_and_leave_the_model_trainable(folder):
+    model = load(folder).requires_grad_()
+    before = decode(model, gen_length=8)
+    model(torch.tensor([[1, 2]]), torch.ones(1, 2, dtype=torch.bool)).sum().backward()
+    torch.optim.SGD(model.parameters(), lr=1e-2).step()
+    after = decode(model, gen_length=8)
+    with torch.backends.mkldnn.flags(enabled=False, allow_tf32=None):
+        stock = decode(model, gen_length=8)
+    assert [a.canvas for a in before] != [a.canvas for a in after] == [a.canvas for a in stock]
+
+
+def test_compiled_blocks_share_their_graphs_and_keep_the_text(monkeypatch):
+    graphs = []
+    monkeypatch.setattr(
+        Block, "compile", partialmethod(Block.compile, backend=lambda graph, _: graphs.append(graph) or graph)
+    )
+    flags = {"gen_length": 12, "block_length": 4, "cache": "dual", "full_trace": True}
+    compiled, eager = (decode(load(DREAM, compile=on), PROMPTS[1:2], **flags) for on in (True, False))
+    assert compiled[0].canvas == eager[0].canvas
+    assert 1 <= len(graphs) <= 3  # one for each kind of pass, not for each layer

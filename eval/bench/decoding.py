@@ -130,7 +130,8 @@ def trained(settings: BenchSettings) -> tuple[Row, dict[str, Row]]:
 def cached(settings: BenchSettings) -> tuple[Row, dict[str, Row]]:
     """The same passes and the same tokens on both sides, so that only the cost of a pass differs."""
     model, prompts = random_llada(choose_device(settings.device)), random_prompts(1, 128)
-    plain, sizes = PlainLLaDA(model), {"gen_length": 256, "steps": 256, "block_length": 32}
+    plain = PlainLLaDA(model)
+    sizes: Row = {"gen_length": 256, "steps": 256, "block_length": 32}
     decoders: dict[str, Decoder] = {"official": partial(theirs, plain, partial(official, **sizes))}
     for cache in ("prefix", "dual"):
         decoders[f"Fast-dLLM, {cache}"] = partial(

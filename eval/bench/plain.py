@@ -63,7 +63,7 @@ class PlainLLaDA:
         return y
 
     def _norm(self, x: Tensor, name: str) -> Tensor:
-        weight: Any = self.modules[name].weight
+        weight: Tensor = self.modules[name].weight
         return x * torch.rsqrt(x.pow(2).mean(dim=-1, keepdim=True) + self.sizes.norm_eps) * weight
 
     def _rotate(self, x: Tensor, columns: slice) -> Tensor:

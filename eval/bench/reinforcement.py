@@ -35,7 +35,7 @@ ADAPTER = AdapterSettings(lora_rank=8, lora_dropout=0, lora_targets=("q_proj", "
 
 def any_order(settings: BenchSettings) -> tuple[Row, dict[str, Row]]:
     model, prompts = random_llada(choose_device(settings.device)), random_prompts(1, PROMPT_LENGTH) * G
-    shape = {"gen_length": 256, "block_length": BLOCK_LENGTH, "temperature": TEMPERATURE}
+    shape: Row = {"gen_length": 256, "block_length": BLOCK_LENGTH, "temperature": TEMPERATURE}
     sampler = override(SamplerSettings(), shape | {"steps": 128, "any_order": True})
     contenders = {
         "d2's release": partial(

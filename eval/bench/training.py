@@ -53,7 +53,7 @@ def canvas(settings: BenchSettings) -> tuple[Row, dict[str, Row]]:
         DataSettings(data=settings.data), read_spec(ModelSettings(model_path=settings.tokenizer_path))
     )
     epochs = Epochs(len(corpus), 0, TrainingSettings())
-    steps = [
+    steps: list[list[Row]] = [
         [
             row | {"input_ids": [token % model.spec.rows for token in row["input_ids"]]}
             for row in corpus.rows(epochs.rows(step))
@@ -62,7 +62,7 @@ def canvas(settings: BenchSettings) -> tuple[Row, dict[str, Row]]:
     ]
     rules = {
         rule: PaddingCollator(collator.padding, corpus.max_length, rule) for rule in ("paper", "grouped")
-    }  # type: ignore[arg-type]
+    }
     found = take_turns(
         {name: partial(_train, model, rule, steps) for name, rule in rules.items()},
         settings.repeats,

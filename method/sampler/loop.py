@@ -107,17 +107,19 @@ class Sampler:
             return self._start(index, all_keys[index], [prompts[i] for i in index], width)
 
         predictor, batch = self._predictor(), admit(self.settings.batch_size)
-        while len(batch):
-            finished = self._step(batch, predictor)
-            if watch:
-                watch(batch)
-            if finished.any():
-                yield from self._answers(batch[finished].to("cpu"))
-                staying = (~finished).nonzero()[:, 0]
-                predictor.keep(staying)
-                batch = batch[staying]
-                if waiting:
-                    batch += admit(self.settings.batch_size - len(batch))
+        with self.model.decoding() as allows_inference_mode:
+            while len(batch):
+                with torch.inference_mode(allows_inference_mode), torch.no_grad():
+                    finished = self._step(batch, predictor)
+                if watch:
+                    watch(batch)
+                if finished.any():
+                    yield from self._answers(batch[finished].to("cpu"))
+                    staying = (~finished).nonzero()[:, 0]
+                    predictor.keep(staying)
+                    batch = batch[staying]
+                    if waiting:
+                        batch += admit(self.settings.batch_size - len(batch))
 
     def _predictor(self) -> Predictor:
         if self.settings.any_order:
@@ -130,7 +132,6 @@ class Sampler:
         batch = Batch.start(torch.tensor(index), keys, prompts, width=width, due=due, size=size, mask=mask)
         return batch.to(self.model.device)
 
-    @torch.no_grad()
     def _step(self, batch: Batch, predictor: Predictor) -> Tensor:
         """Advance by one forward pass, and return which rows [B] have finished."""
         block, step, count, slots = self._plan(batch)

@@ -32,7 +32,7 @@ class Schedule:
         u = uniform(self.settings.seed, Stream.SCHEDULE, keys[:, None], torch.arange(len(self._due)))
         slots, steps = torch.tensor(self.blocks).T
         first_step, steps = (x.repeat_interleave(slots) for x in (steps.cumsum(0) - steps, steps))
-        due = first_step + (u * steps / (1 - DREAM_FINAL_TIME)).long().minimum(steps - 1)
+        due: Tensor = first_step + (u * steps / (1 - DREAM_FINAL_TIME)).long().minimum(steps - 1)
         return due.sort(dim=1).values
 
 

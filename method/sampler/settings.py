@@ -114,7 +114,7 @@ class SamplerSettings:
         can_cache = family != "masked_lm"
         require(can_cache or self.cache in (None, "none"), "--cache needs a LLaDA or Dream model.")
         require(can_cache or not self.any_order, "Any-order attention needs a LLaDA or Dream model.")
-        preset = FAST | ({} if can_cache else {"cache": "none"}) if self.fast else {}
+        preset: dict[str, Any] = FAST | ({} if can_cache else {"cache": "none"}) if self.fast else {}
         given = replace(
             self, **{name: value for name, value in preset.items() if getattr(self, name) is None}
         )
