@@ -89,7 +89,7 @@ class Block(Published):
             up=Linear(width, sizes.mlp_width, bias=False),
             down=Linear(sizes.mlp_width, width, bias=False),
         )
-        self.head_size = sizes.head_size
+        self.head_size, self.is_grouped = sizes.head_size, sizes.kv_heads != sizes.heads
         self.packed: dict[tuple[str, ...], Packed | None] = {}
 
     def forward(self, h: Tensor, rope: Rotation, visible: Tensor | None, cache: LayerCache | None) -> Tensor:
@@ -107,7 +107,7 @@ class Block(Published):
         q, k, v = rotate(q, rope).transpose(1, 2), rotate(k, rope).transpose(1, 2), v.transpose(1, 2)
         if cache is not None:
             k, v = cache.update(k, v)
-        grouped = k.shape[1] != q.shape[1]
+        grouped = self.is_grouped
         if grouped and visible is not None and q.is_cuda:  # CUDA's masked kernel takes no grouped heads
             k, v = (heads.repeat_interleave(q.shape[1] // heads.shape[1], dim=1) for heads in (k, v))
             grouped = False
