@@ -12,6 +12,7 @@ from rainbow_padding.data.chat import ChatEncoder
 from rainbow_padding.data.downloads import (
     DRIVE_FOLDERS,
     cache_folder,
+    drive_copy,
     fetch_authors_corpus,
     locked,
 )
@@ -30,6 +31,7 @@ __all__ = [
     "check_sources",
     "default_source",
     "load_corpus",
+    "needs_download",
     "resolve_max_length",
 ]
 
@@ -46,6 +48,17 @@ def check_sources(settings: DataSettings) -> None:
 
 def check_max_length(settings: DataSettings, spec: ModelSpec) -> None:
     spec.check_fits(settings.max_length or 0, "--max_length", "Lower it.")
+
+
+def needs_download(settings: DataSettings, spec: ModelSpec) -> bool:
+    """Whether `load_corpus` may fetch anything."""
+    if settings.data:
+        return any(local_files(name, settings.split) is None for name in settings.data)
+    return (
+        bool(spec.architecture)
+        and spec.model_type not in (None, "tiny_base")
+        and not (drive_copy(spec.family).exists())
+    )
 
 
 def load_corpus(settings: DataSettings, spec: ModelSpec) -> Corpus:

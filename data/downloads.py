@@ -38,9 +38,13 @@ def locked(target: Path) -> Iterator[None]:
         lock.release()
 
 
+def drive_copy(family: str) -> Path:
+    return cache_folder() / "drive" / family
+
+
 def fetch_authors_corpus(family: str, model_type: str) -> Path:
     """Download a family's folder once. It gets its final name only when every file is whole."""
-    target = cache_folder() / "drive" / family
+    target = drive_copy(family)
     with locked(target):
         if not target.exists():
             partial = target.with_name(f"{family}.partial")

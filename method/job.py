@@ -1,5 +1,6 @@
 """What every tuning command does around the loop: resolve its flags, claim a folder, load and record."""
 
+import math
 from collections.abc import Callable, Mapping
 from contextlib import AbstractContextManager
 from dataclasses import asdict, replace
@@ -12,12 +13,14 @@ from rainbow_padding.errors import require
 from rainbow_padding.flags import flatten, override
 from rainbow_padding.method.loop import Objective, train
 from rainbow_padding.method.optimizer import Optimizer
+from rainbow_padding.method.plan import Workload, estimate_memory, show_plan
 from rainbow_padding.method.processes import Processes
 from rainbow_padding.method.runs import STARTING_ADAPTER, Origin, Run
 from rainbow_padding.method.settings import TrainingSettings
+from rainbow_padding.models import sharding
 from rainbow_padding.models.adapters import load_adapter
 from rainbow_padding.models.denoiser import Denoiser
-from rainbow_padding.models.loading import load_base, skeleton
+from rainbow_padding.models.loading import check_loadable, distribute, load_base, skeleton
 from rainbow_padding.models.settings import AdapterSettings, ModelSettings
 from rainbow_padding.models.spec import read_spec
 from rainbow_padding.models.tuning import Tuning, tune
@@ -76,18 +79,18 @@ class Job(Generic[Settings]):
 
     def claim(self, padding: Padding, name: str) -> AbstractContextManager[Run]:
         """Lock the run's folder, once its settings and its adapter have been checked. `name` is the default."""
-        # A flag that the data will fill in is compared later, by `train`.
-        self.origin.check_unchanged(
-            {name: value for name, value in flatten(self.settings).items() if value is not None}
-        )
-        if self.start_role == "warm_start" and self.spec.adapter:
-            load_adapter(skeleton(self.spec), self.spec.adapter)
-        self._tune(skeleton(self.spec), padding, self.settings.adapter)
-        folder = self.settings.training.output_dir or self.origin.run or Path("model", self.spec.name, name)
-        require(
-            folder != self.origin.checkpoint, f"{folder} is a checkpoint outside its run. Add --output_dir."
-        )
-        return Run.claim(folder, self.origin, self.processes)
+        self._rehearse(padding)
+        return Run.claim(self._folder(name), self.origin, self.processes)
+
+    def dry_run(self, padding: Padding, name: str, work: Workload) -> Path:
+        """Make the checks of `claim` and print the plan. Returns the folder, which is left untouched."""
+        tuning, folder = self._rehearse(padding), self._folder(name)
+        rows = min(self.settings.training.batch_size, math.ceil(work.rows / self.processes.count))
+        work = replace(work, rows=rows)
+        memory = estimate_memory(tuning, self.settings.model, work, self._recomputes)
+        show_plan(tuning, work, memory, self.processes.count)
+        say(f"Without --dry_run, the run goes to {folder}.")
+        return folder
 
     def train(
         self,
@@ -118,12 +121,14 @@ class Job(Generic[Settings]):
                 adapter, train_pad_rows="on" if self.origin.record["trains_pad_rows"] else "off"
             )
         tuning = self._tune(model, padding, adapter)
-        if self.settings.training.gradient_checkpointing:
+        distribute(model, self.settings.model)
+        if tuning.parent:
+            tuning.parent.move(model.device)
+        if self._recomputes:
             model.enable_gradient_checkpointing()
         optimizer = Optimizer(model, self.settings.training)
-        count = sum(weight.numel() for weight in optimizer.weights.values())
         rows = ", with the rows of <eos> and the pads" if tuning.trains_rows else ""
-        say(f"Training {count:,} weights{rows}, for {total_steps:,} steps, in {run.folder}.")
+        say(f"Training {tuning.count:,} weights{rows}, for {total_steps:,} steps, in {run.folder}.")
         own = {
             "command": self.command,
             "settings": flatten(self.settings),
@@ -136,6 +141,7 @@ class Job(Generic[Settings]):
                 "device": str(model.device),
                 "dtype": str(model.dtype),
                 "processes": self.processes.count,
+                "shards": sharding.shard_count(),
             },
         }
         run.begin(own | dict(record), self.spec.adapter)
@@ -143,6 +149,32 @@ class Job(Generic[Settings]):
         say(f"Saved {run.folder}. Use it with --lora_path {run.folder}")
         if tuning.trains_rows:
             say("PEFT 0.14 drops trained token rows with a mere warning. For old code, `export` the run.")
+
+    @property
+    def _recomputes(self) -> bool:
+        return self.settings.training.gradient_checkpointing or sharding.recomputes_activations()
+
+    def _rehearse(self, padding: Padding) -> Tuning:
+        """Check the settings, and tune a model that has no weights."""
+        # A flag that the data will fill in is compared later, by `train`.
+        self.origin.check_unchanged(
+            {name: value for name, value in flatten(self.settings).items() if value is not None}
+        )
+        check_loadable(self.spec, self.settings.model)
+        require(
+            not (self.settings.model.load_in_4bit and self.settings.adapter.full_finetune),
+            "4-bit weights cannot be tuned at full rank. Leave out --full_finetune, or pass --load_in_4bit false.",
+        )
+        if self.start_role == "warm_start" and self.spec.adapter:
+            load_adapter(skeleton(self.spec), self.spec.adapter)
+        return self._tune(skeleton(self.spec).requires_grad_(False), padding, self.settings.adapter)
+
+    def _folder(self, name: str) -> Path:
+        folder = self.settings.training.output_dir or self.origin.run or Path("model", self.spec.name, name)
+        require(
+            folder != self.origin.checkpoint, f"{folder} is a checkpoint outside its run. Add --output_dir."
+        )
+        return folder
 
     def _tune(self, model: Denoiser, padding: Padding, settings: AdapterSettings) -> Tuning:
         start = {self.start_role: self.spec.adapter} if self.start_role else {}

@@ -11,6 +11,7 @@ from accelerate.utils import InitProcessGroupKwargs, gather_object
 from torch import Tensor
 
 from rainbow_padding.errors import UserError, explain
+from rainbow_padding.models import sharding
 from rainbow_padding.models.loading import choose_device
 
 T = TypeVar("T")
@@ -26,6 +27,7 @@ class Processes:
         )
         self.rank: int = self.accelerator.process_index
         self.count: int = self.accelerator.num_processes
+        sharding.configure(self.count)
 
     def share(self, items: Sequence[T]) -> Sequence[T]:
         """This process's part of `items`, which may be empty."""
@@ -38,12 +40,14 @@ class Processes:
 
     def gather(self, value: T) -> list[T]:
         """Every process's value, by rank. All processes wait here for each other."""
+        sharding.stand_by()
         values: list[T] = gather_object([value])
         return values
 
     def add_up(self, tensors: Sequence[Tensor]) -> None:
         """Replace each tensor by its sum over the processes."""
         if self.count > 1:
+            sharding.stand_by()
             for pending in [torch.distributed.all_reduce(tensor, async_op=True) for tensor in tensors]:
                 pending.wait()
 

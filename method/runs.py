@@ -30,7 +30,7 @@ LIBRARIES = ("rainbow-padding", "torch", "transformers", "peft", "accelerate", "
 FREE_FLAGS = frozenset({
     "epochs", "max_steps", "batch_size", "gradient_accumulation_steps", "gradient_checkpointing", "device",
     "log_steps", "eval_steps", "save_steps", "keep_checkpoints", "sample_length", "wandb_project", "wandb_entity",
-    "output_dir", "resume_dir", "compile", "decode_batch_size",
+    "output_dir", "resume_dir", "compile", "decode_batch_size", "dry_run",
 })  # fmt: skip
 PATH_FLAGS = frozenset({"data", "model_path", "data_dir", "train_data"})
 

@@ -56,6 +56,8 @@ class TrainingSettings:
     """The run folder. Default: model/MODEL/NAME, where NAME is made from the settings."""
     resume_dir: Path | None = None
     """A run or checkpoint to continue, with its own settings; or a bare adapter to start from."""
+    dry_run: bool = False
+    """Check the flags and print the plan, with the memory that it needs. No weights or corpora are fetched."""
     wandb_project: str | None = None
     """Also log to this Weights & Biases project."""
     wandb_entity: str | None = None

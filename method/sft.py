@@ -6,6 +6,7 @@ Departures from the authors' trainer: the canvas leaves room for a tail after th
 
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -26,7 +27,7 @@ from rainbow_padding.method.runs import name_suffix
 from rainbow_padding.method.sampler.loop import Sampler
 from rainbow_padding.method.sampler.settings import SamplerSettings
 from rainbow_padding.method.settings import SFTSettings
-from rainbow_padding.method.supervised import Supervised, tally_by_kind
+from rainbow_padding.method.supervised import Supervised, tally_by_kind, workload
 from rainbow_padding.models.denoiser import Denoiser
 
 SAMPLED_PROMPTS = 4
@@ -131,6 +132,10 @@ def run(settings: SFTSettings) -> Path:
     job.resolve(pad_num=len(padding.pad_ids), data=[absolute(source) for source in settings.corpus.data])
     name = run_name(job.settings)
     job.resolve(pad_ids=[str(pad) for pad in padding.pad_ids])
+    if settings.training.dry_run:
+        return job.dry_run(
+            padding, name, workload(job.settings, job.spec, partial(_widths, padding, settings))
+        )
     with job.claim(padding, name) as claimed:
         corpus = load_corpus(job.settings.corpus, job.spec)
         job.resolve(max_length=corpus.max_length)
@@ -147,6 +152,17 @@ def run(settings: SFTSettings) -> Path:
             lambda tuning: SFT(tuning.model, corpus, epochs, padding, job.settings, job.processes),
         )
     return claimed.folder
+
+
+def _widths(
+    padding: Padding, settings: SFTSettings, lengths: list[int], prompts: list[int], most: int
+) -> list[int]:
+    collator = PaddingCollator(padding, most, settings.canvas)
+    return [
+        collator.width(max(lengths[row] for row in group))
+        for group in collator.groups(lengths)
+        for _ in group
+    ]
 
 
 def run_name(settings: SFTSettings) -> str:

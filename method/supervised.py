@@ -1,16 +1,29 @@
 """What `sft` and `any-order-sft` share: the corpus, the split into micro-batches, and validation."""
 
-from collections.abc import Iterator, Mapping, Sequence
-from typing import Any
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import Any, Protocol
 
 from torch import Tensor
 
-from rainbow_padding.data.corpus import Corpus
+from rainbow_padding.data.corpus import Corpus, load_corpus, needs_download
+from rainbow_padding.data.settings import DEFAULT_MAX_LENGTH, DataSettings
 from rainbow_padding.method.epochs import Epochs
 from rainbow_padding.method.loop import Objective
 from rainbow_padding.method.metrics import Tally, as_floats, means
+from rainbow_padding.method.plan import Workload
 from rainbow_padding.method.processes import Processes
+from rainbow_padding.method.settings import TrainingSettings
 from rainbow_padding.models.denoiser import Denoiser
+from rainbow_padding.models.spec import ModelSpec
+
+
+class SupervisedSettings(Protocol):
+    @property
+    def corpus(self) -> DataSettings: ...
+    @property
+    def training(self) -> TrainingSettings: ...
+    @property
+    def validation_rows(self) -> int: ...
 
 
 class Supervised(Objective):
@@ -40,6 +53,29 @@ class Supervised(Objective):
 
     def micro_batches(self, order: Sequence[int]) -> list[Sequence[int]]:
         return [order[part] for part in self.processes.batches(len(order), self.epochs.settings.batch_size)]
+
+
+def workload(
+    settings: SupervisedSettings, spec: ModelSpec, widths: Callable[[list[int], list[int], int], list[int]]
+) -> Workload:
+    """`widths(lengths, prompt_lengths, max_length)` gives the tokens that are fed for each row of a step.
+
+    Data that would have to be fetched is taken to fill --max_length.
+    """
+    training = settings.training
+    if needs_download(settings.corpus, spec):
+        length = settings.corpus.max_length or min(DEFAULT_MAX_LENGTH, spec.context)
+        (width,) = widths([length], [0], length)
+        return Workload(steps=training.max_steps, tokens=None, rows=training.rows_per_step, width=width)
+    corpus = load_corpus(settings.corpus, spec)
+    epochs = Epochs(len(corpus), settings.validation_rows, training)
+
+    def fed(rows: list[int]) -> list[int]:
+        return widths(corpus.lengths[rows].tolist(), corpus.prompt_lengths[rows].tolist(), corpus.max_length)
+
+    steps = [fed(epochs.rows(step)) for step in range(min(epochs.total_steps, epochs.steps_per_epoch))]
+    tokens = sum(map(sum, steps)) * epochs.total_steps // len(steps)
+    return Workload(steps=epochs.total_steps, tokens=tokens, rows=len(steps[0]), width=max(map(max, steps)))
 
 
 def tally_by_kind(ce: Tensor, tail: Tensor) -> Tally:

@@ -13,6 +13,7 @@ from torch import Tensor
 from rainbow_padding.errors import UserError, require
 from rainbow_padding.files import read_json
 from rainbow_padding.models.denoiser import Denoiser
+from rainbow_padding.models.four_bit import hidden_from_peft
 
 WEIGHTS_FILE = "adapter_model.safetensors"
 KEY_PREFIX = "base_model.model."
@@ -45,7 +46,7 @@ def load_adapter(model: Denoiser, folder: Path) -> PeftModel:
 
 def inject(model: Denoiser, config: LoraConfig) -> PeftModel:
     """Add fresh adapter weights to `model` in place, in float32. The result is a handle on them."""
-    with warnings.catch_warnings():
+    with warnings.catch_warnings(), hidden_from_peft():
         warnings.filterwarnings("ignore", message=".*tie_word_embeddings.*")
         try:
             adapter = PeftModel(model.network, config)  # type: ignore[arg-type]

@@ -11,7 +11,8 @@ from transformers import AutoConfig, AutoModelForMaskedLM, PreTrainedConfig
 from rainbow_padding.console import progress, warn
 from rainbow_padding.errors import UserError, require
 from rainbow_padding.files import read_json
-from rainbow_padding.models.adapters import load_adapter
+from rainbow_padding.models import four_bit, sharding
+from rainbow_padding.models.adapters import is_plain, load_adapter, read_config
 from rainbow_padding.models.backbone import Backbone, Block
 from rainbow_padding.models.denoiser import Denoiser, DiffusionLM, MaskedLM
 from rainbow_padding.models.hub import fetch
@@ -27,37 +28,67 @@ Tensors = Iterator[tuple[str, Tensor]]
 def load_model(spec: ModelSpec, settings: ModelSettings, *, merge: bool = True) -> Denoiser:
     """The base with its adapter, ready to decode.
 
-    With `merge`, an adapter is folded into float32 weights, which is faster. bfloat16 would lose small
+    With `merge`, an adapter is folded into float32 weights, which is faster. Fewer bits would lose small
     updates, so there it always stays apart.
     """
     if spec.adapter is None:
-        return load_base(spec, settings)
+        return distribute(load_base(spec, settings), settings)
     load_adapter(skeleton(spec), spec.adapter)  # a misfit shows before gigabytes are fetched
     model = load_base(spec, settings)
     check_fingerprint(spec, model.fingerprint())
     adapter = load_adapter(model, spec.adapter)
-    if merge and model.dtype == torch.float32:
+    if merge and model.dtype == torch.float32 and not settings.load_in_4bit:
         adapter.merge_and_unload()
-    return model.eval()
+    return distribute(model.eval(), settings)
 
 
 def load_base(spec: ModelSpec, settings: ModelSettings) -> Denoiser:
-    """The frozen base model alone."""
-    require(spec.architecture or not settings.compile, "--compile needs a LLaDA or Dream model.")
-    device, model = choose_device(settings.device), skeleton(spec)
+    """The frozen base model alone. Under FSDP it waits on the CPU, mapped from its files, for `distribute`."""
+    check_loadable(spec, settings)
+    device, model = choose_device("cpu" if sharding.shard_count() > 1 else settings.device), skeleton(spec)
     dtype = choose_dtype(model, settings.dtype)
     folder = fetch_weights(spec)
     if spec.architecture is None:
         model = _load_masked_lm(spec, folder, dtype, device)
     else:
-        shards = read_shards(folder, model, "Loading weights")
-        weights = {name: tensor.to(device, dtype) for _, tensors in shards for name, tensor in tensors}
+        packed, weights = four_bit.packable(model.network) if settings.load_in_4bit else {}, {}
+        for _, tensors in read_shards(folder, model, "Loading weights"):
+            for name, tensor in tensors:
+                weights[name] = tensor.to(device, dtype)
+                if name in packed:
+                    weights[name] = four_bit.pack(model.network, packed[name], weights[name])
         model.network.load_state_dict(weights, assign=True)
         model.dtype = dtype
         for block in model.network.modules():
             if settings.compile and isinstance(block, Block):
                 block.compile(dynamic=True)  # traced at the first call, so with any adapter in place
     return model.requires_grad_(False).eval()
+
+
+def distribute(model: Denoiser, settings: ModelSettings) -> Denoiser:
+    """Shard the model if the processes were launched for FSDP. Any adapter must be in place."""
+    if sharding.shard_count() > 1:
+        sharding.shard(model, choose_device(settings.device))
+    return model
+
+
+def check_loadable(spec: ModelSpec, settings: ModelSettings) -> None:
+    """Refuse what cannot be combined. It needs no weights."""
+    is_sharded = sharding.shard_count() > 1
+    wishes = {"--compile": settings.compile, "--load_in_4bit": settings.load_in_4bit, "FSDP": is_sharded}
+    for name, is_on in wishes.items():
+        require(spec.architecture or not is_on, f"{name} needs a LLaDA or Dream model.")
+    if not settings.load_in_4bit:
+        return
+    require(not is_sharded, "4-bit weights are not sharded. Launch with DDP, or pass --load_in_4bit false.")
+    four_bit.require_bitsandbytes()
+    if spec.adapter:
+        config = read_config(spec.adapter)
+        require(
+            is_plain(config) and not config.modules_to_save,
+            f"4-bit weights take plain LoRA only, and {spec.adapter} holds more. Pass --load_in_4bit false; "
+            "or, for a full-rank run, `export` it and give that as --model_path.",
+        )
 
 
 def skeleton(spec: ModelSpec) -> Denoiser:

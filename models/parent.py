@@ -86,6 +86,13 @@ class Parent:
                 changes.full_rank[path] = module.modules_to_save["default"].state_dict()
         return changes
 
+    def move(self, device: torch.device) -> None:
+        """In place, since the model's hooks hold these very tensors."""
+        factors = [side for update in self.low_rank.values() for side in (update.A, update.B)]
+        groups = [*self.rows.values(), *self.full_rank.values()]
+        for tensor in [*factors, *(tensor for group in groups for tensor in group.values())]:
+            tensor.data = tensor.data.to(device)
+
     def check_stackable(self, config: LoraConfig) -> None:
         for path in self.rows:
             require(

@@ -29,6 +29,8 @@ class ModelSettings:
     """A run, a checkpoint or any PEFT LoRA adapter, as a folder or hub id."""
     dtype: Literal["auto", "float32", "bfloat16"] = "auto"
     """Precision of the base weights. auto: bfloat16 from a billion parameters up, else float32."""
+    load_in_4bit: bool = False
+    """Keep the blocks' base weights in 4 bits (NF4), which changes results a little. Needs bitsandbytes."""
     device: str = "auto"
     """cpu, cuda or cuda:N. auto: this process's GPU if there is one."""
     compile: bool = False

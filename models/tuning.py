@@ -35,6 +35,10 @@ class Tuning:
     def trains_rows(self) -> bool:
         return bool(self.config.trainable_token_indices)
 
+    @property
+    def count(self) -> int:
+        return sum(weight.numel() for weight in self.model.parameters() if weight.requires_grad)
+
     def save(self, folder: Path) -> None:
         """Write a PEFT adapter that stands alone on the base model."""
         if self.parent:

@@ -3,6 +3,8 @@
 import errno
 
 _OUT_OF_MEMORY = ("out of memory", "can't allocate memory")
+_NO_ROOM = ("no space left on device", "disk quota exceeded", "file too large")
+_LOST_PEER = ("closed by peer", "connection reset by peer", "broken pipe", "remote process exited")
 
 
 class UserError(ValueError):
@@ -27,13 +29,22 @@ def explain(error: Exception) -> str | None:
     if isinstance(error, UserError):
         return str(error)
     text = str(error).lower()
-    if getattr(error, "errno", None) in (errno.ENOSPC, errno.EDQUOT) or "no space left on device" in text:
-        return "The disk is full. What was saved before is intact: free some space, then resume or run again."
+    if getattr(error, "errno", None) in (errno.ENOSPC, errno.EDQUOT) or any(one in text for one in _NO_ROOM):
+        return (
+            "The disk is full, or a quota or size limit was reached. "
+            "What was saved before is intact: free some space, then resume or run again."
+        )
     if isinstance(error, OSError) and error.filename:
         return f"{error.filename}: {error.strerror}."
     if isinstance(error, MemoryError) or any(phrase in text for phrase in _OUT_OF_MEMORY):
         return (
-            "Out of memory. Lower --batch_size (results do not change) or use --dtype bfloat16. In training, "
-            "also try --gradient_checkpointing or a lower --max_length; in decoding, a lower --gen_length."
+            "Out of memory. Lower --batch_size (in `rl`, --decode_batch_size too) or add "
+            "--gradient_checkpointing: results do not change. Or use --dtype bfloat16, --load_in_4bit, or a lower "
+            "--max_length or --gen_length. In training, --dry_run estimates what a choice needs."
+        )
+    if isinstance(error, RuntimeError) and any(phrase in text for phrase in _LOST_PEER):
+        return (
+            "Another process of this job has stopped, and its output says why. "
+            "What was saved before is intact: resume or run again."
         )
     return None

@@ -5,6 +5,7 @@ tail may be a rainbow; and Dream works too.
 """
 
 from collections.abc import Iterator, Mapping, Sequence
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -24,7 +25,7 @@ from rainbow_padding.method.metrics import Tally
 from rainbow_padding.method.processes import Processes
 from rainbow_padding.method.randomness import Stream, uniform
 from rainbow_padding.method.runs import name_suffix
-from rainbow_padding.method.supervised import Supervised, tally_by_kind
+from rainbow_padding.method.supervised import Supervised, tally_by_kind, workload
 from rainbow_padding.method.trajectories import Trajectories
 from rainbow_padding.models.denoiser import Denoiser
 
@@ -97,6 +98,9 @@ def run(settings: AnyOrderSFTSettings) -> Path:
         pad_num=len(padding.pad_ids),
         pad_ids=[str(pad) for pad in padding.pad_ids],
     )
+    if settings.training.dry_run:
+        work = workload(job.settings, job.spec, partial(_widths, settings.block_length))
+        return job.dry_run(padding, name, work)
     with job.claim(padding, name) as claimed:
         corpus = load_corpus(job.settings.corpus, job.spec)
         job.resolve(max_length=corpus.max_length)
@@ -115,6 +119,11 @@ def run(settings: AnyOrderSFTSettings) -> Path:
             ),
         )
     return claimed.folder
+
+
+def _widths(B: int, lengths: list[int], prompts: list[int], _: int) -> list[int]:
+    """A pass holds the prompt, the padded answer and as many masks."""
+    return [P + 2 * ((T - P + 1) // B + 1) * B for T, P in zip(lengths, prompts, strict=True)]
 
 
 def run_name(settings: AnyOrderSFTSettings) -> str:

@@ -35,9 +35,9 @@ class Recipe:
 
     def model(self) -> dict[str, Any]:
         """d2 loads LLaDA Instruct in 4 bits, and the any-order model unquantised."""
-        return (
-            {"model_type": "llada_instruct"} if self.segments else {"model_path": STAGE_2, "any_order": True}
-        )
+        if self.segments:
+            return {"model_type": "llada_instruct", "load_in_4bit": True}
+        return {"model_path": STAGE_2, "any_order": True}
 
 
 _SUDOKU_STEPS = {2: 18_720, 4: 13_680, 8: 9_000, 16: 5_400, 32: 2_880, 64: 1_560}

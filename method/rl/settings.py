@@ -145,6 +145,8 @@ class RLSettings:
         )
         name = recipe or (f"any-order-{task}" if any_order and f"any-order-{task}" in RECIPES else str(task))
         flags = RECIPES[name].flags(method) if name in RECIPES else {}
+        if recipe and model_type == RECIPES[recipe].model().get("model_type", ""):
+            flags |= RECIPES[recipe].model()
         return override(cls(), flags | (TINY if model_type == "tiny_base" and not recipe else {}))
 
     @classmethod

@@ -3,6 +3,7 @@
 import hashlib
 import heapq
 import json
+import math
 from pathlib import Path
 from typing import Any
 
@@ -15,6 +16,7 @@ from rainbow_padding.data.tasks.task import Item, Task
 from rainbow_padding.errors import require
 from rainbow_padding.flags import flatten, override
 from rainbow_padding.method.job import Job, absolute
+from rainbow_padding.method.plan import Workload
 from rainbow_padding.method.rl.objective import GRPO, schedule
 from rainbow_padding.method.rl.rounds import encode
 from rainbow_padding.method.rl.settings import RLSettings
@@ -40,6 +42,8 @@ def run(settings: RLSettings) -> Path:
     name = run_name(job.settings, job.spec, task)
     job.resolve(pad_num=len(padding.pad_ids), pad_ids=[str(pad) for pad in padding.pad_ids])
     settings, rollouts = job.settings, job.settings.rollouts
+    if settings.training.dry_run:
+        return job.dry_run(padding, name, _workload(task, job.spec, settings, job.processes.count))
     with job.claim(padding, name) as claimed:
         items = task.items("train")
         _check_prompts(task, job.spec, settings)
@@ -124,8 +128,11 @@ def _absolute_paths(settings: RLSettings) -> dict[str, Any]:
     }
 
 
-def _check_prompts(task: Task, spec: ModelSpec, settings: RLSettings) -> None:
-    """No prompt is ever cut. Tokenizing a million would take minutes, so only the longest texts are tried."""
+def _check_prompts(task: Task, spec: ModelSpec, settings: RLSettings) -> int:
+    """Returns the longest prompt's length: none is ever cut.
+
+    Tokenizing a million would take minutes, so only the longest texts are tried.
+    """
     encoder, L = ChatEncoder(spec), settings.rollouts.gen_length or 0
     splits = [(task.items("train"), True)]
     if settings.training.eval_steps and settings.validation_rows:
@@ -137,6 +144,25 @@ def _check_prompts(task: Task, spec: ModelSpec, settings: RLSettings) -> None:
     )
     what = f"The longest prompt of {task.name} ({longest} tokens) plus the canvas ({L})"
     spec.check_fits(longest + L, what, "Lower --gen_length, or take the item out of the data.")
+    return longest
+
+
+def _workload(task: Task, spec: ModelSpec, settings: RLSettings, processes: int) -> Workload:
+    """As if every completion filled its canvas after the longest prompt."""
+    rollouts, method, completions = settings.rollouts, settings.grpo.method, settings.training.rows_per_step
+    width = _check_prompts(task, spec, settings) + (rollouts.gen_length or 0) * (
+        1 + (method == "d2-anyorder")
+    )
+    rows = completions * (settings.grpo.segments if method == "d2-stepmerge" else 1)
+    steps = schedule(task, settings)[1]
+    return Workload(
+        steps=steps,
+        tokens=steps * rows * width,
+        rows=rows,
+        width=width,
+        decoded_rows=min(rollouts.decode_batch_size, math.ceil(completions / processes)),
+        caches=bool(rollouts.any_order) or rollouts.cache != "none",
+    )
 
 
 def _fingerprint(items: list[Item]) -> str:

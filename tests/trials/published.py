@@ -3,7 +3,13 @@
 import json
 import shutil
 
+import torch
+from safetensors.torch import save_file
+
 from helpers import DREAM, LLADA
+from rainbow_padding.models.loading import skeleton
+from rainbow_padding.models.settings import ModelSettings
+from rainbow_padding.models.spec import read_spec
 
 SIZES = {
     "llada": {
@@ -34,4 +40,25 @@ def describe(family, folder, **sizes):
     shutil.copytree({"llada": LLADA, "dream": DREAM}[family], folder, ignore=skipped, dirs_exist_ok=True)
     config = folder / "config.json"
     config.write_text(json.dumps(json.loads(config.read_text()) | SIZES[family] | sizes))
+    return folder
+
+
+def write_random_weights(folder, dtype, shards=1):
+    """Random weights for the model that `folder` describes. Memory holds one shard at a time."""
+    model = skeleton(read_spec(ModelSettings(model_path=str(folder))))
+    shapes = {name: tensor.shape for name, tensor in model.network.state_dict().items()}
+    pool = 0.02 * torch.randn(1_000_003, generator=torch.Generator().manual_seed(0)).to(dtype)
+
+    def draw(shape):  # drawing eight billion numbers would take minutes
+        count = shape.numel()
+        return (
+            torch.ones(shape, dtype=dtype)
+            if len(shape) == 1
+            else pool.repeat(count // len(pool) + 1)[:count].view(shape)
+        )
+
+    places = {name: f"model-{1 + i * shards // len(shapes):05d}.safetensors" for i, name in enumerate(shapes)}
+    for file in sorted({*places.values()}):
+        save_file({name: draw(shapes[name]) for name in shapes if places[name] == file}, folder / file)
+    (folder / "model.safetensors.index.json").write_text(json.dumps({"weight_map": places}))
     return folder

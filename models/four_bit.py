@@ -1,0 +1,110 @@
+"""4-bit base weights: bitsandbytes' NF4 with double quantisation, as in QLoRA and d2."""
+
+import logging
+import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
+from importlib import import_module
+from importlib.util import find_spec
+from typing import Any
+
+import torch.nn.functional as F
+from peft.import_utils import is_bnb_4bit_available, is_bnb_available
+from torch import Tensor, nn
+
+from rainbow_padding.errors import require
+from rainbow_padding.models.backbone import Block
+
+BLOCK = 64
+BITS_PER_WEIGHT = (
+    4 + 8 / BLOCK + 32 / (BLOCK * 256)
+)  # with a scale for each block, and the scales' own scales
+
+
+def import_bitsandbytes() -> Any:
+    """On some CPUs, importing it downloads and runs a kernel from the hub, or warns that it could not.
+
+    That kernel is not used here, so the package that would fetch it is hidden for the length of the import.
+    """
+    logging.getLogger("bitsandbytes.backends.cpu.ops").setLevel(logging.ERROR)
+    with _hidden("kernels"):
+        return import_module("bitsandbytes")
+
+
+@contextmanager
+def hidden_from_peft() -> Iterator[None]:
+    """PEFT imports bitsandbytes whenever it is installed, which takes seconds, to look for layers never used here."""
+
+    def forget() -> None:
+        for check in (is_bnb_available, is_bnb_4bit_available):
+            check.cache_clear()
+
+    forget()
+    try:
+        with _hidden("bitsandbytes"):
+            yield
+    finally:
+        forget()
+
+
+@contextmanager
+def _hidden(package: str) -> Iterator[None]:
+    modules: dict[str, Any] = sys.modules
+    imported, modules[package] = modules.get(package), None  # Python's way to say "not installed"
+    try:
+        yield
+    finally:
+        del modules[package]
+        if imported:
+            modules[package] = imported
+
+
+def require_bitsandbytes() -> None:
+    require(
+        find_spec("bitsandbytes"),
+        "--load_in_4bit is on, by your flag or by a recipe, and needs bitsandbytes. "
+        "Run `pip install bitsandbytes`, or turn it off with --load_in_4bit false.",
+    )
+
+
+class FourBitLinear(nn.Linear):
+    """A frozen linear layer whose `weight` holds packed 4-bit codes.
+
+    bitsandbytes' own layer repacks its weight at the first CPU pass in evaluation mode and then has no gradient,
+    but RL decodes and learns with the same layers.
+    """
+
+    def __init__(self, layer: nn.Linear, weight: Tensor) -> None:
+        super().__init__(layer.in_features, layer.out_features, bias=layer.bias is not None, device="meta")
+        library = import_bitsandbytes()
+        # The CPU kernel silently misreads rows that are not whole blocks. No published model needs the filler.
+        self.filler = -layer.in_features % BLOCK
+        codes, self.scales = library.functional.quantize_4bit(
+            F.pad(weight, (0, self.filler)), blocksize=BLOCK, compress_statistics=True, quant_type="nf4"
+        )
+        self.weight, self.matmul = nn.Parameter(codes, requires_grad=False), library.matmul_4bit
+
+    def forward(self, input: Tensor) -> Tensor:
+        if self.filler:
+            input = F.pad(input, (0, self.filler))
+        output: Tensor = self.matmul(input.to(self.scales.dtype), self.weight, self.scales, bias=self.bias)
+        return output
+
+
+def packable(network: nn.Module) -> dict[str, str]:
+    """Weight name -> path, of the linear layers in blocks. The embedding and the head keep their precision."""
+    return {
+        f"{path}.weight": path
+        for prefix, block in network.named_modules()
+        if isinstance(block, Block)
+        for path, layer in block.named_modules(prefix=prefix)
+        if isinstance(layer, nn.Linear)
+    }
+
+
+def pack(network: nn.Module, path: str, weight: Tensor) -> Tensor:
+    """Replace the layer at `path` by a 4-bit one with this weight, and return its codes."""
+    layer = network.get_submodule(path)
+    assert isinstance(layer, nn.Linear)
+    network.set_submodule(path, packed := FourBitLinear(layer, weight))
+    return packed.weight

@@ -1,0 +1,78 @@
+"""Real processes that start at once: they are forked from a server that has already imported torch."""
+
+import multiprocessing
+import os
+import socket
+import sys
+from multiprocessing import forkserver
+from pathlib import Path
+from unittest.mock import patch
+
+from rainbow_padding.cli import main
+
+TESTS = Path(__file__).resolve().parent.parent
+PATIENCE = 300
+
+
+class Fork:
+    """Runs `function(*arguments)` in `folder`."""
+
+    def __init__(self, folder, function, *arguments, environment=None, name="process"):
+        multiprocessing.set_forkserver_preload(["trials.preload"])
+        with patch.dict(os.environ, PYTHONPATH=str(TESTS), HF_HUB_OFFLINE="1", OMP_NUM_THREADS="1"):
+            forkserver.ensure_running()
+        self.log = folder / f"{name}.log"
+        self.log.write_text("")
+        environment = {"XDG_CACHE_HOME": str(folder / "cache")} | (environment or {})
+        self.process = multiprocessing.get_context("forkserver").Process(
+            target=_enter, args=(self.log, environment, function, arguments), daemon=True
+        )
+        self.process.start()
+
+    def finish(self, status=0, patience=PATIENCE):
+        """Wait for the end, and return what was printed. A process that hangs is killed, and so fails."""
+        self.process.join(patience)
+        self.kill()
+        printed = self.log.read_text()
+        assert self.process.exitcode == status and "Traceback" not in printed, (
+            self.process.exitcode,
+            printed,
+        )
+        return printed
+
+    def kill(self):
+        self.process.kill()
+        self.process.join()
+
+
+def command(folder, *arguments, **options):
+    return Fork(folder, main, [str(word) for word in arguments], **options)
+
+
+def two_ranks(folder, function, *arguments, **environment):
+    """Two processes with the environment that a launcher would give them."""
+    environment |= {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(free_port()), "WORLD_SIZE": "2"}
+    return [
+        Fork(
+            folder,
+            function,
+            *arguments,
+            environment=environment | {"RANK": rank, "LOCAL_RANK": rank, "LOCAL_WORLD_SIZE": "2"},
+            name=f"rank{rank}",
+        )
+        for rank in "01"
+    ]
+
+
+def free_port():
+    with socket.create_server(("127.0.0.1", 0)) as server:
+        return server.getsockname()[1]
+
+
+def _enter(log, environment, function, arguments):
+    os.environ.update(environment)
+    os.chdir(log.parent)
+    with log.open("a") as file:
+        for stream in (sys.stdout, sys.stderr):
+            os.dup2(file.fileno(), stream.fileno())
+    function(*arguments)

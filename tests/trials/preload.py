@@ -1,0 +1,10 @@
+"""Everything slow to import that the forks need."""
+
+import os
+from importlib import import_module
+
+os.environ["TRANSFORMERS_VERBOSITY"] = "error"
+for name in ("sft", "rl.train", "generate"):
+    import_module(f"rainbow_padding.method.{name}")
+for name in ("helpers", "torch._dynamo", "torch.distributed.fsdp"):
+    import_module(name)
