@@ -5,6 +5,7 @@ and batch size 1 trains no tail at all. Here the canvas has room for <eos> and o
 and belongs to a group of six rows however they are later split into micro-batches.
 """
 
+import random
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, Literal
@@ -16,6 +17,7 @@ from rainbow_padding.data.padding import Padding
 from rainbow_padding.errors import require
 
 GROUP_SIZE = 6
+LONGEST_SHORT_TAIL = 32
 IGNORED = -100
 
 Row = Mapping[str, Any]
@@ -42,11 +44,7 @@ class PaddingCollator:
 
     def __call__(self, rows: Sequence[Row]) -> dict[str, Tensor]:
         require(rows, "The collator was given no rows.")
-        widths = [0] * len(rows)
-        for group in self.groups([len(row["input_ids"]) for row in rows]):
-            width = self.width(max(len(rows[index]["input_ids"]) for index in group))
-            for index in group:
-                widths[index] = width
+        widths = self.widths([len(row["input_ids"]) for row in rows])
         shape = (len(rows), max(widths))
         input_ids, start, end = torch.full(shape, self.padding.eos), [], []
         for index, (row, width) in enumerate(zip(rows, widths, strict=True)):
@@ -62,19 +60,26 @@ class PaddingCollator:
     def groups(self, lengths: Sequence[int]) -> list[list[int]]:
         """The indices of the rows that share a canvas.
 
-        `grouped` puts rows of like length together, which shortens their tails. Its first group stays as drawn,
-        so that the model still meets short answers on a long canvas.
+        `grouped` puts rows of like length together, which shortens their tails. Its first group is the longest
+        row and five others as drawn, so that the model still meets short answers on a long canvas.
         """
         order = list(range(len(lengths)))
-        if self.canvas == "grouped":
+        if self.canvas == "grouped" and order:
+            order.insert(0, order.pop(max(order, key=lengths.__getitem__)))
             order[GROUP_SIZE:] = sorted(order[GROUP_SIZE:], key=lengths.__getitem__)
         return [order[start : start + GROUP_SIZE] for start in range(0, len(order), GROUP_SIZE)]
 
-    def width(self, longest: int) -> int:
-        """The canvas, prompt included, of a group whose longest row has `longest` tokens."""
-        return (
-            self.max_length if self.canvas == "fixed" else min(longest + self.padding.room, self.max_length)
-        )
+    def widths(self, lengths: Sequence[int]) -> list[int]:
+        """Each row's canvas, prompt included."""
+        widths, rng = [self.max_length] * len(lengths), random.Random(str([*map(int, lengths)]))
+        for number, group in enumerate([] if self.canvas == "fixed" else self.groups(lengths)):
+            # Among rows of like length, a tail of fixed size would give the answer's length away.
+            is_sorted = self.canvas == "grouped" and number > 0
+            tail = rng.randint(1, LONGEST_SHORT_TAIL) if is_sorted else self.padding.room
+            width = min(max(lengths[index] for index in group) + tail, self.max_length)
+            for index in group:
+                widths[index] = width
+        return widths
 
     def _lay_out(self, row: Row, width: int) -> list[int]:
         require(

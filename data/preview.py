@@ -47,8 +47,7 @@ def show_lengths(corpus: Corpus, collator: PaddingCollator) -> None:
 def padding_share(corpus: Corpus, collator: PaddingCollator) -> float:
     """<eos> and pads, as a share of the tokens after the prompts, in one shuffled epoch."""
     lengths = np.random.default_rng(0).permutation(corpus.lengths).tolist()
-    groups = collator.groups(lengths)
-    slots = sum(len(group) * collator.width(max(lengths[index] for index in group)) for group in groups)
+    slots = sum(collator.widths(lengths))
     return float((slots - corpus.lengths.sum()) / (slots - corpus.prompt_lengths.sum()))
 
 

@@ -157,12 +157,7 @@ def run(settings: SFTSettings) -> Path:
 def _widths(
     padding: Padding, settings: SFTSettings, lengths: list[int], prompts: list[int], most: int
 ) -> list[int]:
-    collator = PaddingCollator(padding, most, settings.canvas)
-    return [
-        collator.width(max(lengths[row] for row in group))
-        for group in collator.groups(lengths)
-        for _ in group
-    ]
+    return PaddingCollator(padding, most, settings.canvas).widths(lengths)
 
 
 def run_name(settings: SFTSettings) -> str:

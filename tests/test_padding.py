@@ -38,12 +38,22 @@ def test_a_cut_row_gets_no_eos():
 
 @pytest.mark.parametrize(
     ("canvas", "widths"),
-    [("paper", [14] * 6 + [25] * 6 + [24] * 6), ("fixed", [40] * 18), ("grouped", [14] * 6 + [25, 8] * 6)],
+    [("paper", [14] * 6 + [25] * 6 + [24] * 6), ("fixed", [40] * 18)],
 )
 def test_canvas_rules(canvas, widths):
     answers = [1, 2, 3, 9, 4, 5, 20, 3, 18, 2, 17, 1, 19, 3, 16, 2, 15, 1]
     batch = PaddingCollator(Padding(EOS, PADS), 40, canvas)([row(1, answer) for answer in answers])
     assert batch["attention_mask"].sum(dim=1).tolist() == widths
+
+
+def test_grouped_keeps_one_long_canvas_and_tails_that_tell_nothing():
+    collator, tails = PaddingCollator(Padding(EOS, PADS), 400, "grouped"), set()
+    for longest in range(100, 300):
+        widths = collator.widths([5] * 5 + [50, 10] * 6 + [longest])
+        assert [*widths[:5], widths[-1]] == [longest + 4] * 6
+        assert len(set(widths[5:-1:2])) == len(set(widths[6:-1:2])) == 1
+        tails |= {widths[5] - 50, widths[6] - 10}
+    assert tails == set(range(1, 33))
 
 
 @settings(derandomize=True, max_examples=60, deadline=None, database=None)
@@ -58,7 +68,8 @@ def test_every_row_is_its_tokens_then_its_tail(sizes, pad_num, max_length, canva
     batch = PaddingCollator(Padding(EOS, pads), max_length, canvas)([row(*size) for size in sizes])
     for (prompt, answer), ids, visible, labels in zip(sizes, *batch.values(), strict=True):
         width = int(visible.sum())
-        assert min(prompt + answer + 1 + pad_num, max_length) <= width <= max_length
+        room = 1 if canvas == "grouped" else 1 + pad_num
+        assert min(prompt + answer + room, max_length) <= width <= max_length
         whole = [20] * prompt + [30] * answer + [EOS] + list(pads or [EOS]) * max_length
         assert ids[:width].tolist() == whole[:width]
         assert torch.equal(labels[prompt:width], ids[prompt:width])
