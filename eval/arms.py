@@ -45,7 +45,7 @@ class Arm:
                 adapter.append(hashlib.file_digest(file, "sha256").hexdigest())
         # A hub model's folder is named after its revision, and may not hold the weights yet.
         base = stamps(self.spec.folder.iterdir()) if Path(self.spec.source).is_dir() else []
-        return [str(self.spec.folder), base, adapter, self.padding.pad_ids]
+        return [str(self.spec.folder), base, adapter, self.padding.pad_ids, self.settings.load_in_4bit]
 
 
 def stamps(paths: Iterable[Path]) -> list[tuple[str, int, int]]:

@@ -26,15 +26,15 @@ def load(
     lora_path: str | PathLike[str] | None = None,
     dtype: str = "auto",
     device: str = "auto",
+    load_in_4bit: bool = False,
 ) -> Denoiser:
     """Load a model, frozen and ready to decode. The arguments are those of the command line.
 
     `model(tokens, slots)` gives logits [N, V] for the N true entries of `slots` [B, T].
     """
     paths = {"model_path": model_path and str(model_path), "lora_path": lora_path and str(lora_path)}
-    settings = override(
-        ModelSettings(), {"model_type": model_type, "dtype": dtype, "device": device, **paths}
-    )
+    flags = {"model_type": model_type, "dtype": dtype, "device": device, "load_in_4bit": load_in_4bit}
+    settings = override(ModelSettings(), {**flags, **paths})
     return load_model(read_spec(settings), settings)
 
 
