@@ -7,6 +7,7 @@ from typing import TypeVar
 
 import torch
 from accelerate import Accelerator
+from accelerate.state import is_initialized
 from accelerate.utils import InitProcessGroupKwargs, gather_object
 from torch import Tensor
 
@@ -21,7 +22,7 @@ class Processes:
     def __init__(self, device: str) -> None:
         """Join the process group. With `cpu` left unset, each CPU process would believe that it is alone."""
         self.accelerator = Accelerator(
-            cpu=choose_device(device).type == "cpu",
+            cpu=choose_device(device).type == "cpu" and not is_initialized(),  # it can be said only once
             # The default is ten minutes, but shares of a benchmark can end hours apart.
             kwargs_handlers=[InitProcessGroupKwargs(timeout=timedelta(days=1))],
         )
