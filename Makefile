@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: install demo test lint lock
+.PHONY: install demo test gpu-check lint lock
 
 install: .venv/installed
 
@@ -16,6 +16,13 @@ demo: install
 
 test: install
 	$(BIN)/pytest --quiet --numprocesses 2
+
+# The CUDA tests, then a short benchmark. It needs no weights and no network.
+gpu-check: install
+	$(BIN)/pytest --quiet -m cuda -rs
+	@if $(BIN)/python -c "import sys, torch; sys.exit(not torch.cuda.is_available())"; then \
+		$(BIN)/python main.py bench --device cuda --repeats 1 --limit 96 --output results/gpu-check.json; \
+	else echo "The benchmark is skipped: there is no CUDA device."; fi
 
 lint: install
 	$(BIN)/ruff check .
