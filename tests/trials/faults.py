@@ -1,4 +1,4 @@
-"""Fault trials on real processes. In tests/, run: python -m trials.faults
+"""Fault trials on real processes. Run: PYTHONPATH=tests python -m trials.faults
 
 Each fault must end in a clear message or in a resume that matches the unbroken run, and must not cost the last
 good checkpoint.

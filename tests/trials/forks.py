@@ -10,7 +10,7 @@ from unittest.mock import patch
 
 from rainbow_padding.cli import main
 
-TESTS = Path(__file__).resolve().parent.parent
+PATH = os.pathsep.join(map(str, Path(__file__).resolve().parents[1:3]))
 PATIENCE = 300
 
 
@@ -19,7 +19,7 @@ class Fork:
 
     def __init__(self, folder, function, *arguments, environment=None, name="process"):
         multiprocessing.set_forkserver_preload(["trials.preload"])
-        with patch.dict(os.environ, PYTHONPATH=str(TESTS), HF_HUB_OFFLINE="1", OMP_NUM_THREADS="1"):
+        with patch.dict(os.environ, PYTHONPATH=PATH, HF_HUB_OFFLINE="1", OMP_NUM_THREADS="1"):
             forkserver.ensure_running()
         self.log = folder / f"{name}.log"
         self.log.write_text("")

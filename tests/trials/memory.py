@@ -1,4 +1,4 @@
-"""Memory trials, for Linux. In tests/, run: python -m trials.memory {estimate,flat}
+"""Memory trials, for Linux. Run: PYTHONPATH=tests python -m trials.memory {estimate,flat}
 
 estimate: the dry run's figure beside the measured peak. flat: memory in use over 2,000 steps.
 """
