@@ -108,7 +108,7 @@ def _take_step(
     with torch.random.fork_rng(in_use):  # dropout alone draws from the global generator
         torch.manual_seed(int(keyed_bits(settings.seed, Stream.DROPOUT, step, processes.rank)))
         for loss, tally in objective.losses(step - 1):
-            loss.backward()  # type: ignore[no-untyped-call]
+            loss.backward()
             losses.append(loss.detach())
             tallies.append(tally)
     processes.add_up(optimizer.gradients())

@@ -64,7 +64,9 @@ class Optimizer:
         """`weight/NAME`, and `exp_avg/NAME` and so on."""
         state: dict[str, Tensor] = {}
         for name, weight in self.weights.items():
-            moments = next((part.state[weight] for part in self.parts if weight in part.state), {})
+            moments = {
+                kind: tensor for part in self.parts for kind, tensor in part.state.get(weight, {}).items()
+            }
             state |= {f"{kind}/{name}": tensor for kind, tensor in {"weight": weight, **moments}.items()}
         return state
 

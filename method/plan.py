@@ -76,7 +76,7 @@ def _activations(tuning: Tuning, work: Workload, size: int, recompute: bool, on_
     assert sizes
     D, F, K, V = sizes.width, sizes.mlp_width, sizes.kv_heads * sizes.head_size, sizes.rows
     block = next(module for module in tuning.model.modules() if isinstance(module, Block))
-    adapted = sum(layer.in_features for layer in block.modules() if isinstance(layer, LoraLayer))
+    adapted = sum(layer.in_features or 0 for layer in block.modules() if isinstance(layer, LoraLayer))
 
     # Bytes for one token. A block keeps its norms' inputs, q, k, v, their mix, and three values of the MLP.
     kept = 2 * D * FLOAT32 + (2 * D + 2 * K + 3 * F) * size

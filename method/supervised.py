@@ -42,7 +42,8 @@ class Supervised(Objective):
 
     def validate(self, step: int) -> Mapping[str, Any]:
         """The same rows under the same noise each time, so that a change is the model's."""
-        rows, size, tallies = self.epochs.validation, self.epochs.settings.rows_per_step, []
+        rows, size = self.epochs.validation, self.epochs.settings.rows_per_step
+        tallies: list[Tally] = []
         for start in range(0, len(rows), size):
             some = rows[start : start + size]
             tallies.append({"loss": (0.0, len(some) / self.processes.count)})

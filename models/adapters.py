@@ -49,7 +49,7 @@ def inject(model: Denoiser, config: LoraConfig) -> PeftModel:
     with warnings.catch_warnings(), hidden_from_peft():
         warnings.filterwarnings("ignore", message=".*tie_word_embeddings.*")
         try:
-            adapter = PeftModel(model.network, config)  # type: ignore[arg-type]
+            adapter = PeftModel(model.network, config)
         except (ValueError, TypeError) as error:
             raise UserError(str(error).splitlines()[0]) from None
     for name, weight in adapter.named_parameters():

@@ -89,7 +89,7 @@ class Parent:
     def move(self, device: torch.device) -> None:
         """In place, since the model's hooks hold these very tensors."""
         factors = [side for update in self.low_rank.values() for side in (update.A, update.B)]
-        groups = [*self.rows.values(), *self.full_rank.values()]
+        groups: list[dict[Any, Tensor]] = [*self.rows.values(), *self.full_rank.values()]
         for tensor in [*factors, *(tensor for group in groups for tensor in group.values())]:
             tensor.data = tensor.data.to(device)
 
