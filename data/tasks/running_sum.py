@@ -19,7 +19,7 @@ Split = Literal["train", "validation", "test"]
 MODULUS = 5
 OPENERS = ("Well", "Okay", "So", "Right", "Now", "Sure", "Fine", "Good")
 FILLERS = ("then", "and", "so", "next", "now", "well", "also", "plus")
-SHARE_WITHOUT_STEPS = 0.08
+SHARE_WITHOUT_STEPS = 0.15
 SHARE_OF_GAPS_WITH_FILLERS = 0.3
 # Most runs of fillers are short and a few are very long, so that training meets canvases of many lengths.
 FILLER_COUNTS = range(1, 101)
