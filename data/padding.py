@@ -17,7 +17,6 @@ if TYPE_CHECKING:
     from rainbow_padding.models.spec import ModelSpec
 
 PAPER_PAD_NUM = 7
-PUBLISHED_ADAPTER = "quasar529/rainbow-padding-llada"
 # fmt: off
 PAPER_PAD_IDS = {
     "llada": tuple(range(126084, 126336)),
@@ -101,8 +100,9 @@ class Padding:
     @classmethod
     def for_decoding(cls, spec: ModelSpec, settings: PaddingSettings | None = None) -> Padding:
         """As `for_model`, but a model with no record is taken to pad with <eos>."""
-        is_published = PUBLISHED_ADAPTER.partition("/")[2] in str(spec.adapter)
-        return cls.for_model(spec, settings or PaddingSettings(), PAPER_PAD_NUM if is_published else 0)
+        return cls.for_model(
+            spec, settings or PaddingSettings(), PAPER_PAD_NUM if spec.has_published_adapter else 0
+        )
 
 
 def _parse_ids(words: tuple[str, ...]) -> tuple[int, ...]:

@@ -88,6 +88,13 @@ class TokenizedRows:
         for ending in (self.encoder.closing, self._end_of_turn):
             if ending and answer[:end][-len(ending) :] == ending:
                 return answer[: end - len(ending)]
+        # LLaDA Base spells its markers in ordinary pieces, and the first can merge with the answer's last.
+        if self.encoder.closing and answer[:end][-2:] == self.encoder.closing[-2:]:
+            text, closing = (
+                self.encoder.decode(ids, keep_special=True) for ids in (answer[:end], self.encoder.closing)
+            )
+            if text.endswith(closing):
+                return self.encoder.text(text.removesuffix(closing))
         return answer[:end]
 
 

@@ -66,7 +66,7 @@ class TracingSettings(DecodingSettings):
 
     full_trace: Suppress[bool] = True
     threshold: Suppress[float | None] = None
-    cache: Suppress[Cache | None] = None
+    cache: Suppress[Cache] = "none"
     fill_tail: Suppress[bool | None] = None
     start_length: Suppress[int | None] = None
     fast: Suppress[bool] = False

@@ -1,5 +1,6 @@
 """The `sweep` command: every run on every canvas, under every way of decoding."""
 
+import gc
 import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
@@ -112,6 +113,7 @@ def score_arm(
     arm: Arm, questions: Questions, points: Sequence[Point], folder: Path, processes: Processes
 ) -> list[Cell]:
     """One model's cells, in the order of `points`. Its weights are loaded only if `folder` lacks a cell."""
+    gc.collect()  # lm-eval's objects form cycles, which would keep the last model's weights alive
     about, model, found, reused = arm.describe(), cache(arm.load), {}, 0
     identity = [arm.identity(), about["device"], about["dtype"], questions.identity()]
     # The longest canvas goes first, so that a prompt that does not fit or a lack of memory shows at once.

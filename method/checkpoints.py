@@ -13,10 +13,9 @@ from torch import Tensor
 
 from rainbow_padding.errors import UserError
 from rainbow_padding.files import atomic, read_json, write_json
+from rainbow_padding.models.record import CHECKPOINTS, STATE_FILE
 
-CHECKPOINTS = "checkpoints"
 MANIFEST_FILE = "checkpoint.json"
-STATE_FILE = "training_state.safetensors"
 FORMAT_VERSION = 1
 
 

@@ -11,6 +11,7 @@ from rainbow_padding.console import say
 from rainbow_padding.data.padding import Padding
 from rainbow_padding.errors import require
 from rainbow_padding.flags import flatten, override
+from rainbow_padding.method.checkpoints import list_checkpoints
 from rainbow_padding.method.loop import Objective, train
 from rainbow_padding.method.optimizer import Optimizer
 from rainbow_padding.method.plan import Workload, estimate_memory, show_plan
@@ -18,9 +19,9 @@ from rainbow_padding.method.processes import Processes
 from rainbow_padding.method.runs import STARTING_ADAPTER, Origin, Run
 from rainbow_padding.method.settings import TrainingSettings
 from rainbow_padding.models import sharding
-from rainbow_padding.models.adapters import load_adapter
+from rainbow_padding.models.adapters import load_adapter, read_config
 from rainbow_padding.models.denoiser import Denoiser
-from rainbow_padding.models.loading import check_loadable, distribute, load_base, skeleton
+from rainbow_padding.models.loading import check_loadable, distribute, is_large, load_base, skeleton
 from rainbow_padding.models.settings import AdapterSettings, ModelSettings
 from rainbow_padding.models.spec import read_spec
 from rainbow_padding.models.tuning import Tuning, tune
@@ -60,6 +61,10 @@ class Job(Generic[Settings]):
         if self.origin.run:
             self.start_role = self.origin.record["start"]
             start = self.start_role and self.origin.run / STARTING_ADAPTER
+            require(
+                not start or Path(start).is_dir(),
+                f"{self.origin.run} was built on another adapter. Copy its run's {STARTING_ADAPTER}/ folder into it.",
+            )
         self.spec = read_spec(replace(settings.model, lora_path=str(start) if start else None))
         self.spec.announce()
         if self.origin.adapter:
@@ -72,6 +77,9 @@ class Job(Generic[Settings]):
             passes = training.gradient_accumulation_steps * self.processes.count
             self.resolve(rows_per_step=training.batch_size * passes)
         self.resolve(model_type=self.spec.model_type, model_path=self.spec.model_path)
+        if self.origin.adapter:
+            config = read_config(self.origin.adapter)
+            self.resolve(lora_rank=config.r, lora_alpha=config.lora_alpha, lora_dropout=config.lora_dropout)
 
     def resolve(self, **flags: Any) -> None:
         """Fill in flags that depend on the model or the data."""
@@ -152,7 +160,10 @@ class Job(Generic[Settings]):
 
     @property
     def _recomputes(self) -> bool:
-        return self.settings.training.gradient_checkpointing or sharding.recomputes_activations()
+        asked = self.settings.training.gradient_checkpointing
+        return (
+            is_large(skeleton(self.spec)) if asked is None else asked
+        ) or sharding.recomputes_activations()
 
     def _rehearse(self, padding: Padding) -> Tuning:
         """Check the settings, and tune a model that has no weights."""
@@ -181,7 +192,8 @@ class Job(Generic[Settings]):
         return tune(model, settings, seed=self.settings.training.seed, pad_ids=padding.pad_ids, **start)
 
     def _finished(self, run: Run) -> None:
-        if run.continues_in_place:  # a kill may have come between the last checkpoint and its copy at the top
+        # A kill may have come between the last checkpoint and its copy at the top.
+        if run.continues_in_place and list_checkpoints(run.folder.resolve())[-1:] == [self.origin.checkpoint]:
             run.begin(self.origin.record)
         say(
             f"{self.origin.run} has finished, at step {self.origin.step}. Extend it with --epochs or --max_steps."

@@ -20,7 +20,15 @@ from rainbow_padding.files import PARTIAL_SUFFIX, atomic, remove, write_json
 from rainbow_padding.method import checkpoints
 from rainbow_padding.method.metrics import METRICS_FILE, read_metrics, write_metrics
 from rainbow_padding.method.processes import Processes
-from rainbow_padding.models.record import RUN_FILE, RUN_FORMAT_VERSION, read_run
+from rainbow_padding.models.record import (
+    CHECKPOINTS,
+    RUN_FILE,
+    RUN_FORMAT_VERSION,
+    STATE_FILE,
+    is_bare,
+    read_run,
+    run_folder,
+)
 
 LOCK_FILE = ".lock"
 STARTING_ADAPTER = "start"
@@ -54,8 +62,7 @@ class Origin:
         if checkpoints.is_checkpoint(folder):
             damage = checkpoints.find_damage(folder)
             require(not damage, f"The checkpoint {folder} is damaged: {damage}. Resume from its run folder.")
-            in_run = folder.parent.name == checkpoints.CHECKPOINTS and read_run(folder.parents[1])
-            return cls(folder.parents[1] if in_run else folder, folder)
+            return cls(run_folder(folder), folder)
         saved = checkpoints.list_checkpoints(folder)
         for checkpoint in reversed(saved):
             if not (damage := checkpoints.find_damage(checkpoint)):
@@ -64,7 +71,7 @@ class Origin:
         require(
             not saved, f"Every checkpoint of {folder} is damaged. To go on from its adapter, use --lora_path."
         )
-        if (folder / "adapter_config.json").exists():
+        if is_bare(folder):
             return cls(adapter=folder)
         require(read_run(folder), f"--resume_dir {folder} holds no run, checkpoint or adapter.")
         return cls(folder)
@@ -164,7 +171,7 @@ class Run:
         )
 
     def _begin(self, starting_adapter: Path | None) -> None:
-        for folder in (self.folder, self.folder / checkpoints.CHECKPOINTS):
+        for folder in (self.folder, self.folder / CHECKPOINTS):
             for leftover in folder.glob(f".*{PARTIAL_SUFFIX}"):
                 remove(leftover)
         if starting_adapter and not (self.folder / STARTING_ADAPTER).exists():
@@ -197,7 +204,7 @@ class Run:
         ):  # weights before the config that announces them
             if path.is_file() and path.name not in (
                 checkpoints.MANIFEST_FILE,
-                checkpoints.STATE_FILE,
+                STATE_FILE,
                 RUN_FILE,
             ):
                 with atomic(self.folder / path.name) as scratch:

@@ -11,7 +11,13 @@ from rainbow_padding.errors import require, require_at_least
 from rainbow_padding.flags import override
 from rainbow_padding.method.sampler.settings import SamplerSettings
 from rainbow_padding.models.record import base_of, resumed_flags
-from rainbow_padding.models.settings import AdapterSettings, ModelSettings, ModelType
+from rainbow_padding.models.settings import (
+    PUBLISHED_ADAPTER,
+    AdapterSettings,
+    ModelSettings,
+    ModelType,
+    model_type_at,
+)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -42,8 +48,8 @@ class TrainingSettings:
     """Train for this many steps instead of --epochs."""
     seed: int = 42
     """Fixes the adapter's start, the data order and the noise."""
-    gradient_checkpointing: bool = False
-    """Recompute activations in the backward pass, to save memory."""
+    gradient_checkpointing: bool | None = None
+    """Recompute activations in the backward pass, to save memory. Default: from a billion parameters up."""
     log_steps: int = 1
     """Steps between rows of metrics.jsonl."""
     eval_steps: int = 500
@@ -77,12 +83,9 @@ class TrainingSettings:
 
 
 # The dataclasses' own defaults are the paper's recipe. These are the departures from it, by model type.
-_LARGE = {"gradient_checkpointing": True}
 SFT_RECIPES: dict[str, dict[str, Any]] = {
-    "llada_base": _LARGE,
-    "dream_base": _LARGE,
-    "llada_instruct": _LARGE | {"epochs": 1},
-    "dream_instruct": _LARGE | {"epochs": 1},
+    "llada_instruct": {"epochs": 1},
+    "dream_instruct": {"epochs": 1},
     "tiny_base": {
         "rows_per_step": 24,
         "learning_rate": 3e-3,
@@ -138,7 +141,9 @@ def names_a_model(given: Mapping[str, str]) -> bool:
 def model_type_of(given: Mapping[str, str]) -> str | None:
     """The known model that these flags lead to, as far as local files tell."""
     if "model_type" in given or "model_path" in given:
-        return given.get("model_type")
+        return given.get("model_type") or model_type_at(given.get("model_path"))
+    if given.get("lora_path") == PUBLISHED_ADAPTER:
+        return "llada_base"
     if adapter := given.get("lora_path") or given.get("resume_dir"):
         return base_of(Path(adapter).expanduser())[0]
     return "tiny_base"

@@ -6,6 +6,7 @@ from pickle import UnpicklingError
 
 import torch
 from peft import LoraConfig, PeftModel, get_peft_model_state_dict, set_peft_model_state_dict
+from peft.utils.other import TrainableTokensWrapper
 from safetensors import SafetensorError
 from safetensors.torch import load_file
 from torch import Tensor
@@ -56,6 +57,13 @@ def inject(model: Denoiser, config: LoraConfig) -> PeftModel:
         if weight.requires_grad or ".modules_to_save." in name:
             weight.data = weight.data.float()
     return adapter
+
+
+def merge_token_rows(model: Denoiser) -> None:
+    """Write trained rows into the embedding and the head. Until then, PEFT copies both in every pass."""
+    for module in model.network.modules():
+        if isinstance(module, TrainableTokensWrapper):
+            module.token_adapter.merge()
 
 
 def adapter_state(adapter: PeftModel) -> dict[str, Tensor]:

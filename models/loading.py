@@ -12,7 +12,7 @@ from rainbow_padding.console import progress, warn
 from rainbow_padding.errors import UserError, require
 from rainbow_padding.files import read_json
 from rainbow_padding.models import four_bit, sharding
-from rainbow_padding.models.adapters import is_plain, load_adapter, read_config
+from rainbow_padding.models.adapters import is_plain, load_adapter, merge_token_rows, read_config
 from rainbow_padding.models.backbone import Backbone, Block
 from rainbow_padding.models.denoiser import Denoiser, DiffusionLM, MaskedLM
 from rainbow_padding.models.hub import fetch
@@ -29,7 +29,7 @@ def load_model(spec: ModelSpec, settings: ModelSettings, *, merge: bool = True) 
     """The base with its adapter, ready to decode.
 
     With `merge`, an adapter is folded into float32 weights, which is faster. Fewer bits would lose small
-    updates, so there it always stays apart.
+    updates, so there only trained token rows are.
     """
     if spec.adapter is None:
         return distribute(load_base(spec, settings), settings)
@@ -39,7 +39,9 @@ def load_model(spec: ModelSpec, settings: ModelSettings, *, merge: bool = True) 
     adapter = load_adapter(model, spec.adapter)
     if merge and model.dtype == torch.float32 and not settings.load_in_4bit:
         adapter.merge_and_unload()
-    return distribute(model.eval(), settings)
+    elif merge:
+        merge_token_rows(model)
+    return distribute(model.requires_grad_(False).eval(), settings)
 
 
 def load_base(spec: ModelSpec, settings: ModelSettings) -> Denoiser:
@@ -114,10 +116,13 @@ def choose_device(name: str) -> torch.device:
     return torch.device(name)
 
 
+def is_large(model: Denoiser) -> bool:
+    return sum(weight.numel() for weight in model.parameters()) >= LARGE_MODEL_PARAMETERS
+
+
 def choose_dtype(model: Denoiser, name: str) -> torch.dtype:
     if name == "auto":
-        is_large = sum(weight.numel() for weight in model.parameters()) >= LARGE_MODEL_PARAMETERS
-        return torch.bfloat16 if is_large else torch.float32
+        return torch.bfloat16 if is_large(model) else torch.float32
     return {"float32": torch.float32, "bfloat16": torch.bfloat16}[name]
 
 

@@ -14,7 +14,7 @@ from peft.utils.other import ModulesToSaveWrapper, TrainableTokensWrapper
 from torch import Tensor, nn
 
 from rainbow_padding.errors import require
-from rainbow_padding.models.adapters import KEY_PREFIX, load_adapter
+from rainbow_padding.models.adapters import KEY_PREFIX, load_adapter, merge_token_rows
 from rainbow_padding.models.denoiser import Denoiser
 
 
@@ -48,9 +48,7 @@ class Parent:
         """
         adapter = load_adapter(model, folder)
         parent = cls.read(model)
-        for module in model.network.modules():
-            if isinstance(module, TrainableTokensWrapper):
-                module.token_adapter.merge()
+        merge_token_rows(model)
         adapter.unload()
         for path, state in parent.full_rank.items():
             model.network.get_submodule(path).load_state_dict(state, assign=True)

@@ -6,10 +6,12 @@ from typing import Any
 
 from rainbow_padding.errors import require
 from rainbow_padding.files import read_json
-from rainbow_padding.models.settings import MODEL_SOURCES
+from rainbow_padding.models.settings import model_type_at
 
 RUN_FILE = "run.json"
 RUN_FORMAT_VERSION = 1
+CHECKPOINTS = "checkpoints"
+STATE_FILE = "training_state.safetensors"
 
 
 def read_run(folder: Path) -> dict[str, Any]:
@@ -18,25 +20,38 @@ def read_run(folder: Path) -> dict[str, Any]:
     return read_json(path, format_version=RUN_FORMAT_VERSION) if path.exists() else {}
 
 
+def run_folder(folder: Path) -> Path:
+    """The run that a checkpoint lies in, whose record is newer than the checkpoint's; else `folder` itself."""
+    is_inside = folder.parent.name == CHECKPOINTS and (folder.parents[1] / RUN_FILE).exists()
+    return folder.parents[1] if is_inside else folder
+
+
+def is_bare(folder: Path) -> bool:
+    """Whether `folder` has an adapter but nothing for an optimiser to go on from."""
+    has_state = any(folder.glob(f"{CHECKPOINTS}/step-*")) or (folder / STATE_FILE).exists()
+    return (folder / "adapter_config.json").exists() and not has_state
+
+
 def base_of(adapter: Path) -> tuple[str | None, str | None]:
     """The model type and the model path that a run or a bare adapter names as its base."""
     if "base" in (run := read_run(adapter)):
         return run["base"]["model_type"], run["base"]["model_path"]
     config = adapter / "adapter_config.json"
     base = read_json(config).get("base_model_name_or_path") if config.exists() else None
-    known = next((name for name, source in MODEL_SOURCES.items() if base in (name, source)), None)
-    return (known, None) if known else (None, base)
+    return (known, None) if (known := model_type_at(base)) else (None, base)
 
 
 def resumed_flags(given: Mapping[str, str], command: str) -> dict[str, Any]:
     """The recorded flags of the run that --resume_dir names, less those that the `given` flags displace."""
-    run = read_run(Path(given["resume_dir"]).expanduser()) if "resume_dir" in given else {}
+    folder = Path(given.get("resume_dir", "")).expanduser().resolve()
+    run = read_run(run_folder(folder)) if "resume_dir" in given else {}
     if not run:
         return {}
     require(
         run["command"] == command, f"{given['resume_dir']} is a run of `{run['command']}`, not `{command}`."
     )
     flags = run["settings"] | {"output_dir": None, "gradient_accumulation_steps": None, "device": "auto"}
+    flags["lora_path"] = None if is_bare(folder) else flags["lora_path"]  # its adapter holds the parent too
     if "epochs" in given:
         flags["max_steps"] = None
     if "pad_num" in given or "pad_ids" in given:

@@ -15,6 +15,13 @@ MODEL_SOURCES: dict[str, str] = {
     "dream_base": "Dream-org/Dream-v0-Base-7B",
     "dream_instruct": "Dream-org/Dream-v0-Instruct-7B",
 }
+PUBLISHED_ADAPTER = "quasar529/rainbow-padding-llada"
+"""The Rainbow Padding authors' own, on llada_base."""
+
+
+def model_type_at(source: str | None) -> str | None:
+    """The known model that has this name or hub id."""
+    return next((name for name, home in MODEL_SOURCES.items() if source in (name, home)), None)
 
 
 @dataclass(frozen=True, kw_only=True)

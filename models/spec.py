@@ -15,8 +15,10 @@ from rainbow_padding.files import read_json
 from rainbow_padding.models.families import DREAM, FAMILIES, LLADA, Architecture
 from rainbow_padding.models.hub import SMALL_FILES, fetch
 from rainbow_padding.models.record import base_of, read_run
-from rainbow_padding.models.settings import MODEL_SOURCES, ModelSettings
+from rainbow_padding.models.settings import MODEL_SOURCES, PUBLISHED_ADAPTER, ModelSettings, model_type_at
 
+TINY_USABLE_CONTEXT = 160
+"""The widest row that the embedded model was pre-trained on."""
 _UNUSED_TOKEN = re.compile(r"<\|reserved_token_\d+\|>|\[unused\d+\]")
 
 
@@ -66,6 +68,10 @@ class ModelSpec:
     def name(self) -> str:
         return self.model_type or Path(self.source).name
 
+    @property
+    def has_published_adapter(self) -> bool:
+        return PUBLISHED_ADAPTER.partition("/")[2] in str(self.adapter)
+
     def announce(self) -> None:
         """Print a command's first line: which model it is about to use."""
         adapter = f" with the adapter {self.adapter}" if self.adapter else ""
@@ -84,8 +90,10 @@ class ModelSpec:
             f"{what} is {length} tokens, over the context of {self.name} ({self.context}). {fix}",
         )
         usable = self.architecture and self.architecture.family.usable_context
+        if self.model_type == "tiny_base":
+            usable = TINY_USABLE_CONTEXT
         if usable and length > usable:
-            warn(f"{what} is {length} tokens, but {self.family} models are reliable only up to {usable}.")
+            warn(f"{what} is {length} tokens, but {self.name} is reliable only up to {usable}.")
 
 
 def read_spec(settings: ModelSettings) -> ModelSpec:
@@ -110,7 +118,7 @@ def read_spec(settings: ModelSettings) -> ModelSpec:
         model_type = model_type or "tiny_base"
     elif Path(model_path).expanduser().is_dir():
         model_path = str(Path(model_path).expanduser().resolve())
-    model_type = model_type or next((k for k, v in MODEL_SOURCES.items() if v == model_path), None)
+    model_type = model_type or model_type_at(model_path)
 
     folder = fetch(model_path or MODEL_SOURCES[str(model_type)], SMALL_FILES, "--model_path")
     config = _read_config(folder)

@@ -39,8 +39,9 @@ def explain(error: Exception) -> str | None:
     if isinstance(error, MemoryError) or any(phrase in text for phrase in _OUT_OF_MEMORY):
         return (
             "Out of memory. Lower --batch_size (in `rl`, --decode_batch_size too) or add "
-            "--gradient_checkpointing: results do not change. Or use --dtype bfloat16, --load_in_4bit, or a lower "
-            "--max_length or --gen_length. In training, --dry_run estimates what a choice needs."
+            "--gradient_checkpointing: at equal --rows_per_step, results do not change. Or use --dtype "
+            "bfloat16, --load_in_4bit, or a lower --max_length or --gen_length. In training, --dry_run "
+            "estimates what a choice needs."
         )
     if isinstance(error, RuntimeError) and any(phrase in text for phrase in _LOST_PEER):
         return (

@@ -1,9 +1,10 @@
 """Settings dataclasses as flat flags. Groups nest in code, but every flag has one short name."""
 
 import dataclasses
-from collections.abc import Iterator, Mapping, Sequence
+import os
+from collections.abc import Mapping, Sequence
 from pathlib import Path
-from typing import Any, TypeVar, get_args, get_type_hints
+from typing import Any, TypeVar, get_args, get_origin, get_type_hints
 
 import tyro
 
@@ -11,7 +12,7 @@ from rainbow_padding.errors import require
 
 Settings = TypeVar("Settings")
 
-_TRUTH = {"true": "True", "1": "True", "yes": "True", "false": "False", "0": "False", "no": "False"}
+TRUTH = {"true": True, "1": True, "yes": True, "false": False, "0": False, "no": False}
 _STYLE = (tyro.conf.OmitArgPrefixes, tyro.conf.FlagConversionOff, tyro.conf.DisallowNone)
 
 
@@ -21,8 +22,7 @@ def parse(kind: type[Settings], arguments: Sequence[str], program: str) -> Setti
     If `kind` has a classmethod `defaults(given)`, it is shown the flags' raw values first and returns the
     settings that they override: a recipe, or those of a run to resume.
     """
-    switches = {name for name, hint in _hints(kind) if bool in (hint, *get_args(hint))}
-    arguments, given = _normalise(arguments, switches)
+    arguments, given = _normalise(arguments, flag_types(kind))
     default = getattr(kind, "defaults", lambda _: tyro.MISSING_NONPROP)(given)
     return tyro.cli(kind, args=arguments, default=default, prog=program, use_underscores=True, config=_STYLE)
 
@@ -60,29 +60,43 @@ def override(settings: Settings, values: Mapping[str, Any]) -> Settings:
     return dataclasses.replace(settings, **changes)  # type: ignore[type-var]
 
 
-def _hints(kind: type) -> Iterator[tuple[str, Any]]:
+def flag_types(kind: type) -> dict[str, Any]:
+    """Flag name -> type."""
+    found: dict[str, Any] = {}
     for name, hint in get_type_hints(kind).items():
-        if isinstance(hint, type) and dataclasses.is_dataclass(hint):
-            yield from _hints(hint)
-        else:
-            yield name, hint
+        found |= (
+            flag_types(hint) if isinstance(hint, type) and dataclasses.is_dataclass(hint) else {name: hint}
+        )
+    return found
 
 
-def _normalise(arguments: Sequence[str], switches: set[str]) -> tuple[list[str], dict[str, str]]:
-    """Let a switch stand alone or take true/false in any usual spelling, and collect each flag's first value."""
+def _normalise(arguments: Sequence[str], types: Mapping[str, Any]) -> tuple[list[str], dict[str, str]]:
+    """Accept the usual spellings of a value, and collect each flag's first one.
+
+    A switch stands alone or takes true or false, numbers may be listed with commas, and a path may start with ~.
+    """
     rest, out, given = list(arguments), [], {}
     while rest:
         word = rest.pop(0)
-        if word.startswith("--"):
-            flag, has_value, value = word.partition("=")
-            name = flag[2:].replace("-", "_")
-            if name in switches:
-                if not has_value:
-                    value = rest.pop(0) if rest and rest[0].lower() in _TRUTH else "True"
-                value = _TRUTH.get(value.lower(), value)
-                word = f"--{name}={value}"
-            elif not has_value and rest:
-                value = rest[0]
-            given[name] = value
-        out.append(word)
+        flag, has_value, value = word.partition("=")
+        name = flag[2:].replace("-", "_")
+        if not (word.startswith("--") and name in types):
+            out.append(word)
+            continue
+        kinds = {types[name], *get_args(types[name])}
+        if not has_value:
+            if bool in kinds and not (rest and rest[0].lower() in TRUTH):
+                value = "true"
+            elif rest and not rest[0].startswith("--"):
+                value = rest.pop(0)
+            else:  # tyro says what is missing
+                out.append(word)
+                continue
+        if bool in kinds:
+            value = str(TRUTH.get(value.lower(), value))
+        elif Path in kinds:
+            value = os.path.expanduser(value)  # noqa: PTH111 (Path raises on an unknown ~name)
+        given[name] = value
+        is_numbers = get_origin(types[name]) is tuple and kinds & {int, float}
+        out += [flag, *value.replace(",", " ").split()] if is_numbers else [f"{flag}={value}"]
     return out, given

@@ -3,6 +3,7 @@
 import re
 import subprocess
 import sys
+from pathlib import Path
 
 import pytest
 import torch
@@ -12,7 +13,7 @@ from helpers import LLADA, ROOT, read_jsonl, write_jsonl
 from rainbow_padding.cli import COMMANDS
 from rainbow_padding.data.tasks import running_sum
 from rainbow_padding.flags import parse
-from rainbow_padding.method.settings import GenerateSettings
+from rainbow_padding.method.settings import GenerateSettings, SFTSettings
 
 
 def test_help_imports_nothing_heavy():
@@ -22,7 +23,7 @@ from rainbow_padding.cli import main
 for arguments in [["--help"], *([name, "--help"] for name in {list(COMMANDS)})]:
     with contextlib.suppress(SystemExit):
         main(arguments)
-assert not sys.modules.keys() & {{"torch", "transformers", "datasets", "lm_eval", "matplotlib"}}
+assert not sys.modules.keys() & {{"torch", "transformers", "datasets", "numpy", "matplotlib"}}
 """
     result = subprocess.run([sys.executable, "-c", script], cwd=ROOT, capture_output=True, text=True)
     assert result.returncode == 0, result.stderr
@@ -143,3 +144,10 @@ def test_the_python_page_runs_as_written():
         exec(code.replace("rp.load()", "rp.load(device='cpu')"), names)
     assert first["answer"].text.endswith("answer 3")
     assert second["batch"]["labels"][0, -7:].tolist() == list(second["model"].spec.tokens.free[:7])
+
+
+def test_home_folders_and_lists_with_commas():
+    flags = ["--output_dir=~/run", "--adam_betas", "0.5,0.25", "--data", "a,b.csv", "c.csv"]
+    settings = parse(SFTSettings, flags, "rainbow")
+    assert (settings.training.output_dir, settings.training.adam_betas) == (Path.home() / "run", (0.5, 0.25))
+    assert settings.corpus.data == ("a,b.csv", "c.csv")

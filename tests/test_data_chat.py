@@ -1,3 +1,4 @@
+import copy
 import json
 from dataclasses import replace
 
@@ -9,6 +10,7 @@ from transformers import PreTrainedTokenizerFast
 
 from helpers import DREAM, LLADA, write_jsonl
 from rainbow_padding.data.chat import ChatEncoder
+from rainbow_padding.data.pretokenized import TokenizedRows
 from rainbow_padding.data.prompts import read_prompts
 from rainbow_padding.errors import UserError
 from rainbow_padding.models.settings import ModelSettings
@@ -122,3 +124,16 @@ def test_prompt_files_take_prompts_messages_and_ids(tmp_path):
 def test_a_bad_prompt_is_named_by_file_and_line(tmp_path, row, cause):
     with pytest.raises(UserError, match=rf"in\.jsonl, line 2: .*{cause}"):
         read_prompts(write_jsonl(tmp_path / "in.jsonl", [{"prompt": "Hi"}, row]), SPEC)
+
+
+def test_llada_bases_closing_is_stripped_even_where_it_merges_with_the_answer():
+    spec, encoder, chat = SPECS["llada-base"], ENCODERS["llada-base"], user("2 + 2?")
+    merging = copy.copy(encoder)
+    merging.closing = [
+        0,
+        *encoder.closing[1:],
+    ]  # as if the answer's last character had joined its first piece
+    merging.decode = lambda ids, **_: encoder.decode([encoder.closing[0] if i == 0 else i for i in ids])
+    prompt, answer = encoder.prompt(chat), encoder.text("4.")
+    fields = {"input_ids": prompt + answer + encoder.closing, "prompt_length": len(prompt)}
+    assert TokenizedRows(spec, merging).read(fields, 1024).input_ids == prompt + answer

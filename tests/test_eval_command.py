@@ -229,3 +229,11 @@ def test_eval_sh_works_from_any_folder(arguments, expected, tmp_path):
 def test_help_imports_nothing_heavy():
     code = "import sys, rainbow_padding.eval.harness.commands; print({'torch', 'datasets'} & {*sys.modules})"
     assert subprocess.check_output([sys.executable, "-c", code], cwd=ROOT, text=True) == "set()\n"
+
+
+@pytest.mark.parametrize(("pad_num", "has_figures"), [(None, False), (0, True)])
+def test_a_bare_adapter_gets_the_papers_figures_only_when_its_padding_is_given(pad_num, has_figures):
+    spec = SimpleNamespace(model_type="llada_base", adapter="authors_code", run={})
+    settings = SimpleNamespace(padding=SimpleNamespace(pad_num=pad_num))
+    model = SimpleNamespace(spec=spec, padding=SimpleNamespace(pad_ids=()), settings=settings)
+    assert bool(paper.paper_figures(model)) == has_figures

@@ -185,3 +185,11 @@ def test_a_broken_model_folder_is_named(tmp_path, name, edit, cause):
     path.write_bytes(edit(path.read_bytes())) if edit else path.unlink()
     with pytest.raises(UserError, match=cause):
         load(path.parent)
+
+
+def test_trained_rows_are_written_into_bfloat16_weights_at_no_loss(tmp_path):
+    tuned(DREAM, tmp_path / "a", **KINDS["rows"])
+    apart, merged = (load(DREAM, tmp_path / "a", merge, dtype="bfloat16") for merge in (False, True))
+    assert merged.network.part("head").token_adapter.merged
+    assert torch.equal(all_logits(merged), all_logits(apart))
+    assert not any(weight.requires_grad for weight in merged.parameters())

@@ -73,7 +73,7 @@ def answering(length, slot, canvas):
         {"alg": "margin", "alg_temp": 0.3},
         {"cache": "prefix", "block_length": 5, "threshold": 0.4, "cfg_scale": 0.5},
         {"cache": "dual", "block_length": 5, "steps": 12},
-        {"fast": True, "block_length": 4, "start_length": 6, "threshold": 0.4},
+        {"fast": True, "cache": "dual", "block_length": 4, "start_length": 6, "threshold": 0.4},
     ],
     ids=str,
 )
@@ -107,22 +107,6 @@ def test_any_length_block_and_step_count(folder, cache):
         assert answer.forward_passes == max(steps, -(-length // block))
         blocks = [answer.reveal_step[start : start + block] for start in range(0, length, block)]
         assert all(max(left) < min(right) for left, right in itertools.pairwise(blocks))
-
-
-@families
-def test_the_auto_cache_is_dual_for_long_rows_and_off_for_short_ones(folder):
-    model, prompts = load(folder), [list(range(260)), *PROMPTS[:3], list(range(9, 259))]
-    auto, dual, none = (
-        [
-            answer.canvas
-            for answer in decode(
-                model, prompts, gen_length=12, block_length=4, threshold=0.5, cache=cache, batch_size=3
-            )
-        ]
-        for cache in ("auto", "dual", "none")
-    )
-    assert auto == [dual[0], *none[1:4], dual[4]]
-    assert dual != auto != none
 
 
 def test_the_text_holds_no_mask_or_pad():

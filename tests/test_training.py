@@ -256,3 +256,25 @@ def test_run_names_follow_the_authors_pattern(arguments, name):
         64,
         0.1,
     )
+
+
+def test_an_earlier_checkpoint_keeps_the_runs_newer_budget(rainbow, flags, tmp_path):
+    rainbow(*flags(max_steps=1))
+    rainbow("--resume_dir=run", "--max_steps=2")
+    original = shutil.copytree(tmp_path / "run", tmp_path / "original")
+    assert "has finished" in rainbow("--resume_dir=run/checkpoints/step-000001", "--max_steps=1")
+    assert_same_run(tmp_path / "run", original)
+    assert "from step 1" in rainbow("--resume_dir=run/checkpoints/step-000001")
+    assert_same_run(tmp_path / "run", original)
+
+
+def test_a_child_run_without_its_checkpoints_warm_starts_at_its_joined_rank(rainbow, flags, tmp_path):
+    rainbow(*flags(lora_path=LLADA / "adapter", max_steps=1))
+    shutil.move(tmp_path / "run/checkpoints/step-000001", tmp_path / "alone")
+    assert "start/ folder" in rainbow("--resume_dir=alone", "--output_dir=other", status=2)
+    assert "warm start" in rainbow("--resume_dir=run", "--output_dir=warm")
+    assert json.loads((tmp_path / "warm/run.json").read_text())["settings"]["lora_rank"] == 4 + 2
+
+
+def test_a_known_hub_id_brings_its_recipe():
+    assert parse(SFTSettings, ["--model_path=GSAI-ML/LLaDA-8B-Instruct"], "rainbow").training.epochs == 1

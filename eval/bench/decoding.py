@@ -97,6 +97,7 @@ def trained(settings: BenchSettings) -> tuple[Row, dict[str, Row]]:
         "--cache dual": replace(exact, cache="dual", block_length=FAST["block_length"]),
         "--start_length": replace(exact, start_length=FAST["start_length"]),
         "--fast": replace(exact, fast=True),
+        "--fast --cache dual": replace(exact, fast=True, cache="dual"),
         LONGER: replace(exact, fast=True, gen_length=8 * length),
     }
     decoders |= {name: partial(ours, model, variant) for name, variant in variants.items()}

@@ -56,9 +56,9 @@ class HarnessModel(LM):  # type: ignore[misc]
             settings.mask_id in (None, spec.tokens.mask),
             f"mask_id is {settings.mask_id}, but {spec.name} masks with {spec.tokens.mask}. Leave it out.",
         )
-        self.padding = padding or Padding.for_decoding(spec, settings.padding)
-        self._load = cache(lambda: denoiser or load_model(spec, settings.model))
-        self._fingerprint = cache(lambda: fingerprint(self._load(), self.padding, settings.model))
+        self.padding = padding = padding or Padding.for_decoding(spec, settings.padding)
+        self._load = load = cache(lambda: denoiser or load_model(spec, settings.model))
+        self._fingerprint = cache(lambda: fingerprint(load(), padding, settings.model))
         self._configure(given)
 
     def _configure(self, given: Mapping[str, Any]) -> None:

@@ -8,7 +8,6 @@ from typing import Any
 from lm_eval.utils import setup_logging
 
 from rainbow_padding.console import say, show_table, warn
-from rainbow_padding.data.padding import PUBLISHED_ADAPTER
 from rainbow_padding.eval.harness import results as output
 from rainbow_padding.eval.harness.benchmarks import BENCHMARKS, PAPER_FIGURES, Benchmark
 from rainbow_padding.eval.harness.commands import PaperSettings
@@ -16,9 +15,9 @@ from rainbow_padding.eval.harness.evaluation import Evaluation, Prompting
 from rainbow_padding.eval.harness.model import HarnessModel
 from rainbow_padding.eval.harness.run import is_chat_tuned, resumable
 from rainbow_padding.eval.harness.tasks import TaskLoader
-from rainbow_padding.method.checkpoints import CHECKPOINTS
 from rainbow_padding.method.runs import STARTING_ADAPTER
-from rainbow_padding.models.record import RUN_FILE
+from rainbow_padding.models.record import CHECKPOINTS, RUN_FILE
+from rainbow_padding.models.settings import PUBLISHED_ADAPTER
 
 _REPOSITORY = Path(__file__).resolve().parents[2]
 _PAPER_BENCHMARKS = tuple(name for name in BENCHMARKS if name != "running_sum")
@@ -91,7 +90,10 @@ def newest_run(folder: Path) -> Path | None:
 
 
 def paper_figures(model: HarnessModel) -> Mapping[str, float]:
+    """Empty for a bare adapter, unless it is known how many pads it was trained with."""
     pad_num = len(model.padding.pad_ids) if model.spec.adapter else None
+    if pad_num == 0 and not model.spec.run and model.settings.padding.pad_num is None:
+        return {}
     return PAPER_FIGURES.get((str(model.spec.model_type), pad_num), {})
 
 

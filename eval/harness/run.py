@@ -24,10 +24,10 @@ from rainbow_padding.eval.harness.settings import MODEL_NAMES, combine
 from rainbow_padding.eval.harness.store import resume_folder
 from rainbow_padding.eval.harness.tasks import TaskLoader
 from rainbow_padding.files import remove
+from rainbow_padding.flags import TRUTH
 from rainbow_padding.models.spec import ModelSpec
 
 _TASK_OPTIONS = ("until", "do_sample")
-_SWITCH = {"true": True, "1": True, "yes": True, "false": False, "0": False, "no": False}
 
 
 def run(flags: EvalFlags) -> None:
@@ -82,15 +82,20 @@ def resumable(model: HarnessModel, *identity: object) -> Iterator[HarnessModel]:
 
 
 def is_chat_tuned(spec: ModelSpec) -> bool:
-    return bool(spec.adapter) or "instruct" in spec.name.lower() or spec.run.get("command") in ("sft", "export")
+    """Among LLaDA's checkpoints, only the tuned ones have an end-of-turn token."""
+    has_turns = (
+        spec.family == "llada" and spec.tokens.end_of_turn is not None and spec.model_type != "tiny_base"
+    )
+    is_ours = spec.run.get("command") in ("sft", "export")
+    return bool(spec.adapter) or is_ours or has_turns or "instruct" in spec.name.lower()
 
 
 def _read_config(namespace: Namespace) -> tuple[EvaluatorConfig, set[str]]:
     """lm-eval's settings, and the names of those that the user gave. Its defaults suit other models."""
     given = {name: value for name, value in vars(namespace).items() if value is not None}
     if isinstance(switch := given.get("apply_chat_template"), str):
-        require(switch.lower() in _SWITCH, f"--apply_chat_template takes true or false, not {switch!r}.")
-        given["apply_chat_template"] = _SWITCH[switch.lower()]
+        require(switch.lower() in TRUTH, f"--apply_chat_template takes true or false, not {switch!r}.")
+        given["apply_chat_template"] = TRUTH[switch.lower()]
     try:
         from_file = EvaluatorConfig.load_yaml_config(namespace.config) if namespace.config else {}
         unknown = from_file.keys() - {field.name for field in fields(EvaluatorConfig)}

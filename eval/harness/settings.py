@@ -1,14 +1,13 @@
 """The lm-eval model's settings, as flags or `model_args`. Importing this file does not import torch."""
 
-import dataclasses
 import difflib
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any, Literal, get_args, get_origin, get_type_hints
+from typing import Any, Literal, get_args, get_origin
 
 from rainbow_padding.data.padding import PaddingSettings
 from rainbow_padding.errors import UserError, require, require_at_least
-from rainbow_padding.flags import flatten, override
+from rainbow_padding.flags import flag_types, flatten, override
 from rainbow_padding.method.sampler.settings import SamplerSettings
 from rainbow_padding.models.settings import ModelSettings
 
@@ -61,7 +60,7 @@ class HarnessSettings:
 
 def combine(*sources: Mapping[str, Any]) -> dict[str, Any]:
     """Settings from several places, checked and under their own names. Places may not disagree."""
-    hints, given = _hints(HarnessSettings), dict[str, Any]()
+    hints, given = flag_types(HarnessSettings), dict[str, Any]()
     for spelling, raw in (item for source in sources for item in source.items()):
         name = ALIASES.get(spelling, spelling)
         if name not in hints:
@@ -81,13 +80,6 @@ def given_flags(settings: HarnessSettings, arguments: Sequence[str]) -> dict[str
     """Those of `settings` that `arguments` spell out. Only they override a task's own."""
     names = {word[2:].partition("=")[0].replace("-", "_") for word in arguments if word.startswith("--")}
     return {name: value for name, value in flatten(settings).items() if name in names}
-
-
-def _hints(kind: type) -> dict[str, Any]:
-    hints: dict[str, Any] = {}
-    for name, hint in get_type_hints(kind).items():
-        hints |= _hints(hint) if isinstance(hint, type) and dataclasses.is_dataclass(hint) else {name: hint}
-    return hints
 
 
 def _convert(name: str, value: Any, hint: Any) -> Any:

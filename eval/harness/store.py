@@ -2,7 +2,6 @@
 
 import hashlib
 import json
-import os
 import uuid
 from collections.abc import Collection
 from contextlib import suppress
@@ -10,6 +9,7 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
+from rainbow_padding.data.downloads import cache_folder
 from rainbow_padding.data.padding import Padding
 from rainbow_padding.eval.harness.jobs import digest
 from rainbow_padding.models.denoiser import Denoiser
@@ -22,8 +22,7 @@ Answer = dict[str, Any]
 
 def resume_folder(*identity: object) -> Path:
     """Where an evaluation without --use_cache keeps its answers until it ends."""
-    home = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache")
-    return home / "rainbow-padding" / "eval" / digest(*identity)
+    return cache_folder() / "eval" / digest(*identity)
 
 
 def fingerprint(model: Denoiser, padding: Padding, settings: ModelSettings) -> str:

@@ -16,9 +16,9 @@ from rainbow_padding.eval.reasoning.score import show_summaries
 from rainbow_padding.eval.reasoning.settings import EvalTasksSettings, TaskSamplerSettings
 from rainbow_padding.files import atomic, write_json
 from rainbow_padding.flags import override
-from rainbow_padding.method.checkpoints import CHECKPOINTS
 from rainbow_padding.method.processes import Processes
 from rainbow_padding.method.sampler.settings import SamplerSettings
+from rainbow_padding.models.record import CHECKPOINTS
 from rainbow_padding.models.settings import ModelSettings
 from rainbow_padding.models.spec import ModelSpec, read_spec
 

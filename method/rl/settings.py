@@ -10,7 +10,7 @@ from rainbow_padding.data.tasks.settings import TaskSettings
 from rainbow_padding.errors import require, require_at_least
 from rainbow_padding.flags import override
 from rainbow_padding.method.rl.recipes import RECIPES, TINY
-from rainbow_padding.method.sampler.settings import Order, SamplerSettings
+from rainbow_padding.method.sampler.settings import Cache, Order, SamplerSettings
 from rainbow_padding.method.settings import TrainingSettings, model_type_of, names_a_model
 from rainbow_padding.models.record import read_run, resumed_flags
 from rainbow_padding.models.settings import AdapterSettings, ModelSettings
@@ -47,7 +47,7 @@ class RolloutSettings:
     """Of the rollouts."""
     alg: Order = "confidence"
     """Which slots are revealed first."""
-    cache: Literal["none", "prefix", "dual"] = "none"
+    cache: Cache = "none"
     """Faster rollouts on a standard model, from a slightly different policy than the one that is scored."""
     any_order: bool | None = None
     """The model has any-order causal attention, as d2's published checkpoints do. Default: as its run says."""

@@ -8,9 +8,6 @@ from rainbow_padding.method.sampler.settings import SamplerSettings
 from rainbow_padding.models.cache import KVCache
 from rainbow_padding.models.denoiser import Denoiser
 
-AUTO_CACHE_ABOVE = 256
-"""Tokens. On a shorter sequence a cache saves little, and its stale keys can still spoil the answer."""
-
 
 class Predictor:
     """Runs every row's whole sequence in every pass. Guidance adds a second view, with the prompt masked."""
@@ -71,25 +68,21 @@ class CachedPredictor(Predictor):
         super().__init__(model, settings)
         self.caches = [KVCache() for _ in self.views]
         self.refreshing = True
-        self.shortest = AUTO_CACHE_ABOVE + 1 if settings.cache == "auto" else 0
 
     def narrow(self, batch: Batch, block: Tensor, count: Tensor, slots: Tensor) -> tuple[Tensor, Tensor]:
-        stale = (batch.cached_block != block) | ~self._is_long(batch)
+        stale = batch.cached_block != block
         self.refreshing = bool(stale.any())
         if not self.refreshing:
             return ~stale, slots
         if self.model.shifted:
             # The block's first slot is predicted from outside the window, so it is now or never.
-            first = slots & (batch.slot == block[:, None]) & self._is_long(batch)[:, None]
+            first = slots & (batch.slot == block[:, None])
             slots = torch.where(
                 first.any(dim=1, keepdim=True) & (count < slots.sum(dim=1))[:, None], first, slots
             )
         return stale, slots & stale[:, None]
 
     def predict(self, batch: Batch, block: Tensor, active: Tensor, slots: Tensor) -> list[Tensor]:
-        if self.refreshing and not self._is_long(batch).any():
-            self.caches = [KVCache() for _ in self.views]
-            return super().predict(batch, block, active, slots)
         if self.refreshing:
             return self._refresh(batch, block, active, slots)
         assert self.settings.block_length
@@ -105,9 +98,6 @@ class CachedPredictor(Predictor):
     def keep(self, rows: Tensor) -> None:
         for cache in self.caches:
             cache.keep(rows)
-
-    def _is_long(self, batch: Batch) -> Tensor:
-        return batch.prompt_length + batch.size >= self.shortest
 
     def _refresh(self, batch: Batch, block: Tensor, active: Tensor, slots: Tensor) -> list[Tensor]:
         rows, states = active.nonzero()[:, 0], []

@@ -10,7 +10,7 @@ Order = Literal[
     "confidence", "margin", "entropy", "random", "left_to_right", "origin",
     "low_confidence", "maskgit_plus", "confidence_threshold", "topk_margin",
 ]  # fmt: skip
-Cache = Literal["none", "prefix", "dual", "auto"]
+Cache = Literal["none", "prefix", "dual"]
 OFFICIAL_ORDER_NAMES = {
     "low_confidence": "confidence",
     "maskgit_plus": "confidence",
@@ -19,13 +19,8 @@ OFFICIAL_ORDER_NAMES = {
 }
 ANY_ORDER_BLOCK_LENGTH = 32
 """That of d2's published checkpoints."""
-FAST: dict[str, Any] = {
-    "threshold": 0.9,
-    "cache": "auto",
-    "fill_tail": True,
-    "start_length": 32,
-    "block_length": 32,
-}
+FAST: dict[str, Any] = {"threshold": 0.9, "fill_tail": True, "start_length": 32, "block_length": 32}
+"""There is no cache in it: on the one trained model that was measured, a cache cost most of the accuracy."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -59,15 +54,14 @@ class SamplerSettings:
     """Reveal <eos> and end-of-turn tokens last."""
     threshold: float | None = None
     """Instead of --steps: reveal the best slot, and every other whose token is at least this likely."""
-    cache: Cache | None = None
-    """Reuse keys and values within a block: of the text before it (prefix), or on both sides (dual).
-    auto: dual, for sequences of more than 256 tokens."""
+    cache: Cache = "none"
+    """Reuse keys and values within a block: of the text before it (prefix), or on both sides (dual)."""
     fill_tail: bool | None = None
     """Once <eos> is placed, write the padding after it at once and crop it from later passes."""
     start_length: int | None = None
     """Start on a canvas of this size, and double it up to --gen_length while the answer has no room."""
     fast: bool = False
-    """Turn on the four shortcuts above, with measured defaults. Any flag that is given still wins."""
+    """--threshold 0.9, --fill_tail, --start_length 32 and --block_length 32. A flag that is given still wins."""
     any_order: bool | None = None
     """Decode with any-order causal attention, as d2's published checkpoints need. Default: as the run says."""
     full_trace: bool = False
@@ -87,7 +81,7 @@ class SamplerSettings:
             require(value is None or 0 < value <= 1, f"--{name} must be above 0 and at most 1, not {value}.")
         require(self.alg in (None, *get_args(Order)), f"--alg {self.alg} is not one of {get_args(Order)}.")
         require(
-            self.cache in (None, *get_args(Cache)),
+            self.cache in get_args(Cache),
             f"--cache {self.cache} is not one of {get_args(Cache)}.",
         )
 
@@ -112,9 +106,9 @@ class SamplerSettings:
     def resolved(self, family: str) -> "SamplerSettings":
         """These settings with every default filled in for a model family. This is what results record."""
         can_cache = family != "masked_lm"
-        require(can_cache or self.cache in (None, "none"), "--cache needs a LLaDA or Dream model.")
+        require(can_cache or self.cache == "none", "--cache needs a LLaDA or Dream model.")
         require(can_cache or not self.any_order, "Any-order attention needs a LLaDA or Dream model.")
-        preset: dict[str, Any] = FAST | ({} if can_cache else {"cache": "none"}) if self.fast else {}
+        preset = FAST if self.fast else {}
         given = replace(
             self, **{name: value for name, value in preset.items() if getattr(self, name) is None}
         )
@@ -127,6 +121,5 @@ class SamplerSettings:
             start_length=min(given.start_length or given.gen_length, given.gen_length),
             alg=OFFICIAL_ORDER_NAMES.get(order, order),  # type: ignore[arg-type]
             rank_temperature=given.rank_temperature or (is_dream and given.temperature) or 1.0,
-            cache=given.cache or "none",
             fill_tail=bool(given.fill_tail),
         )
