@@ -8,6 +8,7 @@ from safetensors.torch import load_file
 
 from helpers import DREAM, LLADA, load, read_jsonl, reference_cases, write_jsonl
 from rainbow_padding.data.padding import Padding
+from rainbow_padding.eval import sweep
 from rainbow_padding.flags import parse
 from rainbow_padding.method.any_order.attention import one_pass
 from rainbow_padding.method.any_order.settings import STAGE_1, AnyOrderSFTSettings
@@ -173,3 +174,21 @@ def test_a_masked_lm_is_refused(rainbow, flags, masked_lm):
     assert "needs a LLaDA or Dream" in rainbow(*flags("run", masked_lm), status=2)
     arguments = "generate", f"--model_path={masked_lm}", "--prompt=a", "--gen_length=4", "--any_order"
     assert "needs a LLaDA or Dream" in rainbow(*arguments, status=2)
+
+
+def test_every_evaluation_decodes_a_run_in_any_order_and_in_its_blocks(rainbow, flags, tmp_path, monkeypatch):
+    rainbow(*flags("run", max_steps=1))
+    seen, predictor = [], Sampler._predictor
+    monkeypatch.setattr(Sampler, "_predictor", lambda self: seen.append(self.settings) or predictor(self))
+    monkeypatch.setattr(sweep, "publish", lambda *_: None)
+    (tmp_path / "data/gsm8k").mkdir(parents=True)
+    for split in ("train", "test"):
+        write_jsonl(tmp_path / f"data/gsm8k/{split}.jsonl", [{"question": split, "answer": "#### 1"}])
+    for command in (
+        "eval --tasks gsm8k --data_dir data --num_fewshot 0 --gen_length 8",
+        "eval-tasks --task running_sum --gen_length 8",
+        "sweep --task running_sum --gen_lengths 8",
+    ):
+        seen.clear()
+        rainbow(*command.split(), "--lora_path=run", "--limit=1")
+        assert {(settings.any_order, settings.block_length) for settings in seen} == {(True, 4)}, command

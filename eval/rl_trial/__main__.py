@@ -33,8 +33,14 @@ RL = (
     "--learning_rate=5e-4 --lr_schedule=linear --warmup_steps=0 --batch_size=64 --decode_batch_size=128 "
     "--gradient_checkpointing=false --device=cpu"
 )
-METHODS = {"diffu-grpo": "standard", "d2-stepmerge": "standard", "d2-anyorder": "any-order"}
-"""Each method's starting model."""
+METHODS = {
+    "diffu-grpo": ("standard", "--method=diffu-grpo"),
+    "d2-stepmerge": ("standard", "--method=d2-stepmerge"),
+    "d2-anyorder": ("any-order", "--method=d2-anyorder"),
+    # Masking a bare prompt hides given digits, so the baseline also runs without it.
+    "diffu-grpo-clean-prompt": ("standard", "--method=diffu-grpo --prompt_mask_rate=0"),
+}
+"""Name -> its starting model and its flags."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -54,11 +60,11 @@ def run(settings: TrialSettings) -> None:
     folder = settings.output_dir
     starts = start.build(task, folder / "start")
     runs = [
-        improve(method, starts[origin], seed, settings)
+        improve(method, flags, starts[origin], seed, settings)
         for seed in settings.seeds
-        for method, origin in METHODS.items()
+        for method, (origin, flags) in METHODS.items()
     ]
-    rows = [{"run": f"start/{name}"} for name in starts] + runs
+    rows: list[dict[str, Any]] = [{"run": f"start/{name}"} for name in starts] + runs
     results = [row | test(task, folder / row["run"]) for row in rows]
     errors = likelihood_errors(task, starts["standard"])
     write_json(folder / "results.json", {"format_version": 1, "runs": results, "likelihood_error": errors})
@@ -72,12 +78,12 @@ def run(settings: TrialSettings) -> None:
     )
 
 
-def improve(method: str, origin: Path, seed: int, settings: TrialSettings) -> dict[str, Any]:
+def improve(method: str, flags: str, origin: Path, seed: int, settings: TrialSettings) -> dict[str, Any]:
     name = f"{method}_seed{seed}"
     note = settings.output_dir / f"{name}.json"
     if not note.exists():
         began, paths = time.process_time(), (f"--lora_path={origin}", f"--data_dir={settings.data_dir}")
-        start.train("rl", settings.output_dir / name, f"{RL} --method={method} --seed={seed}", *paths)
+        start.train("rl", settings.output_dir / name, f"{RL} {flags} --seed={seed}", *paths)
         write_json(note, {"run": name, "method": method, "cpu_seconds": round(time.process_time() - began)})
     return read_json(note)
 

@@ -41,7 +41,7 @@ def likelihood_error(errors: Mapping[int, float], path: Path) -> None:
     with figure(path, 5.5, 3.2) as canvas:
         axes = canvas.subplots()
         axes.plot(list(errors), list(errors.values()), **line_style(1), clip_on=False)
-        axes.set_title("StepMerge against the sampler's own log-probabilities")
+        axes.set_title("StepMerge's error in log-probability")
         axes.set(
             xlabel="segments N", ylabel="mean absolute error (nats a token)", xticks=list(errors), ylim=0
         )

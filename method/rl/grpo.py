@@ -34,7 +34,7 @@ def completion_mask(x: Tensor, stops: Collection[int], pads: Collection[int]) ->
 
 def token_weights(c: Tensor, G: int) -> Tensor:
     """[B, L] that add up to 1: a mean over each group's tokens, and then over the groups."""
-    groups = c.unflatten(0, (-1, G))
+    groups = c.reshape(-1, G, c.shape[1])
     return (groups / (groups.sum(dim=(1, 2), keepdim=True).clamp(min=1) * len(groups))).flatten(0, 1)
 
 

@@ -66,30 +66,16 @@ class GRPO(Objective):
         if iteration == 0:
             self.round = self._draw(number)
         A, c = self._advantages(), self._completion_mask()
-        flags, weight, has_signal = self.settings.grpo, grpo.token_weights(c, self.G), (A != 0)[:, None]
+        weight, with_advantage = grpo.token_weights(c, self.G), c & (A != 0)[:, None]
         if iteration == 0:
-            self._score_in_advance(number, c, c & has_signal)
-        pattern = iteration % self.patterns
+            self._score_in_advance(number, c, with_advantage)
+        pattern, scored = iteration % self.patterns, c if self.settings.grpo.kl_weight else with_advantage
         old, ref = self.round.old[pattern], self.round.ref[pattern]
-        for where, new in self._log_probs(number, pattern, c if flags.kl_weight else c & has_signal):
+        for (row, slot), new in self._log_probs(number, pattern, scored):
             if iteration == 0:  # the weights are still the old ones
-                old[where] = new.detach()
-            advantage = A[where[0]]
-            counts = advantage != 0
-            terms = grpo.token_loss(
-                new,
-                torch.where(counts, old[where], new.detach()),
-                ref[where] if flags.kl_weight else new.detach(),
-                advantage,
-                flags.clip_range,
-                flags.kl_weight,
-            )
-            tally = {
-                "kl": (terms.kl.detach().sum(), len(new) * bool(flags.kl_weight)),
-                "clip_share": (terms.clipped.sum(), counts.sum()),
-                "ratio": ((terms.ratio.detach() * counts).sum(), counts.sum()),
-            }
-            yield (weight[where] * terms.loss).sum(), tally
+                old[row, slot] = new.detach()
+            loss, tally = self._token_losses(new, old[row, slot], ref[row, slot], A[row])
+            yield (weight[row, slot] * loss).sum(), tally
         if iteration == 0:
             self.processes.add_up([old])
 
@@ -176,6 +162,17 @@ class GRPO(Objective):
         self.forward_passes += len(passes)
         for part in self.processes.batches(len(passes), training.batch_size):
             yield self.estimator.log_probs(self.model, rows, scored, passes[part])
+
+    def _token_losses(self, new: Tensor, old: Tensor, ref: Tensor, A: Tensor) -> tuple[Tensor, Tally]:
+        """Where `old` or `ref` cannot matter it was never computed, and `new` stands in."""
+        epsilon, beta, matters = self.settings.grpo.clip_range, self.settings.grpo.kl_weight, A != 0
+        old, ref = torch.where(matters, old, new.detach()), ref if beta else new.detach()
+        terms = grpo.token_loss(new, old, ref, A, epsilon, beta)
+        return terms.loss, {
+            "kl": (terms.kl.detach().sum(), len(new) if beta else 0),
+            "clip_share": (terms.clipped.sum(), matters.sum()),
+            "ratio": ((terms.ratio.detach() * matters).sum(), matters.sum()),
+        }
 
     def _advantages(self) -> Tensor:
         scale = bool(self.settings.grpo.scale_advantages)
