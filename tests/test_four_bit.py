@@ -38,9 +38,8 @@ def test_logits_and_gradients_are_those_of_the_decoded_weights(folder, device):
         torch.testing.assert_close(all_logits(packed), all_logits(plain), atol=2e-3, rtol=0)
     tokens, gradients = torch.arange(5, device=device)[None], []
     for model in (packed, plain):  # in evaluation mode and after decoding, as in RL
-        model(tokens, tokens >= 0).logsumexp(dim=1).mean().backward()
-        gradients.append([weight.grad for weight in model.parameters() if weight.requires_grad])
-    assert gradients[0]
+        adapter = [weight.requires_grad_() for name, weight in model.named_parameters() if "lora_" in name]
+        gradients.append(torch.autograd.grad(model(tokens, tokens >= 0).logsumexp(dim=1).mean(), adapter))
     torch.testing.assert_close(*gradients, atol=2e-3, rtol=1e-3)
 
 

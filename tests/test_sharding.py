@@ -3,16 +3,15 @@
 import json
 import os
 import subprocess
-import sys
 
 import pytest
 import torch
-from accelerate.commands.launch import _validate_launch_command, launch_command_parser
+from accelerate.commands.launch import _validate_launch_command, launch_command, launch_command_parser
 from trials import small_runs
-from trials.forks import free_port, two_ranks
+from trials.forks import Fork, free_port, two_ranks
 from trials.small_runs import arguments, assert_same_run
 
-from helpers import DREAM, LLADA, ROOT, finish, load, read_jsonl, write_jsonl
+from helpers import DREAM, LLADA, ROOT, load, read_jsonl, write_jsonl
 from rainbow_padding.cli import main
 from rainbow_padding.method.processes import Processes
 from rainbow_padding.models import sharding
@@ -29,7 +28,14 @@ def commands(folder, device):
     return [
         arguments("sft", folder, "sft", device=device, eval_steps=4, sample_length=4, **on_parent),
         arguments("rl", folder, "rl", device=device, eval_steps=3, max_steps=3),
-        ["generate", *model, f"--input={prompts}", f"--output={folder}/answers.jsonl", *DECODING],
+        [
+            "generate",
+            *model,
+            f"--input={prompts}",
+            f"--output={folder}/answers.jsonl",
+            "--dtype=bfloat16",
+            *DECODING,
+        ],
         [
             "eval-tasks",
             *model,
@@ -70,15 +76,21 @@ def test_sharded_commands_match_one_process(rainbow, tmp_path, device):
     assert first["generations"] == second["generations"]
 
 
+def accelerate_launch(*words):
+    launch_command(launch_command_parser().parse_args([str(word) for word in words]))
+
+
 def test_two_nodes_launched_by_accelerate(rainbow, tmp_path):
-    launch = [sys.executable, "-m", "accelerate.commands.launch", "--config_file", LAUNCH / "fsdp_nodes.yaml"]
-    launch += ["--num_processes=2", "--main_process_ip=127.0.0.1", f"--main_process_port={free_port()}"]
+    launch = ["--config_file", LAUNCH / "fsdp_nodes.yaml", "--num_processes=2", "--main_process_ip=127.0.0.1"]
+    launch.append(f"--main_process_port={free_port()}")
     line = [ROOT / "main.py", *arguments("sft", tmp_path, "two")]
-    options = {"stdout": subprocess.PIPE, "stderr": subprocess.STDOUT, "text": True}
-    nodes = [subprocess.Popen([*launch, f"--machine_rank={rank}", *line], **options) for rank in range(2)]
+    nodes = [
+        Fork(tmp_path, accelerate_launch, *launch, f"--machine_rank={rank}", *line, name=f"node{rank}")
+        for rank in range(2)
+    ]
     rainbow(*arguments("sft", tmp_path, "one"))
     for node in nodes:
-        finish(node)
+        node.finish()
     hardware = json.loads((tmp_path / "two/run.json").read_text())["hardware"]
     assert (hardware["processes"], hardware["shards"]) == (2, 2)
     assert_same_run(tmp_path / "one", tmp_path / "two", 1e-4)
