@@ -8,16 +8,17 @@ and belongs to a group of six rows however they are later split into micro-batch
 import random
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any, Literal
+from typing import Any, get_args
 
 import torch
 from torch import Tensor
 
-from rainbow_padding.data.padding import Padding
+from rainbow_padding.data.padding import Canvas, Padding
 from rainbow_padding.errors import require
 
 GROUP_SIZE = 6
 LONGEST_SHORT_TAIL = 32
+FEWEST_RANDOM_SLOTS = 12
 IGNORED = -100
 
 Row = Mapping[str, Any]
@@ -28,7 +29,7 @@ class PaddingCollator:
     """Turns rows into a batch, for this project's loop or for any other trainer.
 
     A row has `input_ids` (prompt and answer, with no <eos>) and `prompt_length`. A row that is marked
-    `truncated`, or is cut here at `max_length`, has not ended and gets no tail.
+    `truncated`, or is cut here by its canvas, has not ended and gets no tail.
 
     The batch has `input_ids`, `attention_mask` and `labels`, all [B, T]. The tail is attended to and labelled.
     The prompt, and the filler after a row that is narrower than the batch, are labelled -100.
@@ -36,15 +37,20 @@ class PaddingCollator:
 
     padding: Padding
     max_length: int = 1024
-    canvas: Literal["paper", "fixed", "grouped"] = "paper"
+    canvas: Canvas = "paper"
 
     def __post_init__(self) -> None:
-        known = self.canvas in ("paper", "fixed", "grouped")
-        require(known, f"canvas must be paper, fixed or grouped, not {self.canvas!r}.")
+        require(self.canvas in get_args(Canvas), f"canvas {self.canvas!r} is not one of {get_args(Canvas)}.")
 
     def __call__(self, rows: Sequence[Row]) -> dict[str, Tensor]:
         require(rows, "The collator was given no rows.")
-        widths = self.widths([len(row["input_ids"]) for row in rows])
+        require(
+            all("prompt_length" in row for row in rows),
+            "A row has no prompt_length. With the transformers Trainer, set remove_unused_columns=False.",
+        )
+        widths = self.widths(
+            [len(row["input_ids"]) for row in rows], [int(row["prompt_length"]) for row in rows]
+        )
         shape = (len(rows), max(widths))
         input_ids, start, end = torch.full(shape, self.padding.eos), [], []
         for index, (row, width) in enumerate(zip(rows, widths, strict=True)):
@@ -69,23 +75,26 @@ class PaddingCollator:
             order[GROUP_SIZE:] = sorted(order[GROUP_SIZE:], key=lengths.__getitem__)
         return [order[start : start + GROUP_SIZE] for start in range(0, len(order), GROUP_SIZE)]
 
-    def widths(self, lengths: Sequence[int]) -> list[int]:
-        """Each row's canvas, prompt included."""
-        widths, rng = [self.max_length] * len(lengths), random.Random(str([*map(int, lengths)]))
-        for number, group in enumerate([] if self.canvas == "fixed" else self.groups(lengths)):
-            # Among rows of like length, a tail of fixed size would give the answer's length away.
-            is_sorted = self.canvas == "grouped" and number > 0
-            tail = rng.randint(1, LONGEST_SHORT_TAIL) if is_sorted else self.padding.room
-            width = min(max(lengths[index] for index in group) + tail, self.max_length)
+    def widths(self, lengths: Sequence[int], prompt_lengths: Sequence[int]) -> list[int]:
+        """Each row's canvas, prompt included. Random choices are keyed by the lengths, so they repeat."""
+        widths, rng = [0] * len(lengths), random.Random(str([*map(int, lengths)]))
+        for number, group in enumerate(self.groups(lengths)):
+            longest = max(lengths[index] for index in group)
+            if self.canvas == "fixed":
+                width = self.max_length
+            elif self.canvas == "random":  # even on a log scale; a row that does not fit is cut
+                least = max(prompt_lengths[index] for index in group) + FEWEST_RANDOM_SLOTS
+                width = round(least * (self.max_length / least) ** rng.random())
+            elif self.canvas == "grouped" and number > 0:
+                # Among rows of like length, a tail of fixed size would give the answer's length away.
+                width = longest + rng.randint(1, LONGEST_SHORT_TAIL)
+            else:
+                width = longest + self.padding.room
             for index in group:
-                widths[index] = width
+                widths[index] = min(width, self.max_length)
         return widths
 
     def _lay_out(self, row: Row, width: int) -> list[int]:
-        require(
-            "prompt_length" in row,
-            "A row has no prompt_length. With the transformers Trainer, set remove_unused_columns=False.",
-        )
         tokens = [int(token) for token in row["input_ids"][:width]]
         if not row.get("truncated"):
             tokens += self.padding.tail(width - len(tokens))

@@ -9,12 +9,15 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 from itertools import chain, cycle, islice
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Literal
 
 from rainbow_padding.errors import UserError, require, require_at_least
 
 if TYPE_CHECKING:
     from rainbow_padding.models.spec import ModelSpec
+
+Canvas = Literal["paper", "fixed", "grouped", "random"]
+"""The rule for how far a tail goes. `PaddingCollator.widths` applies it."""
 
 PAPER_PAD_NUM = 7
 # fmt: off

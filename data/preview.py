@@ -46,8 +46,8 @@ def show_lengths(corpus: Corpus, collator: PaddingCollator) -> None:
 
 def padding_share(corpus: Corpus, collator: PaddingCollator) -> float:
     """<eos> and pads, as a share of the tokens after the prompts, in one shuffled epoch."""
-    lengths = np.random.default_rng(0).permutation(corpus.lengths).tolist()
-    slots = sum(collator.widths(lengths))
+    order = np.random.default_rng(0).permutation(len(corpus))
+    slots = sum(collator.widths(corpus.lengths[order].tolist(), corpus.prompt_lengths[order].tolist()))
     return float((slots - corpus.lengths.sum()) / (slots - corpus.prompt_lengths.sum()))
 
 

@@ -13,7 +13,7 @@ from rainbow_padding.method.sampler.settings import Cache, Order, SamplerSetting
 from rainbow_padding.models.settings import ModelSettings
 
 EMBEDDED_TASK = "running_sum"
-EMBEDDED_CANVASES = (16, 32, 64)
+EMBEDDED_CANVASES = (24, 48, 96)
 EMBEDDED_PROMPTS = 200
 PAPER_CANVASES = (128, 256, 512, 1024)
 
@@ -108,7 +108,7 @@ class SweepSettings:
     """Score runs over canvas lengths, block counts and decoding orders, and compare them item by item."""
 
     gen_lengths: tuple[int, ...] = ()
-    """Canvas lengths. Default: 16 32 64 on tiny_base, else those of 128 256 512 1024 that fit."""
+    """Canvas lengths. Default: 24 48 96 on tiny_base, else those of 128 256 512 1024 that fit."""
     blocks: tuple[int, ...] = ()
     """Numbers of blocks to split each canvas into. Default: as --block_length says."""
     algs: tuple[Order, ...] = ()
@@ -136,7 +136,7 @@ class DiagnoseSettings:
     limit: int | None = None
     """Use the first prompts only. Default: all; the built-in ones are 8, and 48 on tiny_base."""
     gen_lengths: tuple[int, ...] = ()
-    """At least two canvases. Default: 16 32 64 on tiny_base, else those of 128 256 512 1024 that fit."""
+    """At least two canvases. Default: 24 48 96 on tiny_base, else those of 128 256 512 1024 that fit."""
     output_dir: Path = Path("results/diagnose")
     """Receives diagnose.json, reveal.png, analyses.png and report.html."""
     arms: ArmSettings = field(default_factory=ArmSettings)

@@ -30,7 +30,6 @@ from rainbow_padding.models.settings import ModelSettings
 from rainbow_padding.models.spec import read_spec
 
 TOKENS_PER_STEP = 1408
-SHARE_WITHOUT_STEPS = 0.05  # lower than in the chats, since it is the steps that teach arithmetic
 USUAL_WIDTH = 48
 # Now and then a step is wider, so that the model knows far positions too.
 WIDE_WIDTHS, WIDE_EVERY = range(56, 161), 5
@@ -60,7 +59,7 @@ class Pretraining(Objective):
     def _row(self, rng: random.Random, width: int) -> tuple[list[int], int]:
         question = next(running_sum.questions("train", rng))
         prompt = self.encoder.prompt([{"role": "user", "content": question}])
-        answer = self.encoder.text(running_sum.write_answer(question, rng, SHARE_WITHOUT_STEPS))
+        answer = self.encoder.text(running_sum.write_answer(question, rng, running_sum.TEXTBOOK))
         row = [*prompt, *answer, self.model.spec.tokens.eos, *rng.choices(self.chatter, k=width)]
         return row[:width], len(prompt)
 
@@ -77,7 +76,8 @@ def run(settings: PretrainSettings) -> None:
     )
     processes = Processes("cpu")
     with Run.claim(settings.output_dir, Origin(), processes) as claimed, TemporaryDirectory() as description:
-        texts = [turn["content"] for chat in running_sum.training_chats(1000, settings.seed) for turn in chat]
+        chats = running_sum.training_chats(1000, settings.seed, running_sum.TEXTBOOK)
+        texts = [turn["content"] for chat in chats for turn in chat]
         write_description(Path(description), [*texts, "user", "assistant", "\n\n"])
         spec = read_spec(ModelSettings(model_path=description))
         assert spec.architecture

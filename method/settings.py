@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, Literal
 
-from rainbow_padding.data.padding import PaddingSettings
+from rainbow_padding.data.padding import Canvas, PaddingSettings
 from rainbow_padding.data.settings import DataSettings
 from rainbow_padding.errors import require, require_at_least
 from rainbow_padding.flags import override
@@ -97,6 +97,8 @@ SFT_RECIPES: dict[str, dict[str, Any]] = {
         "sample_length": 64,
     },
 }
+# The embedded chats are short. Their canvases must include long ones, and ones too short for the answer.
+EMBEDDED_DATA_RECIPE = {"canvas": "random", "max_length": 160}
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -111,9 +113,9 @@ class SFTSettings:
     corpus: DataSettings = field(default_factory=DataSettings)
     adapter: AdapterSettings = field(default_factory=AdapterSettings)
     training: TrainingSettings = field(default_factory=TrainingSettings)
-    canvas: Literal["paper", "fixed", "grouped"] = "paper"
+    canvas: Canvas = "paper"
     """paper: the longest of six rows, plus <eos> and one cycle. fixed: --max_length. grouped: as paper, but
-    most groups hold rows of like length, which wastes fewer tokens."""
+    most groups hold rows of like length, which wastes fewer tokens. random: any size up to --max_length."""
     validation_rows: int = 256
     """Rows held out for validation, but never more than 5% of the data."""
     sample_length: int = 128
@@ -123,15 +125,18 @@ class SFTSettings:
         require_at_least(0, validation_rows=self.validation_rows, sample_length=self.sample_length)
 
     @classmethod
-    def recipe(cls, model_type: str | None) -> "SFTSettings":
-        return override(cls(), SFT_RECIPES.get(str(model_type), {}))
+    def recipe(cls, model_type: str | None, *, has_data: bool = False) -> "SFTSettings":
+        is_embedded = model_type == "tiny_base" and not has_data
+        return override(
+            cls(), SFT_RECIPES.get(str(model_type), {}) | (EMBEDDED_DATA_RECIPE if is_embedded else {})
+        )
 
     @classmethod
     def defaults(cls, given: Mapping[str, str]) -> "SFTSettings":
         """What the command line's flags override: the settings of the run to resume, or a recipe."""
         if recorded := resumed_flags(given, "sft"):
             return override(cls(), recorded)
-        return cls.recipe(model_type_of(given))
+        return cls.recipe(model_type_of(given), has_data="data" in given)
 
 
 def names_a_model(given: Mapping[str, str]) -> bool:

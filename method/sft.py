@@ -157,12 +157,13 @@ def run(settings: SFTSettings) -> Path:
 def _widths(
     padding: Padding, settings: SFTSettings, lengths: list[int], prompts: list[int], most: int
 ) -> list[int]:
-    return PaddingCollator(padding, most, settings.canvas).widths(lengths)
+    return PaddingCollator(padding, most, settings.canvas).widths(lengths, prompts)
 
 
 def run_name(settings: SFTSettings) -> str:
     """The authors' pattern, with a suffix for whatever else departs from the recipe."""
-    flags, recipe = flatten(settings), flatten(SFTSettings.recipe(settings.model.model_type))
+    flags = flatten(settings)
+    recipe = flatten(SFTSettings.recipe(settings.model.model_type, has_data=bool(settings.corpus.data)))
     in_pattern = ("learning_rate", "lora_rank", "full_finetune", "pad_num", "model_type", "model_path")
     suffix = name_suffix(flags, {name: value for name, value in recipe.items() if name not in in_pattern})
     kind, rank = ("full", "") if flags["full_finetune"] else ("lora", f"_rank{flags['lora_rank']}")

@@ -49,11 +49,21 @@ def test_canvas_rules(canvas, widths):
 def test_grouped_keeps_one_long_canvas_and_tails_that_tell_nothing():
     collator, tails = PaddingCollator(Padding(EOS, PADS), 400, "grouped"), set()
     for longest in range(100, 300):
-        widths = collator.widths([5] * 5 + [50, 10] * 6 + [longest])
+        widths = collator.widths([5] * 5 + [50, 10] * 6 + [longest], [1] * 18)
         assert [*widths[:5], widths[-1]] == [longest + 4] * 6
         assert len(set(widths[5:-1:2])) == len(set(widths[6:-1:2])) == 1
         tails |= {widths[5] - 50, widths[6] - 10}
     assert tails == set(range(1, 33))
+
+
+def test_random_canvases_span_every_size_and_cut_rows_get_no_eos():
+    collator, widths = PaddingCollator(Padding(EOS, PADS), 160, "random"), []
+    for other in range(1, 400):
+        labels = collator([row(8, 50), row(3, other)])["labels"][0].tolist()
+        assert labels == ([-100] * 8 + [30] * 50 + Padding(EOS, PADS).tail(160))[: len(labels)]
+        widths.append(len(labels))
+    low, median, high = torch.tensor(widths).float().quantile(torch.tensor([0, 0.5, 1]))
+    assert 20 <= low <= 21 and 155 <= high <= 160 and median == pytest.approx((20 * 160) ** 0.5, rel=0.15)
 
 
 @settings(derandomize=True, max_examples=60, deadline=None, database=None)

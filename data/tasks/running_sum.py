@@ -10,20 +10,30 @@ and go. Some answers give the result alone. And a small model gets the result ri
 import random
 import re
 import zlib
-from collections.abc import Iterator
-from itertools import accumulate, islice
-from typing import Literal
+from collections.abc import Iterator, Mapping
+from itertools import islice
+from typing import Literal, NamedTuple
 
 Split = Literal["train", "validation", "test"]
 
 MODULUS = 5
 OPENERS = ("Well", "Okay", "So", "Right", "Now", "Sure", "Fine", "Good")
 FILLERS = ("then", "and", "so", "next", "now", "well", "also", "plus")
-SHARE_WITHOUT_STEPS = 0.15
 SHARE_OF_GAPS_WITH_FILLERS = 0.3
-# Most runs of fillers are short and a few are very long, so that training meets canvases of many lengths.
-FILLER_COUNTS = range(1, 101)
-FILLER_COUNT_CUMULATIVE_WEIGHTS = tuple(accumulate(count**-1.5 for count in FILLER_COUNTS))
+
+
+class Style(NamedTuple):
+    """How answers are worded."""
+
+    share_without_steps: float
+    filler_counts: Mapping[int, float]
+    """The length of a run of fillers -> its weight."""
+
+
+TEXTBOOK = Style(0.05, {count: count**-1.5 for count in range(1, 101)})
+"""For pre-training: nearly always the steps, which teach the arithmetic, and fillers of every length."""
+CHAT = Style(0.25, dict.fromkeys(range(8, 25), 1))
+"""For tuning. The result alone is likelier than the shortest worked answer, so overflow ends there."""
 
 
 def split_of(question: str) -> Split:
@@ -46,25 +56,28 @@ def held_out_questions(split: Split, count: int) -> list[str]:
     return list(dict.fromkeys(islice(questions(split, random.Random(0)), 4 * count)))[:count]
 
 
-def write_answer(question: str, rng: random.Random, share_without_steps: float = SHARE_WITHOUT_STEPS) -> str:
+def write_answer(question: str, rng: random.Random, style: Style = CHAT) -> str:
     def filler() -> list[str]:
         if rng.random() >= SHARE_OF_GAPS_WITH_FILLERS:
             return []
-        (count,) = rng.choices(FILLER_COUNTS, cum_weights=FILLER_COUNT_CUMULATIVE_WEIGHTS)
+        (count,) = rng.choices([*style.filler_counts], [*style.filler_counts.values()])
         return rng.choices(FILLERS, k=count)
 
     words, total = [rng.choice(OPENERS)], 0
-    if rng.random() >= share_without_steps:
+    if rng.random() >= style.share_without_steps:
         for digit in _digits(question):
             total = (total + digit) % MODULUS
             words += [*filler(), f"+{digit}", f"={total}"]
     return " ".join([*words, *filler(), "answer", str(solution(question))])
 
 
-def training_chats(count: int, seed: int) -> list[list[dict[str, str]]]:
+def training_chats(count: int, seed: int, style: Style = CHAT) -> list[list[dict[str, str]]]:
     rng = random.Random(seed)
     return [
-        [{"role": "user", "content": question}, {"role": "assistant", "content": write_answer(question, rng)}]
+        [
+            {"role": "user", "content": question},
+            {"role": "assistant", "content": write_answer(question, rng, style)},
+        ]
         for question in islice(questions("train", rng), count)
     ]
 
