@@ -65,7 +65,7 @@ def run(settings: TrialSettings) -> None:
         for method, (origin, flags) in METHODS.items()
     ]
     rows: list[dict[str, Any]] = [{"run": f"start/{name}"} for name in starts] + runs
-    results = [row | test(task, folder / row["run"]) for row in rows]
+    results: list[dict[str, Any]] = [row | test(task, folder / row["run"]) for row in rows]
     errors = likelihood_errors(task, starts["standard"])
     write_json(folder / "results.json", {"format_version": 1, "runs": results, "likelihood_error": errors})
     curves = {m: [read_metrics(folder / row["run"]) for row in runs if row["method"] == m] for m in METHODS}
