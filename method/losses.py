@@ -16,9 +16,15 @@ from rainbow_padding.method.randomness import Stream, uniform
 MIN_MASK_RATE = 1e-3
 
 
-def add_noise(answer: Tensor, seed: int, step: int, rows: Tensor) -> tuple[Tensor, Tensor]:
-    """Which of the `answer` slots [B, T] are masked, and p [B, 1]. `rows` [B] are keys, not places."""
-    p = MIN_MASK_RATE + (1 - MIN_MASK_RATE) * uniform(seed, Stream.MASK_RATE, step, rows[:, None])
+def add_noise(
+    answer: Tensor, seed: int, step: int, rows: Tensor, fully_masked: float = 0
+) -> tuple[Tensor, Tensor]:
+    """Which of the `answer` slots [B, T] are masked, and p [B, 1]. `rows` [B] are keys, not places.
+
+    p is 1 for a share `fully_masked` of the rows, and uniform for the others.
+    """
+    t = (uniform(seed, Stream.MASK_RATE, step, rows[:, None]) / (1 - fully_masked)).clamp(max=1)
+    p = MIN_MASK_RATE + (1 - MIN_MASK_RATE) * t
     u = uniform(seed, Stream.MASK, step, rows[:, None], torch.arange(answer.shape[1]))
     return answer & (u < p), p.float()
 

@@ -98,7 +98,7 @@ SFT_RECIPES: dict[str, dict[str, Any]] = {
     },
 }
 # The embedded chats are short. Their canvases must include long ones, and ones too short for the answer.
-EMBEDDED_DATA_RECIPE = {"canvas": "random", "max_length": 160}
+EMBEDDED_DATA_RECIPE = {"canvas": "random", "max_length": 160, "fully_masked": 0.2}
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -116,6 +116,8 @@ class SFTSettings:
     canvas: Canvas = "paper"
     """paper: the longest of six rows, plus <eos> and one cycle. fixed: --max_length. grouped: as paper, but
     most groups hold rows of like length, which wastes fewer tokens. random: any size up to --max_length."""
+    fully_masked: float = 0.0
+    """Share of rows whose whole answer is masked. Decoding starts there, but uniform noise almost never does."""
     validation_rows: int = 256
     """Rows held out for validation, but never more than 5% of the data."""
     sample_length: int = 128
@@ -123,6 +125,7 @@ class SFTSettings:
 
     def __post_init__(self) -> None:
         require_at_least(0, validation_rows=self.validation_rows, sample_length=self.sample_length)
+        require(0 <= self.fully_masked < 1, f"--fully_masked must be in [0, 1), not {self.fully_masked}.")
 
     @classmethod
     def recipe(cls, model_type: str | None, *, has_data: bool = False) -> "SFTSettings":

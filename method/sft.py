@@ -58,11 +58,12 @@ def make_batch(
     family: str,
     seed: int,
     step: int,
+    fully_masked: float = 0,
 ) -> NoisyBatch:
     """Pad, noise and weigh all the rows of a step."""
     batch, lengths = collator(rows), torch.tensor([len(row["input_ids"]) for row in rows])
     answer = batch["labels"] != IGNORED
-    masked, p = add_noise(answer, seed, step, torch.tensor(keys))
+    masked, p = add_noise(answer, seed, step, torch.tensor(keys), fully_masked)
     if family == "dream":
         group = torch.zeros_like(lengths)
         for number, members in enumerate(collator.groups(lengths.tolist())):
@@ -101,7 +102,9 @@ class SFT(Supervised):
 
     def losses_of(self, indices: Sequence[int], seed: int, step: int) -> Iterator[tuple[Tensor, Tally]]:
         rows = self.corpus.rows(indices)
-        batch = make_batch(rows, indices, self.collator, self.model.spec.family, seed, step)
+        batch = make_batch(
+            rows, indices, self.collator, self.model.spec.family, seed, step, self.settings.fully_masked
+        )
         order = [
             row for group in self.collator.groups([len(row["input_ids"]) for row in rows]) for row in group
         ]

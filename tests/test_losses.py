@@ -40,6 +40,12 @@ def test_noise_follows_the_row_and_spares_the_prompt():
     assert torch.equal(add_noise(answer[:1, :200], 0, 7, torch.tensor([42]))[0][0], masked[42, :200])
 
 
+def test_a_share_of_rows_is_fully_masked_and_the_rest_stay_uniform():
+    masked, p = add_noise(torch.ones(4000, 300, dtype=torch.bool), 0, 0, torch.arange(4000), fully_masked=0.2)
+    assert masked.all(dim=1).float().mean() == pytest.approx(0.2, abs=0.02)
+    assert p[p < 1].mean() == pytest.approx(0.5, abs=0.02)
+
+
 def test_a_uniform_model_has_loss_log_v():
     answer = torch.ones(4000, 50, dtype=torch.bool)
     weights = llada_weights(*add_noise(answer, 0, 0, torch.arange(4000)), answer)
