@@ -49,6 +49,9 @@ def main(argv: Sequence[str] | None = None) -> None:
         dispatch(list(sys.argv[1:] if argv is None else argv))
     except KeyboardInterrupt:
         sys.exit(130)
+    except BrokenPipeError:  # the reader, such as `head`, has seen enough
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        sys.exit(141)
     except Exception as error:
         message = explain(error)
         if message is None:
