@@ -96,7 +96,7 @@ class Job(Generic[Settings]):
         rows = min(self.settings.training.batch_size, math.ceil(work.rows / self.processes.count))
         work = replace(work, rows=rows)
         memory = estimate_memory(tuning, self.settings.model, work, self._recomputes)
-        show_plan(tuning, work, memory, self.processes.count)
+        show_plan(tuning, work, memory, self.processes.count, self.settings.training)
         say(f"Without --dry_run, the run goes to {folder}.")
         return folder
 

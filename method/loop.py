@@ -15,7 +15,15 @@ from torch import Tensor, nn
 from rainbow_padding.console import progress, say
 from rainbow_padding.errors import require
 from rainbow_padding.method.checkpoints import read_state
-from rainbow_padding.method.metrics import MetricsLog, Tally, as_floats, means, wandb_run
+from rainbow_padding.method.metrics import (
+    MetricsLog,
+    Tally,
+    as_floats,
+    means,
+    read_metrics,
+    wandb_run,
+    write_metrics,
+)
 from rainbow_padding.method.optimizer import Optimizer, learning_rate
 from rainbow_padding.method.randomness import Stream, keyed_bits
 from rainbow_padding.method.runs import Run
@@ -67,20 +75,21 @@ def train(
         for step in range(start + 1, total + 1):
             row, stop = _take_step(model, objective, optimizer, settings, run, step, signals)
             is_last = step == total
-            if settings.eval_steps and not stop and (step % settings.eval_steps == 0 or is_last):
-                model.eval()
-                with torch.no_grad():
-                    scores = objective.validate(step)
-                row |= scores
-                say(f"Step {step}: {_summary({objective.headline: row[objective.headline], **scores})}")
-                log(row)
-            elif step % settings.log_steps == 0 or is_last:
-                log(row)
+            validates = settings.eval_steps and not stop and (step % settings.eval_steps == 0 or is_last)
+            if log and (validates or step % settings.log_steps == 0 or is_last):
+                log.write(row)
             if step % settings.save_steps == 0 or is_last or stop:
                 is_finite = all(weight.isfinite().all() for weight in optimizer.weights.values())
                 require(is_finite, _diverged("A weight", step))
                 extra = {OBJECTIVE_STATE + name: tensor for name, tensor in objective.state().items()}
                 run.save(step, optimizer.state() | extra, write_model, settings.keep_checkpoints)
+            if validates:  # last, so that a failure here costs neither the row nor the checkpoint
+                model.eval()
+                with torch.no_grad():
+                    scores = objective.validate(step)
+                say(f"Step {step}: {_summary({objective.headline: row[objective.headline], **scores})}")
+                if log and scores:
+                    _add_to_last_row(log, scores)
             advance(note=f"{objective.headline} {row[objective.headline]:.3f}")
             if stop and not is_last:
                 say(f"Stopped after step {step}, which is saved. Continue with --resume_dir {run.folder}")
@@ -131,6 +140,13 @@ def _restore(state: Mapping[str, Tensor], objective: Objective, optimizer: Optim
     optimizer.load_state({key: tensor for key, tensor in state.items() if key not in own})
 
 
+def _add_to_last_row(log: MetricsLog, scores: Mapping[str, Any]) -> None:
+    *earlier, last = read_metrics(log.path.parent)
+    write_metrics(log.path.parent, [*earlier, {**last, **scores}])
+    if log.tracker:
+        log.tracker.log({"step": last["step"], **scores})
+
+
 def _diverged(what: str, step: int) -> str:
     return (
         f"{what} is not finite at step {step}, so training stopped. Saved checkpoints are unharmed. "
@@ -155,9 +171,9 @@ def _signals() -> Iterator[list[int]]:
 
 
 @contextmanager
-def _log(run: Run, settings: TrainingSettings) -> Iterator[Callable[[Mapping[str, Any]], None]]:
+def _log(run: Run, settings: TrainingSettings) -> Iterator[MetricsLog | None]:
     if run.processes.rank:
-        yield lambda _: None
+        yield None
         return
     options = {
         "name": run.folder.name,
@@ -168,4 +184,4 @@ def _log(run: Run, settings: TrainingSettings) -> Iterator[Callable[[Mapping[str
     with wandb_run(settings.wandb_project, settings.wandb_entity, **options) as tracker:
         if tracker:
             tracker.define_metric("*", step_metric="step")
-        yield MetricsLog(run.folder, tracker).write
+        yield MetricsLog(run.folder, tracker)

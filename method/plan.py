@@ -1,11 +1,13 @@
 """--dry_run: what a run would do, and how much memory it would need. No weights are read."""
 
+import math
 from dataclasses import dataclass
 
 import torch
 from peft.tuners.lora import LoraLayer
 
 from rainbow_padding.console import say, show_table
+from rainbow_padding.method.settings import TrainingSettings
 from rainbow_padding.models import four_bit, sharding
 from rainbow_padding.models.backbone import Block
 from rainbow_padding.models.denoiser import LOGITS_PER_CHUNK
@@ -45,8 +47,7 @@ def estimate_memory(
         weights += (sum(blocks) // sharding.shard_count() + 3 * blocks[0]) * size
     else:
         weights += int(sum(blocks) * (four_bit.BITS_PER_WEIGHT / 8 if settings.load_in_4bit else size))
-    if parent := tuning.parent:
-        weights += FLOAT32 * sum(update.A.numel() + update.B.numel() for update in parent.low_rank.values())
+    weights += _parent_size(tuning)
     memory = {"Base weights": weights, "Trained weights, gradients, AdamW": 4 * FLOAT32 * tuning.count}
     if blocks:
         on_cpu = choose_device(settings.device).type == "cpu"
@@ -54,7 +55,9 @@ def estimate_memory(
     return memory
 
 
-def show_plan(tuning: Tuning, work: Workload, memory: dict[str, int], processes: int) -> None:
+def show_plan(
+    tuning: Tuning, work: Workload, memory: dict[str, int], processes: int, training: TrainingSettings
+) -> None:
     unknown = "known once the data is fetched"
     rows = {
         "Steps": unknown if work.steps is None else f"{work.steps:,}",
@@ -64,11 +67,27 @@ def show_plan(tuning: Tuning, work: Workload, memory: dict[str, int], processes:
         "Largest pass": f"{work.rows} x {work.width:,} tokens",
         **{kind: _in_units(size) for kind, size in memory.items()},
         "Memory per device, about": _in_units(sum(memory.values())),
+        "Checkpoints on disk, about": _disk(tuning, work.steps, training),
     }
     show_table(["Plan", ""], [*rows.items()])
     if not tuning.model.spec.architecture:
         say("The activations of a masked LM are not estimated.")
     say("This counts tensors alone: leave a fifth of the device free. Nothing was trained.")
+
+
+def _disk(tuning: Tuning, steps: int | None, training: TrainingSettings) -> str:
+    """A checkpoint holds the adapter, and for AdamW the weights and their two moments."""
+    each = 4 * FLOAT32 * tuning.count + _parent_size(tuning)
+    if steps is None:
+        return f"{_in_units(each)} each"
+    saved = math.ceil(steps / training.save_steps)
+    kept = min(saved, training.keep_checkpoints or saved)
+    return f"{_in_units(kept * each)} ({kept:,} x {_in_units(each)})"
+
+
+def _parent_size(tuning: Tuning) -> int:
+    updates = tuning.parent.low_rank.values() if tuning.parent else ()
+    return FLOAT32 * sum(update.A.numel() + update.B.numel() for update in updates)
 
 
 def _activations(tuning: Tuning, work: Workload, size: int, recompute: bool, on_cpu: bool) -> int:

@@ -15,6 +15,7 @@ from filelock import FileLock, Timeout
 from torch import Tensor
 
 from rainbow_padding.console import say, warn
+from rainbow_padding.data.tasks.settings import identity
 from rainbow_padding.errors import UserError, require
 from rainbow_padding.files import PARTIAL_SUFFIX, atomic, remove, write_json
 from rainbow_padding.method import checkpoints
@@ -86,11 +87,14 @@ class Origin:
 
     def check_unchanged(self, settings: Mapping[str, Any]) -> None:
         """Refuse to continue a run under settings that would make it another run."""
-        before = self.record.get("settings", {})
+        record = self.record
+        before, free = record.get("settings", {}), FREE_FLAGS | PATH_FLAGS
+        if record.get("command") == "rl":  # elsewhere, these rows are taken out of the training data
+            free |= {"validation_rows"}
         changes = [
             f"--{name} was {before[name]} and is now {value}"
             for name, value in settings.items()
-            if name not in FREE_FLAGS | PATH_FLAGS and before.get(name, value) != value
+            if name not in free and _comparable(name, before.get(name, value)) != _comparable(name, value)
         ]
         require(
             not changes,
@@ -129,10 +133,10 @@ class Run:
 
     def begin(self, record: Mapping[str, Any], starting_adapter: Path | None = None) -> None:
         """Make the folder describe the step that training is about to go on from."""
-        identity = self.origin.record["id"] if self.continues_in_place else uuid.uuid4().hex[:12]
+        run_id = self.origin.record["id"] if self.continues_in_place else uuid.uuid4().hex[:12]
         self.record = {
             "format_version": RUN_FORMAT_VERSION,
-            "id": identity,
+            "id": run_id,
             **record,
             "versions": _versions(),
         }
@@ -221,6 +225,12 @@ def name_suffix(settings: Mapping[str, Any], recipe: Mapping[str, Any]) -> str:
             text = value if is_short else hashlib.sha256(json.dumps(value).encode()).hexdigest()[:6]
             suffix += f"_{name.replace('_', '')}{'' if value is True else text}"
     return suffix if len(suffix) <= 120 else f"_{hashlib.sha256(suffix.encode()).hexdigest()[:12]}"
+
+
+def _comparable(flag: str, value: Any) -> Any:
+    if flag == "extra_rewards":
+        return [identity(reference) for reference in value]
+    return identity(value) if flag == "task" else value
 
 
 def _versions() -> dict[str, str | None]:

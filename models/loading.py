@@ -16,6 +16,7 @@ from rainbow_padding.models.adapters import is_plain, load_adapter, merge_token_
 from rainbow_padding.models.backbone import Backbone, Block
 from rainbow_padding.models.denoiser import Denoiser, DiffusionLM, MaskedLM
 from rainbow_padding.models.hub import fetch
+from rainbow_padding.models.record import trained_in_4bit
 from rainbow_padding.models.settings import ModelSettings
 from rainbow_padding.models.spec import ModelSpec
 
@@ -47,6 +48,8 @@ def load_model(spec: ModelSpec, settings: ModelSettings, *, merge: bool = True) 
 def load_base(spec: ModelSpec, settings: ModelSettings) -> Denoiser:
     """The frozen base model alone. Under FSDP it waits on the CPU, mapped from its files, for `distribute`."""
     check_loadable(spec, settings)
+    if spec.adapter and trained_in_4bit(spec.run) and not settings.load_in_4bit:
+        warn(f"{spec.adapter} was trained on 4-bit weights, and these are unquantised. See --load_in_4bit.")
     device, model = choose_device("cpu" if sharding.shard_count() > 1 else settings.device), skeleton(spec)
     dtype = choose_dtype(model, settings.dtype)
     folder = fetch_weights(spec)

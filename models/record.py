@@ -41,6 +41,10 @@ def base_of(adapter: Path) -> tuple[str | None, str | None]:
     return (known, None) if (known := model_type_at(base)) else (None, base)
 
 
+def trained_in_4bit(run: Mapping[str, Any]) -> bool:
+    return bool(run.get("settings", {}).get("load_in_4bit"))
+
+
 def resumed_flags(given: Mapping[str, str], command: str) -> dict[str, Any]:
     """The recorded flags of the run that --resume_dir names, less those that the `given` flags displace."""
     folder = Path(given.get("resume_dir", "")).expanduser().resolve()

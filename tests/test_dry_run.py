@@ -36,6 +36,16 @@ def test_the_plan_is_that_of_the_run(rainbow, tmp_path, monkeypatch, command):
     assert 0.95 <= figure(plan, "Tokens") / sum(fed) <= most
 
 
+def test_the_disk_estimate_is_that_of_the_checkpoints(rainbow, tmp_path):
+    line = arguments("sft", tmp_path, "run", lora_rank=256, save_steps=2, keep_checkpoints=0)
+    plan = rainbow(*line, "--dry_run")
+    rainbow(*line)
+    size = sum(path.stat().st_size for path in tmp_path.glob("run/checkpoints/*/*"))
+    assert figure(plan, "Checkpoints on disk") == pytest.approx(size / 1e6, rel=0.1) and "(3 x" in plan
+    assert "(2 x" in rainbow(*line, "--keep_checkpoints=2", "--dry_run")
+    assert "--validation_rows was" in rainbow("--resume_dir=run", "--validation_rows=0", status=2)
+
+
 def test_an_8b_plan_needs_no_weights_and_no_corpus(rainbow, tmp_path, monkeypatch):
     monkeypatch.setattr(downloads, "_download", lambda *_: pytest.fail("the corpus was fetched"))
     folder = describe("llada", tmp_path / "llada")

@@ -50,7 +50,8 @@ def test_a_run_trains_resumes_and_decodes(rainbow, tmp_path, command, dtype, dev
     flags = {"load_in_4bit": True, "dtype": dtype, "device": device, "gradient_checkpointing": True}
     for name, steps in (("run", 1), ("unbroken", 2)):
         rainbow(*arguments(command, tmp_path, name, max_steps=steps, **flags))
-    rainbow(command, "--resume_dir=run", "--max_steps=2", f"--device={device}")
+    task = [flag for flag in arguments(command, tmp_path, "run") if flag.startswith("--task")]
+    rainbow(command, "--resume_dir=run", "--max_steps=2", f"--device={device}", *task)
     assert_same_run(tmp_path / "run", tmp_path / "unbroken", 0.0 if device == "cpu" else 5e-3)
     rainbow(
         "generate", "--lora_path=run", "--load_in_4bit", "--prompt=Hi", "--gen_length=4", "--output=a.jsonl"

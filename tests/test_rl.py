@@ -36,6 +36,17 @@ class Flat(Vowels):
     def reward_parts(self, item, text):
         return {"flat": 0.1}
 
+class Raises(Vowels):
+    def grade(self, item, text):
+        return 1 / 0
+
+class Bare(Vowels):
+    def grade(self, item, text):
+        return True
+
+def array(item, text):
+    return __import__("numpy").ones(2)
+
 def fragile(item, text):
     return float(Path("reward.txt").read_text())
 """
@@ -163,7 +174,7 @@ def test_two_processes_match_one_and_resume_inside_a_round_on_one(rainbow, flags
     rainbow(*flags("one", max_steps=6, **options))
     finish(two)
     assert json.loads(Path("two/run.json").read_text())["hardware"]["processes"] == 2
-    rainbow("rl", "--resume_dir=two", "--max_steps=6", "--decode_batch_size=2")
+    rainbow("rl", "--resume_dir=two", "--task=own.py:Vowels", "--max_steps=6", "--decode_batch_size=2")
     assert_same_run("one", "two", 1e-3)
 
 
@@ -174,11 +185,12 @@ def test_a_failing_reward_stops_the_run_and_it_resumes_exactly(rainbow, flags, c
     rainbow(*flags("unbroken", **options))
     rainbow(*flags(max_steps=1, **options))
     Path("reward.txt").write_text(content)
-    assert f"The reward fragile {cause}" in rainbow("rl", "--resume_dir=run", "--max_steps=3", status=2)
+    resume = "rl", "--resume_dir=run", "--task=own.py:Vowels", "--extra_rewards=own.py:fragile"
+    assert f"The reward fragile {cause}" in rainbow(*resume, "--max_steps=3", status=2)
     last = checkpoints.list_checkpoints(Path("run"))[-1]
     assert (checkpoints.step_of(last), checkpoints.find_damage(last)) == (2, None)
     Path("reward.txt").write_text("1")
-    rainbow("rl", "--resume_dir=run")
+    rainbow(*resume)
     assert_same_run("run", "unbroken")
     assert column("run", "reward_fragile") == [1, 1, 1]
     assert json.loads(Path("run/run.json").read_text())["any_order"] == {"block_length": 8}
@@ -267,6 +279,48 @@ def test_recipes_follow_the_papers_table(arguments, expected):
         "max_steps",
     )
     assert (*(got[name] for name in names), got["model_type"] or got["model_path"]) == expected
+
+
+@pytest.mark.parametrize(
+    "arguments", ["--recipe any-order-gsm8k --model_path copy", f"--task gsm8k --model_path {STAGE_2}"]
+)
+def test_d2s_any_order_model_needs_no_flag(arguments):
+    got = parse(RLSettings, arguments.split(), "rainbow")
+    assert got.rollouts.any_order and got.rollouts.group_size == 8
+
+
+@pytest.mark.parametrize(
+    ("task", "cause"), [("Raises", "raised ZeroDivisionError"), ("Bare", "returned True")]
+)
+def test_a_failing_grader_is_explained_and_costs_no_training(rainbow, flags, task, cause):
+    task, message = f"own.py:{task}", f"`grade` of own {cause}"
+    assert message in rainbow(*flags(task=task, eval_steps=1, save_steps=1), status=2)
+    assert column("run", "step") == [1]
+    assert [*map(checkpoints.step_of, checkpoints.list_checkpoints(Path("run")))] == [1]
+    assert message in rainbow("eval-tasks", "--lora_path=run", f"--task={task}", "--limit=1", status=2)
+    write_jsonl(Path("rows.jsonl"), [{"question": "Q", "generations": "A", "ground_truth": "A"}])
+    assert message in rainbow("score", "--input=rows.jsonl", f"--task={task}", status=2)
+
+
+def test_a_reward_that_is_an_array_is_explained(rainbow, flags):
+    assert "must be a finite number" in rainbow(*flags(extra_rewards="own.py:array"), status=2)
+
+
+def test_resuming_runs_only_the_files_that_are_given_and_they_may_have_moved(rainbow, flags):
+    Path("reward.txt").write_text("1")
+    rainbow(*flags(max_steps=1, extra_rewards="own.py:fragile"))
+    own, resume = Path("own.py").resolve(), ("rl", "--resume_dir=run", "--max_steps=2")
+    own.write_text("open('ran', 'w')")
+    Path("moved").mkdir()
+    Path("moved/own.py").write_text(TASK)
+    task, reward = "--task=moved/own.py:Vowels", "--extra_rewards=moved/own.py:fragile"
+    assert f"--task {own}:Vowels --extra_rewards {own}:fragile" in rainbow(*resume, "--dry_run", status=2)
+    assert f"--extra_rewards {own}:fragile" in rainbow(*resume, task, status=2)
+    assert "--task was" in rainbow(*resume, "--task=moved/own.py:Flat", reward, status=2)
+    assert "--extra_rewards was" in rainbow(*resume, task, "--extra_rewards=moved/own.py:array", status=2)
+    rainbow(*resume, task, reward, "--validation_rows=1", "--eval_steps=1")
+    assert column("run", "step") == [1, 2] and len(column("run", "val_accuracy")) == 1
+    assert not Path("ran").exists()
 
 
 def test_every_recipe_is_valid():

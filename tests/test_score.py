@@ -112,3 +112,9 @@ def test_score_does_not_import_torch(tmp_path):
         write_jsonl(tmp_path / f"{task}_0_generations.json", [row])
     code = "import sys; from rainbow_padding.cli import main; main(); assert 'torch' not in sys.modules"
     subprocess.run([sys.executable, "-c", code, "score", "--input", tmp_path], cwd=ROOT, check=True)
+
+
+@pytest.mark.parametrize("task", ["gsm8k", "math500"])
+def test_a_task_that_the_files_name_contradicts_is_warned_of(rainbow, tmp_path, task):
+    (tmp_path / "gsm8k_run.csv").write_text("question,generations,ground_truth\nQ,A: 1,1\n")
+    assert ("says gsm8k" in rainbow("score", "--input=gsm8k_run.csv", f"--task={task}")) == (task != "gsm8k")

@@ -67,8 +67,9 @@ def test_sharded_commands_match_one_process(rainbow, tmp_path, device):
     for rank in ranks:
         rank.finish()
     assert json.loads((two / "sft/run.json").read_text())["hardware"]["shards"] == 2
+    task = f"--task={small_runs.__file__}:Vowels"
     for folder in (one, two):  # in the middle of a round, on another number of processes
-        rainbow("rl", "--resume_dir", folder / "rl", "--max_steps=4", f"--device={device}")
+        rainbow("rl", "--resume_dir", folder / "rl", task, "--max_steps=4", f"--device={device}")
     for name in ("sft", "rl"):
         assert_same_run(one / name, two / name, 1e-4)
     assert read_jsonl(one / "answers.jsonl") == read_jsonl(two / "answers.jsonl")

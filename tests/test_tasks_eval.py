@@ -100,3 +100,33 @@ def test_mistakes_cost_no_decoding(rainbow, tmp_path, decoded):
     ]:
         assert message in rainbow("eval-tasks", *flags, status=2)
     assert not decoded
+
+
+def adapter_trained_with(folder, **settings):
+    shutil.copytree(LLADA / "adapter", folder)
+    (folder / "run.json").write_text(json.dumps({"format_version": 1, "settings": settings}))
+    return "eval-tasks", f"--model_path={LLADA}", f"--lora_path={folder}", "--bare_prompt", *SMALL
+
+
+@pytest.mark.parametrize(
+    ("is_installed", "flags", "in_4bit"),
+    [(True, [], True), (False, [], False), (True, ["--load_in_4bit=false"], False)],
+)
+def test_a_4_bit_run_is_evaluated_so_or_warned_of(
+    rainbow, tmp_path, monkeypatch, is_installed, flags, in_4bit
+):
+    if in_4bit and not evaluate.find_spec("bitsandbytes"):
+        pytest.skip("bitsandbytes is not installed")
+    monkeypatch.setattr(evaluate, "find_spec", lambda _: is_installed)
+    printed = rainbow(*adapter_trained_with(tmp_path / "run", task="sudoku", load_in_4bit=True), *flags)
+    (path,) = tmp_path.glob("out/*_generations.json")
+    assert json.loads(path.read_text())["settings"]["load_in_4bit"] is in_4bit
+    assert ("unquantised" in printed) != in_4bit
+
+
+@pytest.mark.parametrize("trained_with", [None, "data"])
+def test_test_puzzles_that_training_did_not_know_of_are_warned_of(rainbow, tmp_path, trained_with):
+    (tmp_path / "data/sudoku").mkdir(parents=True)
+    (tmp_path / "data/sudoku/test.csv").write_text("Puzzle,Solution\n0234341221434320,1234341221434321\n")
+    command = adapter_trained_with(tmp_path / "run", task="sudoku", data_dir=trained_with)
+    assert ("trained without --data_dir" in rainbow(*command, "--data_dir=data")) == (trained_with is None)

@@ -49,7 +49,7 @@ def _own_task(path: Path, name: str) -> type[Task]:
 
 def _reward(reference: str, task: Task) -> tuple[str, Reward]:
     if reference == "correct":
-        return reference, lambda item, text: float(task.grade(item, text)["correct"])
+        return reference, lambda item, text: float(task.checked_grade(item, text)["correct"])
     own = python_file(reference)
     if own is None or not own[1]:
         raise UserError(f"--extra_rewards takes FILE.py:function or `correct`, not {reference!r}.")

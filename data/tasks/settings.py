@@ -55,3 +55,9 @@ def python_file(reference: str) -> tuple[Path, str] | None:
     """The two parts of FILE.py or FILE.py:name; None for anything else."""
     path, _, name = (reference, "", "") if reference.endswith(".py") else reference.rpartition(":")
     return (Path(path).expanduser(), name) if path.endswith(".py") else None
+
+
+def identity(reference: str) -> str:
+    """A task or reward without its file's folder, which may have moved since training."""
+    own = python_file(reference)
+    return f"{own[0].name}:{own[1]}" if own else reference

@@ -61,7 +61,7 @@ class Task(ABC):
 
     def reward_parts(self, item: Item, text: str) -> dict[str, float]:
         """The task's own reward components. Every call gives the same names."""
-        return {"correct": float(self.grade(item, text)["correct"])}
+        return {"correct": float(self.checked_grade(item, text)["correct"])}
 
     def solution(self, item: Item) -> str:
         """A right answer in the form that the training prompt asks for: the target for SFT."""
@@ -103,20 +103,36 @@ class Task(ABC):
         """A row of SFT data."""
         return [*self.messages(item, training=True), {"role": "assistant", "content": self.solution(item)}]
 
+    def checked_grade(self, item: Item, text: str) -> Grade:
+        """`grade` as the commands call it. One that raises or returns no grade is a UserError."""
+        try:
+            grade = self.grade(item, text)
+        except Exception as error:  # users' code may raise anything
+            raise UserError(f"`grade` of {self.name} raised {error!r} {_about(item, text)}.") from error
+        require(
+            isinstance(grade, Mapping) and _is_finite(grade.get("correct")),
+            f"`grade` of {self.name} returned {grade!r:.80} {_about(item, text)}. "
+            'It must return a dict such as {"correct": True}.',
+        )
+        return dict(grade)
+
     def rewards(self, item: Item, text: str) -> dict[str, float]:
         """The reward by component; RL maximises the sum. One that raises or is not finite is a UserError."""
-        about = f"on the question {item.question[:80]!r} and the text {text[:80]!r}"
-        source = self.name
+        about, source = _about(item, text), self.name
         try:
             parts = dict(self.reward_parts(item, text))
             for source, reward in self.extra_rewards.items():
                 # Two components of one name both count.
                 parts[f"extra_{source}" if source in parts else source] = reward(item, text)
+        except UserError:
+            raise
         except Exception as error:  # users' code may raise anything
             raise UserError(f"The reward {source} raised {error!r} {about}. Fix it, then resume.") from error
         for name, value in parts.items():
-            is_finite = hasattr(value, "__float__") and math.isfinite(value)
-            require(is_finite, f"The reward {name} returned {value!r} {about}. It must be a finite number.")
+            require(
+                _is_finite(value),
+                f"The reward {name} returned {value!r:.80} {about}. It must be a finite number.",
+            )
         return {name: float(value) for name, value in parts.items()}
 
     def hold_out(self, pool: list[Item]) -> tuple[list[Item], list[Item]]:
@@ -145,3 +161,14 @@ class Task(ABC):
 
 def stable_hash(text: str) -> bytes:
     return hashlib.sha256(text.encode(errors="replace")).digest()
+
+
+def _about(item: Item, text: str) -> str:
+    return f"on the question {item.question[:80]!r} and the text {text[:80]!r}"
+
+
+def _is_finite(value: Any) -> bool:
+    try:
+        return math.isfinite(value)
+    except (TypeError, ValueError, OverflowError, RuntimeError):  # not one number: text, an array, a tensor
+        return False

@@ -3,12 +3,13 @@
 import re
 from collections.abc import Mapping, Sequence
 from dataclasses import asdict, replace
+from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
-from rainbow_padding.console import say
+from rainbow_padding.console import say, warn
 from rainbow_padding.data.tasks.registry import load_task
-from rainbow_padding.data.tasks.settings import BUILT_IN, TaskSettings, python_file
+from rainbow_padding.data.tasks.settings import BUILT_IN, TaskSettings, identity
 from rainbow_padding.data.tasks.task import Split, Task
 from rainbow_padding.errors import require
 from rainbow_padding.eval.reasoning.generations import FORMAT_VERSION, Evaluation, label_of
@@ -16,9 +17,10 @@ from rainbow_padding.eval.reasoning.score import show_summaries
 from rainbow_padding.eval.reasoning.settings import EvalTasksSettings, TaskSamplerSettings
 from rainbow_padding.files import atomic, write_json
 from rainbow_padding.flags import override
+from rainbow_padding.method.any_order.settings import PUBLISHED
 from rainbow_padding.method.processes import Processes
 from rainbow_padding.method.sampler.settings import SamplerSettings
-from rainbow_padding.models.record import CHECKPOINTS
+from rainbow_padding.models.record import CHECKPOINTS, trained_in_4bit
 from rainbow_padding.models.settings import ModelSettings
 from rainbow_padding.models.spec import ModelSpec, read_spec
 
@@ -33,6 +35,11 @@ def run(settings: EvalTasksSettings) -> None:
     )
     spec = read_spec(models[-1])
     spec.announce()
+    if settings.model.load_in_4bit is None:
+        in_4bit = spec.adapter and trained_in_4bit(spec.run) and find_spec("bitsandbytes")
+        settings = override(settings, {"load_in_4bit": bool(in_4bit)})
+        if in_4bit:
+            say("The base is loaded in 4 bits, as in training. --load_in_4bit false turns that off.")
     splits: list[Split] = [settings.split]
     if len(models) > 1 and settings.split == "test":
         splits.insert(0, "validation")
@@ -114,7 +121,7 @@ def default_tasks(spec: ModelSpec) -> Sequence[str]:
 def plan(name: str, spec: ModelSpec, settings: EvalTasksSettings, processes: Processes) -> Evaluation:
     """Flags win over what an RL run on this task recorded, which wins over d2's settings."""
     recorded = spec.run.get("settings", {})
-    if _identity(name) != _identity(recorded.get("task") or ""):
+    if identity(name) != identity(recorded.get("task") or ""):
         recorded = {}
     given = {
         flag: getattr(settings, flag) for flag in ("data_dir", "train_data", "bare_prompt", "split_by_grid")
@@ -125,7 +132,13 @@ def plan(name: str, spec: ModelSpec, settings: EvalTasksSettings, processes: Pro
     task = load_task(
         override(TaskSettings(task=name), {flag: value for flag, value in flags.items() if value})
     )
-    return Evaluation(task, decoding_for(task, settings.sampler, recorded, spec.run), settings, processes)
+    if name in ("countdown", "sudoku") and recorded and settings.data_dir and not recorded.get("data_dir"):
+        warn(
+            f"This run was trained without --data_dir, so nothing kept these {name} test puzzles out of its "
+            "training data, and its score may be too high. For a clean score, train with --data_dir."
+        )
+    record = {"any_order": {}, **spec.run} if spec.source in PUBLISHED else spec.run
+    return Evaluation(task, decoding_for(task, settings.sampler, recorded, record), settings, processes)
 
 
 def decoding_for(
@@ -164,9 +177,3 @@ def plot(candidates: Sequence[Mapping[str, Any]], best: int, task: str, path: Pa
     axes.legend(frameon=False)
     with atomic(path) as scratch:
         figure.savefig(scratch, format="png", dpi=150)
-
-
-def _identity(task: str) -> object:
-    """A task's file may be reached by another path than in training."""
-    own = python_file(task)
-    return (own[0].name, own[1]) if own else task

@@ -109,7 +109,7 @@ class Evaluation:
     def _grade(self, path: Path, items: Sequence[Item]) -> dict[str, Any]:
         rows = read_json(path)["generations"]
         grades = [
-            self.task.grade(item, answer_text(row["generations"]))
+            self.task.checked_grade(item, answer_text(row["generations"]))
             for item, row in zip(items, rows, strict=True)
         ]
         if (unfinished := sum(not row["ended"] for row in rows)) > len(rows) / 2:

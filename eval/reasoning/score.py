@@ -34,6 +34,9 @@ def run(settings: ScoreSettings) -> None:
     rows, summaries = [], []
     for (label, name), paths in groups.items():
         task = load_task(TaskSettings(task=name, data_dir=settings.data_dir))
+        named = task_in_name(paths[0])
+        if named not in (None, name) and not label.startswith(task.name):
+            warn(f"The name of {paths[0].name} says {named}, but it is graded as --task {name}.")
         # `generations` is not named as a column, since in d2's files it is the list of rows.
         records = [record for path in paths for record in read_records(path, (*QUESTION, *TRUTH))]
         require(records, f"{paths[0]} has no rows.")
@@ -88,9 +91,9 @@ def grade_records(task: Task, records: Sequence[Record]) -> Iterator[Grade]:
                 # d2 writes null for GSM8K's negative answers.
                 require(task.name == "gsm8k", f"{record.where}: the ground truth is missing. Add --data_dir.")
                 unknown.append(record.where)
-                grade = task.grade(Item(question, float("nan")), answer_text(text))
+                grade = task.checked_grade(Item(question, float("nan")), answer_text(text))
             else:
-                grade = task.grade(item, answer_text(text))
+                grade = task.checked_grade(item, answer_text(text))
             yield {
                 "question": question,
                 "generations": text,

@@ -48,6 +48,14 @@ class TaskSamplerSettings(SamplerSettings):
 
 
 @dataclass(frozen=True, kw_only=True)
+class TaskModelSettings(ModelSettings):
+    """Which model to load, and where to run it."""
+
+    load_in_4bit: bool | None = None  # type: ignore[assignment]
+    """Keep the blocks' base weights in 4 bits. Default: as the adapter was trained, if bitsandbytes is installed."""
+
+
+@dataclass(frozen=True, kw_only=True)
 class EvalTasksSettings:
     """Evaluate a model on the reasoning tasks, or choose among checkpoints on validation data and test the best."""
 
@@ -70,7 +78,7 @@ class EvalTasksSettings:
     """Show the question alone, with no instructions. Default: as in an RL run, else off."""
     split_by_grid: bool | None = None
     """Sudoku: validate on grids that training never saw. Default: as in an RL run, else off."""
-    model: ModelSettings = field(default_factory=ModelSettings)
+    model: TaskModelSettings = field(default_factory=TaskModelSettings)
     padding: PaddingSettings = field(default_factory=PaddingSettings)
     sampler: TaskSamplerSettings = field(default_factory=TaskSamplerSettings)
 

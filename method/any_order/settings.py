@@ -20,6 +20,8 @@ from rainbow_padding.models.settings import AdapterSettings, ModelSettings
 
 STAGE_1 = "GuanghanWang/d2_anyorder_causal_llada_intellectsft"
 STAGE_2 = f"{STAGE_1}_gsm8k"
+PUBLISHED = (STAGE_1, STAGE_2)
+"""d2's any-order checkpoints. They have no run.json to say what they are."""
 _PAPER: dict[str, Any] = {
     "full_finetune": True,
     "lora_targets": ("q_proj", "k_proj", "v_proj"),

@@ -30,10 +30,14 @@ from rainbow_padding.method.trajectories import Trajectories
 from rainbow_padding.models.denoiser import Denoiser
 
 
+def padded_length(a: int, B: int) -> int:
+    """An answer of a tokens is padded to whole blocks of B, with 2 to B + 1 tokens."""
+    return ((a + 1) // B + 1) * B
+
+
 def padded_answer(row: Mapping[str, Any], padding: Padding, B: int, context: int) -> list[int]:
-    """An answer of a tokens, padded to L = (floor((a + 1) / B) + 1) B: with 2 to B + 1 tokens."""
     answer: list[int] = row["input_ids"][row["prompt_length"] :]
-    L = min(((len(answer) + 1) // B + 1) * B, context - row["prompt_length"])
+    L = min(padded_length(len(answer), B), context - row["prompt_length"])
     return answer if row["truncated"] else answer + padding.tail(L - len(answer))
 
 
@@ -123,7 +127,7 @@ def run(settings: AnyOrderSFTSettings) -> Path:
 
 def _widths(B: int, lengths: list[int], prompts: list[int], _: int) -> list[int]:
     """A pass holds the prompt, the padded answer and as many masks."""
-    return [P + 2 * ((T - P + 1) // B + 1) * B for T, P in zip(lengths, prompts, strict=True)]
+    return [P + 2 * padded_length(T - P, B) for T, P in zip(lengths, prompts, strict=True)]
 
 
 def run_name(settings: AnyOrderSFTSettings) -> str:

@@ -100,7 +100,7 @@ class GRPO(Objective):
         }
 
     def validate(self, step: int) -> Mapping[str, Any]:
-        """Greedy answers to the evaluation prompts, as `eval-tasks` gets them."""
+        """Greedy answers to the evaluation prompts, in the rollouts' order: `eval-tasks` may decode otherwise."""
         if not self.settings.validation_rows:
             return {}
         task, items = self.task, self.task.items("validation")[: self.settings.validation_rows]
@@ -108,7 +108,7 @@ class GRPO(Objective):
         sampler = Sampler(self.model, greedy, self.sampler.padding)
         prompts = [encode(task, sampler.encoder, item, training=False) for item in items]
         answers = decode(sampler, prompts, range(len(items)), self.processes)
-        grades = [task.grade(item, answer.text) for item, answer in zip(items, answers, strict=True)]
+        grades = [task.checked_grade(item, answer.text) for item, answer in zip(items, answers, strict=True)]
         return {f"val_{name}": value for name, value in task.summarize(grades).items()}
 
     def state(self) -> Mapping[str, Tensor]:

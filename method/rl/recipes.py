@@ -28,6 +28,8 @@ class Recipe:
 
     def flags(self, method: str | None) -> dict[str, Any]:
         own = {name: value for name, value in vars(self).items() if name != "steps" and value is not None}
+        if not self.segments:
+            own["any_order"] = True
         return own | {
             "max_steps": self.steps[method == "diffu-grpo"],
             "rows_per_step": PROMPTS_PER_STEP * self.group_size,
@@ -37,7 +39,7 @@ class Recipe:
         """d2 loads LLaDA Instruct in 4 bits, and the any-order model unquantised."""
         if self.segments:
             return {"model_type": "llada_instruct", "load_in_4bit": True}
-        return {"model_path": STAGE_2, "any_order": True}
+        return {"model_path": STAGE_2}
 
 
 _SUDOKU_STEPS = {2: 18_720, 4: 13_680, 8: 9_000, 16: 5_400, 32: 2_880, 64: 1_560}

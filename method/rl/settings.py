@@ -1,14 +1,16 @@
 """Flags of `rl`. Importing this file does not import torch."""
 
+import shlex
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, Literal, get_args
 
 from rainbow_padding.data.padding import PaddingSettings
-from rainbow_padding.data.tasks.settings import TaskSettings
+from rainbow_padding.data.tasks.settings import TaskSettings, python_file
 from rainbow_padding.errors import require, require_at_least
 from rainbow_padding.flags import override
+from rainbow_padding.method.any_order.settings import PUBLISHED
 from rainbow_padding.method.rl.recipes import RECIPES, TINY
 from rainbow_padding.method.sampler.settings import Cache, Order, SamplerSettings
 from rainbow_padding.method.settings import TrainingSettings, model_type_of, names_a_model
@@ -50,7 +52,7 @@ class RolloutSettings:
     cache: Cache = "none"
     """Faster rollouts on a standard model, from a slightly different policy than the one that is scored."""
     any_order: bool | None = None
-    """The model has any-order causal attention, as d2's published checkpoints do. Default: as its run says."""
+    """The model has any-order causal attention. Default: as its run or the recipe says; on for d2's hub ids."""
     decode_batch_size: int = 48
     """Completions that one process decodes at once. It changes memory and speed, not results."""
 
@@ -153,6 +155,7 @@ class RLSettings:
     def defaults(cls, given: Mapping[str, str]) -> "RLSettings":
         """What the command line's flags override: the settings of the run to resume, or a recipe."""
         if recorded := resumed_flags(given, "rl"):
+            _require_code_to_be_given(recorded, given)
             return override(cls(), recorded)
         recipe, flags = given.get("recipe"), dict[str, Any]()
         settings = cls.preset(
@@ -160,6 +163,8 @@ class RLSettings:
         )
         if recipe and not names_a_model(given):
             flags |= RECIPES[recipe].model()
+        if given.get("model_path") in PUBLISHED:
+            flags["any_order"] = True
         if "epochs" in given:
             flags["max_steps"] = None
         if given.get("group_size", "").isdecimal() and int(given["group_size"]):  # the prompts stay as many
@@ -168,8 +173,24 @@ class RLSettings:
         return override(settings, flags)
 
 
+def _require_code_to_be_given(recorded: Mapping[str, Any], given: Mapping[str, str]) -> None:
+    """A run may have come from anywhere, so the Python files that it names are never run unasked."""
+    named = {"task": [recorded.get("task", "")], "extra_rewards": recorded.get("extra_rewards", [])}
+    missing = [
+        shlex.join([f"--{flag}", *references])
+        for flag, references in named.items()
+        if flag not in given and any(map(python_file, references))
+    ]
+    require(
+        not missing,
+        f"{given['resume_dir']} was trained with Python files, which are run only if you name them. "
+        f"If you trust them, add this, with the paths where they are now: {' '.join(missing)}",
+    )
+
+
 def _is_any_order(given: Mapping[str, str]) -> bool:
     if "any_order" in given:
         return given["any_order"] == "True"
     folder = given.get("lora_path") or given.get("model_path")
-    return bool(folder and "any_order" in read_run(Path(folder).expanduser()))
+    is_recorded = bool(folder and "any_order" in read_run(Path(folder).expanduser()))
+    return is_recorded or given.get("model_path") in PUBLISHED
