@@ -15,12 +15,14 @@ from rainbow_padding.data.tasks.settings import python_file
 from rainbow_padding.data.tasks.task import Item, Task
 from rainbow_padding.errors import require
 from rainbow_padding.flags import flatten, override
+from rainbow_padding.method.checkpoints import is_checkpoint
 from rainbow_padding.method.job import Job, absolute
 from rainbow_padding.method.plan import Workload
 from rainbow_padding.method.rl.objective import GRPO, schedule
 from rainbow_padding.method.rl.rounds import encode
 from rainbow_padding.method.rl.settings import RLSettings
 from rainbow_padding.method.runs import name_suffix
+from rainbow_padding.models.record import is_bare
 from rainbow_padding.models.spec import ModelSpec
 
 BLOCK_LENGTH = 32
@@ -31,11 +33,12 @@ PROMPTS_CHECKED = 64
 def run(settings: RLSettings) -> Path:
     """Train, and return the run's folder."""
     task = load_task(settings.problem)
+    if resumed := settings.training.resume_dir:  # before `Job`, which would take on the adapter's dropout
+        require(
+            is_checkpoint(resumed.expanduser()) or not is_bare(resumed.expanduser()),
+            f"{resumed} is an adapter, not a run of `rl`. To start from it, give it as --lora_path.",
+        )
     job = Job("rl", settings)
-    require(
-        not job.origin.adapter,
-        f"{job.origin.adapter} is an adapter, not a run of `rl`. To start from it, give it as --lora_path.",
-    )
     padding = Padding.for_decoding(job.spec, settings.padding)
     job.resolve(**_absolute_paths(settings))
     job.settings = resolve(job.settings, job.spec, task)
