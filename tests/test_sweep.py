@@ -117,7 +117,7 @@ def test_a_summary_counts_what_it_names():
 def test_fast_reports_the_canvas_really_used(result, monkeypatch):
     monkeypatch.setattr(tail, "is_cramped", lambda batch, *_: batch.size < 8)
     (cell,) = result(*TASK, "--gen_lengths=32", "--fast", "--start_length=4")["cells"]
-    assert (cell["settings"]["cache"], cell["gen_length"], cell["canvas_used"]) == ("dual", 32, 8)
+    assert (cell["settings"]["threshold"], cell["gen_length"], cell["canvas_used"]) == (0.9, 32, 8)
 
 
 def test_a_killed_sweep_keeps_its_finished_cells(rainbow, result, scored, monkeypatch, tmp_path):
