@@ -48,13 +48,12 @@ class PaddingCollator:
             all("prompt_length" in row for row in rows),
             "A row has no prompt_length. With the transformers Trainer, set remove_unused_columns=False.",
         )
-        widths = self.widths(
-            [len(row["input_ids"]) for row in rows], [int(row["prompt_length"]) for row in rows]
-        )
+        lengths = [len(row["input_ids"]) for row in rows]
+        widths = self.widths(lengths, [int(row["prompt_length"]) for row in rows])
         shape = (len(rows), max(widths))
         input_ids, start, end = torch.full(shape, self.padding.eos), [], []
         for index, (row, width) in enumerate(zip(rows, widths, strict=True)):
-            tokens = self._lay_out(row, width)
+            tokens = self._lay_out(row, width, key=f"{lengths} {index}")
             input_ids[index, : len(tokens)] = torch.tensor(tokens)
             start.append([int(row["prompt_length"])])
             end.append([len(tokens)])
@@ -94,10 +93,10 @@ class PaddingCollator:
                 widths[index] = min(width, self.max_length)
         return widths
 
-    def _lay_out(self, row: Row, width: int) -> list[int]:
+    def _lay_out(self, row: Row, width: int, key: str) -> list[int]:
         tokens = [int(token) for token in row["input_ids"][:width]]
         if not row.get("truncated"):
-            tokens += self.padding.tail(width - len(tokens))
+            tokens += self.padding.tail(width - len(tokens), f"{key} {sum(tokens)}")
         require(
             0 <= row["prompt_length"] <= len(row["input_ids"]) and row["prompt_length"] < len(tokens),
             f"A row with prompt_length {row['prompt_length']} and {len(row['input_ids'])} tokens leaves "

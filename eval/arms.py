@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from rainbow_padding.console import say
-from rainbow_padding.data.padding import Padding
+from rainbow_padding.data.padding import Padding, PaddingSettings
 from rainbow_padding.eval.settings import EMBEDDED_CANVASES, PAPER_CANVASES, ArmSettings
 from rainbow_padding.flags import override
 from rainbow_padding.models.denoiser import Denoiser
@@ -23,6 +23,11 @@ class Arm:
     spec: ModelSpec
     padding: Padding
 
+    @classmethod
+    def of(cls, label: str, settings: ModelSettings, padding: PaddingSettings | None = None) -> "Arm":
+        spec = read_spec(settings)
+        return cls(label, settings, spec, Padding.for_decoding(spec, padding))
+
     def load(self) -> Denoiser:
         return load_model(self.spec, self.settings)
 
@@ -32,6 +37,7 @@ class Arm:
             "run": self.label,
             "model": self.spec.model_type or self.spec.source,
             "adapter": self.settings.lora_path,
+            "scheme": self.padding.scheme,
             "pad_num": len(self.padding.pad_ids),
             "device": choose_device(self.settings.device).type,
             "dtype": str(choose_dtype(skeleton(self.spec), self.settings.dtype)).removeprefix("torch."),
@@ -57,13 +63,13 @@ def stamps(paths: Iterable[Path]) -> list[tuple[str, int, int]]:
 
 def read_arms(settings: ArmSettings) -> list[Arm]:
     models = [_model(run, settings.model) for run in settings.runs] or [settings.model]
-    specs = [read_spec(model) for model in models]
-    names = settings.runs or [settings.model.lora_path or specs[0].name]
-    for spec in specs:
-        spec.announce()
+    arms = [Arm.of("", model, settings.padding) for model in models]
+    names = settings.runs or [settings.model.lora_path or arms[0].spec.name]
+    for arm in arms:
+        arm.spec.announce()
     return [
-        Arm(label, model, spec, Padding.for_decoding(spec, settings.padding))
-        for label, model, spec in zip(settings.labels or short_names(names), models, specs, strict=True)
+        replace(arm, label=label)
+        for arm, label in zip(arms, settings.labels or short_names(names), strict=True)
     ]
 
 
@@ -77,16 +83,16 @@ def short_names(paths: Sequence[str]) -> list[str]:
     return list(paths)
 
 
-def are_embedded(arms: Sequence[Arm]) -> bool:
-    return all(arm.spec.model_type == "tiny_base" for arm in arms)
+def are_embedded(specs: Sequence[ModelSpec]) -> bool:
+    return all(spec.model_type == "tiny_base" for spec in specs)
 
 
-def choose_canvases(asked: Sequence[int], arms: Sequence[Arm], longest_prompt: int) -> list[int]:
+def choose_canvases(asked: Sequence[int], specs: Sequence[ModelSpec], longest_prompt: int) -> list[int]:
     """The lengths asked for, in rising order, or else the usual ones that fit."""
     if asked:
         return sorted(set(asked))
-    usual = EMBEDDED_CANVASES if are_embedded(arms) else PAPER_CANVASES
-    room = min(arm.spec.context for arm in arms) - longest_prompt
+    usual = EMBEDDED_CANVASES if are_embedded(specs) else PAPER_CANVASES
+    room = min(spec.context for spec in specs) - longest_prompt
     fitting = [length for length in usual if length <= room]
     if len(fitting) < 2:
         fitting = sorted({max(2, room // 4), max(2, room // 2), max(2, room)})

@@ -38,11 +38,12 @@ def write_cell(path: Path, about: dict[str, Any], items: Sequence[Item]) -> None
 def summarise(items: Sequence[Item]) -> dict[str, Any]:
     """Shares are from 0 to 1, and costs are means per answer."""
     grades, lengths = _column(items, "correct"), _column(items, "length")
-    is_graded = None not in grades
+    is_graded, overlaps = None not in grades, [item.get("overlap") for item in items]
     return {
         "n": len(items),
         "accuracy": fmean(grades) if is_graded else None,
         "accuracy_stderr": standard_error(grades) if is_graded else None,
+        "overlap": None if None in overlaps else fmean(_column(items, "overlap")),
         "mean_length": fmean(lengths),
         "mean_length_stderr": standard_error(lengths),
         "empty_share": fmean(not item["text"].strip() for item in items),

@@ -6,21 +6,19 @@ from shlex import join
 
 from rainbow_padding.console import say
 from rainbow_padding.data.padding import PAPER_PAD_NUM
-from rainbow_padding.errors import UserError
 from rainbow_padding.eval import sweep
-from rainbow_padding.eval.settings import DemoSettings, SweepSettings
+from rainbow_padding.eval.settings import EMBEDDED_BATCH_SIZE, DemoSettings, SweepSettings
 from rainbow_padding.files import write_json
 from rainbow_padding.flags import flatten, override
 from rainbow_padding.method import sft
+from rainbow_padding.method.job import train_or_resume
 from rainbow_padding.method.processes import Processes
 from rainbow_padding.method.runs import name_suffix
 from rainbow_padding.method.settings import SFTSettings
-from rainbow_padding.models.record import read_run
 
 ARMS = {0: "<eos> padding", PAPER_PAD_NUM: "Rainbow Padding"}
 RESULTS_FILE = "results.json"
 RESULT_KEYS = ("pad_num", "gen_length", "accuracy", "mean_length", "n")
-BATCH_SIZE = 50
 REMARK = (
     "Both runs share the base model, the data, the seed and the steps; one pads with <eos>, the other "
     f"with a cycle of {PAPER_PAD_NUM} tokens. Model and task are a miniature, built to show the effect."
@@ -30,14 +28,14 @@ REMARK = (
 def run(settings: DemoSettings) -> None:
     folder, processes = settings.output_dir.expanduser(), Processes("auto")
     trainings = [_training(settings, folder, pad_num) for pad_num in ARMS]
-    flags = {"gen_lengths": settings.gen_lengths, "limit": settings.limit, "batch_size": BATCH_SIZE}
+    flags = {"gen_lengths": settings.gen_lengths, "limit": settings.limit, "batch_size": EMBEDDED_BATCH_SIZE}
     scoring = override(SweepSettings(output_dir=folder), flags)
     sweep.Plan.of(scoring)  # a canvas that does not fit shows before the training
 
     runs = []
     for number, (label, training) in enumerate(zip(ARMS.values(), trainings, strict=True), start=1):
         say(f"\n[{number}/3] Tuning with {label}")
-        runs.append(str(_train(training)))
+        runs.append(str(train_or_resume(sft.run, training, "The demo")))
     say("\n[3/3] Answering test prompts that training never saw")
     scoring = override(scoring, {"runs": runs, "labels": list(ARMS.values())})
     result = sweep.sweep(scoring, "Rainbow Padding against <eos> padding", REMARK)
@@ -52,16 +50,3 @@ def _training(settings: DemoSettings, folder: Path, pad_num: int) -> SFTSettings
     varied = override(recipe, {name: value for name, value in given.items() if value is not None})
     name = f"pad{pad_num}{name_suffix(flatten(varied), flatten(recipe))}"
     return override(varied, {"pad_num": pad_num, "output_dir": folder / name})
-
-
-def _train(settings: SFTSettings) -> Path:
-    folder = settings.training.output_dir
-    if not (folder and read_run(folder)):
-        return sft.run(settings)
-    try:
-        return sft.run(override(settings, {"resume_dir": folder}))
-    except UserError as error:
-        cause = str(error).partition(". ")[0].removesuffix(".")  # the advice after it is about flags of `sft`
-        raise UserError(
-            f"{cause}. The demo cannot go on from {folder}: choose another --output_dir."
-        ) from None

@@ -40,8 +40,9 @@ PROMPTS = (
 def run(settings: DiagnoseSettings) -> None:
     processes, folder = Processes(settings.arms.model.device), settings.output_dir.expanduser()
     arms = read_arms(settings.arms)
-    prompts = [_read_prompts(settings, arm.spec, are_embedded(arms)) for arm in arms]
-    lengths = choose_canvases(settings.gen_lengths, arms, max(some.longest for some in prompts))
+    specs = [arm.spec for arm in arms]
+    prompts = [_read_prompts(settings, spec, are_embedded(specs)) for spec in specs]
+    lengths = choose_canvases(settings.gen_lengths, specs, max(some.longest for some in prompts))
     for arm, some in zip(arms, prompts, strict=True):
         some.check_fits(arm.spec, lengths[-1])
     processes.on_first(partial(prepare_folder, folder, RESULT_FILE))

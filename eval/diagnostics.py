@@ -12,7 +12,7 @@ from typing import Any, Literal
 import torch
 from torch import Tensor
 
-from rainbow_padding.eval.intervals import Difference
+from rainbow_padding.eval.intervals import Interval
 from rainbow_padding.method.sampler.loop import Generation, Prompts
 from rainbow_padding.models.denoiser import Denoiser
 
@@ -91,7 +91,7 @@ def choice_of_k(confidences: Sequence[float]) -> dict[str, Any]:
     }
 
 
-def judge(short: dict[str, Any], long: dict[str, Any], change: Difference) -> tuple[Verdict, str]:
+def judge(short: dict[str, Any], long: dict[str, Any], change: Interval) -> tuple[Verdict, str]:
     """The verdict and its reason, from the shortest and the longest canvas and the paired change in length.
 
     More room is no reason to write less, so answers that shrink are the fault itself. <eos> that is revealed

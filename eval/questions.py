@@ -1,24 +1,28 @@
-"""What a sweep asks: the embedded task, a file of prompts or a benchmark."""
+"""What a sweep or a study asks: a task, a file of prompts or a benchmark."""
 
+import re
+from collections import Counter
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from rainbow_padding.console import progress
+from rainbow_padding.console import progress, warn
 from rainbow_padding.data.chat import ChatEncoder
-from rainbow_padding.data.prompts import read_prompts
+from rainbow_padding.data.prompts import read_exchanges
 from rainbow_padding.data.tasks import running_sum
+from rainbow_padding.data.tasks.task import Split, Task
 from rainbow_padding.errors import UserError, require
 from rainbow_padding.eval.arms import stamps
 from rainbow_padding.eval.settings import EMBEDDED_PROMPTS, EMBEDDED_TASK, QuestionSettings
 from rainbow_padding.method.processes import Processes
+from rainbow_padding.method.rl.rounds import encode
 from rainbow_padding.method.sampler.batch import Batch
 from rainbow_padding.method.sampler.loop import Generation, Sampler, check_prompts
 from rainbow_padding.models.spec import ModelSpec
 
 Item = dict[str, Any]
-"""One answer as a cell stores it. `correct` is None where there is no grader."""
+"""One answer as a cell stores it. `correct` is None with no grader, and `overlap` with no reference answer."""
 
 
 @dataclass(frozen=True)
@@ -29,6 +33,8 @@ class PromptList:
     texts: list[str]
     ids: list[list[int]]
     grade: Callable[[str, str], bool] | None = None
+    references: Sequence[str] = ()
+    """An answer to each prompt to compare the wording with, or none at all."""
 
     @classmethod
     def of_texts(
@@ -39,13 +45,28 @@ class PromptList:
 
     @classmethod
     def of_file(cls, path: Path, spec: ModelSpec, limit: int | None) -> "PromptList":
-        ids, encoder = read_prompts(path.expanduser(), spec)[:limit], ChatEncoder(spec)
-        return cls(path.name, [encoder.decode(prompt, keep_special=True) for prompt in ids], ids)
+        ids, answers = zip(*read_exchanges(path.expanduser(), spec)[:limit], strict=True)
+        encoder, references = ChatEncoder(spec), [answer for answer in answers if answer is not None]
+        if 0 < len(references) < len(ids):
+            warn(f"Only {len(references)} of {len(ids)} rows of {path} have an answer, so none is compared.")
+        texts = [encoder.decode(prompt, keep_special=True) for prompt in ids]
+        return cls(path.name, texts, list(ids), references=references if len(references) == len(ids) else ())
 
     @classmethod
-    def embedded(cls, spec: ModelSpec, count: int) -> "PromptList":
-        texts = running_sum.held_out_questions("test", count)
-        require(len(texts) == count, f"--limit {count} is more than the {len(texts):,} test prompts on hand.")
+    def of_task(cls, task: Task, split: Split, spec: ModelSpec, limit: int | None) -> "PromptList":
+        """Asked and graded as in `eval-tasks`."""
+        items, encoder = {item.question: item for item in task.items(split)[:limit]}, ChatEncoder(spec)
+        ids = [encode(task, encoder, item, training=False) for item in items.values()]
+        return cls(
+            task.name, [*items], ids, lambda q, text: bool(task.checked_grade(items[q], text)["correct"])
+        )
+
+    @classmethod
+    def embedded(cls, spec: ModelSpec, count: int, split: Split = "test") -> "PromptList":
+        texts = running_sum.held_out_questions(split, count)
+        require(
+            len(texts) == count, f"--limit {count} is more than the {len(texts):,} {split} prompts on hand."
+        )
         return cls.of_texts(EMBEDDED_TASK, texts, spec, running_sum.is_correct)
 
     @property
@@ -60,7 +81,7 @@ class PromptList:
 
     def identity(self) -> object:
         """Changes whenever the items do."""
-        return [self.ids, self.grade is not None]
+        return [self.ids, self.grade is not None, *self.references]
 
     def generate(self, sampler: Sampler, processes: Processes, label: str) -> list[Generation]:
         keys, mine = processes.share(range(len(self.ids))), {}
@@ -76,10 +97,13 @@ class PromptList:
         return [found[key] for key in range(len(self.ids))]
 
     def answer(self, sampler: Sampler, processes: Processes, label: str) -> list[Item]:
-        return [
+        items = [
             as_item(text, self.grade(text, answer.text) if self.grade else None, answer)
             for text, answer in zip(self.texts, self.generate(sampler, processes, label), strict=True)
         ]
+        for item, reference in zip(items, self.references, strict=False):
+            item["overlap"] = overlap(item["text"], reference)
+        return items
 
 
 @dataclass(frozen=True)
@@ -122,6 +146,10 @@ Questions = PromptList | Benchmark
 
 
 def read_questions(settings: QuestionSettings, spec: ModelSpec) -> Questions:
+    require(
+        settings.split == "test" or not (settings.input or settings.is_benchmark),
+        "--split validation is for running_sum, and for a study of `rl`. Give held-out prompts as --input.",
+    )
     if settings.input:
         return PromptList.of_file(settings.input, spec, settings.limit)
     if settings.is_benchmark:
@@ -130,7 +158,19 @@ def read_questions(settings: QuestionSettings, spec: ModelSpec) -> Questions:
         settings.task or spec.model_type == "tiny_base",
         f"Say what to ask {spec.name}: --task gsm8k, math500 or humaneval, or a file of prompts as --input.",
     )
-    return PromptList.embedded(spec, settings.limit or EMBEDDED_PROMPTS)
+    return PromptList.embedded(spec, settings.limit or EMBEDDED_PROMPTS, settings.split)
+
+
+def check_fits(questions: Questions, spec: ModelSpec, gen_length: int) -> None:
+    spec.check_fits(gen_length + 1, "The longest canvas with a prompt", "Lower --gen_lengths.")
+    if isinstance(questions, PromptList):
+        questions.check_fits(spec, gen_length)
+
+
+def overlap(text: str, reference: str) -> float:
+    """The F1 score of the words in common: ROUGE-1, in any alphabet. Saying a word again earns nothing."""
+    ours, theirs = (Counter(re.findall(r"\w+", one.casefold())) for one in (text, reference))
+    return 2 * (ours & theirs).total() / max(1, ours.total() + theirs.total())
 
 
 def as_item(prompt: str, correct: bool | None, answer: Generation) -> Item:
@@ -138,6 +178,7 @@ def as_item(prompt: str, correct: bool | None, answer: Generation) -> Item:
         "prompt": prompt,
         "text": answer.text,
         "correct": correct,
+        "overlap": None,
         "length": answer.length,
         "ended": answer.ended,
         "forward_passes": answer.forward_passes,

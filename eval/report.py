@@ -10,11 +10,11 @@ from jinja2 import Environment, StrictUndefined
 
 from rainbow_padding.console import printable, say, show_table
 from rainbow_padding.errors import require
-from rainbow_padding.eval.intervals import Difference
+from rainbow_padding.eval.intervals import Interval
 from rainbow_padding.files import atomic
 
 REPORT_FILE = "report.html"
-_RESULT_FILES = ("sweep.json", "diagnose.json")
+_RESULT_FILES = ("sweep.json", "diagnose.json", "study.json")
 _TEMPLATE = Path(__file__).with_name("report.html.jinja")
 
 
@@ -83,12 +83,12 @@ def percent(value: float | None, error: float | None = None) -> str:
     return number(value, error, scale=100)
 
 
-def interval(change: Difference | None, scale: float = 1) -> str:
-    if change is None:
+def interval(estimate: Interval | None, scale: float = 1, style: str = "+.1f") -> str:
+    if estimate is None:
         return ""
-    mean, low, high = change["mean"], change["low"], change["high"]
-    ends = "" if low is None or high is None else f" ({scale * low:+.1f} to {scale * high:+.1f})"
-    return f"{scale * mean:+.1f}{ends}"
+    mean, low, high = estimate["mean"], estimate["low"], estimate["high"]
+    ends = "" if low is None or high is None else f" ({scale * low:{style}} to {scale * high:{style}})"
+    return f"{scale * mean:{style}}{ends}"
 
 
 def clip(text: str, limit: int = 600) -> str:

@@ -15,6 +15,7 @@ from rainbow_padding.models.settings import ModelSettings
 EMBEDDED_TASK = "running_sum"
 EMBEDDED_CANVASES = (24, 48, 96)
 EMBEDDED_PROMPTS = 200
+EMBEDDED_BATCH_SIZE = 50
 PAPER_CANVASES = (128, 256, 512, 1024)
 
 
@@ -79,7 +80,10 @@ class QuestionSettings:
     task: Literal["running_sum", "gsm8k", "math500", "humaneval"] | None = None
     """A graded task. Default on tiny_base: its own, running_sum."""
     input: Path | None = None
-    """Instead of a task: a file of prompts, as `generate` reads. Their answers are measured, not graded."""
+    """Instead of a task: a file of prompts, as `generate` reads. Answers are not graded, but where the rows have
+    answers of their own, the overlap in wording is reported."""
+    split: Literal["test", "validation"] = "test"
+    """Try out settings on validation prompts, and keep the test prompts for the result."""
     limit: int | None = None
     """Use the first items only. Default: all, and 200 of running_sum."""
     data_dir: Path | None = None

@@ -13,12 +13,12 @@ from rainbow_padding.console import say, warn
 from rainbow_padding.errors import require
 from rainbow_padding.eval import cells
 from rainbow_padding.eval.arms import Arm, choose_canvases, read_arms
-from rainbow_padding.eval.questions import Item, PromptList, Questions, read_questions
+from rainbow_padding.eval.questions import Item, Questions, check_fits, read_questions
 from rainbow_padding.eval.report import prepare_folder
 from rainbow_padding.eval.settings import SweepSettings
 from rainbow_padding.eval.sweep_report import publish
 from rainbow_padding.files import write_json
-from rainbow_padding.flags import flatten
+from rainbow_padding.flags import departures, flatten
 from rainbow_padding.method.processes import Processes
 from rainbow_padding.method.sampler.loop import Sampler
 from rainbow_padding.method.sampler.settings import OFFICIAL_ORDER_NAMES, SamplerSettings
@@ -52,13 +52,13 @@ class Plan:
     def of(cls, settings: SweepSettings) -> "Plan":
         arms = read_arms(settings.arms)
         questions = [read_questions(settings.questions, arm.spec) for arm in arms]
-        lengths = choose_canvases(settings.gen_lengths, arms, max(some.longest for some in questions))
+        lengths = choose_canvases(
+            settings.gen_lengths, [arm.spec for arm in arms], max(some.longest for some in questions)
+        )
         points = list(grid(settings, lengths))
         for arm, some in zip(arms, questions, strict=True):
-            settings.decoding.for_run(arm.spec.run).resolved(arm.spec.family)
-            arm.spec.check_fits(lengths[-1] + 1, "The longest canvas with a prompt", "Lower --gen_lengths.")
-            if isinstance(some, PromptList):
-                some.check_fits(arm.spec, lengths[-1])
+            settings.decoding.for_model(arm.spec, arm.padding)
+            check_fits(some, arm.spec, lengths[-1])
         return cls(arms, questions, points)
 
 
@@ -97,16 +97,20 @@ def grid(settings: SweepSettings, lengths: Sequence[int]) -> Iterator[Point]:
     for order, blocks, length in product(orders or [None], sorted(set(settings.blocks)) or [0], lengths):
         sampler, words = settings.decoding.on_canvas(length), []
         if blocks:
-            require(blocks <= length, f"--blocks {blocks} is more than the {length} slots of a canvas.")
-            size = math.ceil(length / blocks)
-            if (count := math.ceil(length / size)) != blocks:
-                warn(f"A canvas of {length} splits into {count} blocks of up to {size} slots, not {blocks}.")
-            sampler = replace(sampler, block_length=size)
+            sampler = replace(sampler, block_length=block_length(length, blocks))
             words.append("1 block" if blocks == 1 else f"{blocks} blocks")
         if order:
             sampler = replace(sampler, alg=order)
             words.append(order)
         yield Point(", ".join(words), sampler)
+
+
+def block_length(length: int, blocks: int) -> int:
+    require(blocks <= length, f"--blocks {blocks} is more than the {length} slots of a canvas.")
+    size = math.ceil(length / blocks)
+    if (count := math.ceil(length / size)) != blocks:
+        warn(f"A canvas of {length} splits into {count} blocks of up to {size} slots, not {blocks}.")
+    return size
 
 
 def score_arm(
@@ -118,9 +122,9 @@ def score_arm(
     identity = [arm.identity(), about["device"], about["dtype"], questions.identity()]
     # The longest canvas goes first, so that a prompt that does not fit or a lack of memory shows at once.
     for point in sorted(points, key=lambda point: -point.sampler.gen_length):
-        sampler = point.sampler.for_run(arm.spec.run).resolved(arm.spec.family)
+        sampler = point.sampler.for_model(arm.spec, arm.padding)
         assert sampler.block_length
-        path = cells.cell_path(identity, flatten(replace(sampler, batch_size=1)))
+        path = cells.cell_path(identity, departures(replace(sampler, batch_size=1)))
         row = about | {
             "decoding": point.decoding,
             "gen_length": sampler.gen_length,

@@ -56,6 +56,7 @@ def score_table(cells: Sequence[Row]) -> Table:
         | {
             "Used": number(cell["canvas_used"]) if grows else "",
             "Accuracy %": percent(cell["accuracy"], cell["accuracy_stderr"]),
+            "Overlap %": percent(cell["overlap"]),
             "Length": number(cell["mean_length"]),
             "Empty %": percent(cell["empty_share"]),
             "Cut off %": percent(cell["out_of_canvas_share"]),
@@ -96,10 +97,11 @@ def model_table(rows: Sequence[Row]) -> Table:
     """One line for each run among `rows`, which hold what `Arm.describe` gives."""
     columns = {"Run": "run", "Model": "model", "Adapter": "adapter", "Device": "device", "Dtype": "dtype"}
     lines = {
-        row["run"]: {name: row[key] or "" for name, key in columns.items()} | {"Pads": str(row["pad_num"])}
+        row["run"]: {name: row[key] or "" for name, key in columns.items()}
+        | {"Scheme": row["scheme"], "Pads": str(row["pad_num"])}
         for row in rows
     }
-    return Table.of(list(lines.values()), text_columns=len(columns))
+    return Table.of(list(lines.values()), text_columns=len(columns) + 1)
 
 
 def plot(path: Path, cells: Sequence[Row]) -> None:

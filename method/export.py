@@ -85,10 +85,9 @@ def _describe(folder: Path, merger: Merger, padding: Padding) -> None:
 def _model_card(merger: Merger, padding: Padding) -> str:
     spec = merger.spec
     on_hub = not Path(spec.source).is_dir()
-    tail = f"one `<eos>`, then the cycle {list(padding.pad_ids)}" if padding.pad_ids else "`<eos>` throughout"
     facts = {
         "Tuned with": f"`rainbow {spec.run['command']}`" if "settings" in spec.run else "a PEFT adapter",
-        "Padding": tail,
+        "Padding": padding.describe().replace("<eos>", "`<eos>`"),
         "Attention": "any-order causal" if "any_order" in spec.run else "bidirectional",
         "Precision": f"{_dtype(merger)}; the rounding error is {merger.drift:.1%} of the adapter's update",
     }

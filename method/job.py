@@ -9,7 +9,7 @@ from typing import Any, Generic, Protocol, TypeVar
 
 from rainbow_padding.console import say
 from rainbow_padding.data.padding import Padding
-from rainbow_padding.errors import require
+from rainbow_padding.errors import UserError, require
 from rainbow_padding.flags import flatten, override
 from rainbow_padding.method.checkpoints import list_checkpoints
 from rainbow_padding.method.loop import Objective, train
@@ -22,6 +22,7 @@ from rainbow_padding.models import sharding
 from rainbow_padding.models.adapters import load_adapter, read_config
 from rainbow_padding.models.denoiser import Denoiser
 from rainbow_padding.models.loading import check_loadable, distribute, is_large, load_base, skeleton
+from rainbow_padding.models.record import read_run
 from rainbow_padding.models.settings import AdapterSettings, ModelSettings
 from rainbow_padding.models.spec import read_spec
 from rainbow_padding.models.tuning import Tuning, tune
@@ -43,6 +44,22 @@ def absolute(source: str) -> str:
     """A local path as a run records it, so that it resumes from any folder. A hub id stays as it is."""
     path = Path(source).expanduser()
     return str(path.resolve()) if path.exists() else source
+
+
+def train_or_resume(command: Callable[[Settings], Path], settings: Settings, caller: str) -> Path:
+    """For commands that own their runs' folders. A finished run is checked, and left as it is."""
+    folder = settings.training.output_dir
+    if not (folder and (record := read_run(folder))):
+        return command(settings)
+    # The run has its own copy of what it started from, so the original may have moved.
+    flags = {"resume_dir": folder, "lora_path": record["settings"]["lora_path"]}
+    try:
+        return command(override(settings, flags))
+    except UserError as error:
+        cause = str(error).partition(". ")[0].removesuffix(".")  # the advice after it is about other flags
+        raise UserError(
+            f"{cause}. {caller} cannot go on from {folder}: choose another --output_dir."
+        ) from None
 
 
 class Job(Generic[Settings]):

@@ -29,6 +29,11 @@ def add_noise(
     return answer & (u < p), p.float()
 
 
+def always_mask(slots: Tensor, masked: Tensor, p: Tensor) -> tuple[Tensor, Tensor]:
+    """VoidPadding's rule for <eos>: the `slots` [B, T] get p = 1, so they are masked and weigh 1 / p = 1."""
+    return masked | slots, torch.where(slots, 1, p)
+
+
 def llada_weights(masked: Tensor, p: Tensor, answer: Tensor) -> Tensor:
     """w = 1 / (p L B), where L is the row's answer length, padding included."""
     return masked / (p * answer.sum(dim=1, keepdim=True) * len(masked))

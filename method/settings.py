@@ -118,6 +118,8 @@ class SFTSettings:
     most groups hold rows of like length, which wastes fewer tokens. random: any size up to --max_length."""
     fully_masked: float = 0.0
     """Share of rows whose whole answer is masked. Decoding starts there, but uniform noise almost never does."""
+    always_mask_eos: bool | None = None
+    """Mask the <eos> that ends an answer in every row, and weigh it 1. Default: on for --scheme void."""
     validation_rows: int = 256
     """Rows held out for validation, but never more than 5% of the data."""
     sample_length: int = 128

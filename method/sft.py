@@ -20,7 +20,7 @@ from rainbow_padding.data.padding import Padding
 from rainbow_padding.flags import flatten
 from rainbow_padding.method.epochs import Epochs
 from rainbow_padding.method.job import Job, absolute
-from rainbow_padding.method.losses import add_noise, cross_entropy, dream_weights, llada_weights
+from rainbow_padding.method.losses import add_noise, always_mask, cross_entropy, dream_weights, llada_weights
 from rainbow_padding.method.metrics import Tally
 from rainbow_padding.method.processes import Processes
 from rainbow_padding.method.runs import name_suffix
@@ -59,11 +59,15 @@ def make_batch(
     seed: int,
     step: int,
     fully_masked: float = 0,
+    always_mask_eos: bool = False,
 ) -> NoisyBatch:
     """Pad, noise and weigh all the rows of a step."""
     batch, lengths = collator(rows), torch.tensor([len(row["input_ids"]) for row in rows])
     answer = batch["labels"] != IGNORED
+    tail = torch.arange(answer.shape[1]) - lengths[:, None]
     masked, p = add_noise(answer, seed, step, torch.tensor(keys), fully_masked)
+    if always_mask_eos:
+        masked, p = always_mask(answer & (tail == 0), masked, p)
     if family == "dream":
         group = torch.zeros_like(lengths)
         for number, members in enumerate(collator.groups(lengths.tolist())):
@@ -71,7 +75,6 @@ def make_batch(
         weight = dream_weights(masked, p, group)
     else:
         weight = llada_weights(masked, p, answer)
-    tail = torch.arange(answer.shape[1]) - lengths[:, None]
     return NoisyBatch(batch["input_ids"], batch["attention_mask"].bool(), masked, weight, tail)
 
 
@@ -101,10 +104,9 @@ class SFT(Supervised):
         return {**super().validate(step), **self._sample_lengths()}
 
     def losses_of(self, indices: Sequence[int], seed: int, step: int) -> Iterator[tuple[Tensor, Tally]]:
-        rows = self.corpus.rows(indices)
-        batch = make_batch(
-            rows, indices, self.collator, self.model.spec.family, seed, step, self.settings.fully_masked
-        )
+        rows, family = self.corpus.rows(indices), self.model.spec.family
+        noise = self.settings.fully_masked, bool(self.settings.always_mask_eos)
+        batch = make_batch(rows, indices, self.collator, family, seed, step, *noise)
         order = [
             row for group in self.collator.groups([len(row["input_ids"]) for row in rows]) for row in group
         ]
@@ -132,9 +134,11 @@ def run(settings: SFTSettings) -> Path:
     job = Job("sft", settings)
     padding = Padding.for_model(job.spec, settings.padding)
     check_max_length(settings.corpus, job.spec)
-    job.resolve(pad_num=len(padding.pad_ids), data=[absolute(source) for source in settings.corpus.data])
-    name = run_name(job.settings)
-    job.resolve(pad_ids=[str(pad) for pad in padding.pad_ids])
+    job.resolve(data=[absolute(source) for source in settings.corpus.data])
+    if settings.always_mask_eos is None:
+        job.resolve(always_mask_eos=padding.hides_pads)
+    name = run_name(job.settings, padding)
+    job.resolve(**padding.flags())
     if settings.training.dry_run:
         return job.dry_run(
             padding, name, workload(job.settings, job.spec, partial(_widths, padding, settings))
@@ -143,9 +147,9 @@ def run(settings: SFTSettings) -> Path:
         corpus = load_corpus(job.settings.corpus, job.spec)
         job.resolve(max_length=corpus.max_length)
         epochs = Epochs(len(corpus), settings.validation_rows, job.settings.training)
-        tail = f"one <eos>, then the cycle {list(padding.pad_ids)}" if padding.pad_ids else "<eos> throughout"
         say(
-            f"{len(epochs.training):,} rows to train on and {len(epochs.validation)} to validate. Padding: {tail}."
+            f"{len(epochs.training):,} rows to train on and {len(epochs.validation)} to validate. "
+            f"Padding: {padding.describe()}."
         )
         job.train(
             claimed,
@@ -163,12 +167,24 @@ def _widths(
     return PaddingCollator(padding, most, settings.canvas).widths(lengths, prompts)
 
 
-def run_name(settings: SFTSettings) -> str:
+def run_name(settings: SFTSettings, padding: Padding) -> str:
     """The authors' pattern, with a suffix for whatever else departs from the recipe."""
     flags = flatten(settings)
     recipe = flatten(SFTSettings.recipe(settings.model.model_type, has_data=bool(settings.corpus.data)))
-    in_pattern = ("learning_rate", "lora_rank", "full_finetune", "pad_num", "model_type", "model_path")
+    recipe["always_mask_eos"] = padding.hides_pads
+    in_pattern = (
+        "learning_rate",
+        "lora_rank",
+        "full_finetune",
+        "scheme",
+        "pad_num",
+        "model_type",
+        "model_path",
+    )
     suffix = name_suffix(flags, {name: value for name, value in recipe.items() if name not in in_pattern})
     kind, rank = ("full", "") if flags["full_finetune"] else ("lora", f"_rank{flags['lora_rank']}")
+    pads = f"pad{len(padding.pad_ids)}" + (
+        "" if padding.scheme in ("eos", "rainbow") else f"_{padding.scheme}"
+    )
     warm = "_warm" if flags["resume_dir"] else ""
-    return f"sft_{flags['learning_rate']}_{kind}_epoch{flags['epochs']}{rank}_pad{flags['pad_num']}{suffix}{warm}"
+    return f"sft_{flags['learning_rate']}_{kind}_epoch{flags['epochs']}{rank}_{pads}{suffix}{warm}"

@@ -58,6 +58,8 @@ def resumed_flags(given: Mapping[str, str], command: str) -> dict[str, Any]:
     flags["lora_path"] = None if is_bare(folder) else flags["lora_path"]  # its adapter holds the parent too
     if "epochs" in given:
         flags["max_steps"] = None
-    if "pad_num" in given or "pad_ids" in given:
+    if given.keys() & {"scheme", "pad_num", "pad_ids"}:
         flags |= {"pad_num": None, "pad_ids": []}
+        if flags.get("scheme") == "eos":  # what --pad_num 0 resolved to
+            flags["scheme"] = None
     return dict(flags)

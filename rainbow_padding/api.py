@@ -5,7 +5,7 @@ from os import PathLike
 from typing import Any, overload
 
 from rainbow_padding.data.chat import ChatEncoder
-from rainbow_padding.data.padding import Padding, PaddingSettings
+from rainbow_padding.data.padding import Padding, PaddingSettings, Scheme
 from rainbow_padding.errors import require
 from rainbow_padding.flags import override
 from rainbow_padding.method.sampler.loop import Generation, Sampler
@@ -65,9 +65,9 @@ def encode(model: Denoiser, prompt: Prompt, answer: str) -> dict[str, Any]:
     return {"input_ids": ids + encoder.text(answer), "prompt_length": len(ids)}
 
 
-def padding_for(model: Denoiser, pad_num: int | None = None) -> Padding:
-    """A cycle of `pad_num` of the model's unused ids. Default: the padding of its run, or else 7 pads."""
-    return Padding.for_model(model.spec, PaddingSettings(pad_num=pad_num))
+def padding_for(model: Denoiser, pad_num: int | None = None, scheme: Scheme | None = None) -> Padding:
+    """`pad_num` of the model's unused ids. Default: the padding of its run, or else a cycle of 7 pads."""
+    return Padding.for_model(model.spec, PaddingSettings(scheme=scheme, pad_num=pad_num))
 
 
 def _encode(encoder: ChatEncoder, prompt: Any) -> list[int]:

@@ -32,6 +32,7 @@ COMMANDS = {
     "demo": Command("tune the embedded model both ways, and compare", "eval.settings:DemoSettings", "eval.demo:run"),
     "sweep": Command("score runs against canvas length, blocks and order", "eval.settings:SweepSettings", "eval.sweep:run"),
     "diagnose": Command("find out whether a model overflows, and why", "eval.settings:DiagnoseSettings", "eval.diagnose:run"),
+    "study": Command("train and score a grid of settings over seeds", "eval.study.settings:StudySettings", "eval.study.command:run"),
     "any-order-sft": Command("teach a model any-order causal attention", "method.any_order.settings:AnyOrderSFTSettings", "method.any_order.sft:run"),
     "rl": Command("raise a task's reward with diffu-GRPO or d2", "method.rl.settings:RLSettings", "method.rl.train:run"),
     "eval-tasks": Command("evaluate on GSM8K, MATH-500, Countdown and Sudoku", "eval.reasoning.settings:EvalTasksSettings", "eval.reasoning.evaluate:run"),

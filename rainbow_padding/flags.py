@@ -41,6 +41,12 @@ def flatten(settings: Any) -> dict[str, Any]:
     return flat
 
 
+def departures(settings: Any) -> dict[str, Any]:
+    """The flags that differ from their defaults. A digest of these survives the addition of a flag."""
+    defaults = flatten(type(settings)())
+    return {name: value for name, value in flatten(settings).items() if value != defaults[name]}
+
+
 def override(settings: Settings, values: Mapping[str, Any]) -> Settings:
     """A copy of `settings` with flags replaced by name: the inverse of `flatten`."""
     unknown = values.keys() - flatten(settings).keys()

@@ -12,6 +12,7 @@ from filelock import FileLock
 from safetensors.torch import load_file
 
 from helpers import DREAM, LLADA, finish, launch, read_jsonl, write_jsonl
+from rainbow_padding import Padding
 from rainbow_padding.flags import parse
 from rainbow_padding.method import checkpoints, sft
 from rainbow_padding.method.settings import SFTSettings
@@ -250,7 +251,7 @@ def test_a_masked_lm_learns(rainbow, flags, tmp_path, masked_lm):
 )
 def test_run_names_follow_the_authors_pattern(arguments, name):
     settings = parse(SFTSettings, [*arguments.split(), "--pad_num=7"], "rainbow")
-    assert sft.run_name(settings) == name
+    assert sft.run_name(settings, Padding(0, range(1, 8))) == name
     assert (settings.training.rows_per_step, settings.adapter.lora_alpha, settings.training.weight_decay) == (
         48,
         64,

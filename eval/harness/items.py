@@ -47,7 +47,7 @@ def score_items(
 ) -> list[ScoredItem]:
     """Answer and grade `task` as `eval --apply_chat_template` does, in this process and in document order."""
     loaded = _load(task, data_dir, confirm_run_unsafe_code, num_fewshot)
-    flags = flatten(sampler.for_run(model.spec.run).resolved(model.spec.family))
+    flags = flatten(sampler.for_model(model.spec, padding or Padding.for_decoding(model.spec)))
     evaluation = Evaluation(HarnessModel(model, padding, **flags), loaded, Prompting(limit=limit))
     name, (metric, _, reading) = BENCHMARKS[task].task, BENCHMARKS[task].metrics[0].partition(",")
     return [

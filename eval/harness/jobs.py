@@ -9,6 +9,7 @@ from typing import Any
 from lm_eval.utils import get_rolling_token_windows, make_disjoint_window
 
 from rainbow_padding.data.chat import ChatEncoder
+from rainbow_padding.data.padding import Padding
 from rainbow_padding.errors import require
 from rainbow_padding.eval.harness.settings import LENGTH_NAMES, HarnessSettings
 from rainbow_padding.method.likelihood import Tokens, closing
@@ -36,8 +37,10 @@ class Job:
 
 
 class JobMaker:
-    def __init__(self, spec: ModelSpec, settings: HarnessSettings, given: Mapping[str, Any]) -> None:
-        self.spec, self.settings, self.given = spec, settings, given
+    def __init__(
+        self, spec: ModelSpec, padding: Padding, settings: HarnessSettings, given: Mapping[str, Any]
+    ) -> None:
+        self.spec, self.padding, self.settings, self.given = spec, padding, settings, given
         self.encoder = ChatEncoder(spec)
         self.limit = min(settings.max_length or spec.context, spec.context)
         tokenizer: Any = spec.tokenizer
@@ -100,4 +103,4 @@ class JobMaker:
         if lengths := [options[name] for name in LENGTH_NAMES if options.get(name)]:
             wanted["gen_length"] = int(lengths[0])
         unset = {name: value for name, value in wanted.items() if name not in self.given}
-        return replace(self.settings.sampler, **unset).for_run(self.spec.run).resolved(self.spec.family)
+        return replace(self.settings.sampler, **unset).for_model(self.spec, self.padding)

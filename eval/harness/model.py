@@ -63,7 +63,7 @@ class HarnessModel(LM):  # type: ignore[misc]
 
     def _configure(self, given: Mapping[str, Any]) -> None:
         self.given, self.settings = given, override(HarnessSettings(), given)
-        self.make_jobs = JobMaker(self.spec, self.settings, given)
+        self.make_jobs = JobMaker(self.spec, self.padding, self.settings, given)
         self.jobs: dict[tuple[str, str], list[Job]] = {}
         self.answers: dict[str, dict[int, list[Answer]]] = defaultdict(lambda: defaultdict(list))
         """Task -> document -> the answers to its requests, each with its length and cost."""
@@ -115,6 +115,7 @@ class HarnessModel(LM):  # type: ignore[misc]
             "model_source": self.spec.source,
             "model_family": self.spec.family,
             "adapter": self.spec.adapter and str(self.spec.adapter),
+            "scheme": self.padding.scheme,
             "pad_ids": list(self.padding.pad_ids),
             "device": torch.cuda.get_device_name(model.device) if on_gpu else "cpu",
             "dtype": str(model.dtype).removeprefix("torch."),

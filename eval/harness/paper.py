@@ -92,6 +92,8 @@ def newest_run(folder: Path) -> Path | None:
 def paper_figures(model: HarnessModel) -> Mapping[str, float]:
     """Empty for a bare adapter, unless it is known how many pads it was trained with."""
     pad_num = len(model.padding.pad_ids) if model.spec.adapter else None
+    if model.padding.scheme not in ("eos", "rainbow"):
+        return {}
     if pad_num == 0 and not model.spec.run and model.settings.padding.pad_num is None:
         return {}
     return PAPER_FIGURES.get((str(model.spec.model_type), pad_num), {})

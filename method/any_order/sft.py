@@ -35,10 +35,10 @@ def padded_length(a: int, B: int) -> int:
     return ((a + 1) // B + 1) * B
 
 
-def padded_answer(row: Mapping[str, Any], padding: Padding, B: int, context: int) -> list[int]:
+def padded_answer(row: Mapping[str, Any], padding: Padding, B: int, context: int, key: str = "") -> list[int]:
     answer: list[int] = row["input_ids"][row["prompt_length"] :]
     L = min(padded_length(len(answer), B), context - row["prompt_length"])
-    return answer if row["truncated"] else answer + padding.tail(L - len(answer))
+    return answer if row["truncated"] else answer + padding.tail(L - len(answer), key)
 
 
 def random_steps(L: int, B: int, *keys: int) -> list[int]:
@@ -70,7 +70,10 @@ class AnyOrderSFT(Supervised):
 
     def _summed_loss(self, indices: Sequence[int], seed: int, step: int) -> tuple[Tensor, Tally]:
         model, rows, B = self.model, self.corpus.rows(indices), self.block_length
-        answers = [padded_answer(row, self.padding, B, model.spec.context) for row in rows]
+        answers = [
+            padded_answer(row, self.padding, B, model.spec.context, f"{seed} {step} {index}")
+            for index, row in zip(indices, rows, strict=True)
+        ]
         steps = [
             random_steps(len(answer), B, seed, Stream.REVEAL_ORDER, step, index)
             for index, answer in zip(indices, answers, strict=True)
@@ -96,12 +99,14 @@ def run(settings: AnyOrderSFTSettings) -> Path:
     check_max_length(settings.corpus, job.spec)
     require(job.spec.architecture, "Any-order attention needs a LLaDA or Dream model.")
     padding = Padding.for_model(job.spec, settings.padding, len(Padding.for_decoding(job.spec).pad_ids))
+    require(
+        not padding.hides_pads,
+        "Void never shows the model its <eos>, and an any-order model reads every earlier token. "
+        "Choose another --scheme.",
+    )
     job.resolve(data=[absolute(source) for source in settings.corpus.data])
     name = run_name(job.settings)
-    job.resolve(
-        pad_num=len(padding.pad_ids),
-        pad_ids=[str(pad) for pad in padding.pad_ids],
-    )
+    job.resolve(**padding.flags())
     if settings.training.dry_run:
         work = workload(job.settings, job.spec, partial(_widths, settings.block_length))
         return job.dry_run(padding, name, work)

@@ -6,7 +6,7 @@ unless asked, as in the paper's formula; and a pass that owns no scored token is
 """
 
 from abc import ABC, abstractmethod
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 import torch
 from torch import Tensor
@@ -20,6 +20,8 @@ from rainbow_padding.models.denoiser import Denoiser
 @dataclass(frozen=True)
 class Estimator(ABC):
     temperature: float
+    banned: tuple[int, ...] = field(default=(), kw_only=True)
+    """The pads that the sampler could not draw."""
 
     def owner(self, step: Tensor) -> Tensor:
         """[B, G] the number of the pass that scores each slot."""
@@ -43,11 +45,11 @@ class Estimator(ABC):
         row, n = passes.unbind(dim=1)
         some = rows[row]
         slots = scored[row] & (self.owner(some.step) == n[:, None])
-        states, mask = self.states(model, some, n, slots), model.spec.tokens.mask
+        states, never_drawn = self.states(model, some, n, slots), [model.spec.tokens.mask, *self.banned]
 
         def policy(hidden: Tensor) -> Tensor:
             logits = model.head(hidden) / self.temperature
-            logits[:, mask] = -torch.inf
+            logits[:, never_drawn] = -torch.inf
             return logits
 
         within, slot = slots.nonzero(as_tuple=True)

@@ -34,12 +34,12 @@ def schedule(task: Task, settings: RLSettings) -> tuple[Epochs, int]:
     return rounds, training.max_steps or rounds.total_steps * settings.grpo.inner_iterations
 
 
-def choose_estimator(settings: RLSettings, T: int) -> Estimator:
+def choose_estimator(settings: RLSettings, T: int, banned: tuple[int, ...] = ()) -> Estimator:
     temperature = settings.grpo.score_temperature or settings.rollouts.temperature
     is_one_step = settings.grpo.method == "diffu-grpo"
     if settings.rollouts.any_order:
-        return (AnyOrderDiffuGRPO if is_one_step else AnyOrder)(temperature)
-    return StepMerge(temperature, T, 1 if is_one_step else settings.grpo.segments)
+        return (AnyOrderDiffuGRPO if is_one_step else AnyOrder)(temperature, banned=banned)
+    return StepMerge(temperature, T, 1 if is_one_step else settings.grpo.segments, banned=banned)
 
 
 class GRPO(Objective):
@@ -55,7 +55,7 @@ class GRPO(Objective):
         self.settings, self.processes = settings, processes
         self.G, self.mu = settings.rollouts.group_size, settings.grpo.inner_iterations
         self.sampler = Sampler(self.model, settings.rollouts.sampler(settings.training.seed), padding)
-        self.estimator = choose_estimator(settings, self.sampler.schedule.steps)
+        self.estimator = choose_estimator(settings, self.sampler.schedule.steps, self.sampler.banned)
         self.rounds, self.total_steps = schedule(task, settings)
         self.patterns = self.mu if settings.grpo.prompt_mask_rate else 1
         self.forward_passes = 0

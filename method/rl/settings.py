@@ -49,6 +49,8 @@ class RolloutSettings:
     """Of the rollouts."""
     alg: Order = "confidence"
     """Which slots are revealed first."""
+    ban_pads: bool | None = None
+    """Draw no pad, and score with the same ban. Default: on when starting from Void."""
     cache: Cache = "none"
     """Faster rollouts on a standard model, from a slightly different policy than the one that is scored."""
     any_order: bool | None = None
@@ -72,6 +74,7 @@ class RolloutSettings:
             temperature=self.temperature,
             rank_temperature=1.0,
             alg=self.alg,
+            ban_pads=self.ban_pads,
             cache=self.cache,
             any_order=self.any_order,
             batch_size=self.decode_batch_size,

@@ -43,7 +43,7 @@ def run(settings: RLSettings) -> Path:
     job.resolve(**_absolute_paths(settings))
     job.settings = resolve(job.settings, job.spec, task)
     name = run_name(job.settings, job.spec, task)
-    job.resolve(pad_num=len(padding.pad_ids), pad_ids=[str(pad) for pad in padding.pad_ids])
+    job.resolve(**padding.flags())
     settings, rollouts = job.settings, job.settings.rollouts
     if settings.training.dry_run:
         return job.dry_run(padding, name, _workload(task, job.spec, settings, job.processes.count))

@@ -71,12 +71,13 @@ def check_prompts(spec: ModelSpec, prompts: Prompts, gen_length: int) -> None:
 class Sampler:
     def __init__(self, model: Denoiser, settings: SamplerSettings, padding: Padding | None = None) -> None:
         self.model, self.spec = model, model.spec
-        self.settings = settings.for_run(self.spec.run).resolved(self.spec.family)
         self.padding = padding or Padding.for_decoding(self.spec)
+        self.settings = settings.for_model(self.spec, self.padding)
         self.schedule = Schedule(self.settings, self.spec.family)
         self.encoder = ChatEncoder(self.spec)
         self.stops = torch.tensor(self.spec.tokens.stops, device=model.device)
         self.pads = {*self.padding.pad_ids, *self.spec.tokens.free}
+        self.banned = tuple(sorted(self.pads)) if self.settings.ban_pads else ()
 
     def __call__(self, prompts: Prompts, keys: Sequence[int] | None = None) -> list[Generation]:
         """Answers in the order of `prompts`."""
@@ -139,8 +140,10 @@ class Sampler:
         states = predictor.predict(batch, block, active, slots)
         batch.step, batch.passes = torch.where(active, step, batch.step), batch.passes + active
         proposal = self._score(batch, states, slots)
+        if self.settings.ban_pads:
+            proposal = tail.put_last(proposal, batch.slot > self._first_stop(batch)[:, None])
         if self.settings.start_length != self.settings.gen_length:
-            cramped = tail.is_cramped(batch, proposal.token, slots, self._first_stop(batch), self.padding)
+            cramped = tail.is_cramped(batch, proposal.wish, slots, self._first_stop(batch), self.padding)
             tail.grow(batch, cramped, self.padding, self.spec.tokens.mask)
             slots = slots & ~cramped[:, None]
         self._commit(batch, proposal, self._choose(proposal, slots, count))
@@ -175,7 +178,7 @@ class Sampler:
             if unconditional:
                 logits = guide(logits, unconditional[0], self.settings.cfg_scale)
             keys = batch.key[rows[chunk]], batch.step[rows[chunk]], places[chunk]
-            parts.append(propose(logits, keys, self.settings, self.spec))
+            parts.append(propose(logits, keys, self.settings, self.spec, self.banned))
         flat = Proposal(*map(torch.cat, zip(*parts, strict=True)))
         require(
             not flat.log_prob.isnan().any(), "The model's logits are not finite. Its weights may be damaged."

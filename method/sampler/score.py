@@ -1,5 +1,6 @@
 """From logits to a token and a score for each masked slot. All of it is in float32."""
 
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import torch
@@ -19,6 +20,8 @@ class Proposal(NamedTuple):
     confidence: Tensor
     """The token's probability, which a threshold is compared with."""
     score: Tensor
+    wish: Tensor
+    """The token; under a ban, the likeliest one without the ban."""
 
 
 def guide(conditional: Tensor, unconditional: Tensor, w: float) -> Tensor:
@@ -27,12 +30,19 @@ def guide(conditional: Tensor, unconditional: Tensor, w: float) -> Tensor:
 
 
 def propose(
-    logits: Tensor, keys: tuple[Tensor, Tensor, Tensor], settings: SamplerSettings, spec: ModelSpec
+    logits: Tensor,
+    keys: tuple[Tensor, Tensor, Tensor],
+    settings: SamplerSettings,
+    spec: ModelSpec,
+    banned: Sequence[int] = (),
 ) -> Proposal:
     """`logits` [N, V] are overwritten. `keys` are each slot's row key, step and place on the canvas."""
     logits[:, spec.tokens.mask] = -torch.inf
     if settings.logits_eos_inf:
         logits[:, spec.tokens.eos] = -torch.inf
+    if banned:
+        wish = logits.max(dim=-1).indices
+        logits[:, list(banned)] = -torch.inf
     if settings.temperature:
         drawn_from = truncate(logits / settings.temperature, settings).softmax(dim=-1)
         token = draw(drawn_from, uniform(settings.seed, Stream.TOKEN, *keys))
@@ -63,7 +73,7 @@ def propose(
     if settings.confidence_eos_eot_inf:
         is_stop = torch.isin(token, token.new_tensor(spec.tokens.stops))
         score = score.masked_fill(is_stop, torch.finfo(score.dtype).min)
-    return Proposal(token, _at(drawn_from, token).log(), confidence, score)
+    return Proposal(token, _at(drawn_from, token).log(), confidence, score, wish if banned else token)
 
 
 def truncate(logits: Tensor, settings: SamplerSettings) -> Tensor:

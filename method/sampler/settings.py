@@ -2,9 +2,13 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
-from typing import Any, Literal, get_args
+from typing import TYPE_CHECKING, Any, Literal, get_args
 
+from rainbow_padding.data.padding import Padding
 from rainbow_padding.errors import require, require_at_least
+
+if TYPE_CHECKING:
+    from rainbow_padding.models.spec import ModelSpec
 
 Order = Literal[
     "confidence", "margin", "entropy", "random", "left_to_right", "origin",
@@ -52,6 +56,8 @@ class SamplerSettings:
     """Never write <eos>."""
     confidence_eos_eot_inf: bool = False
     """Reveal <eos> and end-of-turn tokens last."""
+    ban_pads: bool | None = None
+    """Never write a pad, and reveal nothing after an <eos> until the text is final. Default: on for Void."""
     threshold: float | None = None
     """Instead of --steps: reveal the best slot, and every other whose token is at least this likely."""
     cache: Cache = "none"
@@ -85,6 +91,11 @@ class SamplerSettings:
             f"--cache {self.cache} is not one of {get_args(Cache)}.",
         )
 
+    def for_model(self, spec: "ModelSpec", padding: Padding) -> "SamplerSettings":
+        """These settings with every default filled in. This is what results record."""
+        ban_pads = padding.hides_pads if self.ban_pads is None else self.ban_pads
+        return replace(self, ban_pads=ban_pads).for_run(spec.run).resolved(spec.family)
+
     def for_run(self, run: Mapping[str, Any]) -> "SamplerSettings":
         """These settings for the model of a run.json. Call it before `resolved`.
 
@@ -104,7 +115,7 @@ class SamplerSettings:
         )
 
     def resolved(self, family: str) -> "SamplerSettings":
-        """These settings with every default filled in for a model family. This is what results record."""
+        """These settings with the defaults of a model family filled in."""
         can_cache = family != "masked_lm"
         require(can_cache or self.cache == "none", "--cache needs a LLaDA or Dream model.")
         require(can_cache or not self.any_order, "Any-order attention needs a LLaDA or Dream model.")

@@ -1,16 +1,23 @@
-"""Two shortcuts that spend passes on the answer and not on the canvas: fill the tail, and grow on demand."""
+"""Ways to spend passes on the answer and not on the canvas: put the tail last, fill it, or grow on demand."""
 
 import torch
 from torch import Tensor
 
 from rainbow_padding.data.padding import Padding
 from rainbow_padding.method.sampler.batch import NOT_YET, Batch
+from rainbow_padding.method.sampler.score import Proposal
+
+
+def put_last(proposal: Proposal, slots: Tensor) -> Proposal:
+    """`slots` [B, G] rank below all others, and pass no threshold."""
+    score = proposal.score.masked_fill(slots, torch.finfo(proposal.score.dtype).min)
+    return proposal._replace(score=score, confidence=proposal.confidence.masked_fill(slots, 0))
 
 
 def fill_tail(batch: Batch, stop: Tensor, padding: Padding) -> None:
     """After each row's first end token, at slot `stop` [B], write the padding and crop all but one cycle.
 
-    That is the shortest tail that training shows the model.
+    That is the shortest tail that training shows the model. For random pads, the cycle is as likely as any draw.
     """
     past = batch.slot - stop[:, None] - 1
     filler = past.new_tensor(padding.filler)

@@ -1,0 +1,1 @@
+"""Grids of training and decoding settings, run over seeds."""

@@ -1,0 +1,92 @@
+"""The `study` command: train and score each run of a plan, sharing the work with other copies of itself."""
+
+import gc
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+from functools import partial
+
+from filelock import FileLock, Timeout
+
+from rainbow_padding.console import say
+from rainbow_padding.errors import require
+from rainbow_padding.eval.arms import Arm
+from rainbow_padding.eval.questions import Benchmark
+from rainbow_padding.eval.report import prepare_folder
+from rainbow_padding.eval.study.plan import Plan, Run
+from rainbow_padding.eval.study.report import publish
+from rainbow_padding.eval.study.settings import StudySettings
+from rainbow_padding.eval.study.summary import RESULT_FILE, Cells, summarise
+from rainbow_padding.eval.sweep import score_arm
+from rainbow_padding.method import sft
+from rainbow_padding.method.job import train_or_resume
+from rainbow_padding.method.processes import Processes
+from rainbow_padding.method.rl import train as rl
+from rainbow_padding.method.settings import SFTSettings
+
+
+def run(settings: StudySettings) -> None:
+    processes, plan = Processes(settings.model.device), Plan.of(settings)
+    require(
+        processes.count == 1 or settings.train_only or not isinstance(plan.questions, Benchmark),
+        "A benchmark is scored in one process. Add --train_only here, then start `python main.py study` "
+        "once for each GPU.",
+    )
+    count = sum(len(plan.points_of(one)) for one in plan.runs)
+    say(f"{plan.grid.title}: {len(plan.runs)} runs and {count} cells, in {plan.folder}.")
+    if settings.dry_run:
+        for one in plan.runs:
+            say(f"{one.arm}, seed {one.seed}: {one.command_line}")
+        return
+    report = plan.folder / plan.grid.name
+    processes.on_first(partial(prepare_folder, report, RESULT_FILE))
+    cells: Cells = {}
+    for number, one in enumerate(claim_in_turn(plan.runs, processes), start=1):
+        label = f"{one.arm}, seed {one.seed}"
+        say(f"\n[{number}/{len(plan.runs)}] {label}")
+        _train(one)
+        if not settings.train_only:
+            arm, points = (
+                Arm.of(label, replace(settings.model, lora_path=str(one.folder))),
+                plan.points_of(one),
+            )
+            scored = score_arm(arm, plan.questions, list(points.values()), plan.folder, processes)
+            cells |= {(one.arm, one.seed, *place): cell for place, cell in zip(points, scored, strict=True)}
+    if settings.train_only:
+        say("\nEvery run is trained. Leave out --train_only to score them.")
+    else:
+        processes.on_first(lambda: publish(report, summarise(plan, settings, cells), cells))
+
+
+def claim_in_turn(runs: Sequence[Run], processes: Processes) -> Iterator[Run]:
+    """Yield each run after its parent, holding its lock. Those that another copy is busy with are put off."""
+    pending, done = list(runs), set()
+    while pending:
+        ready = [one for one in pending if one.parent is None or one.parent in done]
+        for one, waits in [*((one, False) for one in ready), (ready[0], True)]:
+            lock = FileLock(one.folder.with_name(f".{one.folder.name}.lock"))
+            if waits:
+                say(f"Waiting for another copy of the study to finish {one.arm}, seed {one.seed}.")
+            if processes.on_first(partial(_acquire, lock, waits)):
+                break
+        try:
+            yield one
+        finally:
+            lock.release()
+        pending.remove(one)
+        done.add(one.folder)
+
+
+def _acquire(lock: FileLock, waits: bool) -> bool:
+    try:
+        lock.acquire(blocking=waits)
+    except Timeout:
+        return False
+    return True
+
+
+def _train(one: Run) -> None:
+    gc.collect()  # the last model's weights may be held by a cycle
+    if isinstance(one.settings, SFTSettings):
+        train_or_resume(sft.run, one.settings, "The study")
+    else:
+        train_or_resume(rl.run, one.settings, "The study")

@@ -1,0 +1,207 @@
+"""From a grid to checked runs and cells. Making a plan loads no weights."""
+
+import hashlib
+import json
+import shlex
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any, TypeVar
+
+from rainbow_padding.data.corpus import check_max_length, check_sources
+from rainbow_padding.data.padding import Padding
+from rainbow_padding.data.tasks.registry import load_task
+from rainbow_padding.data.tasks.settings import TaskSettings
+from rainbow_padding.data.tasks.task import Task
+from rainbow_padding.errors import UserError, require
+from rainbow_padding.eval.arms import choose_canvases
+from rainbow_padding.eval.questions import PromptList, Questions, check_fits, read_questions
+from rainbow_padding.eval.settings import EMBEDDED_TASK, DecodingSettings
+from rainbow_padding.eval.study.grid import Comparison, Flags, Grid, read_grid, within
+from rainbow_padding.eval.study.settings import StudySettings
+from rainbow_padding.eval.sweep import Point, block_length
+from rainbow_padding.flags import departures, flag_types, flatten, override, parse
+from rainbow_padding.method.job import absolute
+from rainbow_padding.method.rl import train as rl
+from rainbow_padding.method.rl.settings import RLSettings
+from rainbow_padding.method.runs import FREE_FLAGS
+from rainbow_padding.method.settings import SFTSettings
+from rainbow_padding.models.spec import ModelSpec, read_spec
+
+Settings = TypeVar("Settings")
+
+_SET_BY_THE_STUDY = {
+    "seed": "--seeds", "model_type": "--model_type", "model_path": "--model_path", "lora_path": "start",
+    "output_dir": "--output_dir", "resume_dir": "the same command again", "dry_run": "--dry_run",
+    "task": "--task", "gradient_accumulation_steps": "rows_per_step",
+}  # fmt: skip
+_SET_BY_THE_CANVAS = {"gen_length": "--gen_lengths", "steps": "tokens_per_step", "full_trace": "`diagnose`"}
+
+
+@dataclass(frozen=True)
+class Run:
+    """One arm with one seed."""
+
+    arm: str
+    seed: int
+    settings: SFTSettings | RLSettings
+    folder: Path
+    command_line: str
+    """Trains the same run outside the study."""
+    parent: Path | None
+
+
+@dataclass(frozen=True)
+class Plan:
+    grid: Grid
+    spec: ModelSpec
+    folder: Path
+    seeds: list[int]
+    canvases: list[int]
+    questions: Questions
+    runs: list[Run]
+    """A run comes after its parent."""
+    points: Mapping[tuple[str, int], Point]
+    """By decoding and canvas."""
+
+    @classmethod
+    def of(cls, settings: StudySettings) -> "Plan":
+        spec = read_spec(settings.model)
+        spec.announce()
+        grid = read_grid(settings.grid, spec.model_type).only(settings.arms, settings.decodings)
+        folder = (settings.output_dir or Path("results", "study", spec.name)).expanduser()
+        require(not folder.is_file(), f"--output_dir {folder} is a file. Name a folder.")
+        seeds, planner = list(settings.seeds or grid.seeds), _Planner(settings, grid, spec, folder)
+        runs = [planner.run(arm, seed) for seed in seeds for arm in grid.arms]
+        asked, lengths = settings.questions, settings.gen_lengths
+        if task := next(iter(planner.tasks.values()), None):  # ask what RL was trained for
+            questions: Questions = PromptList.of_task(task, asked.split, spec, asked.limit)
+            lengths = lengths or (task.gen_length,)
+        else:
+            questions = read_questions(asked, spec)
+        canvases = choose_canvases(lengths, [spec], questions.longest)
+        check_fits(questions, spec, canvases[-1])
+        points = {
+            (decoding, length): planner.point(decoding, length)
+            for table in grid.tables
+            for decoding, length in places(table, canvases)
+        }
+        return cls(grid, spec, folder, seeds, canvases, questions, runs, points)
+
+    def points_of(self, run: Run) -> dict[tuple[str, int], Point]:
+        """Those that any table needs of this run."""
+        tables = [table for table in self.grid.tables if run.arm in table.arms]
+        wanted = {place: self.points[place] for table in tables for place in places(table, self.canvases)}
+        return {
+            place: replace(one, sampler=replace(one.sampler, seed=run.seed)) for place, one in wanted.items()
+        }
+
+
+def places(table: Comparison, canvases: list[int]) -> list[tuple[str, int]]:
+    lengths = canvases if table.all_canvases else canvases[-1:]
+    return [(decoding, length) for decoding in table.decodings for length in lengths]
+
+
+class _Planner:
+    """Turns the grid's entries into settings, through the parsers of the commands themselves."""
+
+    def __init__(self, settings: StudySettings, grid: Grid, spec: ModelSpec, folder: Path) -> None:
+        self.settings, self.grid, self.spec, self.folder = settings, grid, spec, folder
+        self.folders: dict[tuple[str | None, int], Path] = {}
+        self.tasks: dict[TaskSettings, Task] = {}
+
+    def run(self, label: str, seed: int) -> Run:
+        arm, study = self.grid.arms[label], self.settings
+        pairs = study.sft_flags if arm.command == "sft" else study.rl_flags
+        given = {name.replace("-", "_"): value for name, _, value in (pair.partition("=") for pair in pairs)}
+        own = {**self.grid.shared[arm.command], **given, **arm.flags}
+        parent = self.folders.get((arm.start, seed))
+        start = parent.resolve() if parent else study.model.lora_path
+        flags = departures(study.model) | {
+            "model_type": self.spec.model_type,
+            "model_path": self.spec.model_path,
+        }
+        flags |= {"lora_path": start and absolute(str(start)), "seed": seed}
+        with within(f"{study.grid}: arm {label!r}"):
+            _refuse(own, _SET_BY_THE_STUDY)
+            flags, settings = self._sft(flags, own) if arm.command == "sft" else self._rl(flags, own)
+        folder = self.folders[label, seed] = self.folder / "runs" / _name(arm.command, settings, parent)
+        line = shlex.join(["rainbow", arm.command, *_arguments(flags), f"--output_dir={folder}"])
+        return Run(label, seed, override(settings, {"output_dir": folder}), folder, line, parent)
+
+    def point(self, label: str, length: int) -> Point:
+        flags, shared = dict(self.grid.decodings[label]), flatten(self.settings.decoding)
+        with within(f"{self.settings.grid}: decoding {label!r}"):
+            _refuse(flags, _SET_BY_THE_STUDY | _SET_BY_THE_CANVAS)
+            flags = _split_into_blocks(flags, length)
+            parsed = flatten(_parse(DecodingSettings, flags))
+            decoding = override(DecodingSettings(), shared | {name: parsed[name] for name in flags})
+            decoding.for_model(self.spec, Padding.for_decoding(self.spec))
+        return Point(label, decoding.on_canvas(length))
+
+    def _sft(self, study: Flags, own: Flags) -> tuple[dict[str, Any], SFTSettings]:
+        flags = {**study, "data": list(self.settings.data) or None, **own}
+        settings = _parse(SFTSettings, flags)
+        check_sources(settings.corpus)
+        check_max_length(settings.corpus, self.spec)
+        Padding.for_model(self.spec, settings.padding)
+        return flags, override(settings, {"data": [absolute(source) for source in settings.corpus.data]})
+
+    def _rl(self, study: Flags, own: Flags) -> tuple[dict[str, Any], RLSettings]:
+        asked = self.settings.questions
+        require(
+            not asked.input
+            and asked.task != "humaneval"
+            and (asked.task or self.spec.model_type == "tiny_base"),
+            "`rl` needs a reward. Give --task gsm8k or math500, or running_sum on tiny_base.",
+        )
+        require(asked.num_fewshot is None, "`rl` trains on d2's prompts, which take no --num_fewshot.")
+        flags = {**study, "task": asked.task or EMBEDDED_TASK, "data_dir": asked.data_dir, **own}
+        settings = _parse(RLSettings, {name: value for name, value in flags.items() if name != "blocks"})
+        task = self.tasks[settings.problem] = self.tasks.get(settings.problem) or load_task(settings.problem)
+        flags = _split_into_blocks(flags, settings.rollouts.gen_length or task.gen_length)
+        settings = _parse(RLSettings, flags)
+        rl.resolve(settings, self.spec, task)
+        return flags, settings
+
+
+def _name(command: str, settings: SFTSettings | RLSettings, parent: Path | None) -> str:
+    """A digest of what decides the weights, so that arms and studies that ask for one run share it."""
+    free = FREE_FLAGS - {"epochs", "max_steps"} | {"data_dir"}
+    flags = {name: value for name, value in departures(settings).items() if name not in free}
+    if parent:
+        flags["lora_path"] = parent.name
+    digest = hashlib.sha256(json.dumps(flags, sort_keys=True).encode()).hexdigest()
+    return f"{command}_{digest[:10]}_seed{settings.training.seed}"
+
+
+def _refuse(flags: Flags, reserved: Mapping[str, str]) -> None:
+    for name in flags.keys() & reserved.keys():
+        raise UserError(f"the study sets {name}. Use {reserved[name]}.")
+
+
+def _split_into_blocks(flags: Flags, length: int) -> dict[str, Any]:
+    """`blocks` is a count, so that one grid fits any canvas."""
+    rest = dict(flags)
+    if (blocks := rest.pop("blocks", None)) is not None:
+        require("block_length" not in rest, "give blocks or block_length, not both.")
+        require(str(blocks).isdecimal() and int(blocks), f"blocks must be 1 or more, not {blocks!r}.")
+        rest["block_length"] = block_length(length, int(blocks))
+    return rest
+
+
+def _arguments(flags: Flags) -> list[str]:
+    words: list[str] = []
+    for name, value in flags.items():
+        if value is not None:
+            words += [f"--{name}", *map(str, value)] if isinstance(value, list) else [f"--{name}={value}"]
+    return words
+
+
+def _parse(kind: type[Settings], flags: Flags) -> Settings:
+    for name in flags:
+        require(name in flag_types(kind), f"there is no flag {name}. The command's --help lists them.")
+    try:
+        return parse(kind, _arguments(flags), "rainbow")
+    except SystemExit:
+        raise UserError("a flag has a value that it cannot take, as shown above.") from None
