@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from rainbow_padding.console import progress, warn
+from rainbow_padding.console import warn
 from rainbow_padding.data.chat import ChatEncoder
 from rainbow_padding.data.prompts import read_exchanges
 from rainbow_padding.data.tasks import running_sum
@@ -15,9 +15,9 @@ from rainbow_padding.data.tasks.task import Split, Task
 from rainbow_padding.errors import UserError, require
 from rainbow_padding.eval.arms import stamps
 from rainbow_padding.eval.settings import EMBEDDED_PROMPTS, EMBEDDED_TASK, QuestionSettings
+from rainbow_padding.method.decoding import decode
 from rainbow_padding.method.processes import Processes
 from rainbow_padding.method.rl.rounds import encode
-from rainbow_padding.method.sampler.batch import Batch
 from rainbow_padding.method.sampler.loop import Generation, Sampler, check_prompts
 from rainbow_padding.models.spec import ModelSpec
 
@@ -84,17 +84,7 @@ class PromptList:
         return [self.ids, self.grade is not None, *self.references]
 
     def generate(self, sampler: Sampler, processes: Processes, label: str) -> list[Generation]:
-        keys, mine = processes.share(range(len(self.ids))), {}
-        with progress(label, len(keys)) as advance:
-
-            def watch(batch: Batch) -> None:  # a few prompts all finish together, after many steps
-                advance(0, f"step {int(batch.step.max()) + 1}")
-
-            for index, answer in sampler.stream([self.ids[key] for key in keys], keys, watch):
-                mine[keys[index]] = answer
-                advance()
-        found = {key: answer for some in processes.gather(mine) for key, answer in some.items()}
-        return [found[key] for key in range(len(self.ids))]
+        return decode(sampler, self.ids, processes, label)
 
     def answer(self, sampler: Sampler, processes: Processes, label: str) -> list[Item]:
         items = [

@@ -1,18 +1,18 @@
 """The `generate` command."""
 
 import json
-from collections.abc import Iterator
 from contextlib import ExitStack
 from typing import Any
 
-from rainbow_padding.console import progress, say, warn
+from rainbow_padding.console import say, warn
 from rainbow_padding.data.chat import ChatEncoder
 from rainbow_padding.data.padding import Padding
 from rainbow_padding.data.prompts import read_prompts
 from rainbow_padding.files import atomic
+from rainbow_padding.method.decoding import decode
 from rainbow_padding.method.live import live_canvas
 from rainbow_padding.method.processes import Processes
-from rainbow_padding.method.sampler.loop import Generation, Prompts, Sampler, check_prompts
+from rainbow_padding.method.sampler.loop import Generation, Sampler, check_prompts
 from rainbow_padding.method.settings import GenerateSettings
 from rainbow_padding.models.loading import load_model
 from rainbow_padding.models.spec import read_spec
@@ -35,9 +35,11 @@ def run(settings: GenerateSettings) -> None:
                 stack.enter_context(atomic(settings.output)).open("w", encoding="utf-8")
             )
         sampler = Sampler(load_model(spec, settings.model), settings.sampler, padding)
-        mine = dict(_decode(sampler, prompts, processes, settings.show))
-        found = {index: answer for some in processes.gather(mine) for index, answer in some.items()}
-        answers = [found[index] for index in range(len(prompts))]
+        if settings.show:
+            with live_canvas(sampler) as watch:
+                answers = decode(sampler, prompts, processes, watch=watch)
+        else:
+            answers = decode(sampler, prompts, processes, "Generating")
         for number, answer in enumerate(answers, start=1):
             if output:
                 output.write(json.dumps(as_row(answer)) + "\n")
@@ -54,16 +56,3 @@ def run(settings: GenerateSettings) -> None:
 def as_row(answer: Generation) -> dict[str, Any]:
     names = ("text", "output_ids", "length", "forward_passes", "ended", "pad_count", "tokens_processed")
     return {name: getattr(answer, name) for name in names} | {"canvas_length": len(answer.canvas)}
-
-
-def _decode(
-    sampler: Sampler, prompts: Prompts, processes: Processes, show: bool
-) -> Iterator[tuple[int, Generation]]:
-    keys = processes.share(range(len(prompts)))
-    with ExitStack() as stack:
-        watch = stack.enter_context(live_canvas(sampler)) if show else None
-        advance = None if show else stack.enter_context(progress("Generating", len(keys)))
-        for index, answer in sampler.stream([prompts[key] for key in keys], keys, watch):
-            if advance:
-                advance()
-            yield keys[index], answer

@@ -30,8 +30,10 @@ class Processes:
         self.count: int = self.accelerator.num_processes
         sharding.configure(self.count)
 
-    def share(self, items: Sequence[T]) -> Sequence[T]:
-        """This process's part of `items`, which may be empty."""
+    def share(self, items: Sequence[T], *, consecutive: bool = False) -> Sequence[T]:
+        """This process's part of `items`, which may be empty. They are dealt in turn, or cut into stretches."""
+        if consecutive:
+            return items[len(items) * self.rank // self.count : len(items) * (self.rank + 1) // self.count]
         return items[self.rank :: self.count]
 
     def batches(self, count: int, most: int) -> list[slice]:

@@ -10,7 +10,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from rainbow_padding.console import progress, say, warn
+from rainbow_padding.console import say, warn
 from rainbow_padding.data.chat import ChatEncoder
 from rainbow_padding.data.padding import Padding
 from rainbow_padding.data.tasks.task import Item, Task
@@ -19,6 +19,7 @@ from rainbow_padding.eval.reasoning.score import SUFFIX, answer_text
 from rainbow_padding.eval.reasoning.settings import EvalTasksSettings
 from rainbow_padding.files import read_json, write_json
 from rainbow_padding.flags import flatten
+from rainbow_padding.method.decoding import decode
 from rainbow_padding.method.processes import Processes
 from rainbow_padding.method.sampler.loop import Sampler, check_prompts
 from rainbow_padding.method.sampler.settings import SamplerSettings
@@ -92,19 +93,11 @@ class Evaluation:
         gc.collect()  # the last checkpoint's weights may be held by a cycle
         padding = Padding.for_decoding(spec, self.settings.padding)
         sampler = Sampler(load_model(spec, self.settings.model), self.decoding, padding)
-        keys, mine, start = self.processes.share(range(len(prompts))), {}, time.monotonic()
-        with progress(label, len(keys)) as advance:
-            for index, answer in sampler.stream([prompts[key] for key in keys], keys):
-                mine[keys[index]] = {
-                    "generations": answer.text,
-                    "length": answer.length,
-                    "ended": answer.ended,
-                }
-                advance()
-        batches = max(1, len(keys) / self.decoding.batch_size)
-        seconds = (time.monotonic() - start) / batches
-        found = {key: answer for some in self.processes.gather(mine) for key, answer in some.items()}
-        return [found[key] for key in range(len(prompts))], seconds
+        start = time.monotonic()
+        answers = decode(sampler, prompts, self.processes, label)
+        batches = max(1, len(self.processes.share(prompts)) / self.decoding.batch_size)
+        rows = [{"generations": one.text, "length": one.length, "ended": one.ended} for one in answers]
+        return rows, (time.monotonic() - start) / batches
 
     def _grade(self, path: Path, items: Sequence[Item]) -> dict[str, Any]:
         rows = read_json(path)["generations"]

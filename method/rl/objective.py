@@ -13,6 +13,7 @@ from torch import Tensor
 
 from rainbow_padding.data.padding import Padding
 from rainbow_padding.data.tasks.task import Task
+from rainbow_padding.method.decoding import decode
 from rainbow_padding.method.epochs import Epochs
 from rainbow_padding.method.loop import Objective
 from rainbow_padding.method.metrics import Tally
@@ -20,7 +21,7 @@ from rainbow_padding.method.processes import Processes
 from rainbow_padding.method.randomness import Stream, uniform
 from rainbow_padding.method.rl import grpo
 from rainbow_padding.method.rl.estimators import AnyOrder, AnyOrderDiffuGRPO, Estimator, StepMerge
-from rainbow_padding.method.rl.rounds import Round, decode, encode, reward_components, rollout_keys
+from rainbow_padding.method.rl.rounds import Round, encode, reward_components, rollout_keys
 from rainbow_padding.method.rl.settings import RLSettings
 from rainbow_padding.method.sampler.loop import Sampler
 from rainbow_padding.method.trajectories import Trajectories
@@ -107,7 +108,7 @@ class GRPO(Objective):
         greedy = replace(self.sampler.settings, temperature=0.0, cache="none")
         sampler = Sampler(self.model, greedy, self.sampler.padding)
         prompts = [encode(task, sampler.encoder, item, training=False) for item in items]
-        answers = decode(sampler, prompts, range(len(items)), self.processes)
+        answers = decode(sampler, prompts, self.processes, consecutive=True)
         grades = [task.checked_grade(item, answer.text) for item, answer in zip(items, answers, strict=True)]
         return {f"val_{name}": value for name, value in task.summarize(grades).items()}
 
@@ -126,7 +127,9 @@ class GRPO(Objective):
             [one for one in distinct for _ in range(G)],
             [one for one in encoded for _ in range(G)],
         )
-        answers = decode(self.sampler, prompts, rollout_keys(number, indices, G), self.processes)
+        # A group stays in one process, where an any-order model runs its prompt once.
+        keys = rollout_keys(number, indices, G)
+        answers = decode(self.sampler, prompts, self.processes, keys=keys, consecutive=True)
         self.forward_passes += sum(answer.forward_passes for answer in answers)
         # In one process, so that a reward that fails or is random cannot set the processes apart.
         rewards = self.processes.on_first(

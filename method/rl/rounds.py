@@ -8,9 +8,7 @@ from torch import Tensor
 
 from rainbow_padding.data.chat import ChatEncoder
 from rainbow_padding.data.tasks.task import Item, Task
-from rainbow_padding.method.processes import Processes
 from rainbow_padding.method.randomness import Stream, keyed_bits
-from rainbow_padding.method.sampler.loop import Generation, Sampler
 from rainbow_padding.method.trajectories import Trajectories
 
 _REWARD = "reward/"
@@ -53,14 +51,6 @@ def rollout_keys(number: int, indices: Sequence[int], G: int) -> list[int]:
     return (
         keyed_bits(Stream.ROLLOUT, number, torch.tensor(indices)[:, None], torch.arange(G)).flatten().tolist()
     )
-
-
-def decode(
-    sampler: Sampler, prompts: Sequence[Sequence[int]], keys: Sequence[int], processes: Processes
-) -> list[Generation]:
-    """All the answers, in every process. Each decodes a consecutive part, which keeps groups together."""
-    mine = slice(*(len(prompts) * rank // processes.count for rank in (processes.rank, processes.rank + 1)))
-    return [answer for some in processes.gather(sampler(prompts[mine], keys[mine])) for answer in some]
 
 
 def reward_components(task: Task, items: Sequence[Item], texts: Sequence[str]) -> dict[str, Tensor]:
