@@ -14,9 +14,10 @@ from rainbow_padding.flags import flatten, override
 from rainbow_padding.method.checkpoints import list_checkpoints
 from rainbow_padding.method.loop import Objective, train
 from rainbow_padding.method.optimizer import Optimizer
+from rainbow_padding.method.origin import Origin
 from rainbow_padding.method.plan import Workload, estimate_memory, show_plan
 from rainbow_padding.method.processes import Processes
-from rainbow_padding.method.runs import STARTING_ADAPTER, Origin, Run
+from rainbow_padding.method.runs import STARTING_ADAPTER, Run
 from rainbow_padding.method.settings import TrainingSettings
 from rainbow_padding.models import sharding
 from rainbow_padding.models.adapters import load_adapter, read_config

@@ -20,9 +20,7 @@ from rainbow_padding.method.metrics import (
     Tally,
     as_floats,
     means,
-    read_metrics,
     wandb_run,
-    write_metrics,
 )
 from rainbow_padding.method.optimizer import Optimizer, learning_rate
 from rainbow_padding.method.randomness import Stream, keyed_bits
@@ -89,7 +87,7 @@ def train(
                     scores = objective.validate(step)
                 say(f"Step {step}: {_summary({objective.headline: row[objective.headline], **scores})}")
                 if log and scores:
-                    _add_to_last_row(log, scores)
+                    log.add_to_last_row(scores)
             advance(note=f"{objective.headline} {row[objective.headline]:.3f}")
             if stop and not is_last:
                 say(f"Stopped after step {step}, which is saved. Continue with --resume_dir {run.folder}")
@@ -138,13 +136,6 @@ def _restore(state: Mapping[str, Tensor], objective: Objective, optimizer: Optim
     own = {key for key in state if key.startswith(OBJECTIVE_STATE)}
     objective.load_state({key.removeprefix(OBJECTIVE_STATE): state[key] for key in own})
     optimizer.load_state({key: tensor for key, tensor in state.items() if key not in own})
-
-
-def _add_to_last_row(log: MetricsLog, scores: Mapping[str, Any]) -> None:
-    *earlier, last = read_metrics(log.path.parent)
-    write_metrics(log.path.parent, [*earlier, {**last, **scores}])
-    if log.tracker:
-        log.tracker.log({"step": last["step"], **scores})
 
 
 def _diverged(what: str, step: int) -> str:

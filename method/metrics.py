@@ -56,6 +56,12 @@ class MetricsLog:
         if self.tracker:
             self.tracker.log(dict(row))
 
+    def add_to_last_row(self, scores: Mapping[str, Any]) -> None:
+        *earlier, last = read_metrics(self.path.parent)
+        write_metrics(self.path.parent, [*earlier, {**last, **scores}])
+        if self.tracker:
+            self.tracker.log({"step": last["step"], **scores})
+
 
 @contextmanager
 def wandb_run(project: str | None, entity: str | None, **options: Any) -> Iterator[Any]:

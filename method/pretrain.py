@@ -20,8 +20,9 @@ from rainbow_padding.method.loop import Objective, train
 from rainbow_padding.method.losses import add_noise
 from rainbow_padding.method.metrics import Tally
 from rainbow_padding.method.optimizer import Optimizer
+from rainbow_padding.method.origin import Origin
 from rainbow_padding.method.processes import Processes
-from rainbow_padding.method.runs import Origin, Run
+from rainbow_padding.method.runs import Run
 from rainbow_padding.method.settings import PretrainSettings, TrainingSettings
 from rainbow_padding.models.backbone import Backbone
 from rainbow_padding.models.denoiser import Denoiser, DiffusionLM

@@ -10,7 +10,7 @@ from rainbow_padding.data.settings import DataSettings
 from rainbow_padding.errors import require, require_at_least
 from rainbow_padding.flags import override
 from rainbow_padding.method.sampler.settings import SamplerSettings
-from rainbow_padding.models.record import base_of, resumed_flags
+from rainbow_padding.models.record import base_of, is_bare, read_run, run_folder
 from rainbow_padding.models.settings import (
     PUBLISHED_ADAPTER,
     AdapterSettings,
@@ -142,6 +142,26 @@ class SFTSettings:
         if recorded := resumed_flags(given, "sft"):
             return override(cls(), recorded)
         return cls.recipe(model_type_of(given), has_data="data" in given)
+
+
+def resumed_flags(given: Mapping[str, str], command: str) -> dict[str, Any]:
+    """The recorded flags of the run that --resume_dir names, less those that the `given` flags displace."""
+    folder = Path(given.get("resume_dir", "")).expanduser().resolve()
+    run = read_run(run_folder(folder)) if "resume_dir" in given else {}
+    if not run:
+        return {}
+    require(
+        run["command"] == command, f"{given['resume_dir']} is a run of `{run['command']}`, not `{command}`."
+    )
+    flags = run["settings"] | {"output_dir": None, "gradient_accumulation_steps": None, "device": "auto"}
+    flags["lora_path"] = None if is_bare(folder) else flags["lora_path"]  # its adapter holds the parent too
+    if "epochs" in given:
+        flags["max_steps"] = None
+    if given.keys() & {"scheme", "pad_num", "pad_ids"}:
+        flags |= {"pad_num": None, "pad_ids": []}
+        if flags.get("scheme") == "eos":  # what --pad_num 0 resolved to
+            flags["scheme"] = None
+    return dict(flags)
 
 
 def names_a_model(given: Mapping[str, str]) -> bool:

@@ -4,7 +4,6 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from rainbow_padding.errors import require
 from rainbow_padding.files import read_json
 from rainbow_padding.models.settings import model_type_at
 
@@ -43,23 +42,3 @@ def base_of(adapter: Path) -> tuple[str | None, str | None]:
 
 def trained_in_4bit(run: Mapping[str, Any]) -> bool:
     return bool(run.get("settings", {}).get("load_in_4bit"))
-
-
-def resumed_flags(given: Mapping[str, str], command: str) -> dict[str, Any]:
-    """The recorded flags of the run that --resume_dir names, less those that the `given` flags displace."""
-    folder = Path(given.get("resume_dir", "")).expanduser().resolve()
-    run = read_run(run_folder(folder)) if "resume_dir" in given else {}
-    if not run:
-        return {}
-    require(
-        run["command"] == command, f"{given['resume_dir']} is a run of `{run['command']}`, not `{command}`."
-    )
-    flags = run["settings"] | {"output_dir": None, "gradient_accumulation_steps": None, "device": "auto"}
-    flags["lora_path"] = None if is_bare(folder) else flags["lora_path"]  # its adapter holds the parent too
-    if "epochs" in given:
-        flags["max_steps"] = None
-    if given.keys() & {"scheme", "pad_num", "pad_ids"}:
-        flags |= {"pad_num": None, "pad_ids": []}
-        if flags.get("scheme") == "eos":  # what --pad_num 0 resolved to
-            flags["scheme"] = None
-    return dict(flags)

@@ -22,9 +22,9 @@ from rainbow_padding.eval.study.settings import StudySettings
 from rainbow_padding.eval.sweep import Point, block_length
 from rainbow_padding.flags import departures, flag_types, flatten, override, parse
 from rainbow_padding.method.job import absolute
+from rainbow_padding.method.origin import FREE_FLAGS
 from rainbow_padding.method.rl import train as rl
 from rainbow_padding.method.rl.settings import RLSettings
-from rainbow_padding.method.runs import FREE_FLAGS
 from rainbow_padding.method.settings import SFTSettings
 from rainbow_padding.models.spec import ModelSpec, read_spec
 

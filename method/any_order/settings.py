@@ -14,8 +14,8 @@ from rainbow_padding.method.settings import (
     TrainingSettings,
     model_type_of,
     names_a_model,
+    resumed_flags,
 )
-from rainbow_padding.models.record import resumed_flags
 from rainbow_padding.models.settings import AdapterSettings, ModelSettings
 
 STAGE_1 = "GuanghanWang/d2_anyorder_causal_llada_intellectsft"

@@ -13,8 +13,8 @@ from rainbow_padding.flags import override
 from rainbow_padding.method.any_order.settings import PUBLISHED
 from rainbow_padding.method.rl.recipes import RECIPES, TINY
 from rainbow_padding.method.sampler.settings import Cache, Order, SamplerSettings
-from rainbow_padding.method.settings import TrainingSettings, model_type_of, names_a_model
-from rainbow_padding.models.record import read_run, resumed_flags
+from rainbow_padding.method.settings import TrainingSettings, model_type_of, names_a_model, resumed_flags
+from rainbow_padding.models.record import read_run
 from rainbow_padding.models.settings import AdapterSettings, ModelSettings
 
 Method = Literal["diffu-grpo", "d2-stepmerge", "d2-anyorder"]
