@@ -8,7 +8,7 @@ from pathlib import Path
 from filelock import FileLock, Timeout
 
 from rainbow_padding.console import say
-from rainbow_padding.errors import UserError
+from rainbow_padding.errors import UserError, in_brief
 
 DRIVE_FOLDERS = {"llada": "1U8kVGYiWRsqWCDRsHUjeKTiDPrL0FsMp", "dream": "1-oei1KRTFADMRljPqX5rPuTGcJ7fpHdI"}
 
@@ -63,7 +63,7 @@ def _download(folder_id: str, partial: Path, model_type: str) -> None:
             raise gdown.DownloadError("the folder is empty")
     except (gdown.DownloadError, OSError) as error:
         raise UserError(
-            f"Google Drive did not supply the authors' corpus: {' '.join(str(error).split())[:300]}\n"
+            f"Google Drive did not supply the authors' corpus: {in_brief(error)}\n"
             f"Run the same command to resume, or delete {partial} to start over. If the download quota "
             "is used up, which is common, rebuild the corpus from its sources:\n"
             f"  rainbow prepare --model_type={model_type} --output_dir=corpus\n"

@@ -19,6 +19,7 @@ from rainbow_padding.data.settings import PrepareSettings
 from rainbow_padding.data.sources import open_source
 from rainbow_padding.data.store import Corpus
 from rainbow_padding.errors import require
+from rainbow_padding.files import is_vacant
 from rainbow_padding.models.spec import read_spec
 
 PAPER_SOURCES = ("allenai/tulu-3-sft-mixture", "HuggingFaceTB/smoltalk:all")
@@ -29,8 +30,10 @@ def run(settings: PrepareSettings) -> None:
     if not is_first_process():
         return
     output = settings.output_dir and settings.output_dir.expanduser()
-    is_free = not (output and output.exists()) or (output and output.is_dir() and not any(output.iterdir()))
-    require(is_free, f"--output_dir {output} already exists. Choose a new folder, or delete that one.")
+    require(
+        not output or is_vacant(output),
+        f"--output_dir {output} already exists. Choose a new folder, or delete that one.",
+    )
     check_sources(settings.data)
     check_benchmarks(settings.decontaminate)
     spec = read_spec(settings.model)

@@ -6,12 +6,12 @@ from typing import Any
 
 from rainbow_padding.console import warn
 from rainbow_padding.data.chat import ChatEncoder
+from rainbow_padding.data.collator import IGNORED
 from rainbow_padding.data.shapes import Fields, as_list, is_blank
 from rainbow_padding.data.store import Row
 from rainbow_padding.errors import UserError, require
 from rainbow_padding.models.spec import ModelSpec
 
-IGNORED_LABEL = -100
 AUTHORS_MAX_LENGTH = 1024
 """The authors cut their rows here without marking them, so a row of this length with no ending was cut."""
 ANOTHER_MODEL = "It was tokenized for another model. Run `prepare` on the text with this one"
@@ -139,7 +139,7 @@ def _prompt_length(fields: Fields, length: int) -> int:
     require(len(labels) == length, f"labels has {len(labels)} entries and input_ids {length}")
     # The answer is the last labelled stretch: a multi-turn row labels its earlier answers too.
     backwards = labels[::-1]
-    last = next((i for i, label in enumerate(backwards) if label != IGNORED_LABEL), None)
+    last = next((i for i, label in enumerate(backwards) if label != IGNORED), None)
     if last is None:
         return length
-    return length - backwards.index(IGNORED_LABEL, last) if IGNORED_LABEL in backwards[last:] else 0
+    return length - backwards.index(IGNORED, last) if IGNORED in backwards[last:] else 0

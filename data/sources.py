@@ -11,8 +11,8 @@ from typing import Any
 from rainbow_padding.console import say
 from rainbow_padding.data.records import FORMATS, SUFFIXES, Record, read_records, suffix_of, to_records
 from rainbow_padding.data.store import MANIFEST
-from rainbow_padding.errors import UserError, require
-from rainbow_padding.files import read_json
+from rainbow_padding.errors import UserError, in_brief, require
+from rainbow_padding.files import in_natural_order, read_json
 
 OnBroken = Callable[[str, str], None]
 
@@ -41,7 +41,9 @@ def open_source(name: str, split: str, flag: str = "--data") -> Source:
     if files is None:
         return _hub_source(name, split, flag)
     path = Path(name).expanduser()
-    if path.is_dir() and (others := [file for file in _data_files(_found(path)) if file not in files]):
+    if path.is_dir() and (
+        others := [file for file in _data_files(in_natural_order(_walk(path))) if file not in files]
+    ):
         say(f"Reading the {split} split of {name}, and leaving out {_listing(others, path)}.")
     return _file_source(name, files)
 
@@ -87,7 +89,7 @@ def _identity(file: Path) -> object:
 
 def _folder_files(folder: Path, split: str) -> list[Path]:
     """Data files at any depth. Where their paths name splits, those of `split` only."""
-    found = _found(folder)
+    found = in_natural_order(_walk(folder))
     files, listing = _data_files(found), _listing(found, folder)
     for state in (path for path in found if path.name == "state.json"):
         shards = [state.parent / entry["filename"] for entry in read_json(state).get("_data_files", [])]
@@ -109,11 +111,6 @@ def _folder_files(folder: Path, split: str) -> list[Path]:
     unsplit = [path for path in files if not any(names(path, other) for other in _SPLITS)]
     require(unsplit and split == "train", f"{folder} has no {split} split. Set --split. Found: {listing}.")
     return unsplit
-
-
-def _found(folder: Path) -> list[Path]:
-    """Every file, with part-2 before part-10."""
-    return sorted(_walk(folder), key=lambda path: re.sub(r"\d+", lambda match: match[0].zfill(20), str(path)))
 
 
 def _data_files(paths: Sequence[Path]) -> list[Path]:
@@ -143,7 +140,7 @@ def _hub_source(name: str, split: str, flag: str) -> Source:
     except Exception as error:  # the hub's client and the data set's builder raise many kinds
         raise UserError(
             f"{flag} {name} is not a file or folder here, and the Hugging Face hub did not supply it "
-            f"({' '.join(str(error).split())[:300]})\nCheck the name, the network and `hf auth login`. "
+            f"({in_brief(error)})\nCheck the name, the network and `hf auth login`. "
             "Write owner/name:config to choose a configuration, or download the files and give their folder."
         ) from None
     # The cached files' paths hold the data set's revision.

@@ -1,7 +1,6 @@
 """The models that a sweep or a diagnosis sets side by side. Naming them loads no weights."""
 
-import hashlib
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
@@ -9,6 +8,7 @@ from typing import Any
 from rainbow_padding.console import say
 from rainbow_padding.data.padding import Padding, PaddingSettings
 from rainbow_padding.eval.settings import EMBEDDED_CANVASES, PAPER_CANVASES, ArmSettings
+from rainbow_padding.files import checksum, stamps
 from rainbow_padding.flags import override
 from rainbow_padding.models.denoiser import Denoiser
 from rainbow_padding.models.loading import choose_device, choose_dtype, load_model, skeleton
@@ -45,20 +45,11 @@ class Arm:
 
     def identity(self) -> list[object]:
         """Changes whenever the weights do, as when a run is trained further in the same folder."""
-        adapter = []
-        for path in sorted(self.spec.adapter.glob("adapter_*")) if self.spec.adapter else []:
-            with path.open("rb") as file:
-                adapter.append(hashlib.file_digest(file, "sha256").hexdigest())
+        files = sorted(self.spec.adapter.glob("adapter_*")) if self.spec.adapter else []
+        adapter = [checksum(path) for path in files]
         # A hub model's folder is named after its revision, and may not hold the weights yet.
         base = stamps(self.spec.folder.iterdir()) if Path(self.spec.source).is_dir() else []
         return [str(self.spec.folder), base, adapter, self.padding.pad_ids, self.settings.load_in_4bit]
-
-
-def stamps(paths: Iterable[Path]) -> list[tuple[str, int, int]]:
-    """Stands in for the contents of files that are too large to hash."""
-    return [
-        (path.name, path.stat().st_size, path.stat().st_mtime_ns) for path in sorted(paths) if path.is_file()
-    ]
 
 
 def read_arms(settings: ArmSettings) -> list[Arm]:

@@ -13,8 +13,8 @@ from rainbow_padding.data.prompts import read_exchanges
 from rainbow_padding.data.tasks import running_sum
 from rainbow_padding.data.tasks.task import Split, Task
 from rainbow_padding.errors import UserError, require
-from rainbow_padding.eval.arms import stamps
 from rainbow_padding.eval.settings import EMBEDDED_PROMPTS, EMBEDDED_TASK, QuestionSettings
+from rainbow_padding.files import stamps
 from rainbow_padding.method.decoding import decode
 from rainbow_padding.method.processes import Processes
 from rainbow_padding.method.rl.rounds import encode

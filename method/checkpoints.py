@@ -4,7 +4,6 @@ A checkpoint is written under another name and then renamed, so it is whole or a
 checksum of each file, which catches later damage. Only JSON and safetensors are read back.
 """
 
-import hashlib
 from collections.abc import Callable, Mapping
 from pathlib import Path
 
@@ -12,7 +11,7 @@ from safetensors.torch import load_file, save_file
 from torch import Tensor
 
 from rainbow_padding.errors import UserError
-from rainbow_padding.files import atomic, read_json, write_json
+from rainbow_padding.files import atomic, checksum, read_json, write_json
 from rainbow_padding.models.record import CHECKPOINTS, STATE_FILE
 
 MANIFEST_FILE = "checkpoint.json"
@@ -29,7 +28,7 @@ def write_checkpoint(
         save_file(
             {name: tensor.detach().cpu().contiguous() for name, tensor in state.items()}, scratch / STATE_FILE
         )
-        checksums = {path.name: _checksum(path) for path in sorted(scratch.iterdir())}
+        checksums = {path.name: checksum(path) for path in sorted(scratch.iterdir())}
         write_json(
             scratch / MANIFEST_FILE, {"format_version": FORMAT_VERSION, "step": step, "sha256": checksums}
         )
@@ -60,12 +59,7 @@ def find_damage(checkpoint: Path) -> str | None:
         checksums = read_json(checkpoint / MANIFEST_FILE)["sha256"]
     except (UserError, KeyError):
         return f"{MANIFEST_FILE} cannot be read"
-    for name, checksum in checksums.items():
-        if not (checkpoint / name).is_file() or _checksum(checkpoint / name) != checksum:
+    for name, expected in checksums.items():
+        if not (checkpoint / name).is_file() or checksum(checkpoint / name) != expected:
             return f"{name} is missing or has changed"
     return None
-
-
-def _checksum(path: Path) -> str:
-    with path.open("rb") as file:
-        return hashlib.file_digest(file, "sha256").hexdigest()

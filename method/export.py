@@ -12,8 +12,8 @@ from huggingface_hub import HfApi
 
 from rainbow_padding.console import say, warn
 from rainbow_padding.data.padding import Padding
-from rainbow_padding.errors import UserError, require
-from rainbow_padding.files import atomic, read_json, write_json
+from rainbow_padding.errors import UserError, in_brief, require
+from rainbow_padding.files import atomic, is_vacant, read_json, write_json
 from rainbow_padding.method.settings import ExportSettings
 from rainbow_padding.models.hub import HUB_ERRORS, fetch
 from rainbow_padding.models.merging import Merger
@@ -32,7 +32,7 @@ NOTABLE_DRIFT = 0.05
 def run(settings: ExportSettings) -> None:
     target, repository = settings.output_dir.expanduser(), settings.push_to_hub
     require(
-        not target.exists() or (target.is_dir() and not any(target.iterdir())),
+        is_vacant(target),
         f"{target} exists and is not an empty folder. Choose another --output_dir.",
     )
     spec = read_spec(
@@ -118,6 +118,4 @@ def _hub(fix: str) -> Iterator[HfApi]:
     try:
         yield HfApi()
     except HUB_ERRORS as error:
-        raise UserError(
-            f"The Hugging Face hub refused: {' '.join(str(error).split())[:300]}\n{fix}"
-        ) from None
+        raise UserError(f"The Hugging Face hub refused: {in_brief(error)}\n{fix}") from None

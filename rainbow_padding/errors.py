@@ -24,6 +24,11 @@ def require_at_least(minimum: float, **flags: float | None) -> None:
         require(in_range, f"--{name} must be at least {minimum} and finite, not {value}.")
 
 
+def in_brief(error: Exception) -> str:
+    """A library's message on one line, to quote in one of ours."""
+    return " ".join(str(error).split())[:300]
+
+
 def explain(error: Exception) -> str | None:
     """The message for a failure that a user can fix, or None for a bug, which keeps its traceback."""
     if isinstance(error, UserError):

@@ -1,9 +1,11 @@
-"""Writes that either finish or leave nothing behind, and versioned JSON."""
+"""Files: writes that either finish or leave nothing behind, versioned JSON, and telling versions apart."""
 
+import hashlib
 import json
 import os
+import re
 import shutil
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
@@ -66,6 +68,28 @@ def read_json(path: Path, *, format_version: int | None = None) -> dict[str, Any
             "Upgrade rainbow-padding.",
         )
     return value
+
+
+def is_vacant(folder: Path) -> bool:
+    """Whether `atomic` can put a folder here."""
+    return not folder.exists() or (folder.is_dir() and not any(folder.iterdir()))
+
+
+def checksum(path: Path) -> str:
+    with path.open("rb") as file:
+        return hashlib.file_digest(file, "sha256").hexdigest()
+
+
+def stamps(paths: Iterable[Path]) -> list[tuple[str, int, int]]:
+    """Stands in for the contents of files that are too large to hash."""
+    return [
+        (path.name, path.stat().st_size, path.stat().st_mtime_ns) for path in sorted(paths) if path.is_file()
+    ]
+
+
+def in_natural_order(paths: Iterable[Path]) -> list[Path]:
+    """With part-2 before part-10."""
+    return sorted(paths, key=lambda path: re.sub(r"\d+", lambda number: number[0].zfill(20), str(path)))
 
 
 def _flush(path: Path) -> None:

@@ -43,3 +43,9 @@ def maths_instruction(question: str) -> str:
         "You are an expert in mathematics. Solve the problem below step by step, "
         f"and put the final result in \\boxed{{}}. Reply in this form:\n{form}\n\n{question}"
     )
+
+
+def boxed_solution(reasoning: str, result: str, *, bare: bool) -> str:
+    """A worked answer, in the form that `maths_instruction` asks for unless the prompt is `bare`."""
+    box = f"\\boxed{{{result}}}"
+    return f"{reasoning}\n{box}".strip() if bare else skeleton(reasoning, box)

@@ -36,12 +36,12 @@ class Task(ABC):
 
     name = ""
     gen_length = 256
-    """The canvas to evaluate with."""
+    """The canvas of rollouts and of evaluation."""
     evaluation_prefill = ""
 
-    def __init__(self, settings: TaskSettings, extra_rewards: Mapping[str, Reward] | None = None) -> None:
+    def __init__(self, settings: TaskSettings) -> None:
         self.settings = settings
-        self.extra_rewards = dict(extra_rewards or {})
+        self.extra_rewards: dict[str, Reward] = {}
 
     @abstractmethod
     def read(self, split: Literal["train", "test"]) -> Iterable[Item]:

@@ -16,6 +16,7 @@ from rainbow_padding.eval.harness.model import HarnessModel
 from rainbow_padding.eval.harness.run import is_chat_tuned, resumable
 from rainbow_padding.eval.harness.tasks import TaskLoader
 from rainbow_padding.method.runs import STARTING_ADAPTER
+from rainbow_padding.models.adapters import WEIGHTS_FILE
 from rainbow_padding.models.record import CHECKPOINTS, RUN_FILE
 from rainbow_padding.models.settings import PUBLISHED_ADAPTER
 
@@ -79,7 +80,7 @@ def newest_run(folder: Path) -> Path | None:
     """The run whose adapter was saved last. Checkpoints and half-written folders are no runs."""
     adapters = [
         path
-        for path in folder.rglob("adapter_model.safetensors")
+        for path in folder.rglob(WEIGHTS_FILE)
         if (path.parent / RUN_FILE).exists()
         and not any(
             part in (CHECKPOINTS, STARTING_ADAPTER) or part.startswith(".")

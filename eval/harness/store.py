@@ -1,6 +1,5 @@
 """Answers on disk, written as each finishes, so that a killed evaluation resumes."""
 
-import hashlib
 import json
 import uuid
 from collections.abc import Collection
@@ -12,6 +11,7 @@ from typing import Any
 from rainbow_padding.data.downloads import cache_folder
 from rainbow_padding.data.padding import Padding
 from rainbow_padding.eval.harness.jobs import digest
+from rainbow_padding.files import checksum
 from rainbow_padding.models.denoiser import Denoiser
 from rainbow_padding.models.loading import weight_files
 from rainbow_padding.models.settings import ModelSettings
@@ -63,5 +63,4 @@ def _content(path: Path) -> str:
     target = path.resolve()
     if target.parent.name == "blobs":  # the hub's cache names each file by its hash
         return target.name
-    with path.open("rb") as file:
-        return hashlib.file_digest(file, "sha256").hexdigest()
+    return checksum(path)

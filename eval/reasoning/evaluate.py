@@ -15,7 +15,7 @@ from rainbow_padding.errors import require
 from rainbow_padding.eval.reasoning.generations import FORMAT_VERSION, Evaluation, label_of
 from rainbow_padding.eval.reasoning.score import show_summaries
 from rainbow_padding.eval.reasoning.settings import EvalTasksSettings, TaskSamplerSettings
-from rainbow_padding.files import atomic, write_json
+from rainbow_padding.files import atomic, in_natural_order, write_json
 from rainbow_padding.flags import override
 from rainbow_padding.method.any_order.settings import PUBLISHED
 from rainbow_padding.method.processes import Processes
@@ -98,9 +98,7 @@ def find_checkpoints(folder: Path, model: ModelSettings) -> list[ModelSettings]:
     require(folder.is_dir(), f"--checkpoints {folder}: there is no such folder.")
     inside = (folder / CHECKPOINTS if (folder / CHECKPOINTS).is_dir() else folder).glob("[!.]*")
     found = []
-    for path in sorted(
-        inside, key=lambda path: re.sub(r"\d+", lambda number: number[0].zfill(20), path.name)
-    ):
+    for path in in_natural_order(inside):
         if (path / "adapter_config.json").exists():
             found.append(replace(model, lora_path=str(path)))
         elif (path / "config.json").exists():

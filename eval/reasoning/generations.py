@@ -17,13 +17,14 @@ from rainbow_padding.data.tasks.task import Item, Task
 from rainbow_padding.errors import require
 from rainbow_padding.eval.reasoning.score import SUFFIX, answer_text
 from rainbow_padding.eval.reasoning.settings import EvalTasksSettings
-from rainbow_padding.files import read_json, write_json
+from rainbow_padding.files import read_json, stamps, write_json
 from rainbow_padding.flags import flatten
 from rainbow_padding.method.decoding import decode
 from rainbow_padding.method.processes import Processes
 from rainbow_padding.method.sampler.loop import Sampler, check_prompts
 from rainbow_padding.method.sampler.settings import SamplerSettings
 from rainbow_padding.models.loading import load_model
+from rainbow_padding.models.record import CHECKPOINTS
 from rainbow_padding.models.spec import ModelSpec
 
 FORMAT_VERSION = 1
@@ -70,8 +71,7 @@ class Evaluation:
             del flags[name]
         # A run that trains on replaces its adapter in place. Hub weights are known by their folder's revision.
         local = [spec.adapter, Path(spec.source)]
-        weights = sorted(path for folder in local if folder for path in folder.glob("*.safetensors"))
-        versions = [(path.name, path.stat().st_size, path.stat().st_mtime_ns) for path in weights]
+        versions = stamps(path for folder in local if folder for path in folder.glob("*.safetensors"))
         identity = json.dumps([flags, spec.folder.name, versions, prompts])
         return {
             "format_version": FORMAT_VERSION,
@@ -124,7 +124,7 @@ def label_of(spec: ModelSpec) -> str:
         return folder.parents[1].name.rpartition("--")[2]
     if not re.fullmatch(r"(step|checkpoint)-\d+", folder.name):
         return folder.name
-    run = folder.parents[1] if folder.parent.name == "checkpoints" else folder.parent
+    run = folder.parents[1] if folder.parent.name == CHECKPOINTS else folder.parent
     return f"{run.name}-{folder.name}"
 
 
