@@ -81,6 +81,16 @@ class TrainingSettings:
         require(0 <= self.seed < 2**63, f"--seed must be from 0 to 2**63 - 1, not {self.seed}.")
         require(all(0 <= beta < 1 for beta in self.adam_betas), "--adam_betas must both be in [0, 1).")
 
+    def unused(self) -> dict[str, str]:
+        found = {}
+        if self.max_steps:
+            found["epochs"] = "with --max_steps"
+        if self.gradient_accumulation_steps:
+            found["rows_per_step"] = "with --gradient_accumulation_steps"
+        if not self.wandb_project:
+            found["wandb_entity"] = "without --wandb_project"
+        return found
+
 
 # The dataclasses' own defaults are the paper's recipe. These are the departures from it, by model type.
 SFT_RECIPES: dict[str, dict[str, Any]] = {

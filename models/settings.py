@@ -77,3 +77,7 @@ class AdapterSettings:
         require_at_least(1, lora_rank=self.lora_rank)
         require(0 < self.lora_alpha < float("inf"), f"--lora_alpha must be above 0, not {self.lora_alpha}.")
         require(0 <= self.lora_dropout < 1, f"--lora_dropout must be in [0, 1), not {self.lora_dropout}.")
+
+    def unused(self) -> dict[str, str]:
+        of_lora = ("lora_rank", "lora_alpha", "lora_dropout", "train_pad_rows")
+        return dict.fromkeys(of_lora, "with --full_finetune") if self.full_finetune else {}

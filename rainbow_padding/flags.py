@@ -8,6 +8,7 @@ from typing import Any, TypeVar, get_args, get_origin, get_type_hints
 
 import tyro
 
+from rainbow_padding.console import warn
 from rainbow_padding.errors import require
 
 Settings = TypeVar("Settings")
@@ -20,11 +21,17 @@ def parse(kind: type[Settings], arguments: Sequence[str], program: str) -> Setti
     """Read flags into `kind`.
 
     If `kind` has a classmethod `defaults(given)`, it is shown the flags' raw values first and returns the
-    settings that they override: a recipe, or those of a run to resume.
+    settings that they override: a recipe, or those of a run to resume. A flag that is given in vain is warned of.
     """
     arguments, given = _normalise(arguments, flag_types(kind))
     default = getattr(kind, "defaults", lambda _: tyro.MISSING_NONPROP)(given)
-    return tyro.cli(kind, args=arguments, default=default, prog=program, use_underscores=True, config=_STYLE)
+    settings = tyro.cli(
+        kind, args=arguments, default=default, prog=program, use_underscores=True, config=_STYLE
+    )
+    for name, when in _unused(settings).items():
+        if name in given:
+            warn(f"--{name} has no effect {when}.")
+    return settings
 
 
 def flatten(settings: Any) -> dict[str, Any]:
@@ -73,6 +80,18 @@ def flag_types(kind: type) -> dict[str, Any]:
         found |= (
             flag_types(hint) if isinstance(hint, type) and dataclasses.is_dataclass(hint) else {name: hint}
         )
+    return found
+
+
+def _unused(settings: Any) -> dict[str, str]:
+    """Flag name -> the circumstance that idles it, from the `unused()` of each group that has one.
+
+    Recipes and resumed runs set such flags too, so a group cannot refuse them itself.
+    """
+    found: dict[str, str] = getattr(settings, "unused", dict)()
+    for value in vars(settings).values():
+        if dataclasses.is_dataclass(value):
+            found |= _unused(value)
     return found
 
 

@@ -12,7 +12,10 @@ import rainbow_padding as rp
 from helpers import LLADA, ROOT, read_jsonl, write_jsonl
 from rainbow_padding.cli import COMMANDS
 from rainbow_padding.data.tasks import running_sum
+from rainbow_padding.eval.reasoning.settings import EvalTasksSettings
 from rainbow_padding.flags import parse
+from rainbow_padding.method.any_order.settings import STAGE_2
+from rainbow_padding.method.rl.settings import RLSettings
 from rainbow_padding.method.settings import GenerateSettings, SFTSettings
 
 
@@ -44,6 +47,27 @@ def test_switches_and_values_in_each_spelling(words, fast):
         5,
         3,
     )
+
+
+@pytest.mark.parametrize(
+    ("kind", "words", "idle"),
+    [
+        (RLSettings, "--recipe gsm8k --method diffu-grpo", []),
+        (RLSettings, "--recipe gsm8k --method diffu-grpo --segments 8", ["segments"]),
+        (RLSettings, "--recipe gsm8k --segments 2 --epochs 1 --cache dual", []),
+        (RLSettings, f"--model_path {STAGE_2} --segments 2 --cache dual", ["cache", "segments"]),
+        (RLSettings, "--data_dir data", ["data_dir"]),
+        (SFTSettings, "--full_finetune --max_steps 5 --gradient_accumulation_steps 2", []),
+        (SFTSettings, "--full_finetune --lora_rank 4 --max_steps 5 --epochs 2", ["epochs", "lora_rank"]),
+        (SFTSettings, "--gradient_accumulation_steps 2 --rows_per_step 6", ["rows_per_step"]),
+        (SFTSettings, "--wandb_entity team", ["wandb_entity"]),
+        (EvalTasksSettings, "--train_data rows.csv", ["train_data"]),
+        (EvalTasksSettings, "--train_data rows.csv --checkpoints run", []),
+    ],
+)
+def test_only_a_flag_that_is_given_in_vain_is_warned_of(capsys, kind, words, idle):
+    parse(kind, words.split(), "rainbow")
+    assert sorted(re.findall(r"--(\w+) has no effect", capsys.readouterr().err)) == idle
 
 
 def test_the_default_command_trains_the_embedded_model(rainbow, tmp_path):

@@ -43,6 +43,9 @@ class TaskSettings:
             f"--split_by_grid is for --task sudoku, not {self.task}.",
         )
 
+    def unused(self) -> dict[str, str]:
+        return {"data_dir": "on running_sum, which is generated"} if self.task == "running_sum" else {}
+
 
 def check_task_name(name: str) -> None:
     require(

@@ -94,3 +94,8 @@ class EvalTasksSettings:
             not self.train_data or len(self.task) <= 1, "--train_data belongs to one task. Give one --task."
         )
         require(not self.output_dir.is_file(), f"--output_dir {self.output_dir} is a file. Name a folder.")
+
+    def unused(self) -> dict[str, str]:
+        if self.checkpoints or self.split == "validation":
+            return {}
+        return dict.fromkeys(("train_data", "split_by_grid"), "without --checkpoints or --split validation")

@@ -140,6 +140,15 @@ class RLSettings:
             "rl has no dropout, since it would move the ratio before any update. Leave out --lora_dropout.",
         )
 
+    def unused(self) -> dict[str, str]:
+        any_order = self.rollouts.any_order
+        if any_order is None:
+            any_order = _is_known_as_any_order(self.model.lora_path, self.model.model_path)
+        if any_order:
+            return dict.fromkeys(("segments", "cache"), "on an any-order model")
+        method = self.grpo.method
+        return {} if method in (None, "d2-stepmerge") else {"segments": f"with --method {method}"}
+
     @classmethod
     def preset(
         cls, recipe: str | None, task: str | None, method: str | None, model_type: str | None, any_order: bool
@@ -194,6 +203,9 @@ def _require_code_to_be_given(recorded: Mapping[str, Any], given: Mapping[str, s
 def _is_any_order(given: Mapping[str, str]) -> bool:
     if "any_order" in given:
         return given["any_order"] == "True"
-    folder = given.get("lora_path") or given.get("model_path")
-    is_recorded = bool(folder and "any_order" in read_run(Path(folder).expanduser()))
-    return is_recorded or given.get("model_path") in PUBLISHED
+    return _is_known_as_any_order(given.get("lora_path"), given.get("model_path"))
+
+
+def _is_known_as_any_order(lora_path: str | None, model_path: str | None) -> bool:
+    folder = lora_path or model_path
+    return model_path in PUBLISHED or bool(folder and "any_order" in read_run(Path(folder).expanduser()))
