@@ -6,12 +6,14 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import asdict
 from pathlib import Path
+from typing import Any
 
 import torch
 from huggingface_hub import HfApi
 
 from rainbow_padding.console import say, warn
 from rainbow_padding.data.padding import Padding
+from rainbow_padding.data.tasks.settings import identity
 from rainbow_padding.errors import UserError, in_brief, require
 from rainbow_padding.files import atomic, is_vacant, read_json, write_json
 from rainbow_padding.method.settings import ExportSettings
@@ -27,6 +29,8 @@ COMPANIONS = (
     "added_tokens.json", "special_tokens_map.json", "chat_template.*", "LICENSE*", "*.py",
 )  # fmt: skip
 NOTABLE_DRIFT = 0.05
+TASK_FLAGS = ("bare_prompt", "split_by_grid", "gen_length", "steps", "block_length", "alg", "ban_pads")
+"""What `eval-tasks` takes from an RL run, besides its task and its paths."""
 
 
 def run(settings: ExportSettings) -> None:
@@ -78,15 +82,29 @@ def _describe(folder: Path, merger: Merger, padding: Padding) -> None:
         "padding": asdict(padding),
         "export": {"base": spec.name, "dtype": _dtype(merger), "drift": merger.drift},
     }
+    if task_flags := _task_flags(spec):
+        record["settings"] = task_flags
     write_json(folder / RUN_FILE, record | {key: spec.run[key] for key in spec.run.keys() & {"any_order"}})
     (folder / "README.md").write_text(_model_card(merger, padding), encoding="utf-8")
+
+
+def _task_flags(spec: ModelSpec) -> dict[str, Any]:
+    recorded = spec.run.get("settings", {})
+    if "task" not in recorded:
+        return {}
+    kept = {name: recorded[name] for name in TASK_FLAGS if name in recorded}
+    if not recorded.get(
+        "data_dir"
+    ):  # no path, and `eval-tasks` warns of test puzzles that training may have met
+        kept["data_dir"] = None
+    return {"task": identity(recorded["task"]).removesuffix(":")} | kept
 
 
 def _model_card(merger: Merger, padding: Padding) -> str:
     spec = merger.spec
     on_hub = not Path(spec.source).is_dir()
     facts = {
-        "Tuned with": f"`rainbow {spec.run['command']}`" if "settings" in spec.run else "a PEFT adapter",
+        "Tuned with": f"`rainbow {spec.run['command']}`" if "base" in spec.run else "a PEFT adapter",
         "Padding": padding.describe().replace("<eos>", "`<eos>`"),
         "Attention": "any-order causal" if "any_order" in spec.run else "bidirectional",
         "Precision": f"{_dtype(merger)}; the rounding error is {merger.drift:.1%} of the adapter's update",

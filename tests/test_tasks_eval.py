@@ -130,3 +130,38 @@ def test_test_puzzles_that_training_did_not_know_of_are_warned_of(rainbow, tmp_p
     (tmp_path / "data/sudoku/test.csv").write_text("Puzzle,Solution\n0234341221434320,1234341221434321\n")
     command = adapter_trained_with(tmp_path / "run", task="sudoku", data_dir=trained_with)
     assert ("trained without --data_dir" in rainbow(*command, "--data_dir=data")) == (trained_with is None)
+
+
+@pytest.mark.parametrize(
+    ("given", "expected"),
+    [
+        ({}, ("margin", True, 16)),
+        ({"gen_length": 8}, ("margin", True, 4)),
+        ({"alg": "entropy", "ban_pads": False}, ("entropy", False, 16)),
+    ],
+)
+def test_an_rl_run_is_decoded_as_it_was_trained_unless_flags_say_otherwise(given, expected):
+    recorded = {"gen_length": 16, "steps": 16, "alg": "margin", "ban_pads": True}
+    found = evaluate.decoding_for(load_task(TaskSettings()), TaskSamplerSettings(**given), recorded, {})
+    assert (found.alg, found.ban_pads, found.steps) == expected
+
+
+@pytest.mark.parametrize("had_test_set", [False, True])
+def test_an_exported_rl_run_remembers_its_task_but_no_path(rainbow, tmp_path, had_test_set):
+    (tmp_path / "data/sudoku").mkdir(parents=True)
+    (tmp_path / "data/sudoku/test.csv").write_text("Puzzle,Solution\n0234341221434320,1234341221434321\n")
+    flags = {"bare_prompt": True, "gen_length": 6, "steps": 2, "block_length": 3, "alg": "margin"}
+    data_dir = str(tmp_path / "data") if had_test_set else None
+    adapter_trained_with(tmp_path / "run", task="sudoku", data_dir=data_dir, **flags)
+    rainbow("export", f"--model_path={LLADA}", "--lora_path=run", "--output_dir=merged")
+    assert str(tmp_path) not in (tmp_path / "merged/run.json").read_text()
+    printed = rainbow("eval-tasks", "--model_path=merged", "--data_dir=data", "--output_dir=out")
+    assert ("trained without --data_dir" in printed) != had_test_set
+    saved = json.loads((tmp_path / "out/sudoku_merged_6_2_3_0_generations.json").read_text())
+    assert saved["settings"]["alg"] == "margin" and "Sudoku" not in saved["generations"][0]["prompt_input"]
+
+
+def test_an_export_names_its_own_task_without_the_folder(rainbow, tmp_path):
+    adapter_trained_with(tmp_path / "run", task=str(tmp_path / "mine.py"))
+    rainbow("export", f"--model_path={LLADA}", "--lora_path=run", "--output_dir=merged")
+    assert "Add --task mine.py." in rainbow("eval-tasks", "--model_path=merged", status=2)

@@ -130,7 +130,7 @@ def plan(name: str, spec: ModelSpec, settings: EvalTasksSettings, processes: Pro
     task = load_task(
         override(TaskSettings(task=name), {flag: value for flag, value in flags.items() if value})
     )
-    if name in ("countdown", "sudoku") and recorded and settings.data_dir and not recorded.get("data_dir"):
+    if name in ("countdown", "sudoku") and settings.data_dir and recorded.get("data_dir", "unknown") is None:
         warn(
             f"This run was trained without --data_dir, so nothing kept these {name} test puzzles out of its "
             "training data, and its score may be too high. For a clean score, train with --data_dir."
@@ -142,16 +142,19 @@ def plan(name: str, spec: ModelSpec, settings: EvalTasksSettings, processes: Pro
 def decoding_for(
     task: Task, given: TaskSamplerSettings, recorded: Mapping[str, Any], run: Mapping[str, Any]
 ) -> SamplerSettings:
-    if given.gen_length not in (None, recorded.get("gen_length")):
+    rules = {name: recorded.get(name) for name in ("alg", "ban_pads") if getattr(given, name) is None}
+    if given.gen_length not in (None, recorded.get("gen_length")):  # its steps and blocks fit its own canvas
         recorded = {}
     length = given.gen_length or recorded.get("gen_length") or task.gen_length
     d2: dict[str, Any] = {
         "gen_length": length,
         "steps": given.steps or recorded.get("steps") or max(1, length // 2),
         "block_length": given.block_length or recorded.get("block_length"),
-        "alg": given.alg or "confidence",
+        "alg": given.alg or rules["alg"] or "confidence",
     }
-    decoding = SamplerSettings(**asdict(given) | d2).for_run(run)  # an any-order model has its own blocks
+    decoding = SamplerSettings(**asdict(given) | rules | d2).for_run(
+        run
+    )  # an any-order model has its own blocks
     return replace(decoding, block_length=min(length, decoding.block_length or D2_BLOCK_LENGTH))
 
 

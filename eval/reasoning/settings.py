@@ -35,7 +35,7 @@ class ScoreSettings:
 
 @dataclass(frozen=True, kw_only=True)
 class TaskSamplerSettings(SamplerSettings):
-    """How to decode. The defaults are d2's, or the canvas, steps and blocks that an RL run was trained with."""
+    """How to decode. The defaults are d2's, or the canvas, steps, blocks, order and ban of an RL run."""
 
     gen_length: int | None = None  # type: ignore[assignment]
     """Slots on the canvas. Default: 256 for gsm8k, 512 for math500, 128 for countdown and sudoku."""

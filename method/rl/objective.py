@@ -101,7 +101,7 @@ class GRPO(Objective):
         }
 
     def validate(self, step: int) -> Mapping[str, Any]:
-        """Greedy answers to the evaluation prompts, in the rollouts' order: `eval-tasks` may decode otherwise."""
+        """Greedy answers to the evaluation prompts, as `eval-tasks` gives them by default."""
         if not self.settings.validation_rows:
             return {}
         task, items = self.task, self.task.items("validation")[: self.settings.validation_rows]
