@@ -1,6 +1,5 @@
 """The `eval-tasks` command. Unlike d2, it chooses a checkpoint on validation data and tests only that one."""
 
-import re
 from collections.abc import Mapping, Sequence
 from dataclasses import asdict, replace
 from importlib.util import find_spec
@@ -12,10 +11,11 @@ from rainbow_padding.data.tasks.registry import load_task
 from rainbow_padding.data.tasks.settings import BUILT_IN, TaskSettings, identity
 from rainbow_padding.data.tasks.task import Split, Task
 from rainbow_padding.errors import require
+from rainbow_padding.eval.reasoning.figures import plot_candidates
 from rainbow_padding.eval.reasoning.generations import FORMAT_VERSION, Evaluation, label_of
 from rainbow_padding.eval.reasoning.score import show_summaries
 from rainbow_padding.eval.reasoning.settings import EvalTasksSettings, TaskSamplerSettings
-from rainbow_padding.files import atomic, in_natural_order, write_json
+from rainbow_padding.files import in_natural_order, write_json
 from rainbow_padding.flags import override
 from rainbow_padding.method.any_order.settings import PUBLISHED
 from rainbow_padding.method.processes import Processes
@@ -82,7 +82,9 @@ def evaluate(
     folder = Path(result[splits[-1]]["file"]).parent
     evaluation.processes.on_first(lambda: write_json(folder / f"{stem}_results.json", result))
     if len(candidates) > 1:
-        evaluation.processes.on_first(lambda: plot(candidates, best, task.name, folder / f"{stem}.png"))
+        evaluation.processes.on_first(
+            lambda: plot_candidates(candidates, best, task.name, folder / f"{stem}.png")
+        )
     return result
 
 
@@ -156,25 +158,3 @@ def decoding_for(
         run
     )  # an any-order model has its own blocks
     return replace(decoding, block_length=min(length, decoding.block_length or D2_BLOCK_LENGTH))
-
-
-def plot(candidates: Sequence[Mapping[str, Any]], best: int, task: str, path: Path) -> None:
-    from matplotlib.figure import Figure
-    from matplotlib.ticker import MaxNLocator, PercentFormatter
-
-    numbers = [re.search(r"(?:step|checkpoint)-(\d+)$", candidate["model"]) for candidate in candidates]
-    steps = [int(number[1]) for number in numbers if number]
-    has_steps = len(steps) == len(candidates)
-    x = steps if has_steps else list(range(1, len(candidates) + 1))
-    figure = Figure(figsize=(6.4, 3.8), layout="constrained")
-    axes = figure.subplots()
-    for name in candidates[0]["scores"]:
-        axes.plot(x, [candidate["scores"][name] for candidate in candidates], marker=".", label=name)
-    axes.axvline(x[best], color="grey", linestyle=":", label="chosen")
-    axes.set_title(f"{task}: {candidates[0]['n']} validation items", parse_math=False)
-    axes.set(xlabel="step" if has_steps else "checkpoint", ylim=(-0.02, 1.02))
-    axes.xaxis.set_major_locator(MaxNLocator(integer=True))
-    axes.yaxis.set_major_formatter(PercentFormatter(1))
-    axes.legend(frameon=False)
-    with atomic(path) as scratch:
-        figure.savefig(scratch, format="png", dpi=150)
