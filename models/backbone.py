@@ -74,6 +74,11 @@ def rotate(x: Tensor, by: Rotation) -> Tensor:
     return torch.addcmul(x * cos, x.roll(x.shape[-1] // 2, dims=-1), signed_sin).to(x.dtype)
 
 
+def take(x: Tensor, columns: Tensor | None) -> Tensor:
+    """Each row's `columns` [B, R] of x [B, T, ...]; all of them for None."""
+    return x if columns is None else x[torch.arange(len(x), device=x.device)[:, None], columns]
+
+
 class Block(Published):
     def __init__(self, sizes: Architecture) -> None:
         width, kv_width, bias = sizes.width, sizes.kv_heads * sizes.head_size, sizes.family.qkv_bias
@@ -92,8 +97,11 @@ class Block(Published):
         self.head_size, self.is_grouped = sizes.head_size, sizes.kv_heads != sizes.heads
         self.packed: dict[tuple[str, ...], Packed | None] = {}
 
-    def forward(self, h: Tensor, rope: Rotation, visible: Tensor | None, cache: LayerCache | None) -> Tensor:
-        h = h + self.attend(self.part("attention_norm")(h), rope, visible, cache)
+    def forward(
+        self, h: Tensor, rope: Rotation, visible: Tensor | None, cache: LayerCache | None, read: Tensor | None
+    ) -> Tensor:
+        """With `read` [B, R], the output has those columns alone. The others only supply keys and values."""
+        h = take(h, read) + self.attend(self.part("attention_norm")(h), rope, visible, cache, read)
         gate, up = self.project(self.part("mlp_norm")(h), "gate", "up")
         return h + self.project(F.silu(gate) * up, "down")[0]
 
@@ -101,10 +109,14 @@ class Block(Published):
         packed = None if torch.is_grad_enabled() else self.packed.get(roles)
         return packed(x) if packed else [self.part(role)(x) for role in roles]
 
-    def attend(self, x: Tensor, rope: Rotation, visible: Tensor | None, cache: LayerCache | None) -> Tensor:
+    def attend(
+        self, x: Tensor, rope: Rotation, visible: Tensor | None, cache: LayerCache | None, read: Tensor | None
+    ) -> Tensor:
         shape = (*x.shape[:2], -1, self.head_size)
         q, k, v = [y.view(shape) for y in self.project(x, "q", "k", "v")]
-        q, k, v = rotate(q, rope).transpose(1, 2), rotate(k, rope).transpose(1, 2), v.transpose(1, 2)
+        q, k, v = (y.transpose(1, 2) for y in (take(rotate(q, rope), read), rotate(k, rope), v))
+        if visible is not None and visible.shape[2] > 1 and read is not None:
+            visible = take(visible[:, 0].expand(len(read), -1, -1), read)[:, None]
         if cache is not None:
             k, v = cache.update(k, v)
         grouped = self.is_grouped
@@ -148,8 +160,12 @@ class Backbone(Published):
         positions: Tensor | None = None,
         visible: Tensor | None = None,
         cache: KVCache | None = None,
+        read: Tensor | None = None,
     ) -> Tensor:
-        """Final hidden states [B, T, D], unshifted. `visible` is [B, S] per key or [B, T, S] per pair."""
+        """Final hidden states [B, T, D], unshifted. `visible` is [B, S] per key or [B, T, S] per pair.
+
+        With `read` [B, R], they are [B, R, D], and the last block works on those columns alone.
+        """
         if positions is None:
             positions = torch.arange(tokens.shape[1], device=tokens.device)[None]
         if visible is not None:
@@ -158,9 +174,12 @@ class Backbone(Published):
         h = self.part("embedding")(tokens)
         for index, block in enumerate(self.part("blocks").children()):
             stored = cache and cache.layers[index]
+            # A compiled block would be compiled again for each number of columns.
+            trims = index == self.sizes.layers - 1 and block._compiled_call_impl is None
+            now, read = (read, None) if trims else (None, read)
             if self.gradient_checkpointing and torch.is_grad_enabled():
-                h = checkpoint(block, h, rope, visible, stored, use_reentrant=False)
+                h = checkpoint(block, h, rope, visible, stored, now, use_reentrant=False)
             else:
-                h = block(h, rope, visible, stored)
-        normed: Tensor = self.part("norm")(h)
+                h = block(h, rope, visible, stored, now)
+        normed: Tensor = self.part("norm")(take(h, read))
         return normed

@@ -16,6 +16,9 @@ from rainbow_padding.models.spec import ModelSpec
 
 LOGITS_PER_CHUNK = 2**25
 
+Places = tuple[Tensor, Tensor]
+"""The rows, in rising order, and the columns of N slots."""
+
 
 class Denoiser(nn.Module, ABC):
     """A network that predicts masked tokens.
@@ -77,8 +80,9 @@ class Denoiser(nn.Module, ABC):
         elif self.shifted:
             columns = (columns - 1).clamp(min=0)
         with self._autocast():
-            states = self.encode(tokens, positions, None if visible is None else visible.bool(), cache)
-        return states[rows, columns]
+            return self.encode(
+                tokens, positions, None if visible is None else visible.bool(), cache, (rows, columns)
+            )
 
     def head(self, hidden: Tensor) -> Tensor:
         with self._autocast():
@@ -103,9 +107,14 @@ class Denoiser(nn.Module, ABC):
 
     @abstractmethod
     def encode(
-        self, tokens: Tensor, positions: Tensor | None, visible: Tensor | None, cache: KVCache | None
+        self,
+        tokens: Tensor,
+        positions: Tensor | None,
+        visible: Tensor | None,
+        cache: KVCache | None,
+        at: Places,
     ) -> Tensor:
-        """The head's input [B, T, D] at every column."""
+        """The head's input [N, D]."""
 
     @abstractmethod
     def enable_gradient_checkpointing(self) -> None: ...
@@ -129,10 +138,20 @@ class DiffusionLM(Denoiser):
         self.shifted = family.shifted
 
     def encode(
-        self, tokens: Tensor, positions: Tensor | None, visible: Tensor | None, cache: KVCache | None
+        self,
+        tokens: Tensor,
+        positions: Tensor | None,
+        visible: Tensor | None,
+        cache: KVCache | None,
+        at: Places,
     ) -> Tensor:
-        states: Tensor = self.network(tokens, positions, visible, cache)
-        return states
+        rows, columns = at[0].contiguous(), at[1]
+        place = torch.arange(len(rows), device=rows.device) - torch.searchsorted(rows, rows)  # within its row
+        read = rows.new_zeros(len(tokens), int(place.max()) + 1 if len(rows) else 1).index_put_(
+            (rows, place), columns
+        )
+        states: Tensor = self.network(tokens, positions, visible, cache, read)
+        return states[rows, place]
 
     def enable_gradient_checkpointing(self) -> None:
         self.network.gradient_checkpointing = True
@@ -158,7 +177,12 @@ class MaskedLM(Denoiser):
         self.lora_targets = tuple(sorted({_name_in_block(path) for path in in_blocks}))
 
     def encode(
-        self, tokens: Tensor, positions: Tensor | None, visible: Tensor | None, cache: KVCache | None
+        self,
+        tokens: Tensor,
+        positions: Tensor | None,
+        visible: Tensor | None,
+        cache: KVCache | None,
+        at: Places,
     ) -> Tensor:
         require(
             cache is None and (visible is None or visible.ndim == 2),
@@ -174,7 +198,7 @@ class MaskedLM(Denoiser):
 
         with self.network.get_submodule(self.head_path).register_forward_pre_hook(capture):
             self.network(input_ids=tokens, attention_mask=visible, position_ids=positions)
-        return captured[0]
+        return captured[0][at]
 
     def enable_gradient_checkpointing(self) -> None:
         require(

@@ -68,13 +68,13 @@ class Scripted(Denoiser):
         super().__init__(replace(load(LLADA).spec, context=2**14), nn.Linear(1, 1))
         self.script = {}
 
-    def encode(self, tokens, positions, visible, cache):
+    def encode(self, tokens, positions, visible, cache, at):
         wanted = torch.full_like(tokens, self.spec.tokens.eos)
         for row, ids in zip(wanted, tokens.tolist(), strict=True):
             start = ids.index(self.spec.tokens.mask)
             answer = self.script[tuple(ids[:start])][: len(ids) - start]
             row[start : start + len(answer)] = torch.tensor(answer, dtype=torch.long)
-        return wanted[..., None]
+        return wanted[at][:, None]
 
     def head(self, hidden):
         return torch.zeros(len(hidden), self.spec.rows).scatter_(1, hidden, 20.0)

@@ -26,7 +26,7 @@ class Ideal(Denoiser):
         super().__init__(spec, torch.nn.Linear(1, 1))
         self.padding = Padding.for_model(spec, PaddingSettings(pad_num=pad_num))
 
-    def encode(self, tokens, positions, visible, cache):
+    def encode(self, tokens, positions, visible, cache, at):
         canvas = tokens[:, 1:]
         size = canvas.shape[1]
         p = torch.zeros(LONGEST + 1, size, self.spec.rows)
@@ -35,7 +35,7 @@ class Ideal(Denoiser):
             p[n, range(n, size), self.padding.tail(size - n)] = 1
         likelihood = p[:, torch.arange(size), canvas].masked_fill(canvas == self.spec.tokens.mask, 1).prod(-1)
         posterior = torch.einsum("nb,ngv->bgv", likelihood / likelihood.sum(0), p)
-        return torch.nn.functional.pad(posterior.log(), (0, 0, 1, 0))
+        return torch.nn.functional.pad(posterior.log(), (0, 0, 1, 0))[at]
 
     def head(self, hidden):
         return hidden.clone()

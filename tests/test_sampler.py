@@ -33,7 +33,7 @@ class Scripted(Denoiser):
         super().__init__(load(folder).spec, torch.nn.Linear(1, 1))
         self.script = script
 
-    def encode(self, tokens, positions, visible, cache):
+    def encode(self, tokens, positions, visible, cache, at):
         lengths = [tokens.shape[1]] * len(tokens) if visible is None else visible.sum(dim=1).tolist()
         rows = zip(tokens[:, 0].tolist(), lengths, strict=True)
         return torch.stack(
@@ -41,7 +41,7 @@ class Scripted(Denoiser):
                 torch.stack([self.script(first, slot - 1, n - 1) for slot in range(tokens.shape[1])])
                 for first, n in rows
             ]
-        )
+        )[at]
 
     def head(self, hidden):
         return hidden.clone()

@@ -44,9 +44,10 @@ def random_llada(device: torch.device, *, width: int = 256, layers: int = 8, row
     sizes = replace(spec.architecture, width=width, layers=layers, mlp_width=3 * width, rows=rows)
     with torch.random.fork_rng([]):
         torch.manual_seed(0)
-        model = DiffusionLM(replace(spec, architecture=sizes, rows=rows), Backbone(sizes)).requires_grad_(
-            False
-        )
+        model = DiffusionLM(
+            replace(spec, model_type=None, model_path="random", architecture=sizes, rows=rows),
+            Backbone(sizes),
+        ).requires_grad_(False)
     # One channel is kept positive at every token, and those rows read it with a negative weight.
     weights = {
         name.removeprefix("model.transformer."): weight for name, weight in model.network.named_parameters()
