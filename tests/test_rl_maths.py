@@ -128,3 +128,13 @@ def test_token_loss(rho, A, loss, slope):
 def test_a_vanishing_probability_keeps_the_loss_finite():
     far, near = torch.tensor([-200.0, 0.0]), torch.tensor([0.0, -200.0])
     assert grpo.token_loss(far, near, near, -torch.ones(2), 0.5, 0.04).loss.isfinite().all()
+
+
+def test_rows_that_start_alike_share_one_pass(model):
+    rows, c, _ = roll_out(model, 1.0)
+    fed = []
+    with model.network.register_forward_pre_hook(lambda _, inputs: fed.append(len(inputs[0]))):
+        together = estimate(StepMerge(1.0, T, 1), model, rows, c)
+    alone = [estimate(StepMerge(1.0, T, 1), model, rows[[row]], c[[row]]) for row in range(len(PROMPTS))]
+    assert fed == [3] and not torch.equal(rows.x[1], rows.x[2])
+    torch.testing.assert_close(together, torch.cat(alone), atol=1e-4, rtol=0)

@@ -2,7 +2,8 @@
 
 An estimator shares a completion's tokens out among passes. Departures from d2's release: likelihoods are taken
 at the rollouts' temperature and without the mask token, as the sampler's are; StepMerge keeps the prompt clean
-unless asked, as in the paper's formula; and a pass that owns no scored token is not run.
+unless asked, as in the paper's formula; and a pass that owns no scored token, or
+that repeats another, is not run.
 """
 
 from abc import ABC, abstractmethod
@@ -32,11 +33,13 @@ class Estimator(ABC):
         """The states [N, D] of `slots` [B, G], in each row's pass `n` [B]."""
 
     def passes(self, rows: Trajectories, scored: Tensor) -> Tensor:
-        """[passes, 2] the row and the number of each pass that owns one of `scored` [B, G]."""
+        """[passes, 2] the row and the number of each pass that owns one of `scored` [B, G].
+
+        They are ordered by number, so that a group's first passes, which are alike, share a micro-batch.
+        """
         row, owner = scored.nonzero()[:, 0], self.owner(rows.step)[scored]
-        span = int(owner.max()) + 1 if len(owner) else 1
-        codes = (row * span + owner).unique()
-        return torch.stack([codes // span, codes % span], dim=1)
+        codes = (owner * len(rows) + row).unique()
+        return torch.stack([codes % len(rows), codes // len(rows)], dim=1)
 
     def log_probs(
         self, model: Denoiser, rows: Trajectories, scored: Tensor, passes: Tensor
@@ -80,7 +83,13 @@ class StepMerge(Estimator):
             torch.cat([rows.prompt, rows.x.masked_fill(~is_known, model.spec.tokens.mask)], dim=1),
             torch.cat([torch.zeros_like(rows.in_prompt), slots], dim=1),
         )
-        return model.hidden(tokens, read, visible=None if real.all() else real)
+        # With a clean prompt, a group's first segments all start from one state, which runs once.
+        distinct, copy_of = tokens.masked_fill(~real, -1).unique(dim=0, return_inverse=True)
+        row, column = read.nonzero(as_tuple=True)
+        real, wanted = distinct >= 0, torch.zeros_like(distinct, dtype=torch.bool)
+        wanted[copy_of[row], column] = True
+        states = model.hidden(distinct.clamp(min=0), wanted, visible=None if real.all() else real)
+        return states[wanted.flatten().cumsum(dim=0).view_as(wanted)[copy_of[row], column] - 1]
 
 
 class AnyOrder(Estimator):
