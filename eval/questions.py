@@ -102,14 +102,15 @@ class Benchmark:
 
     name: str
     settings: QuestionSettings
-    longest = 1
-    """A lower bound. The harness checks every prompt when a cell starts."""
+    longest: int
+    """Tokens in the longest prompt, as one model reads it."""
 
-    def __post_init__(self) -> None:
-        from rainbow_padding.eval.harness.items import check_task
+    @classmethod
+    def of(cls, settings: QuestionSettings, spec: ModelSpec) -> "Benchmark":
+        from rainbow_padding.eval.harness.items import longest_prompt
 
-        flags = self.settings
-        check_task(self.name, flags.data_dir, flags.confirm_run_unsafe_code, flags.num_fewshot)
+        name = str(settings.task)
+        return cls(name, settings, longest_prompt(spec, name, **_harness_options(settings)))
 
     def identity(self) -> object:
         folder = self.settings.data_dir and self.settings.data_dir.expanduser()
@@ -119,16 +120,8 @@ class Benchmark:
     def answer(self, sampler: Sampler, processes: Processes, label: str) -> list[Item]:
         from rainbow_padding.eval.harness.items import score_items
 
-        scored = score_items(
-            sampler.model,
-            sampler.settings,
-            self.name,
-            padding=sampler.padding,
-            limit=self.settings.limit,
-            data_dir=self.settings.data_dir,
-            num_fewshot=self.settings.num_fewshot,
-            confirm_run_unsafe_code=self.settings.confirm_run_unsafe_code,
-        )
+        options = _harness_options(self.settings)
+        scored = score_items(sampler.model, sampler.settings, self.name, padding=sampler.padding, **options)
         return [as_item(item.prompt, bool(item.correct), item.generation) for item in scored]
 
 
@@ -143,7 +136,7 @@ def read_questions(settings: QuestionSettings, spec: ModelSpec) -> Questions:
     if settings.input:
         return PromptList.of_file(settings.input, spec, settings.limit)
     if settings.is_benchmark:
-        return Benchmark(str(settings.task), settings)
+        return Benchmark.of(settings, spec)
     require(
         settings.task or spec.model_type == "tiny_base",
         f"Say what to ask {spec.name}: --task gsm8k, math500 or humaneval, or a file of prompts as --input.",
@@ -152,9 +145,11 @@ def read_questions(settings: QuestionSettings, spec: ModelSpec) -> Questions:
 
 
 def check_fits(questions: Questions, spec: ModelSpec, gen_length: int) -> None:
-    spec.check_fits(gen_length + 1, "The longest canvas with a prompt", "Lower --gen_lengths.")
     if isinstance(questions, PromptList):
         questions.check_fits(spec, gen_length)
+    else:
+        what = f"The longest prompt of {questions.name} ({questions.longest} tokens) plus the canvas ({gen_length})"
+        spec.check_fits(questions.longest + gen_length, what, "Lower --gen_lengths or --num_fewshot.")
 
 
 def overlap(text: str, reference: str) -> float:
@@ -174,4 +169,11 @@ def as_item(prompt: str, correct: bool | None, answer: Generation) -> Item:
         "forward_passes": answer.forward_passes,
         "tokens_processed": answer.tokens_processed,
         "canvas_length": len(answer.canvas),
+    }
+
+
+def _harness_options(settings: QuestionSettings) -> dict[str, Any]:
+    return {
+        name: getattr(settings, name)
+        for name in ("limit", "data_dir", "num_fewshot", "confirm_run_unsafe_code")
     }

@@ -120,7 +120,7 @@ def score_arm(
     gc.collect()  # lm-eval's objects form cycles, which would keep the last model's weights alive
     about, model, found, reused = arm.describe(), cache(arm.load), {}, 0
     identity = [arm.identity(), about["device"], about["dtype"], questions.identity()]
-    # The longest canvas goes first, so that a prompt that does not fit or a lack of memory shows at once.
+    # The longest canvas goes first, so that a lack of memory shows at once.
     for point in sorted(points, key=lambda point: -point.sampler.gen_length):
         sampler = point.sampler.for_model(arm.spec, arm.padding)
         assert sampler.block_length

@@ -13,10 +13,12 @@ from helpers import read_jsonl, real_data, write_jsonl
 from rainbow_padding.data.tasks.running_sum import held_out_questions
 from rainbow_padding.errors import UserError
 from rainbow_padding.eval.harness.humaneval import pass_at_k
-from rainbow_padding.eval.harness.items import check_task, score_items
+from rainbow_padding.eval.harness.items import longest_prompt, score_items
 from rainbow_padding.eval.harness.sandbox import LIMITS, finishes
 from rainbow_padding.eval.harness.tasks import TaskLoader
 from rainbow_padding.method.sampler.settings import SamplerSettings
+from rainbow_padding.models.settings import ModelSettings
+from rainbow_padding.models.spec import read_spec
 
 
 @pytest.fixture
@@ -149,9 +151,11 @@ def test_mmlu_takes_the_subjects_that_are_there(data):
         TaskLoader(data_dir=data).load(["mmlu_virology"])
 
 
-def test_check_task_needs_no_model(data):
+def test_prompts_are_measured_and_checked_without_weights(data):
+    spec = read_spec(ModelSettings())
+    with_example = longest_prompt(spec, "gsm8k", data_dir=data, num_fewshot=1)
     (data / "gsm8k/train.jsonl").unlink()
-    check_task("gsm8k", data, False, num_fewshot=0)
+    assert 0 < longest_prompt(spec, "gsm8k", data_dir=data, num_fewshot=0) < with_example
     for task, message in {"gsm8k": "is missing", "humaneval": "--confirm_run", "mmlu": "Choose from"}.items():
         with pytest.raises(UserError, match=message):
-            check_task(task, data, False)
+            longest_prompt(spec, task, data_dir=data)

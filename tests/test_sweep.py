@@ -178,6 +178,15 @@ def test_mistakes_are_named_before_any_weights_load(rainbow, monkeypatch, flags,
     assert message in rainbow("sweep", "--model_path", LLADA, *flags, status=2)
 
 
+def test_a_benchmarks_prompts_are_measured_before_any_weights_load(rainbow, tmp_path, monkeypatch):
+    context = load(LLADA).spec.context
+    (tmp_path / "data/gsm8k").mkdir(parents=True)
+    write_jsonl(tmp_path / "data/gsm8k/test.jsonl", [{"question": "What is 3 + 1?", "answer": "#### 4"}])
+    monkeypatch.setattr(Arm, "load", lambda _: pytest.fail("weights were loaded"))
+    flags = "--task=gsm8k", "--data_dir=data", "--num_fewshot=0", f"--gen_lengths={context - 2}"
+    assert "The longest prompt of gsm8k" in rainbow("sweep", "--model_path", LLADA, *flags, status=2)
+
+
 def test_runs_get_the_shortest_names_that_differ():
     assert short_names(["model/a/pad0", "model/a/pad7/"]) == ["pad0", "pad7"]
     assert short_names(["model/a/pad7", "model/b/pad7"]) == ["a/pad7", "b/pad7"]

@@ -15,6 +15,8 @@ from rainbow_padding.flags import flatten
 from rainbow_padding.method.sampler.loop import Generation
 from rainbow_padding.method.sampler.settings import SamplerSettings
 from rainbow_padding.models.denoiser import Denoiser
+from rainbow_padding.models.loading import skeleton
+from rainbow_padding.models.spec import ModelSpec
 
 GENERATIVE = tuple(name for name, benchmark in BENCHMARKS.items() if benchmark.is_generative)
 
@@ -27,11 +29,19 @@ class ScoredItem:
     generation: Generation
 
 
-def check_task(
-    task: str, data_dir: Path | None, confirm_run_unsafe_code: bool, num_fewshot: int | None = None
-) -> None:
-    """Refuse an unknown task, missing or malformed data, or code that may not be run. It needs no model."""
-    _load(task, data_dir, confirm_run_unsafe_code, num_fewshot)
+def longest_prompt(
+    spec: ModelSpec,
+    task: str,
+    *,
+    limit: int | None = None,
+    data_dir: Path | None = None,
+    num_fewshot: int | None = None,
+    confirm_run_unsafe_code: bool = False,
+) -> int:
+    """In tokens, of those that `score_items` asks. It needs no weights, and refuses what that would."""
+    loaded = _load(task, data_dir, confirm_run_unsafe_code, num_fewshot)
+    model = Evaluation(HarnessModel(skeleton(spec), gen_length=1), loaded, Prompting(limit=limit)).model
+    return max(len(job.prompt) for jobs in model.jobs.values() for job in jobs)
 
 
 def score_items(
