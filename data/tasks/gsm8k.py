@@ -13,9 +13,9 @@ from typing import Any, Literal
 from rainbow_padding.data.tasks.answers import (
     REASONING_PREFILL,
     answer_section,
+    boxed_solution,
     last_box,
     maths_instruction,
-    skeleton,
 )
 from rainbow_padding.data.tasks.reading import find_source, read_items
 from rainbow_padding.data.tasks.task import Grade, Item, Task
@@ -55,9 +55,8 @@ class GSM8K(Task):
         return maths_instruction(item.question)
 
     def solution(self, item: Item) -> str:
-        box = f"\\boxed{{{str(item.ground_truth).removesuffix('.0')}}}"
-        return (
-            f"{item.reasoning}\n{box}".strip() if self.settings.bare_prompt else skeleton(item.reasoning, box)
+        return boxed_solution(
+            item.reasoning, str(item.ground_truth).removesuffix(".0"), bare=self.settings.bare_prompt
         )
 
     def grade(self, item: Item, text: str) -> Grade:

@@ -15,10 +15,10 @@ from typing import Any, Literal
 from rainbow_padding.data.tasks.answers import (
     REASONING_PREFILL,
     answer_section,
+    boxed_solution,
     final_answer,
     last_box,
     maths_instruction,
-    skeleton,
 )
 from rainbow_padding.data.tasks.reading import find_source, read_items
 from rainbow_padding.data.tasks.task import Grade, Item, Task
@@ -83,10 +83,7 @@ class Math500(Task):
         return maths_instruction(item.question)
 
     def solution(self, item: Item) -> str:
-        box = f"\\boxed{{{item.ground_truth}}}"
-        return (
-            f"{item.reasoning}\n{box}".strip() if self.settings.bare_prompt else skeleton(item.reasoning, box)
-        )
+        return boxed_solution(item.reasoning, item.ground_truth, bare=self.settings.bare_prompt)
 
     def grade(self, item: Item, text: str) -> Grade:
         answer = final_answer(text)
