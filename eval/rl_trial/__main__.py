@@ -28,14 +28,14 @@ from rainbow_padding.models.spec import read_spec
 
 T = start.CANVAS // 2
 RL = (
-    f"--task=sudoku --bare_prompt --gen_length={start.CANVAS} --steps={T} --temperature=1 --segments=3 "
+    f"--task=sudoku --bare_prompt --gen_length={start.CANVAS} --steps={T} --temperature=1 "
     "--group_size=4 --rows_per_step=64 --inner_iterations=2 --max_steps=80 --eval_steps=20 --full_finetune "
     "--learning_rate=5e-4 --lr_schedule=linear --warmup_steps=0 --batch_size=64 --decode_batch_size=128 "
     "--gradient_checkpointing=false --device=cpu"
 )
 METHODS = {
     "diffu-grpo": ("standard", "--method=diffu-grpo"),
-    "d2-stepmerge": ("standard", "--method=d2-stepmerge"),
+    "d2-stepmerge": ("standard", "--method=d2-stepmerge --segments=3"),
     "d2-anyorder": ("any-order", "--method=d2-anyorder"),
     # Masking a bare prompt hides given digits, so the baseline also runs without it.
     "diffu-grpo-clean-prompt": ("standard", "--method=diffu-grpo --prompt_mask_rate=0"),

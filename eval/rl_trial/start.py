@@ -5,14 +5,23 @@ filled in with an eye on the rows alone. All come from the training split, which
 """
 
 import json
+from collections.abc import Callable
 from pathlib import Path
+from typing import Any
 
 import torch
 
-from rainbow_padding.cli import dispatch
 from rainbow_padding.data.tasks.sudoku import puzzle_of
 from rainbow_padding.data.tasks.task import Task
 from rainbow_padding.files import atomic
+from rainbow_padding.flags import parse
+from rainbow_padding.method import sft
+from rainbow_padding.method.any_order import sft as any_order_sft
+from rainbow_padding.method.any_order.settings import AnyOrderSFTSettings
+from rainbow_padding.method.job import train_or_resume
+from rainbow_padding.method.rl import train as rl
+from rainbow_padding.method.rl.settings import RLSettings
+from rainbow_padding.method.settings import SFTSettings
 from rainbow_padding.models.backbone import Backbone
 from rainbow_padding.models.denoiser import DiffusionLM
 from rainbow_padding.models.miniature import SIZES, write_description, write_weights
@@ -29,15 +38,18 @@ TUNING = (
 )
 STANDARD = f"--learning_rate=3e-3 --max_steps=1200 --canvas=fixed --max_length={PROMPT_LENGTH + CANVAS}"
 ANY_ORDER = f"--learning_rate=2e-3 --max_steps=500 --block_length={CANVAS}"
+_COMMANDS: dict[str, tuple[type, Callable[[Any], Path]]] = {
+    "sft": (SFTSettings, sft.run),
+    "any-order-sft": (AnyOrderSFTSettings, any_order_sft.run),
+    "rl": (RLSettings, rl.run),
+}
 
 
 def train(command: str, output: Path, flags: str, *paths: str) -> Path:
     """Run a training command, or resume it if `output` has begun."""
-    if (output / "run.json").exists():
-        dispatch([command, f"--resume_dir={output}"])
-    else:
-        dispatch([command, f"--output_dir={output}", *flags.split(), *paths])
-    return output
+    kind, run = _COMMANDS[command]
+    arguments = [f"--output_dir={output}", *flags.split(), *paths]
+    return train_or_resume(run, parse(kind, arguments, f"rainbow {command}"), "The trial")
 
 
 def build(task: Task, folder: Path) -> dict[str, Path]:
