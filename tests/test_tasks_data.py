@@ -137,6 +137,48 @@ def test_bad_data_names_the_place(tmp_path):
         task_of("countdown", train_data=str(rows)).items("train")
 
 
+@pytest.mark.parametrize(
+    ("name", "table", "question", "truth"),
+    [
+        (
+            "countdown",
+            'nums,target\n"[30, 100.0, 93]",2.3E+01',
+            "Numbers: [30, 100, 93]\nTarget: 23",
+            [[30, 100, 93], 23],
+        ),
+        (
+            "sudoku",
+            "Puzzle,Solution\n234341221434320.0,1234341221434321.0",
+            "Sudoku puzzle: 0234341221434320",
+            "1234341221434321",
+        ),
+        ("math500", "problem,answer,solution\nHalf of 4?, ,So \\boxed{2}.", "Half of 4?", "2"),
+    ],
+)
+def test_cells_as_a_spreadsheet_writes_them(tmp_path, name, table, question, truth):
+    (tmp_path / "rows.csv").write_text(table)
+    (item,) = task_of(name, train_data=str(tmp_path / "rows.csv")).read("train")
+    assert (item.question, item.ground_truth) == (question, truth)
+
+
+@pytest.mark.parametrize(
+    ("name", "row", "cause"),
+    [
+        ("gsm8k", {"prompt": [{"role": "user", "content": "1 + 1?"}], "answer": 2}, "must be text"),
+        ("gsm8k", {"question": " ", "answer": 2}, "needs a value for question"),
+        ("math500", {"problem": "1 + 1?", "answer": float("nan")}, "needs a value for solution"),
+        ("math500", {"problem": "1 + 1?", "answer": ["2"]}, "must be text"),
+        ("running_sum", {"prompt": [{"role": "user", "content": "+1 +2"}]}, "not a running sum"),
+        ("countdown", {"nums": [1, 2], "target": 1.5}, "not whole numbers"),
+        ("sudoku", {"puzzle": "2.34341E+14", "solution": "1234341221434321"}, "16 digits"),
+    ],
+)
+def test_a_cell_that_would_be_misread_is_refused(tmp_path, name, row, cause):
+    rows = write_jsonl(tmp_path / "rows.jsonl", [row])
+    with pytest.raises(UserError, match=f"line 1: .*{cause}"):
+        list(task_of(name, train_data=str(rows)).read("train"))
+
+
 def test_own_task_and_rewards(own):
     task = task_of(own, extra_rewards=(f"{own}:short", "correct"))
     assert task.name == "mine"

@@ -202,7 +202,9 @@ def _compute(node: ast.expr) -> Fraction:
 
 
 def _whole(number: Any) -> int:
-    return int(re.sub(r"\.0*$", "", str(number).strip()))
+    """Also from a spreadsheet's 23.0 or 2.3E+01."""
+    text = str(number)
+    return int(float(text)) if re.search("[.eE]", text) and float(text).is_integer() else int(text)
 
 
 def _item(numbers: list[int], target: int) -> Item:

@@ -30,7 +30,7 @@ class RunningSum(Task):
         return train, list(map(self.item, running_sum.held_out_questions("validation", VALIDATION_SIZE)))
 
     def item(self, question: str, ground_truth: Any = None) -> Item:
-        if not re.search(r"\+\d", str(question)):
+        if not (isinstance(question, str) and re.search(r"\+\d", question)):
             raise ValueError(f"{question!r:.80} is not a running sum")
         return Item(question, running_sum.solution(question))
 

@@ -10,6 +10,7 @@ from collections.abc import Iterable
 from fractions import Fraction
 from typing import Any, Literal
 
+from rainbow_padding.data.shapes import as_text
 from rainbow_padding.data.tasks.answers import (
     REASONING_PREFILL,
     answer_section,
@@ -49,7 +50,7 @@ class GSM8K(Task):
             gold = math.nan
         if not math.isfinite(gold):
             raise ValueError(f"the answer {result!r:.60} is not a number, or a solution ending in `#### 42`")
-        return Item(str(question), gold, re.sub(r"<<[^<>]*>>", "", reasoning).strip())
+        return Item(as_text(question, "the question"), gold, re.sub(r"<<[^<>]*>>", "", reasoning).strip())
 
     def instruction(self, item: Item, *, training: bool) -> str:
         return maths_instruction(item.question)

@@ -12,6 +12,7 @@ from functools import lru_cache
 from itertools import accumulate
 from typing import Any, Literal
 
+from rainbow_padding.data.shapes import as_text
 from rainbow_padding.data.tasks.answers import (
     REASONING_PREFILL,
     answer_section,
@@ -71,13 +72,13 @@ class Math500(Task):
         assert source
 
         def build(problem: Any, solution: Any, answer: Any) -> Item:
-            return Item(str(problem), _gold(answer), str(solution))
+            return Item(as_text(problem, "the problem"), _gold(answer), as_text(solution, "the solution"))
 
         # A solution with an empty box has no answer to reward.
         return [item for item in read_items(source, split, COLUMNS, build) if item.ground_truth]
 
     def item(self, question: str, ground_truth: Any) -> Item:
-        return Item(str(question), _gold(ground_truth))
+        return Item(as_text(question, "the problem"), _gold(ground_truth))
 
     def instruction(self, item: Item, *, training: bool) -> str:
         return maths_instruction(item.question)
@@ -117,7 +118,7 @@ def normalize(answer: str) -> str:
 
 def _gold(answer: Any) -> str:
     """An answer as it stands, or the last box of a solution. A few solutions write `\\boxed 2`."""
-    text = re.sub(r"\\boxed ([^${]+)", r"\\boxed{\1}", str(answer))
+    text = re.sub(r"\\boxed ([^${]+)", r"\\boxed{\1}", as_text(answer, "the answer"))
     return (last_box(text) or "") if re.search(r"\\(boxed|fbox)", text) else text.strip()
 
 

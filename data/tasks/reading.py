@@ -1,11 +1,13 @@
 """Where the built-in tasks get their rows: --train_data, else --data_dir, else the hub."""
 
+import math
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
 from rainbow_padding.console import warn
 from rainbow_padding.data.records import SUFFIXES, Record, refuse, suffix_of
+from rainbow_padding.data.shapes import is_blank
 from rainbow_padding.data.sources import open_source
 from rainbow_padding.data.tasks.settings import TaskSettings
 from rainbow_padding.data.tasks.task import Item
@@ -59,10 +61,11 @@ def build_items(records: Iterable[Record], columns: Columns, build: Callable[...
 
 
 def cell(fields: Mapping[str, Any], names: Sequence[str]) -> Any:
-    """The first of `names` that has a value."""
+    """The first of `names` that has a value. pandas writes a missing one as NaN."""
     for name in names:
-        if fields.get(name) not in (None, ""):
-            return fields[name]
+        value = fields.get(name)
+        if not (is_blank(value) or (isinstance(value, float) and math.isnan(value))):
+            return value
     raise ValueError(f"the row needs a value for {' or '.join(names)}. Its columns are {list(fields)[:20]}")
 
 

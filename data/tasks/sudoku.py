@@ -45,8 +45,9 @@ class Sudoku(Task):
         return read_items(source, split, COLUMNS, self.item) if source else generate(GENERATED_SIZE, split)
 
     def item(self, question: str, ground_truth: Any) -> Item:
-        # A spreadsheet or a Parquet file may hold a puzzle as a number, without its leading zeros.
-        puzzles, solution = _GRID.findall(str(question).strip().zfill(CELLS)), str(ground_truth).strip()
+        # A table may hold a grid as a number, without its leading zeros. One with an exponent may be rounded.
+        asked, solution = (str(cell).strip().removesuffix(".0") for cell in (question, ground_truth))
+        puzzles = _GRID.findall(asked.zfill(CELLS))
         if not puzzles or solution not in solutions(puzzles[-1]):
             raise ValueError(
                 f"{solution!r:.40} does not solve {question!r:.80} as a 4x4 Sudoku. "
