@@ -25,7 +25,7 @@ def decode(
     """
     places, mine = processes.share(range(len(prompts)), consecutive=consecutive), {}
     my_keys = places if keys is None else [keys[place] for place in places]
-    with progress(label, len(places)) if label else nullcontext(lambda *_: None) as advance:
+    with progress(label, len(places)) if label else nullcontext(_show_nothing) as advance:
 
         def show_step(batch: Batch) -> None:  # a few prompts all finish together, after many steps
             advance(0, f"step {int(batch.step.max()) + 1}")
@@ -36,3 +36,6 @@ def decode(
             advance()
     found = {place: answer for some in processes.gather(mine) for place, answer in some.items()}
     return [found[place] for place in range(len(prompts))]
+
+
+def _show_nothing(*_: object) -> None: ...

@@ -144,7 +144,9 @@ def plan(name: str, spec: ModelSpec, settings: EvalTasksSettings, processes: Pro
 def decoding_for(
     task: Task, given: TaskSamplerSettings, recorded: Mapping[str, Any], run: Mapping[str, Any]
 ) -> SamplerSettings:
-    rules = {name: recorded.get(name) for name in ("alg", "ban_pads") if getattr(given, name) is None}
+    rules: dict[str, Any] = {
+        name: recorded.get(name) for name in ("alg", "ban_pads") if getattr(given, name) is None
+    }
     if given.gen_length not in (None, recorded.get("gen_length")):  # its steps and blocks fit its own canvas
         recorded = {}
     length = given.gen_length or recorded.get("gen_length") or task.gen_length
