@@ -50,13 +50,17 @@ def absolute(source: str) -> str:
 def train_or_resume(command: Callable[[Settings], Path], settings: Settings, caller: str) -> Path:
     """For commands that own their runs' folders. A finished run is checked, and left as it is."""
     folder = settings.training.output_dir
-    if not (folder and (record := read_run(folder))):
-        return command(settings)
-    # The run has its own copy of what it started from, so the original may have moved.
-    flags = {"resume_dir": folder, "lora_path": record["settings"]["lora_path"]}
+    record = read_run(folder) if folder else {}
+    if record:  # it has its own copy of what it started from, so the original may have moved
+        settings = override(settings, {"resume_dir": folder, "lora_path": record["settings"]["lora_path"]})
     try:
-        return command(override(settings, flags))
+        return command(settings)
+    except SystemExit:
+        say(f"{caller} also goes on from there if you give the same command again.")
+        raise
     except UserError as error:
+        if not record:
+            raise
         cause = str(error).partition(". ")[0].removesuffix(".")  # the advice after it is about other flags
         raise UserError(
             f"{cause}. {caller} cannot go on from {folder}: choose another --output_dir."

@@ -90,7 +90,12 @@ def train(
                     log.add_to_last_row(scores)
             advance(note=f"{objective.headline} {row[objective.headline]:.3f}")
             if stop and not is_last:
-                say(f"Stopped after step {step}, which is saved. Continue with --resume_dir {run.folder}")
+                how = (
+                    f" Continue with --resume_dir {run.folder}"
+                    if "resume_dir" in run.record["settings"]
+                    else ""
+                )
+                say(f"Stopped after step {step}, which is saved.{how}")
                 raise SystemExit(128 + stop)
     model.eval()
 

@@ -18,6 +18,8 @@ from rainbow_padding.models.record import read_run
 from rainbow_padding.models.settings import AdapterSettings, ModelSettings
 
 Method = Literal["diffu-grpo", "d2-stepmerge", "d2-anyorder"]
+SEGMENTED = ("d2-stepmerge",)
+"""The methods that score in --segments passes. They are for standard models."""
 
 _ADAPTER = AdapterSettings(lora_rank=128, lora_alpha=64, lora_dropout=0.0, train_pad_rows="off")
 _TRAINING = TrainingSettings(
@@ -147,7 +149,7 @@ class RLSettings:
         if any_order:
             return dict.fromkeys(("segments", "cache"), "on an any-order model")
         method = self.grpo.method
-        return {} if method in (None, "d2-stepmerge") else {"segments": f"with --method {method}"}
+        return {} if method in (None, *SEGMENTED) else {"segments": f"with --method {method}"}
 
     @classmethod
     def preset(

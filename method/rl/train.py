@@ -20,7 +20,7 @@ from rainbow_padding.method.job import Job, absolute
 from rainbow_padding.method.plan import Workload
 from rainbow_padding.method.rl.objective import GRPO, schedule
 from rainbow_padding.method.rl.rounds import encode
-from rainbow_padding.method.rl.settings import RLSettings
+from rainbow_padding.method.rl.settings import SEGMENTED, RLSettings
 from rainbow_padding.method.runs import name_suffix
 from rainbow_padding.models.record import is_bare
 from rainbow_padding.models.spec import ModelSpec
@@ -83,8 +83,8 @@ def resolve(settings: RLSettings, spec: ModelSpec, task: Task) -> RLSettings:
         "Tune it with `any-order-sft`, add --any_order if it is one of d2's checkpoints, or use d2-stepmerge.",
     )
     require(
-        not any_order or method != "d2-stepmerge",
-        "--method d2-stepmerge is for standard models. On an any-order model d2-anyorder is exact in one pass.",
+        not any_order or method not in SEGMENTED,
+        f"--method {method} is for standard models. On an any-order model d2-anyorder is exact in one pass.",
     )
     require(
         not (any_order and grpo.prompt_mask_rate), "--prompt_mask_rate is for standard models. Leave it out."
@@ -156,7 +156,7 @@ def _workload(task: Task, spec: ModelSpec, settings: RLSettings, processes: int)
     width = _check_prompts(task, spec, settings) + (rollouts.gen_length or 0) * (
         1 + (method == "d2-anyorder")
     )
-    rows = completions * (settings.grpo.segments if method == "d2-stepmerge" else 1)
+    rows = completions * (settings.grpo.segments if method in SEGMENTED else 1)
     steps = schedule(task, settings)[1]
     return Workload(
         steps=steps,

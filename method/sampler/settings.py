@@ -91,6 +91,14 @@ class SamplerSettings:
             f"--cache {self.cache} is not one of {get_args(Cache)}.",
         )
 
+    def unused(self) -> dict[str, str]:
+        idle = dict.fromkeys(
+            ("cache", "fill_tail", "start_length") if self.any_order else (), "with --any_order"
+        )
+        if self.threshold is not None or self.fast:
+            idle |= dict.fromkeys(("steps", "tokens_per_step"), "with --threshold or --fast")
+        return idle
+
     def for_model(self, spec: "ModelSpec", padding: Padding) -> "SamplerSettings":
         """These settings with every default filled in. This is what results record."""
         ban_pads = padding.hides_pads if self.ban_pads is None else self.ban_pads
