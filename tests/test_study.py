@@ -17,6 +17,8 @@ from rainbow_padding.eval.intervals import crossed_mean, crossed_share, crossed_
 from rainbow_padding.eval.questions import PromptList, overlap
 from rainbow_padding.eval.study import command
 from rainbow_padding.eval.study.grid import SHIPPED, read_grid
+from rainbow_padding.eval.study.plan import Plan
+from rainbow_padding.eval.study.settings import StudySettings
 from rainbow_padding.method.processes import Processes
 
 GRID = """
@@ -110,6 +112,19 @@ def test_rl_starts_from_its_own_seeds_arm_and_is_graded_by_its_task(rainbow, tmp
     assert (found["task"], found["n"]) == ("running_sum", 2) and found["tables"][0]["rows"][1]["accuracy"][
         "change"
     ]
+
+
+def test_the_starts_of_rl_are_asked_the_same_alone_as_in_their_grid():
+    whole, part = (Plan.of(StudySettings(grid="rl", seeds=(1,), arms=arms)) for arms in ((), ("<eos>",)))
+    assert [one.arm for one in part.runs] == ["<eos>"]
+    assert (part.canvases, part.questions.identity()) == (whole.canvases, whole.questions.identity())
+
+
+def test_arms_of_rl_that_read_other_prompts_are_refused(rainbow, tmp_path):
+    (tmp_path / "mine.toml").write_text(
+        '[arms]\nfull = { command = "rl" }\nbare = { command = "rl", bare_prompt = true }'
+    )
+    assert "differ in bare_prompt" in rainbow("study", "--grid=mine.toml", "--dry_run", status=2)
 
 
 def test_two_processes_give_the_tables_of_one(rainbow, tmp_path):

@@ -17,7 +17,7 @@ from rainbow_padding.errors import UserError, require
 from rainbow_padding.eval.arms import choose_canvases
 from rainbow_padding.eval.questions import PromptList, Questions, check_fits, read_questions
 from rainbow_padding.eval.settings import EMBEDDED_TASK, DecodingSettings
-from rainbow_padding.eval.study.grid import Comparison, Flags, Grid, read_grid, within
+from rainbow_padding.eval.study.grid import Comparison, Flags, Grid, Treatment, read_grid, within
 from rainbow_padding.eval.study.settings import StudySettings
 from rainbow_padding.eval.sweep import Point, block_length
 from rainbow_padding.flags import departures, flag_types, flatten, override, parse
@@ -68,13 +68,15 @@ class Plan:
     def of(cls, settings: StudySettings) -> "Plan":
         spec = read_spec(settings.model)
         spec.announce()
-        grid = read_grid(settings.grid, spec.model_type).only(settings.arms, settings.decodings)
+        whole = read_grid(settings.grid, spec.model_type).only((), ())
+        grid = whole.only(settings.arms, settings.decodings)
         folder = (settings.output_dir or Path("results", "study", spec.name)).expanduser()
         require(not folder.is_file(), f"--output_dir {folder} is a file. Name a folder.")
-        seeds, planner = list(settings.seeds or grid.seeds), _Planner(settings, grid, spec, folder)
+        seeds, planner = list(settings.seeds or grid.seeds), _Planner(settings, whole, spec, folder)
         runs = [planner.run(arm, seed) for seed in seeds for arm in grid.arms]
         asked, lengths = settings.questions, settings.gen_lengths
-        if task := next(iter(planner.tasks.values()), None):  # ask what RL was trained for
+        # Ask what RL is trained for, also where --arms leaves only the arms that it starts from.
+        if task := planner.task_of(grid) or planner.task_of(whole):
             questions: Questions = PromptList.of_task(task, asked.split, spec, asked.limit)
             lengths = lengths or (task.gen_length,)
         else:
@@ -108,14 +110,15 @@ class _Planner:
     def __init__(self, settings: StudySettings, grid: Grid, spec: ModelSpec, folder: Path) -> None:
         self.settings, self.grid, self.spec, self.folder = settings, grid, spec, folder
         self.folders: dict[tuple[str | None, int], Path] = {}
-        self.tasks: dict[TaskSettings, Task] = {}
+        asked = settings.questions
+        self.task_flags = {"task": asked.task or EMBEDDED_TASK, "data_dir": asked.data_dir}
+        self.has_reward = (
+            not asked.input and asked.task != "humaneval" and (asked.task or spec.model_type == "tiny_base")
+        )
 
     def run(self, label: str, seed: int) -> Run:
         arm, study = self.grid.arms[label], self.settings
-        pairs = study.sft_flags if arm.command == "sft" else study.rl_flags
-        given = {name.replace("-", "_"): value for name, _, value in (pair.partition("=") for pair in pairs)}
-        own = {**self.grid.shared[arm.command], **given, **arm.flags}
-        parent = self.folders.get((arm.start, seed))
+        own, parent = self._own_flags(arm), self.folders.get((arm.start, seed))
         start = parent.resolve() if parent else study.model.lora_path
         flags = departures(study.model) | {
             "model_type": self.spec.model_type,
@@ -139,6 +142,26 @@ class _Planner:
             decoding.for_model(self.spec, Padding.for_decoding(self.spec))
         return Point(label, decoding.on_canvas(length))
 
+    def task_of(self, grid: Grid) -> Task | None:
+        """That of the arms of `rl`, if there are any and they can be trained on what the study asks."""
+        if not self.has_reward or self.settings.questions.num_fewshot is not None:
+            return None
+        names, problems = flag_types(TaskSettings), []
+        for own in (self._own_flags(arm) for arm in grid.arms.values() if arm.command == "rl"):
+            flags = {name: own[name] for name in own if name in names}
+            problems.append(_parse(TaskSettings, self.task_flags | flags))
+        require(
+            len({problem.bare_prompt for problem in problems}) < 2,
+            "The arms of `rl` differ in bare_prompt, but a study asks every arm the same prompts. "
+            "Set it for all of them under [rl].",
+        )
+        return load_task(problems[0]) if problems else None
+
+    def _own_flags(self, arm: Treatment) -> Flags:
+        pairs = self.settings.sft_flags if arm.command == "sft" else self.settings.rl_flags
+        given = {name.replace("-", "_"): value for name, _, value in (pair.partition("=") for pair in pairs)}
+        return {**self.grid.shared[arm.command], **given, **arm.flags}
+
     def _sft(self, study: Flags, own: Flags) -> tuple[dict[str, Any], SFTSettings]:
         flags = {**study, "data": list(self.settings.data) or None, **own}
         settings = _parse(SFTSettings, flags)
@@ -150,15 +173,13 @@ class _Planner:
     def _rl(self, study: Flags, own: Flags) -> tuple[dict[str, Any], RLSettings]:
         asked = self.settings.questions
         require(
-            not asked.input
-            and asked.task != "humaneval"
-            and (asked.task or self.spec.model_type == "tiny_base"),
+            self.has_reward,
             "`rl` needs a reward. Give --task gsm8k or math500, or running_sum on tiny_base.",
         )
         require(asked.num_fewshot is None, "`rl` trains on d2's prompts, which take no --num_fewshot.")
-        flags = {**study, "task": asked.task or EMBEDDED_TASK, "data_dir": asked.data_dir, **own}
+        flags = {**study, **self.task_flags, **own}
         settings = _parse(RLSettings, {name: value for name, value in flags.items() if name != "blocks"})
-        task = self.tasks[settings.problem] = self.tasks.get(settings.problem) or load_task(settings.problem)
+        task = load_task(settings.problem)
         flags = _split_into_blocks(flags, settings.rollouts.gen_length or task.gen_length)
         settings = _parse(RLSettings, flags)
         rl.resolve(settings, self.spec, task)
