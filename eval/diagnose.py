@@ -65,7 +65,9 @@ def examine(
         sampler = Sampler(model, settings.decoding.on_canvas(length), arm.padding)
         answers = prompts.generate(sampler, processes, f"{arm.label}, canvas {length}")
         items = [_trace(text, answer, sampler) for text, answer in zip(prompts.texts, answers, strict=True)]
-        share = diagnostics.early_share(answers, stops, sampler.schedule.steps)
+        share = diagnostics.early_share(
+            answers, stops, sampler.schedule.steps, bool(sampler.settings.ban_pads)
+        )
         about = {"gen_length": length, "steps": sampler.schedule.steps, "early_share": share}
         canvases.insert(0, about | summarise(items) | {"settings": flatten(sampler.settings), "items": items})
         confidences += [p for answer in answers for p in diagnostics.early_confidences(answer, sampler.pads)]

@@ -61,14 +61,16 @@ def cascade(
     return {"slots": list(slots), "k": distances, "p_eos": conditional, "unconditional": unconditional}
 
 
-def early_share(answers: Sequence[Generation], stops: Collection[int], steps: int) -> float:
-    """The share of <eos> among the tokens revealed in the first half of the steps."""
-    early = [
-        token in stops
-        for answer in answers
-        for token, step in zip(answer.canvas, answer.reveal_step, strict=True)
-        if step < steps / 2
-    ]
+def early_share(answers: Sequence[Generation], stops: Collection[int], steps: int, ban_pads: bool) -> float:
+    """The share of <eos> among the tokens revealed in the first half of the steps.
+
+    Under a ban, the steps after the text is final do not count: they fill the tail with second choices.
+    """
+    early: list[bool] = []
+    for answer in answers:
+        last = max(answer.reveal_step[: answer.length + 1]) if ban_pads else steps
+        revealed = zip(answer.canvas, answer.reveal_step, strict=True)
+        early += [token in stops for token, step in revealed if step < steps / 2 and step <= last]
     return fmean(early) if early else 0.0
 
 

@@ -4,6 +4,7 @@ import json
 
 import pytest
 import torch
+from test_sampler import Scripted, logits
 
 from helpers import DREAM, LLADA, load
 from rainbow_padding.data.padding import Padding, PaddingSettings
@@ -97,6 +98,21 @@ def test_diagnose_tells_the_two_paddings_apart(rainbow, tmp_path, monkeypatch):
     assert sorted(item["reveal_step"]) == list(range(40))
     assert pads["choice_of_k"]["share_below"]["1"] == 1 and pads["choice_of_k"]["share_below"]["7"] == 0
     assert (folder / "report.html").read_text().count("data:image/png") == 2
+
+
+def test_what_a_ban_forces_into_the_tail_is_no_sign_of_overflow(rainbow, tmp_path, monkeypatch):
+    tokens = load(LLADA).spec.tokens
+    text = [{70: 0.9, 71: 0.1}] * 3 + [{tokens.eos: 0.9, 71: 0.1}]
+    tail = {tokens.free[0]: 0.98, tokens.eos: 0.015, 71: 0.005}
+    model = Scripted(lambda _, slot, __: logits(text[slot] if slot < len(text) else tail))
+    monkeypatch.setattr(Arm, "load", lambda arm: model)
+    (tmp_path / "prompts.jsonl").write_text('{"input_ids": [5]}\n')
+    rainbow(
+        "diagnose", "--model_path", LLADA, "--scheme=void", "--input=prompts.jsonl", "--gen_lengths", 8, 24
+    )
+    (found,) = json.loads((tmp_path / "results/diagnose/diagnose.json").read_text())["runs"]
+    assert found["canvases"][-1]["items"][0]["kinds"] == "ccc" + "e" * 21
+    assert (found["canvases"][-1]["early_share"], found["verdict"]) == (1 / 4, "no overflow")
 
 
 @pytest.mark.parametrize(
