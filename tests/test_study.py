@@ -41,6 +41,7 @@ halves = { blocks = 2, temperature = 1 }
 CHATS = [{"prompt": f"say {i}", "response": "a b " * i} for i in range(1, 5)]
 FLAGS = ("--model_path", LLADA, "--data=chats.jsonl", "--input=chats.jsonl", "--gen_lengths", 8)
 STUDY = ("study", "--grid=mine.toml", "--output_dir=out", *FLAGS)
+ONE_CELL = ("--seeds=1", "--arms=plain", "--decodings=whole", "--limit=1")
 
 
 @pytest.fixture(autouse=True)
@@ -125,6 +126,13 @@ def test_arms_of_rl_that_read_other_prompts_are_refused(rainbow, tmp_path):
         '[arms]\nfull = { command = "rl" }\nbare = { command = "rl", bare_prompt = true }'
     )
     assert "differ in bare_prompt" in rainbow("study", "--grid=mine.toml", "--dry_run", status=2)
+
+
+def test_an_arm_is_scored_in_the_precision_that_it_was_trained_in(rainbow, tmp_path):
+    (tmp_path / "mine.toml").write_text(GRID.replace('"eos"', '"eos", dtype = "bfloat16"'))
+    rainbow(*STUDY, *ONE_CELL)
+    (cell,) = (tmp_path / "out" / "cells").iterdir()
+    assert json.loads(cell.read_text())["dtype"] == "bfloat16"
 
 
 def test_two_processes_give_the_tables_of_one(rainbow, tmp_path):

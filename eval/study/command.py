@@ -46,7 +46,7 @@ def run(settings: StudySettings) -> None:
         _train(one)
         if not settings.train_only:
             arm, points = (
-                Arm.of(label, replace(settings.model, lora_path=str(one.folder))),
+                Arm.of(label, replace(one.settings.model, lora_path=str(one.folder))),
                 plan.points_of(one),
             )
             scored = score_arm(arm, plan.questions, list(points.values()), plan.folder, processes)
