@@ -135,6 +135,17 @@ def test_an_arm_is_scored_in_the_precision_that_it_was_trained_in(rainbow, tmp_p
     assert json.loads(cell.read_text())["dtype"] == "bfloat16"
 
 
+def test_a_run_that_is_no_longer_the_arm_is_refused(rainbow, tmp_path):
+    rainbow(*STUDY, *ONE_CELL, "--train_only")
+    (run,) = (tmp_path / "out" / "runs").glob("sft_*")
+    on_top = (*STUDY, *ONE_CELL, "--train_only", "--lora_path", run, "--output_dir=top")
+    rainbow(*on_top)
+    assert "1 runs" in rainbow(*on_top, "--dry_run")
+    rainbow("sft", "--resume_dir", run, "--max_steps=2")
+    assert "trained on with --max_steps 2" in rainbow(*STUDY, *ONE_CELL, status=2)
+    assert "other contents of --lora_path" in rainbow(*on_top, status=2)
+
+
 def test_two_processes_give_the_tables_of_one(rainbow, tmp_path):
     some = ("--seeds", 1, "--decodings", "whole", "--sft_flags", "lora_dropout=0")
     together = launch(*STUDY, *some, "--output_dir=two", "--device=cpu", processes=2, cwd=tmp_path)

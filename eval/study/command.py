@@ -4,6 +4,7 @@ import gc
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from functools import partial
+from pathlib import Path
 
 from filelock import FileLock, Timeout
 
@@ -17,11 +18,14 @@ from rainbow_padding.eval.study.report import publish
 from rainbow_padding.eval.study.settings import StudySettings
 from rainbow_padding.eval.study.summary import RESULT_FILE, Cells, summarise
 from rainbow_padding.eval.sweep import score_arm
+from rainbow_padding.files import checksum
 from rainbow_padding.method import sft
 from rainbow_padding.method.job import train_or_resume
 from rainbow_padding.method.processes import Processes
 from rainbow_padding.method.rl import train as rl
+from rainbow_padding.method.runs import STARTING_ADAPTER
 from rainbow_padding.method.settings import SFTSettings
+from rainbow_padding.models.record import read_run
 
 
 def run(settings: StudySettings) -> None:
@@ -33,6 +37,8 @@ def run(settings: StudySettings) -> None:
     )
     count = sum(len(plan.points_of(one)) for one in plan.runs)
     say(f"{plan.grid.title}: {len(plan.runs)} runs and {count} cells, in {plan.folder}.")
+    for one in plan.runs:
+        _check_stored(one, plan.spec.adapter)
     if settings.dry_run:
         for one in plan.runs:
             say(f"{one.arm}, seed {one.seed}: {one.command_line}")
@@ -82,6 +88,21 @@ def _acquire(lock: FileLock, waits: bool) -> bool:
     except Timeout:
         return False
     return True
+
+
+def _check_stored(one: Run, start: Path | None) -> None:
+    """Refuse what `--resume_dir` would allow: another budget, or a --lora_path that has since changed."""
+    if not (record := read_run(one.folder)):
+        return
+    what = f"{one.folder} ({one.arm}, seed {one.seed})"
+    fix = "Move it away to train the arm anew, or choose another --output_dir."
+    for name in ("epochs", "max_steps"):
+        found, planned = record["settings"][name], getattr(one.settings.training, name)
+        require(found == planned, f"{what} was trained on with --{name} {found}, outside the study. {fix}")
+    if start and not one.parent:
+        copies = (one.folder / STARTING_ADAPTER, start)
+        then, now = ([checksum(path) for path in sorted(copy.glob("adapter_model.*"))] for copy in copies)
+        require(then == now, f"{what} started from other contents of --lora_path. {fix}")
 
 
 def _train(one: Run) -> None:
