@@ -108,6 +108,7 @@ def _grid(name: str, document: Flags, model_type: str | None) -> Grid:
     arms: dict[str, Treatment] = {}
     for label, entry in document["arms"].items():
         with within(f"arm {label!r}"):
+            require(label, "it needs a name.")
             flags = _flags(entry, model_type)
             command, start = flags.pop("command", "sft"), flags.pop("start", None)
             require(command in COMMANDS, f"command is {command!r}, not one of {', '.join(COMMANDS)}.")
@@ -123,7 +124,10 @@ def _grid(name: str, document: Flags, model_type: str | None) -> Grid:
     for number, entry in enumerate(document.get("tables") or [{"all_canvases": True}], start=1):
         with within(f"table {number}"):
             tables.append(_table(entry, arms, decodings))
-    shared = {command: _flags(document.get(command, {}), model_type) for command in COMMANDS}
+    shared = {}
+    for command in COMMANDS:
+        with within(f"[{command}]"):
+            shared[command] = _flags(document.get(command, {}), model_type)
     return Grid(name, document.get("title", name), seeds, shared, arms, decodings, tables)
 
 
@@ -131,7 +135,13 @@ def _flags(entry: object, model_type: str | None) -> dict[str, Any]:
     if not isinstance(entry, dict):
         raise UserError(f"expected flags, such as {{ name = 1 }}, not {entry!r}.")
     own = {name: _flags(value, None) for name, value in entry.items() if name in MODEL_SOURCES}
-    return {name: value for name, value in entry.items() if name not in own} | own.get(str(model_type), {})
+    common = {name: value for name, value in entry.items() if name not in own}
+    for name, value in common.items():
+        require(
+            not isinstance(value, dict),
+            f"{name} holds a table, which only a model type may: {', '.join(MODEL_SOURCES)}.",
+        )
+    return common | own.get(str(model_type), {})
 
 
 def _table(entry: Flags, arms: Collection[str], decodings: Collection[str]) -> Comparison:

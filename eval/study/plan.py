@@ -26,7 +26,9 @@ from rainbow_padding.method.origin import FREE_FLAGS
 from rainbow_padding.method.rl import train as rl
 from rainbow_padding.method.rl.settings import RLSettings
 from rainbow_padding.method.settings import SFTSettings
+from rainbow_padding.models.loading import skeleton
 from rainbow_padding.models.spec import ModelSpec, read_spec
+from rainbow_padding.models.tuning import tune
 
 Settings = TypeVar("Settings")
 
@@ -128,6 +130,8 @@ class _Planner:
         with within(f"{study.grid}: arm {label!r}"):
             _refuse(own, _SET_BY_THE_STUDY)
             flags, settings = self._sft(flags, own) if arm.command == "sft" else self._rl(flags, own)
+            if settings.adapter.lora_targets:  # a misspelt one would otherwise show when its arm's turn comes
+                tune(skeleton(self.spec).requires_grad_(False), settings.adapter, seed=seed)
         folder = self.folders[label, seed] = self.folder / "runs" / _name(arm.command, settings, parent)
         line = shlex.join(["rainbow", arm.command, *_arguments(flags), f"--output_dir={folder}"])
         return Run(label, seed, override(settings, {"output_dir": folder}), folder, line, parent)
