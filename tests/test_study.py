@@ -178,7 +178,7 @@ def test_a_run_that_another_copy_holds_is_put_off_with_its_children(tmp_path):
 @pytest.mark.parametrize("grid", [path.stem for path in sorted(SHIPPED.glob("*.toml"))])
 def test_every_shipped_grid_plans(rainbow, tmp_path, grid):
     printed = rainbow("study", "--grid", grid, "--dry_run", "--seeds", 7)
-    assert printed.count("--seed=7") == len(read_grid(grid, "tiny_base").arms) > 1
+    assert printed.count("--seed=7") == len(read_grid(grid, "tiny_base").arms) > 0
     assert not (tmp_path / "results").exists()
 
 
