@@ -76,10 +76,9 @@ class ModelSpec:
         """Print a command's first line: which model it is about to use."""
         adapter = f" with the adapter {self.adapter}" if self.adapter else ""
         if self.model_type == "tiny_base":
-            say(
-                f"Model: tiny_base, the embedded miniature LLaDA{adapter}. "
-                "For the real one, pass --model_type=llada_base."
-            )
+            # An adapter fits no other base.
+            hint = "" if self.adapter else " For the real one, pass --model_type=llada_base."
+            say(f"Model: tiny_base, the embedded miniature LLaDA{adapter}.{hint}")
         else:
             say(f"Model: {self.source} ({self.family}){adapter}.")
 

@@ -75,6 +75,7 @@ def test_the_default_command_trains_the_embedded_model(rainbow, tmp_path):
     assert "tiny_base" in first_line and "--model_type=llada_base" in first_line
     (run,) = (tmp_path / "model/tiny_base").iterdir()
     assert rp.padding_for(rp.load(lora_path=run)).room == 8
+    assert "llada_base" not in rainbow("generate", "--lora_path", run, "--prompt=Hi", "--gen_length=2")
 
 
 def test_generate_writes_a_row_per_prompt_in_order(rainbow, tmp_path):
