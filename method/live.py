@@ -30,6 +30,8 @@ def live_canvas(sampler: Sampler) -> Iterator[Callable[[Batch], None]]:
                 last_frame = time.monotonic()
 
         yield watch
+    if not out.is_terminal:  # rich ends the last frame's line only on a terminal
+        out.line()
 
 
 def draw(canvas: Sequence[int], sampler: Sampler) -> Text:

@@ -10,7 +10,7 @@ import torch
 
 import rainbow_padding as rp
 from helpers import LLADA, ROOT, read_jsonl, write_jsonl
-from rainbow_padding.cli import COMMANDS
+from rainbow_padding.cli import COMMANDS, main
 from rainbow_padding.data.tasks import running_sum
 from rainbow_padding.eval.reasoning.settings import EvalTasksSettings
 from rainbow_padding.flags import parse
@@ -98,6 +98,12 @@ def test_generate_writes_a_row_per_prompt_in_order(rainbow, tmp_path):
     assert expected[0].text.split()[0] in rainbow(
         "generate", "--model_path", LLADA, "--prompt=Hi", "--gen_length=6", "--show"
     )
+
+
+def test_the_canvas_ends_its_line_in_a_log(capsys):
+    main(["generate", "--prompt=Hi", "--gen_length=2", "--show", "--logits_eos_inf"])
+    canvas, _, _ = capsys.readouterr().err.partition("Warning")
+    assert canvas.strip() and canvas.endswith("\n")
 
 
 @pytest.mark.parametrize(
