@@ -171,7 +171,8 @@ def run_name(settings: SFTSettings, padding: Padding) -> str:
     """The authors' pattern, with a suffix for whatever else departs from the recipe."""
     flags = flatten(settings)
     recipe = flatten(SFTSettings.recipe(settings.model.model_type, has_data=bool(settings.corpus.data)))
-    recipe["always_mask_eos"] = padding.hides_pads
+    if flags["always_mask_eos"] == padding.hides_pads:  # the scheme's own choice
+        del recipe["always_mask_eos"]
     in_pattern = (
         "learning_rate",
         "lora_rank",

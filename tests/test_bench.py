@@ -62,8 +62,10 @@ def test_a_stepmerge_round_takes_the_passes_that_the_docs_count(monkeypatch):
     for name, value in {"L": 8, "T": T, "N": N, "MU": mu, "BLOCK_LENGTH": 4, "PROMPT_LENGTH": 16}.items():
         monkeypatch.setattr(reinforcement, name, value)
     rows = reinforcement.stepmerge(BenchSettings(device="cpu"))[1].values()
-    passes = [T + 3 * mu * N, T + N + mu * N, T + (3 * mu - 1) * N]
-    assert [(row["passes"], row["tokens"]) for row in rows] == [(count, count * (16 + 8)) for count in passes]
+    distinct = N - 1 + 1 / reinforcement.G  # the group shares its first segment
+    passes = [T + 3 * mu * N, T + (1 + mu) * distinct, T + (3 * mu - 1) * N]
+    assert [row["passes"] for row in rows] == pytest.approx(passes)
+    assert [row["tokens"] for row in rows] == pytest.approx([count * (16 + 8) for count in passes])
 
 
 def test_bench_writes_ratios_that_follow_from_its_timings(rainbow, tmp_path, monkeypatch):

@@ -38,7 +38,7 @@ def test_the_demo_runs_resumes_and_overwrites_no_run(rainbow, tmp_path, monkeypa
     assert (out / "sweep.png").exists() and "miniature" in (out / "report.html").read_text()
     eos, pads = read_run(out / "pad0_maxsteps2"), read_run(out / "pad7_maxsteps2")
     differing = {name for name, value in eos["settings"].items() if pads["settings"][name] != value}
-    assert differing - {"resume_dir"} == {"pad_num", "pad_ids", "output_dir"}
+    assert differing - {"resume_dir"} == {"scheme", "pad_num", "pad_ids", "output_dir"}
     assert (eos["base"], eos["data"]) == (pads["base"], pads["data"])
 
     monkeypatch.setattr(sweep, "publish", lambda *_: None)

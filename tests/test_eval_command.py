@@ -12,6 +12,7 @@ from benchmark_tools import read_output, write_benchmarks
 
 from helpers import DREAM, LLADA, ROOT, finish, launch
 from rainbow_padding.cli import main
+from rainbow_padding.data.padding import PaddingSettings
 from rainbow_padding.eval.harness import model, paper, results, store
 from rainbow_padding.models import settings
 
@@ -234,6 +235,6 @@ def test_help_imports_nothing_heavy():
 @pytest.mark.parametrize(("pad_num", "has_figures"), [(None, False), (0, True)])
 def test_a_bare_adapter_gets_the_papers_figures_only_when_its_padding_is_given(pad_num, has_figures):
     spec = SimpleNamespace(model_type="llada_base", adapter="authors_code", run={})
-    settings = SimpleNamespace(padding=SimpleNamespace(pad_num=pad_num))
+    settings = SimpleNamespace(padding=PaddingSettings(pad_num=pad_num))
     model = SimpleNamespace(spec=spec, padding=SimpleNamespace(pad_ids=()), settings=settings)
     assert bool(paper.paper_figures(model)) == has_figures

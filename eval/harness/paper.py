@@ -8,6 +8,7 @@ from typing import Any
 from lm_eval.utils import setup_logging
 
 from rainbow_padding.console import say, show_table, warn
+from rainbow_padding.data.padding import PaddingSettings
 from rainbow_padding.eval.harness import results as output
 from rainbow_padding.eval.harness.benchmarks import BENCHMARKS, PAPER_FIGURES, Benchmark
 from rainbow_padding.eval.harness.commands import PaperSettings
@@ -93,9 +94,9 @@ def newest_run(folder: Path) -> Path | None:
 def paper_figures(model: HarnessModel) -> Mapping[str, float]:
     """Empty for a bare adapter, unless it is known how many pads it was trained with."""
     pad_num = len(model.padding.pad_ids) if model.spec.adapter else None
-    if model.padding.scheme not in ("eos", "rainbow"):
+    if pad_num and model.padding.scheme != "rainbow":
         return {}
-    if pad_num == 0 and not model.spec.run and model.settings.padding.pad_num is None:
+    if pad_num == 0 and not model.spec.run and model.settings.padding == PaddingSettings():
         return {}
     return PAPER_FIGURES.get((str(model.spec.model_type), pad_num), {})
 
