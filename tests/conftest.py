@@ -1,5 +1,6 @@
 import os
 import string
+import sys
 
 os.environ.update(
     HF_HUB_OFFLINE="1", TOKENIZERS_PARALLELISM="false", OMP_NUM_THREADS="1", WANDB_MODE="offline"
@@ -26,6 +27,8 @@ def private_cache(tmp_path_factory):
 def rainbow(capsys, tmp_path, monkeypatch):
     """Run a command in this process, in an empty folder. Returns what it printed."""
     monkeypatch.chdir(tmp_path)
+    if wandb := sys.modules.get("wandb"):  # it remembers the folder of its first run
+        wandb.teardown()
 
     def run(*arguments, status=0):
         capsys.readouterr()
