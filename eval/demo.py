@@ -11,10 +11,10 @@ from rainbow_padding.eval.settings import EMBEDDED_BATCH_SIZE, DemoSettings, Swe
 from rainbow_padding.files import write_json
 from rainbow_padding.flags import flatten, override
 from rainbow_padding.method import sft
-from rainbow_padding.method.job import train_or_resume
 from rainbow_padding.method.processes import Processes
-from rainbow_padding.method.runs import name_suffix
 from rainbow_padding.method.settings import SFTSettings
+from rainbow_padding.method.train.job import train_or_resume
+from rainbow_padding.method.train.run_folder import name_suffix
 
 ARMS = {0: "<eos> padding", PAPER_PAD_NUM: "Rainbow Padding"}
 RESULTS_FILE = "results.json"

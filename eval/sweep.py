@@ -11,10 +11,10 @@ from typing import Any
 
 from rainbow_padding.console import say, warn
 from rainbow_padding.errors import require
-from rainbow_padding.eval import cells
-from rainbow_padding.eval.arms import Arm, choose_canvases, read_arms
-from rainbow_padding.eval.questions import Item, Questions, check_fits, read_questions
-from rainbow_padding.eval.report import prepare_folder
+from rainbow_padding.eval.report.page import prepare_folder
+from rainbow_padding.eval.scoring import cells
+from rainbow_padding.eval.scoring.arms import Arm, choose_canvases, read_arms
+from rainbow_padding.eval.scoring.questions import Item, Questions, check_fits, read_questions
 from rainbow_padding.eval.settings import SweepSettings
 from rainbow_padding.eval.sweep_report import publish
 from rainbow_padding.files import write_json

@@ -6,9 +6,9 @@ from typing import Any
 
 from matplotlib.axes import Axes
 
-from rainbow_padding.eval import plots
-from rainbow_padding.eval.questions import Item
-from rainbow_padding.eval.report import Section, Table, clip, interval, number, percent, write_report
+from rainbow_padding.eval.report import plots
+from rainbow_padding.eval.report.page import Section, Table, clip, interval, number, percent, write_report
+from rainbow_padding.eval.scoring.questions import Item
 
 FIGURE_FILE = "sweep.png"
 SHOWN_ANSWERS = 5

@@ -15,19 +15,19 @@ from torch import Tensor
 
 from rainbow_padding.console import say
 from rainbow_padding.data.collator import IGNORED, PaddingCollator
-from rainbow_padding.data.corpus import Corpus, check_max_length, check_sources, load_corpus
+from rainbow_padding.data.corpus.load import Corpus, check_max_length, check_sources, load_corpus
 from rainbow_padding.data.padding import Padding
 from rainbow_padding.flags import flatten
-from rainbow_padding.method.epochs import Epochs
-from rainbow_padding.method.job import Job, absolute
 from rainbow_padding.method.losses import add_noise, always_mask, cross_entropy, dream_weights, llada_weights
-from rainbow_padding.method.metrics import Tally
 from rainbow_padding.method.processes import Processes
-from rainbow_padding.method.runs import name_suffix
 from rainbow_padding.method.sampler.loop import Sampler
 from rainbow_padding.method.sampler.settings import SamplerSettings
 from rainbow_padding.method.settings import SFTSettings
-from rainbow_padding.method.supervised import Supervised, tally_by_kind, workload
+from rainbow_padding.method.train.epochs import Epochs
+from rainbow_padding.method.train.job import Job, absolute
+from rainbow_padding.method.train.metrics import Tally
+from rainbow_padding.method.train.run_folder import name_suffix
+from rainbow_padding.method.train.supervised import Supervised, tally_by_kind, workload
 from rainbow_padding.models.denoiser import Denoiser
 
 SAMPLED_PROMPTS = 4

@@ -12,13 +12,12 @@ from rainbow_padding.console import progress, warn
 from rainbow_padding.errors import UserError, require
 from rainbow_padding.files import read_json
 from rainbow_padding.models import four_bit, sharding
-from rainbow_padding.models.adapters import is_plain, load_adapter, merge_token_rows, read_config
 from rainbow_padding.models.backbone import Backbone, Block
 from rainbow_padding.models.denoiser import Denoiser, DiffusionLM, MaskedLM
-from rainbow_padding.models.hub import fetch
+from rainbow_padding.models.lora.adapters import is_plain, load_adapter, merge_token_rows, read_config
 from rainbow_padding.models.record import trained_in_4bit
 from rainbow_padding.models.settings import ModelSettings
-from rainbow_padding.models.spec import ModelSpec
+from rainbow_padding.models.spec import ModelSpec, fetch
 
 LARGE_MODEL_PARAMETERS = 10**9
 INDEX_FILE = "model.safetensors.index.json"

@@ -1,11 +1,13 @@
 """What a model's small files say about it. Commands check their input against this before loading weights."""
 
 import re
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
+from huggingface_hub import snapshot_download
+from huggingface_hub.utils import httpx  # type: ignore[attr-defined]
 from transformers import AutoTokenizer, PreTrainedTokenizerBase, PreTrainedTokenizerFast, Qwen2Tokenizer
 from transformers.models.auto.modeling_auto import MODEL_FOR_MASKED_LM_MAPPING_NAMES
 
@@ -13,7 +15,6 @@ from rainbow_padding.console import say, warn
 from rainbow_padding.errors import UserError, require
 from rainbow_padding.files import read_json
 from rainbow_padding.models.families import DREAM, FAMILIES, LLADA, Architecture
-from rainbow_padding.models.hub import SMALL_FILES, fetch
 from rainbow_padding.models.record import base_of, read_run
 from rainbow_padding.models.settings import MODEL_SOURCES, PUBLISHED_ADAPTER, ModelSettings, model_type_at
 
@@ -196,3 +197,26 @@ def _check_agreement(spec: ModelSpec) -> None:
         f"The adapter {spec.adapter} was trained on {trained_on}, not {spec.model_type}. "
         "Leave out --model_type and --model_path: a run knows its own base.",
     )
+
+
+SMALL_FILES = ("*.json", "*.txt", "*.jinja", "*.model")
+HUB_ERRORS = (OSError, ValueError, httpx.HTTPError)
+_HUB_ID = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?")
+
+
+def fetch(source: str, patterns: Sequence[str], flag: str) -> Path:
+    """The folder that holds `source`'s files. Of a hub id, only those matching `patterns` are fetched."""
+    folder = Path(source).expanduser()
+    if folder.is_dir():
+        return folder
+    require(not folder.exists(), f"{flag} {source} is a file. Give the folder that holds it.")
+    require(_HUB_ID.fullmatch(source), f"{flag} {source}: there is no such folder.")
+    try:
+        return Path(snapshot_download(source, allow_patterns=list(patterns), ignore_patterns=["*/*"]))
+    except HUB_ERRORS as error:
+        reason = str(error).strip().splitlines()[0][:200]
+        raise UserError(
+            f"{flag} {source} is not a folder here, and the Hugging Face hub did not supply it "
+            f"({reason})\nCheck the name, the network and `hf auth login`, "
+            f"or download it elsewhere and give its folder as {flag}."
+        ) from None

@@ -24,21 +24,21 @@ class Command:
 # fmt: off
 COMMANDS = {
     "sft": Command("tune a model with Rainbow Padding (the default)", "method.settings:SFTSettings", "method.sft:run"),
-    "prepare": Command("tokenize chats for training, and preview them", "data.settings:PrepareSettings", "data.prepare:run"),
-    "generate": Command("answer a prompt or a file of prompts", "method.settings:GenerateSettings", "method.generate:run"),
-    "export": Command("merge an adapter into its base model", "method.settings:ExportSettings", "method.export:run"),
+    "prepare": Command("tokenize chats for training, and preview them", "data.settings:PrepareSettings", "commands.prepare:run"),
+    "generate": Command("answer a prompt or a file of prompts", "method.settings:GenerateSettings", "commands.generate:run"),
+    "export": Command("merge an adapter into its base model", "method.settings:ExportSettings", "commands.export:run"),
     "eval": Command("score a model with lm-eval", "eval.harness.commands:EvalFlags", "eval.harness.run:run"),
     "eval-paper": Command("run the paper's benchmarks, as eval/eval.sh does", "eval.harness.commands:PaperSettings", "eval.harness.paper:run"),
     "demo": Command("tune the embedded model both ways, and compare", "eval.settings:DemoSettings", "eval.demo:run"),
     "sweep": Command("score runs against canvas length, blocks and order", "eval.settings:SweepSettings", "eval.sweep:run"),
-    "diagnose": Command("find out whether a model overflows, and why", "eval.settings:DiagnoseSettings", "eval.diagnose:run"),
+    "diagnose": Command("find out whether a model overflows, and why", "eval.settings:DiagnoseSettings", "eval.diagnose.command:run"),
     "study": Command("train and score a grid of settings over seeds", "eval.study.settings:StudySettings", "eval.study.command:run"),
     "any-order-sft": Command("teach a model any-order causal attention", "method.any_order.settings:AnyOrderSFTSettings", "method.any_order.sft:run"),
     "rl": Command("raise a task's reward with diffu-GRPO or d2", "method.rl.settings:RLSettings", "method.rl.train:run"),
     "eval-tasks": Command("evaluate on GSM8K, MATH-500, Countdown and Sudoku", "eval.reasoning.settings:EvalTasksSettings", "eval.reasoning.evaluate:run"),
     "score": Command("grade saved generations of those tasks", "eval.reasoning.settings:ScoreSettings", "eval.reasoning.score:run"),
     "bench": Command("time our code beside the published algorithms", "eval.bench.settings:BenchSettings", "eval.bench.command:run"),
-    "pretrain": Command("rebuild the embedded model", "method.settings:PretrainSettings", "method.pretrain:run"),
+    "pretrain": Command("rebuild the embedded model", "method.settings:PretrainSettings", "commands.pretrain:run"),
 }
 # fmt: on
 

@@ -50,6 +50,11 @@ def write_json(path: Path, value: object) -> None:
         scratch.write_text(json.dumps(value, indent=2, default=str) + "\n", encoding="utf-8")
 
 
+def write_jsonl(path: Path, rows: Iterable[object]) -> None:
+    with atomic(path) as scratch, scratch.open("w", encoding="utf-8") as file:
+        file.writelines(json.dumps(row, default=str) + "\n" for row in rows)
+
+
 def read_json(path: Path, *, format_version: int | None = None) -> dict[str, Any]:
     """Read a JSON object. With `format_version`, refuse a file that a later release wrote."""
     try:
@@ -73,6 +78,12 @@ def read_json(path: Path, *, format_version: int | None = None) -> dict[str, Any
 def is_vacant(folder: Path) -> bool:
     """Whether `atomic` can put a folder here."""
     return not folder.exists() or (folder.is_dir() and not any(folder.iterdir()))
+
+
+def digest(value: object, length: int = 16) -> str:
+    """A short name for a text, or for any other value as JSON. Stored files depend on it."""
+    text = value if isinstance(value, str) else json.dumps(value, default=str)
+    return hashlib.sha256(text.encode(errors="backslashreplace")).hexdigest()[:length]
 
 
 def checksum(path: Path) -> str:

@@ -1,6 +1,7 @@
 """Paths and small tools that several test files share."""
 
 import json
+import os
 import subprocess
 import sys
 from pathlib import Path
@@ -14,13 +15,14 @@ from rainbow_padding.models.spec import read_spec
 ROOT = Path(__file__).resolve().parent.parent
 FIXTURES = ROOT / "tests" / "fixtures"
 LLADA, DREAM = FIXTURES / "llada-tiny", FIXTURES / "dream-tiny"
+families = pytest.mark.parametrize("folder", [LLADA, DREAM], ids=lambda folder: folder.name)
 
 
 def real_data(name):
     """A public data file that is not part of the repository; skips the test when it is absent."""
-    path = ROOT.parent / "shared" / "data" / name
+    path = Path(os.environ.get("RAINBOW_TEST_DATA", ROOT.parent / "shared" / "data"), name)
     if not path.exists():
-        pytest.skip(f"the real data set {name} is not on this machine")
+        pytest.skip(f"the public data set {name} is absent: set RAINBOW_TEST_DATA to a folder that holds it")
     return path
 
 

@@ -6,9 +6,9 @@ from pathlib import Path
 from typing import Any
 
 from rainbow_padding.console import warn
-from rainbow_padding.data.records import SUFFIXES, Record, refuse, suffix_of
-from rainbow_padding.data.shapes import is_blank
-from rainbow_padding.data.sources import open_source
+from rainbow_padding.data.readers.chats import is_blank
+from rainbow_padding.data.readers.files import SUFFIXES, Record, refuse, suffix_of
+from rainbow_padding.data.readers.sources import open_source
 from rainbow_padding.data.tasks.settings import TaskSettings
 from rainbow_padding.data.tasks.task import Item
 from rainbow_padding.errors import UserError, require

@@ -9,12 +9,12 @@ from typing import Any
 import torch
 
 from rainbow_padding.console import say, show_table
-from rainbow_padding.data.corpus import check_sources
+from rainbow_padding.data.corpus.load import check_sources
 from rainbow_padding.data.settings import DataSettings
-from rainbow_padding.eval import plots
 from rainbow_padding.eval.bench import decoding, reinforcement, training
 from rainbow_padding.eval.bench.settings import BenchSettings
 from rainbow_padding.eval.bench.timing import Row
+from rainbow_padding.eval.report import plots
 from rainbow_padding.files import write_json
 from rainbow_padding.flags import flatten
 from rainbow_padding.models.loading import choose_device

@@ -16,15 +16,14 @@ from rainbow_padding.eval.bench.plain import PlainLLaDA
 from rainbow_padding.eval.bench.settings import BenchSettings
 from rainbow_padding.eval.bench.timing import Row, random_llada, random_prompts, speedup, take_turns
 from rainbow_padding.flags import override
-from rainbow_padding.method.optimizer import Optimizer
 from rainbow_padding.method.processes import Processes
-from rainbow_padding.method.rl.objective import GRPO
-from rainbow_padding.method.rl.rounds import encode
+from rainbow_padding.method.rl.objective import GRPO, encode
 from rainbow_padding.method.rl.settings import RLSettings
 from rainbow_padding.method.sampler.settings import SamplerSettings
+from rainbow_padding.method.train.optimizer import Optimizer
 from rainbow_padding.models.loading import choose_device
+from rainbow_padding.models.lora.tuning import Tuning, tune
 from rainbow_padding.models.settings import AdapterSettings
-from rainbow_padding.models.tuning import Tuning, tune
 
 G, PROMPT_LENGTH, BLOCK_LENGTH, TEMPERATURE = 6, 128, 32, 0.9
 L, T, N, MU = 128, 64, 8, 8

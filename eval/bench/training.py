@@ -9,19 +9,19 @@ import torch
 import torch.nn.functional as F
 
 from rainbow_padding.data.collator import PaddingCollator
-from rainbow_padding.data.corpus import load_corpus
+from rainbow_padding.data.corpus.load import load_corpus
 from rainbow_padding.data.padding import Padding, PaddingSettings
 from rainbow_padding.data.settings import DataSettings
 from rainbow_padding.eval.bench.settings import BenchSettings
 from rainbow_padding.eval.bench.timing import Row, random_llada, random_prompts, speedup, take_turns
-from rainbow_padding.method.epochs import Epochs
 from rainbow_padding.method.settings import TrainingSettings
 from rainbow_padding.method.sft import denoising_loss, make_batch
+from rainbow_padding.method.train.epochs import Epochs
 from rainbow_padding.models.denoiser import Denoiser
 from rainbow_padding.models.loading import choose_device
+from rainbow_padding.models.lora.tuning import tune
 from rainbow_padding.models.settings import AdapterSettings, ModelSettings
 from rainbow_padding.models.spec import read_spec
-from rainbow_padding.models.tuning import tune
 
 LLADA_VOCABULARY = 126_464
 TIMED_STEPS = 6

@@ -11,7 +11,7 @@ from typing import Any
 
 from datasets import Dataset, DatasetDict
 
-from rainbow_padding.data.records import SUFFIXES, Record, read_records, suffix_of
+from rainbow_padding.data.readers.files import SUFFIXES, Record, read_records, suffix_of
 from rainbow_padding.errors import UserError, require
 
 _CHOICES = 4

@@ -16,8 +16,8 @@ from rainbow_padding.eval.harness.evaluation import Evaluation, Prompting
 from rainbow_padding.eval.harness.model import HarnessModel
 from rainbow_padding.eval.harness.run import is_chat_tuned, resumable
 from rainbow_padding.eval.harness.tasks import TaskLoader
-from rainbow_padding.method.runs import STARTING_ADAPTER
-from rainbow_padding.models.adapters import WEIGHTS_FILE
+from rainbow_padding.method.train.run_folder import STARTING_ADAPTER
+from rainbow_padding.models.lora.adapters import WEIGHTS_FILE
 from rainbow_padding.models.record import CHECKPOINTS, RUN_FILE
 from rainbow_padding.models.settings import PUBLISHED_ADAPTER
 

@@ -16,7 +16,7 @@ from rainbow_padding.errors import UserError, require
 from rainbow_padding.eval.harness.evaluation import Evaluation
 from rainbow_padding.eval.harness.model import HarnessModel
 from rainbow_padding.eval.harness.settings import MODEL_NAMES
-from rainbow_padding.method.metrics import wandb_run
+from rainbow_padding.method.train.metrics import wandb_run
 
 FORMAT_VERSION = 1
 Results = dict[str, Any]

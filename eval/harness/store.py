@@ -8,7 +8,7 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from rainbow_padding.data.downloads import cache_folder
+from rainbow_padding.data.corpus.downloads import cache_folder
 from rainbow_padding.data.padding import Padding
 from rainbow_padding.eval.harness.jobs import digest
 from rainbow_padding.files import checksum

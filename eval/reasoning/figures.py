@@ -7,7 +7,7 @@ from typing import Any
 
 from matplotlib.ticker import MaxNLocator, PercentFormatter
 
-from rainbow_padding.eval import plots
+from rainbow_padding.eval.report import plots
 
 
 def plot_candidates(candidates: Sequence[Mapping[str, Any]], best: int, task: str, path: Path) -> None:

@@ -19,9 +19,8 @@ from rainbow_padding.eval.reasoning.score import SUFFIX, answer_text
 from rainbow_padding.eval.reasoning.settings import EvalTasksSettings
 from rainbow_padding.files import read_json, stamps, write_json
 from rainbow_padding.flags import flatten
-from rainbow_padding.method.decoding import decode
 from rainbow_padding.method.processes import Processes
-from rainbow_padding.method.sampler.loop import Sampler, check_prompts
+from rainbow_padding.method.sampler.loop import Sampler, check_prompts, decode
 from rainbow_padding.method.sampler.settings import SamplerSettings
 from rainbow_padding.models.loading import load_model
 from rainbow_padding.models.record import CHECKPOINTS

@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from rainbow_padding.console import progress, say, show_table, warn
-from rainbow_padding.data.records import Record, read_records
+from rainbow_padding.data.readers.files import Record, read_records
 from rainbow_padding.data.tasks.reading import cell
 from rainbow_padding.data.tasks.registry import load_task
 from rainbow_padding.data.tasks.settings import BUILT_IN, TaskSettings

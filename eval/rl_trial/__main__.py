@@ -15,12 +15,12 @@ from rainbow_padding.data.tasks.task import Split, Task
 from rainbow_padding.eval.rl_trial import figures, start
 from rainbow_padding.files import read_json, write_json
 from rainbow_padding.flags import parse
-from rainbow_padding.method.metrics import read_metrics
 from rainbow_padding.method.rl.estimators import StepMerge
 from rainbow_padding.method.rl.grpo import completion_mask
-from rainbow_padding.method.rl.rounds import encode
+from rainbow_padding.method.rl.objective import encode
 from rainbow_padding.method.sampler.loop import Generation, Sampler
 from rainbow_padding.method.sampler.settings import SamplerSettings
+from rainbow_padding.method.train.metrics import read_metrics
 from rainbow_padding.method.trajectories import Trajectories
 from rainbow_padding.models.loading import load_model
 from rainbow_padding.models.settings import ModelSettings

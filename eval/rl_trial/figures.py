@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 from matplotlib.ticker import EngFormatter, PercentFormatter
 
-from rainbow_padding.eval.plots import figure, legend, line_style
+from rainbow_padding.eval.report.plots import figure, legend, line_style
 
 SMOOTHING = 10
 Metrics = Sequence[Mapping[str, Any]]

@@ -18,10 +18,10 @@ from rainbow_padding.flags import parse
 from rainbow_padding.method import sft
 from rainbow_padding.method.any_order import sft as any_order_sft
 from rainbow_padding.method.any_order.settings import AnyOrderSFTSettings
-from rainbow_padding.method.job import train_or_resume
 from rainbow_padding.method.rl import train as rl
 from rainbow_padding.method.rl.settings import RLSettings
 from rainbow_padding.method.settings import SFTSettings
+from rainbow_padding.method.train.job import train_or_resume
 from rainbow_padding.models.backbone import Backbone
 from rainbow_padding.models.denoiser import DiffusionLM
 from rainbow_padding.models.miniature import SIZES, write_description, write_weights

@@ -10,9 +10,9 @@ from filelock import FileLock, Timeout
 
 from rainbow_padding.console import say
 from rainbow_padding.errors import require
-from rainbow_padding.eval.arms import Arm
-from rainbow_padding.eval.questions import Benchmark
-from rainbow_padding.eval.report import prepare_folder
+from rainbow_padding.eval.report.page import prepare_folder
+from rainbow_padding.eval.scoring.arms import Arm
+from rainbow_padding.eval.scoring.questions import Benchmark
 from rainbow_padding.eval.study.plan import Plan, Run
 from rainbow_padding.eval.study.report import publish
 from rainbow_padding.eval.study.settings import StudySettings
@@ -20,11 +20,11 @@ from rainbow_padding.eval.study.summary import RESULT_FILE, Cells, summarise
 from rainbow_padding.eval.sweep import score_arm
 from rainbow_padding.files import checksum
 from rainbow_padding.method import sft
-from rainbow_padding.method.job import train_or_resume
 from rainbow_padding.method.processes import Processes
 from rainbow_padding.method.rl import train as rl
-from rainbow_padding.method.runs import STARTING_ADAPTER
 from rainbow_padding.method.settings import SFTSettings
+from rainbow_padding.method.train.job import train_or_resume
+from rainbow_padding.method.train.run_folder import STARTING_ADAPTER
 from rainbow_padding.models.record import read_run
 
 

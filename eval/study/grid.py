@@ -7,7 +7,7 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
-from rainbow_padding.data.text_files import read_chunks
+from rainbow_padding.data.readers.text_files import read_chunks
 from rainbow_padding.errors import UserError, require
 from rainbow_padding.models.settings import MODEL_SOURCES
 

@@ -8,27 +8,27 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, TypeVar
 
-from rainbow_padding.data.corpus import check_max_length, check_sources
+from rainbow_padding.data.corpus.load import check_max_length, check_sources
 from rainbow_padding.data.padding import Padding
 from rainbow_padding.data.tasks.registry import load_task
 from rainbow_padding.data.tasks.settings import TaskSettings
 from rainbow_padding.data.tasks.task import Task
 from rainbow_padding.errors import UserError, require
-from rainbow_padding.eval.arms import choose_canvases
-from rainbow_padding.eval.questions import PromptList, Questions, check_fits, read_questions
+from rainbow_padding.eval.scoring.arms import choose_canvases
+from rainbow_padding.eval.scoring.questions import PromptList, Questions, check_fits, read_questions
 from rainbow_padding.eval.settings import EMBEDDED_TASK, DecodingSettings
 from rainbow_padding.eval.study.grid import Comparison, Flags, Grid, Treatment, read_grid, within
 from rainbow_padding.eval.study.settings import StudySettings
 from rainbow_padding.eval.sweep import Point, block_length
 from rainbow_padding.flags import departures, flag_types, flatten, override, parse
-from rainbow_padding.method.job import absolute
 from rainbow_padding.method.origin import FREE_FLAGS
 from rainbow_padding.method.rl import train as rl
 from rainbow_padding.method.rl.settings import RLSettings
 from rainbow_padding.method.settings import SFTSettings
+from rainbow_padding.method.train.job import absolute
 from rainbow_padding.models.loading import skeleton
+from rainbow_padding.models.lora.tuning import tune
 from rainbow_padding.models.spec import ModelSpec, read_spec
-from rainbow_padding.models.tuning import tune
 
 Settings = TypeVar("Settings")
 

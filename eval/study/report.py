@@ -6,8 +6,8 @@ from typing import Any
 
 from matplotlib.axes import Axes
 
-from rainbow_padding.eval import plots
-from rainbow_padding.eval.report import Section, Table, interval, number, percent, write_report
+from rainbow_padding.eval.report import plots
+from rainbow_padding.eval.report.page import Section, Table, interval, number, percent, write_report
 from rainbow_padding.eval.study.summary import RESULT_FILE, Cells
 from rainbow_padding.eval.sweep_report import answer_table
 from rainbow_padding.files import write_json

@@ -5,13 +5,13 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from rainbow_padding.eval.intervals import Interval, crossed_mean, crossed_share, crossed_share_change
+from rainbow_padding.eval.scoring.intervals import Interval, crossed_mean, crossed_share, crossed_share_change
 from rainbow_padding.eval.study.grid import Comparison
 from rainbow_padding.eval.study.plan import Plan, Run, places
 from rainbow_padding.eval.study.settings import StudySettings
 from rainbow_padding.eval.sweep import Cell
 from rainbow_padding.flags import flatten
-from rainbow_padding.method.metrics import read_metrics
+from rainbow_padding.method.train.metrics import read_metrics
 
 FORMAT_VERSION = 1
 RESULT_FILE = "study.json"

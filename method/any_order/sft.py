@@ -12,20 +12,20 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from rainbow_padding.data.corpus import Corpus, check_max_length, check_sources, load_corpus
+from rainbow_padding.data.corpus.load import Corpus, check_max_length, check_sources, load_corpus
 from rainbow_padding.data.padding import Padding
 from rainbow_padding.errors import require
 from rainbow_padding.flags import flatten
 from rainbow_padding.method.any_order.attention import one_pass
 from rainbow_padding.method.any_order.settings import AnyOrderSFTSettings
-from rainbow_padding.method.epochs import Epochs
-from rainbow_padding.method.job import Job, absolute
 from rainbow_padding.method.losses import cross_entropy
-from rainbow_padding.method.metrics import Tally
 from rainbow_padding.method.processes import Processes
 from rainbow_padding.method.randomness import Stream, uniform
-from rainbow_padding.method.runs import name_suffix
-from rainbow_padding.method.supervised import Supervised, tally_by_kind, workload
+from rainbow_padding.method.train.epochs import Epochs
+from rainbow_padding.method.train.job import Job, absolute
+from rainbow_padding.method.train.metrics import Tally
+from rainbow_padding.method.train.run_folder import name_suffix
+from rainbow_padding.method.train.supervised import Supervised, tally_by_kind, workload
 from rainbow_padding.method.trajectories import Trajectories
 from rainbow_padding.models.denoiser import Denoiser
 

@@ -16,12 +16,11 @@ from rainbow_padding.data.tasks.task import Item, Task
 from rainbow_padding.errors import require
 from rainbow_padding.flags import flatten, override
 from rainbow_padding.method.checkpoints import is_checkpoint
-from rainbow_padding.method.job import Job, absolute
-from rainbow_padding.method.plan import Workload
-from rainbow_padding.method.rl.objective import GRPO, schedule
-from rainbow_padding.method.rl.rounds import encode
+from rainbow_padding.method.rl.objective import GRPO, encode, schedule
 from rainbow_padding.method.rl.settings import SEGMENTED, RLSettings
-from rainbow_padding.method.runs import name_suffix
+from rainbow_padding.method.train.dry_run import Workload
+from rainbow_padding.method.train.job import Job, absolute
+from rainbow_padding.method.train.run_folder import name_suffix
 from rainbow_padding.models.record import is_bare
 from rainbow_padding.models.spec import ModelSpec
 

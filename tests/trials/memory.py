@@ -15,7 +15,7 @@ import torch
 
 from helpers import write_jsonl
 from rainbow_padding.cli import main
-from rainbow_padding.method import job, metrics
+from rainbow_padding.method.train import job, metrics
 from trials.forks import Fork
 from trials.published import describe, write_random_weights
 from trials.small_runs import arguments

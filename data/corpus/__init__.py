@@ -1,0 +1,1 @@
+"""Tokenized rows to train on."""

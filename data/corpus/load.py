@@ -1,0 +1,135 @@
+"""Turn `--data` into a memory-mapped corpus. A prepared folder is opened; anything else is cached first."""
+
+import hashlib
+import inspect
+import json
+from collections.abc import Iterator, Sequence
+from dataclasses import asdict, replace
+from pathlib import Path
+
+from rainbow_padding.console import say
+from rainbow_padding.data.chat import ChatEncoder
+from rainbow_padding.data.corpus.build import Pipeline, Selection, describe_drops
+from rainbow_padding.data.corpus.downloads import (
+    DRIVE_FOLDERS,
+    cache_folder,
+    drive_copy,
+    fetch_authors_corpus,
+    locked,
+)
+from rainbow_padding.data.corpus.store import FORMAT_VERSION, MANIFEST, Corpus
+from rainbow_padding.data.readers.sources import Source, local_files, open_source, rows_source
+from rainbow_padding.data.settings import DEFAULT_MAX_LENGTH, DataSettings
+from rainbow_padding.data.tasks import running_sum
+from rainbow_padding.errors import require
+from rainbow_padding.files import read_json
+from rainbow_padding.models.spec import ModelSpec
+
+__all__ = [
+    "Corpus",
+    "check_max_length",
+    "check_sources",
+    "default_source",
+    "load_corpus",
+    "needs_download",
+    "resolve_max_length",
+]
+
+EMBEDDED_ROWS = 20_000
+_CACHE_VERSION = 2
+"""Raise it when the same input comes to give other rows."""
+
+
+def check_sources(settings: DataSettings) -> None:
+    """Fail on a missing file or a folder without data. Nothing is fetched or tokenized."""
+    for name in settings.data:
+        local_files(name, settings.split)
+
+
+def check_max_length(settings: DataSettings, spec: ModelSpec) -> None:
+    spec.check_fits(settings.max_length or 0, "--max_length", "Lower it.")
+
+
+def needs_download(settings: DataSettings, spec: ModelSpec) -> bool:
+    """Whether `load_corpus` may fetch anything."""
+    if settings.data:
+        return any(local_files(name, settings.split) is None for name in settings.data)
+    return (
+        bool(spec.architecture)
+        and spec.model_type not in (None, "tiny_base")
+        and not (drive_copy(spec.family).exists())
+    )
+
+
+def load_corpus(settings: DataSettings, spec: ModelSpec) -> Corpus:
+    """The rows to train on. Of several processes that call it at once, one does the work."""
+    check_sources(settings)
+    check_max_length(settings, spec)
+    encoder = ChatEncoder(spec)
+    sources = [open_source(name, settings.split) for name in settings.data] or [default_source(spec)]
+    max_length = resolve_max_length(settings, spec, encoder, sources)
+    corpus = _open_prepared(sources, max_length)
+    if corpus is None:
+        flags = asdict(replace(settings, data=(), max_length=max_length))
+        key = [_CACHE_VERSION, flags, encoder.fingerprint, asdict(spec.tokens), [s.identity for s in sources]]
+        folder = cache_folder() / "corpora" / _hash(key)
+        with locked(folder):
+            if not folder.exists():
+                Pipeline(settings, spec, encoder, max_length, Selection()).write(sources, folder)
+        corpus = Corpus(folder)
+    names = ", ".join(source.name for source in sources)
+    cut = f", {corpus.manifest['cut']:,} of them cut short" if corpus.manifest["cut"] else ""
+    say(f"Data: {len(corpus):,} rows from {names}{cut}.")
+    if corpus.folder not in sources[0].prepared:
+        for line in describe_drops(corpus.manifest):
+            say(line)
+    return corpus
+
+
+def default_source(spec: ModelSpec) -> Source:
+    """The embedded model's generated task, or the authors' corpus for LLaDA and Dream."""
+    if spec.model_type == "tiny_base":
+        recipe = [inspect.getsource(running_sum), EMBEDDED_ROWS]  # keys the cache without generating a row
+        return rows_source("the running-sum task", recipe, _embedded_rows)
+    require(
+        spec.model_type and spec.family in DRIVE_FOLDERS,
+        f"{spec.name} has no corpus of its own. Give a file, a folder or a hub id as --data.",
+    )
+    folder = fetch_authors_corpus(spec.family, str(spec.model_type))
+    return open_source(str(folder), "train")
+
+
+def resolve_max_length(
+    settings: DataSettings, spec: ModelSpec, encoder: ChatEncoder, sources: Sequence[Source]
+) -> int:
+    """The flag, or else the length that the data was prepared for. Refuses another model's prepared data."""
+    lengths = [DEFAULT_MAX_LENGTH for source in sources if not source.prepared]
+    for folder in (folder for source in sources for folder in source.prepared):
+        manifest = read_json(folder / MANIFEST, format_version=FORMAT_VERSION)
+        require(
+            manifest["tokenizer"] == encoder.fingerprint,
+            f"{folder} was tokenized for another model, {manifest['model']}, whose tokenizer or template "
+            f"is not that of {spec.name}. Run `prepare` on the text with this model.",
+        )
+        lengths.append(manifest["max_length"])
+    return settings.max_length or min(max(lengths), spec.context)
+
+
+def _open_prepared(sources: Sequence[Source], max_length: int) -> Corpus | None:
+    """A single prepared folder is used where it lies, unless its rows have to be cut further."""
+    source = sources[0]
+    if len(sources) > 1 or [f.resolve() for f in source.prepared] != [
+        Path(source.name).expanduser().resolve()
+    ]:
+        return None
+    corpus = Corpus(source.prepared[0])
+    corpus.max_length = max_length
+    return corpus if corpus.lengths.max() <= max_length else None
+
+
+def _embedded_rows() -> Iterator[dict[str, object]]:
+    return ({"messages": chat} for chat in running_sum.training_chats(EMBEDDED_ROWS, seed=0))
+
+
+def _hash(value: object) -> str:
+    return hashlib.sha256(json.dumps(value).encode()).hexdigest()[:24]

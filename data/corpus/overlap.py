@@ -1,0 +1,85 @@
+"""Find training rows that hold a benchmark's test question.
+
+A row overlaps a question when it has over half of the question's runs of 8 words, ignoring letter case and
+punctuation. One shared run would not do: many problems share a stock phrase. A question of under 8 words
+must make up a whole line of the row.
+"""
+
+import re
+from collections import Counter
+from collections.abc import Iterator, Sequence
+
+from rainbow_padding.data.readers.chats import known_columns, to_chat
+from rainbow_padding.data.readers.files import refuse
+from rainbow_padding.data.readers.sources import local_files, open_source
+from rainbow_padding.data.settings import DataSettings
+from rainbow_padding.errors import UserError, require
+
+RUN_WORDS = 8
+BENCHMARKS = {
+    "gsm8k": ("openai/gsm8k:main", "test"),
+    "math500": ("HuggingFaceH4/MATH-500", "test"),
+    "humaneval": ("openai/openai_humaneval", "test"),
+    "mmlu": ("cais/mmlu:all", "test"),
+    "hellaswag": ("Rowan/hellaswag", "validation"),
+}
+_FLAG = "--decontaminate"
+_WORD = re.compile(r"\w+")
+
+
+def check_benchmarks(names: Sequence[str]) -> None:
+    """Fail on a name that is neither a known benchmark, a file nor a hub id. Nothing is fetched."""
+    for name in names:
+        try:
+            local_files(*BENCHMARKS.get(name, (name, "test")), _FLAG)
+        except UserError as error:
+            raise UserError(f"{error} Known benchmarks are {', '.join(BENCHMARKS)}.") from None
+
+
+class Overlap:
+    """An index of test questions. Called on a text, it names the benchmark that the text overlaps."""
+
+    def __init__(self, names: Sequence[str]) -> None:
+        self._questions: list[tuple[str, int]] = []  # the benchmark, and the number of distinct runs
+        self._owners: dict[int, tuple[int, ...]] = {}
+        self._short: dict[tuple[str, ...], str] = {}
+        for name in names:
+            questions = [words for question in _read_questions(name) if (words := _words(question))]
+            require(questions, f"{_FLAG} {name} holds no questions.")
+            for words in questions:
+                runs = _runs(words)
+                if not runs:
+                    self._short[words] = name
+                for run in runs:
+                    self._owners[run] = (*self._owners.get(run, ()), len(self._questions))
+                self._questions.append((name, len(runs)))
+
+    def __call__(self, text: str) -> str | None:
+        shared = Counter(owner for run in _runs(_words(text)) for owner in self._owners.get(run, ()))
+        for owner, count in sorted(shared.items()):
+            name, total = self._questions[owner]
+            if 2 * count > total:
+                return name
+        lines = map(_words, re.split(r"\n|<\|", text)) if self._short else ()  # `<|` opens a turn marker
+        return next((self._short[line] for line in lines if line in self._short), None)
+
+
+def _read_questions(name: str) -> Iterator[str]:
+    settings = DataSettings()
+    source = open_source(*BENCHMARKS.get(name, (name, "test")), _FLAG)
+    for record in source.records(known_columns(settings) | {"ctx"}, refuse):
+        fields = {"prompt": record.fields["ctx"]} if "ctx" in record.fields else record.fields  # HellaSwag
+        try:
+            messages = to_chat(fields, settings, needs_answer=False).messages
+        except UserError as error:
+            refuse(record.where, str(error))
+        else:
+            yield "\n".join(turn["content"] for turn in messages if turn["role"] == "user")
+
+
+def _words(text: str) -> tuple[str, ...]:
+    return tuple(_WORD.findall(text.casefold()))
+
+
+def _runs(words: tuple[str, ...]) -> set[int]:
+    return {hash(words[start : start + RUN_WORDS]) for start in range(len(words) - RUN_WORDS + 1)}

@@ -1,0 +1,1 @@
+"""Users' files as rows, chats and prompts."""

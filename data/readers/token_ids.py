@@ -1,0 +1,145 @@
+"""Rows that arrive as token ids: find the answer, take off old padding, and refuse another model's ids."""
+
+from collections.abc import Sequence
+from itertools import takewhile
+from typing import Any
+
+from rainbow_padding.console import warn
+from rainbow_padding.data.chat import ChatEncoder
+from rainbow_padding.data.collator import IGNORED
+from rainbow_padding.data.corpus.store import Row
+from rainbow_padding.data.readers.chats import Fields, as_list, is_blank
+from rainbow_padding.errors import UserError, require
+from rainbow_padding.models.spec import ModelSpec
+
+AUTHORS_MAX_LENGTH = 1024
+"""The authors cut their rows here without marking them, so a row of this length with no ending was cut."""
+ANOTHER_MODEL = "It was tokenized for another model. Run `prepare` on the text with this one"
+
+
+def is_tokenized(fields: Fields) -> bool:
+    return not is_blank(fields.get("input_ids"))
+
+
+def read_ids(fields: Fields, spec: ModelSpec) -> list[int]:
+    """A row's `input_ids`, each of them a row of the model's embedding."""
+    ids = _integers(fields["input_ids"], "input_ids")
+    if ids and not 0 <= min(ids) <= max(ids) < spec.rows:
+        stray = min(ids) if min(ids) < 0 else max(ids)
+        raise UserError(
+            f"input_ids holds {stray}, but {spec.name} has ids 0 to {spec.rows - 1}. {ANOTHER_MODEL}"
+        )
+    return ids
+
+
+class TokenizedRows:
+    """Reads pre-tokenized rows for one model."""
+
+    def __init__(self, spec: ModelSpec, encoder: ChatEncoder) -> None:
+        self.spec, self.encoder = spec, encoder
+        self._never_in_text = frozenset([spec.tokens.mask, *spec.tokens.free])
+        self._fillers = {spec.tokens.eos, spec.tokenizer.pad_token_id}
+        self._end_of_turn = [] if spec.tokens.end_of_turn is None else [spec.tokens.end_of_turn]
+
+    def read(self, fields: Fields, max_length: int) -> Row:
+        """The row up to the end of its answer's text."""
+        ids = read_ids(fields, self.spec)
+        start, stop = _attended_span(fields, len(ids))
+        prompt_length = _prompt_length(fields, len(ids))
+        require(prompt_length >= 0, f"prompt_length is {prompt_length}, which is negative")
+        prompt, padded = ids[start:prompt_length], ids[max(start, prompt_length) : stop]
+        answer = self._without_ending(padded)
+        for part in (prompt, answer):
+            if not self._never_in_text.isdisjoint(part):
+                stray = min(self._never_in_text.intersection(part))
+                raise UserError(
+                    f"input_ids holds {stray}, a mask or a pad of {self.spec.name}. {ANOTHER_MODEL}"
+                )
+        if is_blank(fields.get("truncated")):
+            truncated = len(answer) == len(padded) and stop - start in (max_length, AUTHORS_MAX_LENGTH)
+        else:
+            truncated = str(fields["truncated"]).strip().lower() in ("true", "1")
+        return Row(prompt + answer, len(prompt), truncated)
+
+    def check_origin(self, rows: Sequence[Row], source: str) -> None:
+        """Ids in range can still be another tokenizer's. Their template and their spelling give them away."""
+        prompts = {tuple(row.input_ids[: row.prompt_length]) for row in rows}
+        ours = self.encoder.prompts([[{"role": "user", "content": text}] for text in ("a", "1")])
+        opening, header = _shared_start(list(prompts)), _shared_start([prompt[::-1] for prompt in prompts])
+        if len(prompts) < 2 or not (opening and header):
+            return
+        # A tokenizer gives its own ids back from their text. Under another vocabulary they read as noise.
+        answers = [row.input_ids[row.prompt_length :] for row in rows]
+        spelled_alike = sum(self.encoder.text(self.encoder.decode(ids)) == ids for ids in answers)
+        require(
+            opening[0] == ours[0][0] or min(len(opening), len(header)) < 2 or 2 * spelled_alike >= len(rows),
+            f"{source} does not read as text under the tokenizer of {self.spec.name}. {ANOTHER_MODEL}.",
+        )
+        our_header = _shared_start([prompt[::-1] for prompt in ours])
+        if header[: len(our_header)] != our_header:
+            warn(
+                f"The prompts in {source} do not end as the chat template of {self.spec.name} does, so "
+                "generation will see other prompts than training did. `prepare` on the text avoids that."
+            )
+
+    def _without_ending(self, answer: list[int]) -> list[int]:
+        """Drop the first <eos> and all after it, and what a chat template wrote after the text."""
+        end = min((answer.index(token) for token in self._fillers if token in answer), default=len(answer))
+        for ending in (self.encoder.closing, self._end_of_turn):
+            if ending and answer[:end][-len(ending) :] == ending:
+                return answer[: end - len(ending)]
+        # LLaDA Base spells its markers in ordinary pieces, and the first can merge with the answer's last.
+        if self.encoder.closing and answer[:end][-2:] == self.encoder.closing[-2:]:
+            text, closing = (
+                self.encoder.decode(ids, keep_special=True) for ids in (answer[:end], self.encoder.closing)
+            )
+            if text.endswith(closing):
+                return self.encoder.text(text.removesuffix(closing))
+        return answer[:end]
+
+
+def _shared_start(rows: Sequence[Sequence[int]]) -> list[int]:
+    return [ids[0] for ids in takewhile(lambda ids: len(set(ids)) == 1, zip(*rows, strict=False))]
+
+
+def _integers(value: Any, what: str) -> list[int]:
+    values = as_list(value, what)
+    if not set(map(type, values)) <= {int}:
+        values = [_integer(item, what) for item in values]
+    return values
+
+
+def _integer(value: Any, what: str) -> int:
+    try:
+        if not isinstance(value, bool) and float(value).is_integer():
+            return int(float(value))
+    except (TypeError, ValueError, OverflowError):
+        pass
+    raise UserError(f"{what} must hold whole numbers, not {value!r:.40}")
+
+
+def _attended_span(fields: Fields, length: int) -> tuple[int, int]:
+    mask = as_list(fields.get("attention_mask"), "attention_mask")
+    if 0 not in mask:
+        return 0, length
+    require(len(mask) == length, f"attention_mask has {len(mask)} entries and input_ids {length}")
+    return (mask.index(1), length - mask[::-1].index(1)) if 1 in mask else (0, 0)
+
+
+def _prompt_length(fields: Fields, length: int) -> int:
+    for name in ("prompt_length", "prompt_lengths", "prompt_len"):
+        if not is_blank(value := fields.get(name)):
+            return _integer(value[0] if isinstance(value, list) and len(value) == 1 else value, name)
+    require(
+        not is_blank(fields.get("labels")),
+        "input_ids needs prompt_length, prompt_lengths or labels with -100 on the prompt, "
+        f"but the columns are ({', '.join(fields)[:300]})",
+    )
+    labels = _integers(fields["labels"], "labels")
+    require(len(labels) == length, f"labels has {len(labels)} entries and input_ids {length}")
+    # The answer is the last labelled stretch: a multi-turn row labels its earlier answers too.
+    backwards = labels[::-1]
+    last = next((i for i, label in enumerate(backwards) if label != IGNORED), None)
+    if last is None:
+        return length
+    return length - backwards.index(IGNORED, last) if IGNORED in backwards[last:] else 0

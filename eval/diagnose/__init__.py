@@ -1,0 +1,1 @@
+"""The `diagnose` command: the paper's analyses of overflow."""

@@ -1,0 +1,97 @@
+"""The two figures of a diagnosis."""
+
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from matplotlib.axes import Axes
+from matplotlib.colors import to_rgb
+from matplotlib.legend_handler import HandlerTuple
+from matplotlib.lines import Line2D
+from matplotlib.patches import Patch
+from matplotlib.ticker import MaxNLocator
+
+from rainbow_padding.console import RAINBOW
+from rainbow_padding.eval.diagnose.analyses import PAPER_PAD_NUMS
+from rainbow_padding.eval.report import plots
+
+Row = Mapping[str, Any]
+
+_MASKED = np.array(to_rgb("#f2f2f5"))
+_PADS = [0.4 + 0.6 * np.array(to_rgb(colour)) for colour in RAINBOW]  # paler, so that <eos> stands out
+_KINDS = {"c": np.array(to_rgb("#22304a")), "e": np.array(to_rgb("#d92b32"))}
+_KINDS |= {str(place): colour for place, colour in enumerate(_PADS)}
+
+
+def typical_prompt(run: Row) -> int:
+    """The prompt whose change in length, from the shortest canvas to the longest, is the median."""
+    short, long = (run["canvases"][end]["items"] for end in (0, -1))
+    order = sorted(range(len(short)), key=lambda index: long[index]["length"] - short[index]["length"])
+    return order[(len(order) - 1) // 2]
+
+
+def plot_reveals(path: Path, runs: Sequence[Row], prompt: int) -> None:
+    """One prompt's canvas as it fills from top to bottom, for each run on its shortest and longest canvas."""
+    short, long = (runs[0]["canvases"][end]["gen_length"] for end in (0, -1))
+    ratio = min(long / short, 2.0)
+    with plots.figure(path, 10, 0.5 + 2.9 * len(runs)) as figure:
+        for part, run in zip(figure.subfigures(len(runs), squeeze=False)[:, 0], runs, strict=True):
+            title = f"{plots.one_line(run['run'], 70)}: {run['verdict']}"
+            part.suptitle(title, x=0.005, ha="left", size=13, weight="bold")
+            panels = part.subplots(1, 2, width_ratios=[1, ratio])
+            for axes, end, share in zip(panels, (0, -1), (1, ratio), strict=True):
+                _reveal(axes, run["canvases"][end], prompt, characters=int(125 * share / (1 + ratio)))
+            panels[0].set_ylabel("Step")
+        keys: dict[str, Any] = {
+            "still masked": Patch(facecolor=tuple(_MASKED), edgecolor=plots.GREY, linewidth=0.5),
+            "content": Patch(color=tuple(_KINDS["c"])),
+            "<eos>": Patch(color=tuple(_KINDS["e"])),
+            "pads": tuple(Patch(color=tuple(colour)) for colour in _PADS),
+        }
+        handlers = {tuple: HandlerTuple(ndivide=None, pad=0)}
+        figure.legend(keys.values(), keys, loc="outside lower center", ncols=len(keys), handler_map=handlers)
+
+
+def _reveal(axes: Axes, canvas: Row, prompt: int, characters: int) -> None:
+    item, slots, steps = canvas["items"][prompt], canvas["gen_length"], canvas["steps"]
+    colours = np.array([_KINDS[kind] for kind in item["kinds"]])
+    is_revealed = np.arange(steps)[:, None] >= np.array(item["reveal_step"])
+    picture = np.where(is_revealed[..., None], colours, _MASKED)
+    axes.imshow(picture, aspect="auto", interpolation="nearest", extent=(0, slots, steps, 0))
+    axes.set_title(f"Canvas of {slots} slots, answer of {item['length']:,}", weight="normal", size=10.5)
+    text = plots.one_line(item["text"], characters)
+    axes.set_xlabel(f"“{text}”" if text else "(empty)", loc="left", size=9, style="italic")
+    axes.set_xticks(sorted({slots * quarter // 4 for quarter in range(5)}))
+    axes.set_yticks(sorted({0, steps // 2, steps}))
+    axes.grid(False)
+    axes.spines[:].set_visible(False)
+
+
+def plot_analyses(path: Path, runs: Sequence[Row]) -> None:
+    with plots.figure(path, 10, 7) as figure:
+        (prior, cascade), (early, choice) = panels = figure.subplots(2, 2)
+        styles = [plots.line_style(index) for index in range(len(runs))]
+        for run, style in zip(runs, styles, strict=True):
+            canvases, colour, percentiles = run["canvases"], style["color"], run["choice_of_k"]["percentiles"]
+            prior.plot(canvases[-1]["prior"], color=colour)
+            cascade.plot(run["cascade"]["k"], run["cascade"]["p_eos"], **style)
+            cascade.axhline(run["cascade"]["unconditional"], color=colour, linestyle=":", linewidth=1.2)
+            early.plot([c["gen_length"] for c in canvases], [c["early_share"] for c in canvases], **style)
+            choice.plot(percentiles, np.linspace(0, 1, len(percentiles)), color=colour)
+        lengths = [canvas["gen_length"] for canvas in runs[0]["canvases"]]
+        prior.set(title="Prior", xlabel=f"Slot of an all-mask canvas of {lengths[-1]}", ylabel="p(<eos>)")
+        prior.xaxis.set_major_locator(MaxNLocator(integer=True))
+        cascade.set(title="Cascade", ylabel="p(<eos>) in mid-answer")
+        distances = max((run["cascade"]["k"] for run in runs), key=len)
+        plots.log_axis(cascade, distances, "Distance k to one revealed <eos> (dotted: none)")
+        early.set(title="Early share", ylabel="<eos> among early tokens")
+        plots.log_axis(early, lengths, "Canvas length")
+        choice.set(title="Choice of K", xlabel="Confidence", ylabel="Early content below it")
+        choice.set_xlim(0, 1.02)
+        for pad_num in PAPER_PAD_NUMS[1:]:
+            choice.axvline(1 / pad_num, color=plots.GREY, linestyle="--", linewidth=1)
+            choice.text(1 / pad_num + 0.006, 0.98, f"K = {pad_num}", rotation=90, va="top", size=9)
+        for axes in panels.flat:
+            axes.set_ylim(-0.03, 1.03)
+        plots.legend(figure, [Line2D([], [], **style) for style in styles], [run["run"] for run in runs])

@@ -1,0 +1,1 @@
+"""The HTML page and the plots of every report."""

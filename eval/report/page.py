@@ -1,0 +1,96 @@
+"""One self-contained HTML page of notes, figures and tables. Every string on it is escaped."""
+
+import base64
+import tempfile
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+from jinja2 import Environment, StrictUndefined
+
+from rainbow_padding.console import printable, say, show_table
+from rainbow_padding.errors import require
+from rainbow_padding.eval.scoring.intervals import Interval
+from rainbow_padding.files import atomic
+
+REPORT_FILE = "report.html"
+_RESULT_FILES = ("sweep.json", "diagnose.json", "study.json")
+_TEMPLATE = Path(__file__).with_name("report.html.jinja")
+
+
+@dataclass(frozen=True)
+class Table:
+    columns: Sequence[str]
+    rows: Sequence[Sequence[str]]
+    text_columns: int = 1
+    """This many columns at the left hold words, and the rest numbers."""
+
+    @classmethod
+    def of(cls, rows: Sequence[dict[str, str]], text_columns: int = 1) -> "Table":
+        """From rows keyed by column, less the columns that are blank throughout."""
+        columns = [name for name in rows[0] if any(row[name] for row in rows)]
+        words = sum(name in columns for name in list(rows[0])[:text_columns])
+        return cls(columns, [[row[name] for name in columns] for row in rows], words)
+
+    def show(self, title: str | None = None) -> None:
+        show_table(self.columns, self.rows, title)
+
+
+@dataclass(frozen=True)
+class Section:
+    title: str
+    notes: Sequence[str] = ()
+    figure: Path | None = None
+    """A PNG file, which is copied into the page."""
+    tables: Sequence[Table] = ()
+    folded: Sequence[tuple[str, Table]] = ()
+    """Tables that open on a click, each under its heading."""
+
+
+def prepare_folder(folder: Path, result_file: str) -> None:
+    """Find out before any long work that `folder` can take this command's report."""
+    require(not folder.is_file(), f"--output_dir {folder} is a file. Name a folder.")
+    for other in set(_RESULT_FILES) - {result_file}:
+        require(
+            not (folder / other).exists(),
+            f"{folder} holds {other}, whose report would be replaced. Choose another --output_dir.",
+        )
+    folder.mkdir(parents=True, exist_ok=True)
+    tempfile.TemporaryFile(dir=folder).close()
+    if (folder / REPORT_FILE).exists():
+        say(f"The report in {folder} will be replaced. Another --output_dir keeps it.")
+
+
+def write_report(folder: Path, title: str, lead: Sequence[str], sections: Sequence[Section]) -> None:
+    environment = Environment(
+        autoescape=True, undefined=StrictUndefined, trim_blocks=True, lstrip_blocks=True
+    )
+    environment.filters["base64"] = lambda path: base64.b64encode(path.read_bytes()).decode()
+    template = environment.from_string(_TEMPLATE.read_text(encoding="utf-8"))
+    page = printable(template.render(title=title, lead=lead, sections=sections))
+    with atomic(folder / REPORT_FILE) as scratch:
+        scratch.write_text(page, encoding="utf-8", errors="replace")
+    say(f"Wrote {folder / REPORT_FILE}, with its figures and JSON beside it.")
+
+
+def number(value: float | None, error: float | None = None, scale: float = 1) -> str:
+    if value is None:
+        return ""
+    return f"{scale * value:.1f}" + ("" if error is None else f" ± {scale * error:.1f}")
+
+
+def percent(value: float | None, error: float | None = None) -> str:
+    return number(value, error, scale=100)
+
+
+def interval(estimate: Interval | None, scale: float = 1, style: str = "+.1f") -> str:
+    if estimate is None:
+        return ""
+    mean, low, high = estimate["mean"], estimate["low"], estimate["high"]
+    ends = "" if low is None or high is None else f" ({scale * low:{style}} to {scale * high:{style}})"
+    return f"{scale * mean:{style}}{ends}"
+
+
+def clip(text: str, limit: int = 600) -> str:
+    """Leave out the middle of a long text: a few-shot prompt has its question at the end."""
+    return text if len(text) <= limit else f"{text[: limit // 2]} […] {text[-limit // 2 :]}"

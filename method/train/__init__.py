@@ -1,0 +1,1 @@
+"""The trainer that SFT, any-order SFT and RL share."""

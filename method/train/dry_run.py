@@ -1,0 +1,126 @@
+"""--dry_run: what a run would do, and how much memory it would need. No weights are read."""
+
+import math
+from dataclasses import dataclass
+
+import torch
+from peft.tuners.lora import LoraLayer
+
+from rainbow_padding.console import say, show_table
+from rainbow_padding.method.settings import TrainingSettings
+from rainbow_padding.models import four_bit, sharding
+from rainbow_padding.models.backbone import Block
+from rainbow_padding.models.denoiser import LOGITS_PER_CHUNK
+from rainbow_padding.models.loading import choose_device, choose_dtype, skeleton
+from rainbow_padding.models.lora.tuning import Tuning
+from rainbow_padding.models.settings import ModelSettings
+
+FLOAT32 = 4
+
+
+@dataclass(frozen=True, kw_only=True)
+class Workload:
+    """What a method asks of the model. `steps` and `tokens` are None when they depend on data not yet fetched."""
+
+    steps: int | None
+    tokens: int | None
+    """Fed to the passes that train, over the whole run."""
+    rows: int
+    """That a step may feed at once. `Job` narrows this to one pass of one process."""
+    width: int
+    """Tokens in the longest row."""
+    decoded_rows: int = 0
+    """That one process decodes at once."""
+    caches: bool = False
+    """Decoding keeps keys and values."""
+
+
+def estimate_memory(
+    tuning: Tuning, settings: ModelSettings, work: Workload, recompute: bool
+) -> dict[str, int]:
+    """Bytes of tensors on one device at the peak, by kind. `tuning` may be on the meta device."""
+    base = skeleton(tuning.model.spec)
+    size = choose_dtype(base, settings.dtype).itemsize
+    blocks = [_count(module) for module in base.modules() if isinstance(module, Block)]
+    weights = (_count(base) - sum(blocks)) * size
+    if sharding.shard_count() > 1:  # beside its shards, a process holds a block and two being gathered
+        weights += (sum(blocks) // sharding.shard_count() + 3 * blocks[0]) * size
+    else:
+        weights += int(sum(blocks) * (four_bit.BITS_PER_WEIGHT / 8 if settings.load_in_4bit else size))
+    weights += _parent_size(tuning)
+    memory = {"Base weights": weights, "Trained weights, gradients, AdamW": 4 * FLOAT32 * tuning.count}
+    if blocks:
+        on_cpu = choose_device(settings.device).type == "cpu"
+        memory["Activations and logits"] = _activations(tuning, work, size, recompute, on_cpu)
+    return memory
+
+
+def show_plan(
+    tuning: Tuning, work: Workload, memory: dict[str, int], processes: int, training: TrainingSettings
+) -> None:
+    unknown = "known once the data is fetched"
+    rows = {
+        "Steps": unknown if work.steps is None else f"{work.steps:,}",
+        "Tokens, about": unknown if work.tokens is None else f"{work.tokens:,}",
+        "Trainable parameters": f"{tuning.count:,}",
+        "Processes": f"{processes}{', sharded' if sharding.shard_count() > 1 else ''}",
+        "Largest pass": f"{work.rows} x {work.width:,} tokens",
+        **{kind: _in_units(size) for kind, size in memory.items()},
+        "Memory per device, about": _in_units(sum(memory.values())),
+        "Checkpoints on disk, about": _disk(tuning, work.steps, training),
+    }
+    show_table(["Plan", ""], [*rows.items()])
+    if not tuning.model.spec.architecture:
+        say("The activations of a masked LM are not estimated.")
+    say("This counts tensors alone: leave a fifth of the device free. Nothing was trained.")
+
+
+def _disk(tuning: Tuning, steps: int | None, training: TrainingSettings) -> str:
+    """A checkpoint holds the adapter, and for AdamW the weights and their two moments."""
+    each = 4 * FLOAT32 * tuning.count + _parent_size(tuning)
+    if steps is None:
+        return f"{_in_units(each)} each"
+    saved = math.ceil(steps / training.save_steps)
+    kept = min(saved, training.keep_checkpoints or saved)
+    return f"{_in_units(kept * each)} ({kept:,} x {_in_units(each)})"
+
+
+def _parent_size(tuning: Tuning) -> int:
+    updates = tuning.parent.low_rank.values() if tuning.parent else ()
+    return FLOAT32 * sum(update.A.numel() + update.B.numel() for update in updates)
+
+
+def _activations(tuning: Tuning, work: Workload, size: int, recompute: bool, on_cpu: bool) -> int:
+    sizes = tuning.model.spec.architecture
+    assert sizes
+    D, F, K, V = sizes.width, sizes.mlp_width, sizes.kv_heads * sizes.head_size, sizes.rows
+    block = next(module for module in tuning.model.modules() if isinstance(module, Block))
+    adapted = sum(layer.in_features or 0 for layer in block.modules() if isinstance(layer, LoraLayer))
+
+    # Bytes for one token. A block keeps its norms' inputs, q, k, v, their mix, and three values of the MLP.
+    kept = 2 * D * FLOAT32 + (2 * D + 2 * K + 3 * F) * size
+    if (
+        adapted and tuning.config.lora_dropout
+    ):  # each adapted layer keeps its own input, and the dropout's mask
+        kept += adapted * (size + (FLOAT32 if on_cpu else 1))
+    else:  # the layers share their inputs, unless each casts its own
+        kept += (adapted if adapted and size < FLOAT32 else 2 * D + F) * size
+    passing = 2 * F * FLOAT32
+
+    tokens = work.rows * work.width
+    logits = 3 * FLOAT32 * min(LOGITS_PER_CHUNK, tokens * V)  # logits, log-probabilities and a gradient
+    if recompute:
+        training = tokens * sizes.layers * D * size + max(tokens * (kept + passing), logits)
+    else:
+        training = tokens * sizes.layers * kept + max(tokens * passing, logits)
+    cache = work.caches * 2 * sizes.layers * K * size
+    decoding = work.decoded_rows * work.width * (cache + passing + (3 * D + 2 * F) * size)
+    return int(max(training, decoding))
+
+
+def _count(module: torch.nn.Module) -> int:
+    return sum(weight.numel() for weight in module.parameters())
+
+
+def _in_units(size: int) -> str:
+    return f"{size / 1e9:,.1f} GB" if size >= 1e9 else f"{size / 1e6:,.0f} MB"

@@ -1,0 +1,1 @@
+"""Adapters. All use of PEFT's internals is in this folder."""

@@ -1,0 +1,114 @@
+"""Fold an adapter into its base's weights, in the base's published layout."""
+
+import math
+from dataclasses import dataclass
+from pathlib import Path
+
+import torch
+from peft.tuners.lora import LoraLayer
+from safetensors.torch import save_file
+from torch import Tensor
+
+from rainbow_padding.errors import require
+from rainbow_padding.files import write_json
+from rainbow_padding.models.denoiser import fingerprint_of
+from rainbow_padding.models.loading import (
+    INDEX_FILE,
+    check_fingerprint,
+    fetch_weights,
+    load_base,
+    read_shards,
+    skeleton,
+)
+from rainbow_padding.models.lora.adapters import KEY_PREFIX, is_plain, load_adapter, read_config, read_weights
+from rainbow_padding.models.lora.parent import Parent
+from rainbow_padding.models.settings import ModelSettings
+from rainbow_padding.models.spec import ModelSpec
+
+
+@dataclass
+class Merger:
+    """Merges in float32 and then rounds to `dtype`, keeping count of what the rounding costs."""
+
+    spec: ModelSpec
+    dtype: torch.dtype | None
+    """None keeps the precision that the base is stored in."""
+    squared_update: float = 0.0
+    squared_error: float = 0.0
+
+    def __post_init__(self) -> None:
+        """Read the adapter on its own, so that a misfit shows before gigabytes are fetched."""
+        assert self.spec.adapter
+        require(
+            is_plain(read_config(self.spec.adapter)),
+            f"Only plain LoRA can be exported, and {self.spec.adapter} is a variant such as DoRA or PiSSA.",
+        )
+        model = skeleton(self.spec)
+        load_adapter(model, self.spec.adapter)
+        layers = model.network.named_modules()
+        self._scale = {
+            path: layer.scaling["default"] for path, layer in layers if isinstance(layer, LoraLayer)
+        }
+        self._row_ids = {path: torch.tensor([*rows]) for path, rows in Parent.read(model).rows.items()}
+        self._saved = {
+            key.removeprefix(KEY_PREFIX).replace(".base_layer", ""): tensor.float()
+            for key, tensor in read_weights(self.spec.adapter).items()
+        }
+
+    @property
+    def drift(self) -> float:
+        """|stored - exact| / |exact - base|, over the tensors that the adapter changes."""
+        return math.sqrt(self.squared_error / self.squared_update) if self.squared_update else 0.0
+
+    def write(self, folder: Path) -> None:
+        (self._write_shards if self.spec.architecture else self._write_masked_lm)(folder)
+
+    def merge(self, name: str, base: Tensor) -> Tensor:
+        self.dtype = self.dtype or base.dtype
+        exact = self._exact(name, base)
+        stored = exact.to(self.dtype)
+        if exact is not base:
+            self.squared_update += float(torch.dist(exact, base.float())) ** 2
+            self.squared_error += float(torch.dist(exact, stored.float())) ** 2
+        require(stored.isfinite().all(), f"{name} is not finite once merged. The weights may be damaged.")
+        return stored
+
+    def _exact(self, name: str, base: Tensor) -> Tensor:
+        path, _, kind = name.rpartition(".")
+        weight = self._saved.get(name, base)  # tuned at full rank, or a copy that the adapter carries
+        if kind == "weight" and path in self._scale:
+            A, B = (self._saved[f"{path}.lora_{side}.weight"] for side in "AB")
+            weight = torch.addmm(weight.float(), B, A, alpha=self._scale[path])
+        if kind == "weight" and path in self._row_ids:
+            rows = self._saved[f"{path}.token_adapter.trainable_tokens_delta"]
+            weight = weight.float().index_copy(0, self._row_ids[path], rows)
+        return weight
+
+    def _write_shards(self, folder: Path) -> None:
+        """One shard is in memory at a time."""
+        source, model, places, size = fetch_weights(self.spec), skeleton(self.spec), {}, 0
+        for path, tensors in read_shards(source, model, "Merging"):
+            shard = {}
+            for name, base in tensors:
+                if name == f"{model.embedding_path}.weight":
+                    check_fingerprint(self.spec, fingerprint_of(base))
+                shard[name], places[name] = self.merge(name, base), path.name
+                size += shard[name].nbytes
+            save_file(shard, folder / path.name, metadata={"format": "pt"})
+        if (source / INDEX_FILE).exists():
+            write_json(folder / INDEX_FILE, {"metadata": {"total_size": size}, "weight_map": places})
+
+    def _write_masked_lm(self, folder: Path) -> None:
+        """A masked LM is small, and transformers knows its layout."""
+        model = load_base(self.spec, ModelSettings(dtype="float32", device="cpu"))
+        check_fingerprint(self.spec, model.fingerprint())
+        network, head = model.network, model.head_path
+        merged = {name: self.merge(name, base) for name, base in network.state_dict().items()}
+        embedding, output = (f"{path}.weight" for path in (model.embedding_path, head))
+        if network.get_parameter(embedding) is network.get_parameter(output):
+            if head in self._scale or output in self._saved:
+                network.config.tie_word_embeddings = False  # type: ignore[union-attr]
+                merged = {name: tensor.clone() for name, tensor in merged.items()}
+            else:
+                merged[output] = merged[embedding]
+        network.save_pretrained(folder, state_dict=merged)  # type: ignore[operator]

@@ -1,0 +1,134 @@
+"""A run on top of a run: the parent adapter stays frozen, and is folded into every adapter that is saved."""
+
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from peft import LoraConfig
+from peft.tuners.lora import LoraLayer
+from peft.tuners.tuners_utils import check_target_module_exists
+from peft.utils.constants import DUMMY_TARGET_MODULES
+from peft.utils.other import ModulesToSaveWrapper, TrainableTokensWrapper
+from torch import Tensor, nn
+
+from rainbow_padding.errors import require
+from rainbow_padding.models.denoiser import Denoiser
+from rainbow_padding.models.lora.adapters import KEY_PREFIX, load_adapter, merge_token_rows
+
+
+@dataclass(frozen=True)
+class LowRank:
+    """The update B @ A, with its scale folded into B. As a forward hook, it adds itself to a linear layer."""
+
+    A: Tensor
+    B: Tensor
+
+    def __call__(self, _: nn.Module, inputs: tuple[Tensor, ...], output: Tensor) -> Tensor:
+        return output + F.linear(F.linear(inputs[0], self.A), self.B).to(output.dtype)
+
+    def __add__(self, other: "LowRank") -> "LowRank":
+        return LowRank(torch.cat([self.A, other.A]), torch.cat([self.B, other.B], dim=1))
+
+
+@dataclass(frozen=True)
+class Parent:
+    """What an adapter changes, by module path."""
+
+    low_rank: dict[str, LowRank]
+    rows: dict[str, dict[int, Tensor]]
+    full_rank: dict[str, dict[str, Tensor]]
+
+    @classmethod
+    def freeze(cls, model: Denoiser, folder: Path) -> "Parent":
+        """Make a saved adapter part of the base, so that PEFT's switch for the new one leaves it on.
+
+        Low-rank updates stay apart from the weights, since bfloat16 would round them away.
+        """
+        adapter = load_adapter(model, folder)
+        parent = cls.read(model)
+        merge_token_rows(model)
+        adapter.unload()
+        for path, state in parent.full_rank.items():
+            model.network.get_submodule(path).load_state_dict(state, assign=True)
+        model.requires_grad_(False)
+        for path, update in parent.low_rank.items():
+            model.network.get_submodule(path).register_forward_hook(update)
+        return parent
+
+    @classmethod
+    def read(cls, model: Denoiser) -> "Parent":
+        """The changes that the PEFT layers now in `model` make."""
+        changes = cls({}, {}, {})
+        module: Any
+        for path, module in model.network.named_modules():
+            if isinstance(module, LoraLayer):
+                is_plain = "default" in module.lora_A and not (
+                    module.lora_variant or module.lora_bias["default"]
+                )
+                require(
+                    is_plain,
+                    f"Only plain LoRA on linear layers can be built upon, and {path} has another kind.",
+                )
+                A, B = (
+                    side["default"].get_parameter("weight").detach()
+                    for side in (module.lora_A, module.lora_B)
+                )
+                changes.low_rank[path] = LowRank(A, B * module.scaling["default"])
+            elif isinstance(module, TrainableTokensWrapper) and not module.token_adapter.tied_adapter:
+                layer = module.token_adapter
+                values = layer.trainable_tokens_delta["default"].detach()
+                changes.rows[path] = dict(zip(layer.token_indices["default"], values, strict=True))
+            elif isinstance(module, ModulesToSaveWrapper):
+                changes.full_rank[path] = module.modules_to_save["default"].state_dict()
+        return changes
+
+    def move(self, device: torch.device) -> None:
+        """In place, since the model's hooks hold these very tensors."""
+        factors = [side for update in self.low_rank.values() for side in (update.A, update.B)]
+        groups: list[dict[Any, Tensor]] = [*self.rows.values(), *self.full_rank.values()]
+        for tensor in [*factors, *(tensor for group in groups for tensor in group.values())]:
+            tensor.data = tensor.data.to(device)
+
+    def check_stackable(self, config: LoraConfig) -> None:
+        for path in self.rows:
+            require(
+                not check_target_module_exists(config, path),
+                f"--lora_path has trained rows in {path}, and PEFT cannot add LoRA to the same module. "
+                "Leave it out of --lora_targets.",
+            )
+
+    def stack(self, model: Denoiser) -> tuple[LoraConfig, dict[str, Tensor]]:
+        """One adapter that equals this parent plus the adapter now in `model`."""
+        child = self.read(model)
+        full_rank = {path: dict(state) for path, state in (self.full_rank | child.full_rank).items()}
+        low_rank = dict(self.low_rank)
+        for path, update in child.low_rank.items():
+            low_rank[path] = low_rank[path] + update if path in low_rank else update
+        rows = {path: self.rows.get(path, {}) | child.rows.get(path, {}) for path in self.rows | child.rows}
+        for path, state in full_rank.items():  # PEFT allows a module one kind of change
+            if absorbed := low_rank.pop(path, None):
+                state["weight"] = state["weight"] + absorbed.B @ absorbed.A
+            rows.pop(path, None)  # the weight was copied after the parent's rows went in
+
+        weights = {
+            f"{path}.{name}": value for path, state in full_rank.items() for name, value in state.items()
+        }
+        for path, update in low_rank.items():
+            weights |= {f"{path}.lora_A.weight": update.A, f"{path}.lora_B.weight": update.B}
+        for path, values in rows.items():
+            weights[f"{path}.token_adapter.trainable_tokens_delta"] = torch.stack([*values.values()])
+        ranks = {path: len(update.A) for path, update in low_rank.items()}
+        usual = max(ranks.values(), default=1)
+        unusual = {path: rank for path, rank in ranks.items() if rank != usual}
+        config = LoraConfig(
+            r=usual,
+            lora_alpha=usual,
+            rank_pattern=unusual,
+            alpha_pattern=unusual,
+            target_modules=[*ranks] or DUMMY_TARGET_MODULES,
+            modules_to_save=[*full_rank] or None,
+            trainable_token_indices={path: [*values] for path, values in rows.items()} or None,
+        )
+        return config, {KEY_PREFIX + key: value for key, value in weights.items()}

@@ -1,0 +1,149 @@
+"""Make a model trainable: LoRA or full-rank weights, and the rows of <eos> and the pads."""
+
+import copy
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+import torch
+from peft import LoraConfig, PeftModel, set_peft_model_state_dict
+from peft.tuners.tuners_utils import check_target_module_exists
+from peft.utils.constants import DUMMY_TARGET_MODULES
+from safetensors.torch import save_file
+from torch import Tensor, nn
+
+from rainbow_padding.errors import require
+from rainbow_padding.models.denoiser import Denoiser
+from rainbow_padding.models.lora.adapters import (
+    WEIGHTS_FILE,
+    adapter_state,
+    inject,
+    read_config,
+    read_weights,
+)
+from rainbow_padding.models.lora.parent import Parent
+from rainbow_padding.models.settings import AdapterSettings
+
+# Rows closer than this share of the usual distance between two tokens count as nearly equal.
+NEARLY_EQUAL = 0.3
+
+
+@dataclass(frozen=True)
+class Tuning:
+    """The trainable part of a model. `adapter.disable_adapter()` gives the model as it started."""
+
+    model: Denoiser
+    adapter: PeftModel
+    config: LoraConfig
+    parent: Parent | None
+
+    @property
+    def trains_rows(self) -> bool:
+        return bool(self.config.trainable_token_indices)
+
+    @property
+    def count(self) -> int:
+        return sum(weight.numel() for weight in self.model.parameters() if weight.requires_grad)
+
+    def save(self, folder: Path) -> None:
+        """Write a PEFT adapter that stands alone on the base model."""
+        if self.parent:
+            config, weights = self.parent.stack(self.model)
+        else:
+            config, weights = copy.deepcopy(self.config), adapter_state(self.adapter)
+        spec = self.model.spec
+        config.base_model_name_or_path = "tiny_base" if spec.model_type == "tiny_base" else spec.source
+        config.inference_mode = True
+        config.save_pretrained(str(folder))
+        tensors = {key: tensor.detach().cpu().clone().contiguous() for key, tensor in weights.items()}
+        save_file(tensors, folder / WEIGHTS_FILE, metadata={"format": "pt"})
+
+
+def tune(
+    model: Denoiser,
+    settings: AdapterSettings,
+    *,
+    seed: int,
+    pad_ids: Sequence[int] = (),
+    parent: Path | None = None,
+    warm_start: Path | None = None,
+) -> Tuning:
+    """Add trainable weights to a base model.
+
+    `parent` is an adapter that stays frozen underneath. `warm_start` is one whose weights train on.
+    """
+    frozen = Parent.freeze(model, parent) if parent else None
+    config = read_config(warm_start) if warm_start else _new_config(model, settings)
+    redraw = False
+    if not (config.trainable_token_indices or config.modules_to_save):
+        # PEFT cannot train single rows of a module that has LoRA, and LoRA can tell that module's rows apart.
+        paths = [path for path in _row_modules(model) if not check_target_module_exists(config, path)]
+        paths = [path for path in paths if not (frozen and path in frozen.low_rank | frozen.full_rank)]
+        alike = [path for path in paths if nearly_equal(_weight(model, path), pad_ids)]
+        never_ends = model.spec.family == "masked_lm" and not frozen  # its head never learned to write [SEP]
+        if paths and {"on": True, "off": False, "auto": bool(alike) or never_ends}[settings.train_pad_rows]:
+            config.trainable_token_indices = {path: [model.spec.tokens.eos, *pad_ids] for path in paths}
+            redraw = model.embedding_path in alike
+    if frozen:
+        frozen.check_stackable(config)
+    with torch.random.fork_rng():
+        torch.manual_seed(seed)
+        adapter = inject(model, config)
+        if redraw:
+            _spread_pad_rows(model)
+    if warm_start and model.device.type != "meta":
+        set_peft_model_state_dict(adapter, adapter_state(adapter) | read_weights(warm_start))
+    return Tuning(model, adapter, config, frozen)
+
+
+def nearly_equal(weight: Tensor, ids: Sequence[int]) -> bool:
+    """Whether two of these rows are so close that a model cannot learn a cycle from them."""
+    if len(ids) < 2 or weight.is_meta:
+        return False
+    ordinary = weight[:: max(1, len(weight) // 256)].float()
+    return bool(torch.pdist(weight[list(ids)].float()).min() < NEARLY_EQUAL * torch.pdist(ordinary).median())
+
+
+def _new_config(model: Denoiser, settings: AdapterSettings) -> LoraConfig:
+    modules = dict(model.network.named_modules())
+    targets = settings.lora_targets
+    linear = [path for path, module in modules.items() if isinstance(module, nn.Linear)]
+    for target in targets:
+        require(
+            any(_is_named(path, target) for path in linear),
+            f"--lora_targets: {model.spec.name} has no linear module {target}. "
+            f"It has {', '.join(sorted({path.rpartition('.')[2] for path in linear}))}.",
+        )
+    if not settings.full_finetune:
+        return LoraConfig(
+            r=settings.lora_rank,
+            lora_alpha=settings.lora_alpha,  # type: ignore[arg-type]
+            lora_dropout=settings.lora_dropout,
+            target_modules=list(targets or model.lora_targets),
+        )
+    leaves = [path for path, module in modules.items() if not [*module.children()] and [*module.parameters()]]
+    chosen = [path for path in leaves if not targets or any(_is_named(path, target) for target in targets)]
+    return LoraConfig(target_modules=DUMMY_TARGET_MODULES, modules_to_save=chosen)
+
+
+def _is_named(path: str, target: str) -> bool:
+    return f".{path}".endswith(f".{target}")
+
+
+def _weight(model: Denoiser, path: str) -> Tensor:
+    return model.network.get_parameter(f"{path}.weight")
+
+
+def _row_modules(model: Denoiser) -> list[str]:
+    """The modules with a row per token. PEFT makes a tied head follow its embedding."""
+    is_tied = _weight(model, model.embedding_path) is _weight(model, model.head_path)
+    return [model.embedding_path] if is_tied else [model.embedding_path, model.head_path]
+
+
+@torch.no_grad()
+def _spread_pad_rows(model: Denoiser) -> None:
+    """Start the pads as far apart as ordinary tokens are, which small updates would take long to achieve."""
+    layer = f"{model.embedding_path}.token_adapter"
+    rows = model.network.get_parameter(f"{layer}.trainable_tokens_delta.default")
+    spread = _weight(model, f"{layer}.base_layer")[:4096].float().std(dim=0)
+    rows[1:] += torch.randn(rows[1:].shape).to(rows.device) * spread

@@ -1,0 +1,1 @@
+"""The commands that are no method and no evaluation."""

@@ -1,0 +1,138 @@
+"""The `export` command: one model that needs no adapter, in its base's published layout."""
+
+import json
+import shutil
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import asdict
+from pathlib import Path
+from typing import Any
+
+import torch
+from huggingface_hub import HfApi
+
+from rainbow_padding.console import say, warn
+from rainbow_padding.data.padding import Padding
+from rainbow_padding.data.tasks.settings import identity
+from rainbow_padding.errors import UserError, in_brief, require
+from rainbow_padding.files import atomic, is_vacant, read_json, write_json
+from rainbow_padding.method.settings import ExportSettings
+from rainbow_padding.models.lora.merging import Merger
+from rainbow_padding.models.record import RUN_FILE, RUN_FORMAT_VERSION
+from rainbow_padding.models.settings import ModelSettings
+from rainbow_padding.models.spec import HUB_ERRORS, ModelSpec, fetch, read_spec
+
+# The base's own code is copied for those who load it with transformers. It is never run here.
+COMPANIONS = (
+    "config.json", "generation_config.json", "tokenizer*", "vocab.*", "merges.txt", "*.model",
+    "added_tokens.json", "special_tokens_map.json", "chat_template.*", "LICENSE*", "*.py",
+)  # fmt: skip
+NOTABLE_DRIFT = 0.05
+TASK_FLAGS = ("bare_prompt", "split_by_grid", "gen_length", "steps", "block_length", "alg", "ban_pads")
+"""What `eval-tasks` takes from an RL run, besides its task and its paths."""
+
+
+def run(settings: ExportSettings) -> None:
+    target, repository = settings.output_dir.expanduser(), settings.push_to_hub
+    require(
+        is_vacant(target),
+        f"{target} exists and is not an empty folder. Choose another --output_dir.",
+    )
+    spec = read_spec(
+        ModelSettings(
+            model_type=settings.model_type, model_path=settings.model_path, lora_path=settings.lora_path
+        )
+    )
+    spec.announce()
+    padding = Padding.for_decoding(spec, settings.padding)
+    merger = Merger(spec, None if settings.dtype == "auto" else getattr(torch, settings.dtype))
+    if repository:  # first, so that a missing login costs no merging
+        with _hub(f"Check the name and `hf auth login`, or leave out --push_to_hub {repository}.") as hub:
+            repository = hub.create_repo(repository, private=True, exist_ok=True).repo_id
+    with atomic(target) as folder:
+        folder.mkdir()
+        _copy_companions(spec, folder)
+        merger.write(folder)
+        _describe(folder, merger, padding)
+    say(f"Wrote {target} in {_dtype(merger)}. Use it with --model_path {target}")
+    say(f"Drift: the rounding error is {merger.drift:.1%} of the adapter's update.")
+    if merger.drift > NOTABLE_DRIFT:
+        warn("To keep the update whole, export and load with --dtype float32, or go on using the adapter.")
+    if repository:
+        with _hub(f"The export is whole. Try again with: hf upload {repository} {target} .") as hub:
+            hub.upload_folder(repo_id=repository, folder_path=target)
+        say(f"Pushed it to {repository}.")
+
+
+def _copy_companions(spec: ModelSpec, folder: Path) -> None:
+    source = fetch(spec.source, COMPANIONS, "--model_path")
+    for path in {path for pattern in COMPANIONS for path in source.glob(pattern) if path.is_file()}:
+        shutil.copyfile(path, folder / path.name)
+
+
+def _describe(folder: Path, merger: Merger, padding: Padding) -> None:
+    """The export may be published, so nothing here names a path on this machine."""
+    spec, config = merger.spec, read_json(folder / "config.json")
+    key = "dtype" if "dtype" in config else "torch_dtype"
+    write_json(folder / "config.json", config | {key: _dtype(merger)})
+    record = {
+        "format_version": RUN_FORMAT_VERSION,
+        "command": "export",
+        "padding": asdict(padding),
+        "export": {"base": spec.name, "dtype": _dtype(merger), "drift": merger.drift},
+    }
+    if task_flags := _task_flags(spec):
+        record["settings"] = task_flags
+    write_json(folder / RUN_FILE, record | {key: spec.run[key] for key in spec.run.keys() & {"any_order"}})
+    (folder / "README.md").write_text(_model_card(merger, padding), encoding="utf-8")
+
+
+def _task_flags(spec: ModelSpec) -> dict[str, Any]:
+    recorded = spec.run.get("settings", {})
+    if "task" not in recorded:
+        return {}
+    kept = {name: recorded[name] for name in TASK_FLAGS if name in recorded}
+    if not recorded.get(
+        "data_dir"
+    ):  # no path, and `eval-tasks` warns of test puzzles that training may have met
+        kept["data_dir"] = None
+    return {"task": identity(recorded["task"]).removesuffix(":")} | kept
+
+
+def _model_card(merger: Merger, padding: Padding) -> str:
+    spec = merger.spec
+    on_hub = not Path(spec.source).is_dir()
+    facts = {
+        "Tuned with": f"`rainbow {spec.run['command']}`" if "base" in spec.run else "a PEFT adapter",
+        "Padding": padding.describe().replace("<eos>", "`<eos>`"),
+        "Attention": "any-order causal" if "any_order" in spec.run else "bidirectional",
+        "Precision": f"{_dtype(merger)}; the rounding error is {merger.drift:.1%} of the adapter's update",
+    }
+    lines = [
+        "---",
+        *([f"base_model: {json.dumps(spec.source)}"] if on_hub else []),
+        "tags: [masked-diffusion, rainbow-padding]",
+        "---",
+        f"# {spec.name}, tuned",
+        "",
+        "A masked diffusion language model with its adapter merged in. The base model's licence applies.",
+        "",
+        *(f"- {name}: {fact}." for name, fact in facts.items()),
+        "",
+        '    rainbow generate --model_path THIS_MODEL --prompt "Hello"',
+        "",
+        "Other samplers should cut each answer at its first `<eos>`, and drop any pad before it.",
+    ]
+    return "\n".join(lines) + "\n"
+
+
+def _dtype(merger: Merger) -> str:
+    return str(merger.dtype).removeprefix("torch.")
+
+
+@contextmanager
+def _hub(fix: str) -> Iterator[HfApi]:
+    try:
+        yield HfApi()
+    except HUB_ERRORS as error:
+        raise UserError(f"The Hugging Face hub refused: {in_brief(error)}\n{fix}") from None

@@ -1,0 +1,121 @@
+"""`export`: the merged model is the base plus the adapter, in the base's own layout."""
+
+import json
+import shutil
+from pathlib import Path
+from unittest.mock import create_autospec
+
+import pytest
+import torch
+from adapter_tools import KINDS, TOKENS, all_logits, tuned
+from huggingface_hub import HfApi, ModelCard
+from safetensors.torch import load_file, save_file
+
+from helpers import DREAM, LLADA, families, load, write_jsonl
+from rainbow_padding import padding_for
+from rainbow_padding.commands import export
+from rainbow_padding.models.lora.tuning import tune
+from rainbow_padding.models.settings import AdapterSettings
+
+LLADA_ADAPTER = f"--model_path={LLADA}", f"--lora_path={LLADA / 'adapter'}", "--output_dir=out"
+
+
+def layout(folder):
+    shards = folder.glob("model*.safetensors")
+    return {(path.name, name): tensor.shape for path in shards for name, tensor in load_file(path).items()}
+
+
+def read(path):
+    return json.loads(path.read_text())
+
+
+@families
+@pytest.mark.parametrize("kind", KINDS)
+def test_the_export_gives_the_logits_of_base_plus_adapter(rainbow, tmp_path, folder, kind):
+    model = tuned(folder, tmp_path / "adapter", **KINDS[kind]).model
+    assert "0.0% of the adapter's update" in rainbow("export", "--lora_path=adapter", "--output_dir=out")
+    torch.testing.assert_close(all_logits(load(tmp_path / "out")), all_logits(model), atol=1e-3, rtol=0)
+    assert layout(tmp_path / "out") == layout(folder)
+    index = "model.safetensors.index.json"
+    assert read(tmp_path / "out" / index) == read(folder / index)
+
+
+def test_an_adapter_that_carries_a_copy_of_a_base_weight(rainbow, tmp_path):
+    adapter = shutil.copytree(LLADA / "adapter", tmp_path / "adapter")
+    head = 2 * load(LLADA).network.part("head").weight
+    copy = {"base_model.model.model.transformer.ff_out.base_layer.weight": head}
+    save_file(load_file(adapter / "adapter_model.safetensors") | copy, adapter / "adapter_model.safetensors")
+    rainbow("export", f"--model_path={LLADA}", "--lora_path=adapter", "--output_dir=out")
+    expected = all_logits(load(LLADA, adapter))
+    torch.testing.assert_close(all_logits(load(tmp_path / "out")), expected, atol=1e-3, rtol=0)
+
+
+@pytest.mark.parametrize("flags", [{"lora_rank": 2}, {"full_finetune": True}], ids=["lora", "full"])
+def test_a_masked_lm_is_exported(rainbow, tmp_path, masked_lm, flags):
+    model = load(masked_lm)
+    tuning = tune(model, AdapterSettings(**flags), seed=0, pad_ids=model.spec.tokens.free[:2])
+    for weight in model.parameters():
+        weight.data += 0.05 * weight.requires_grad * torch.randn(weight.shape)
+    tuning.save(tmp_path)
+    rainbow("export", "--lora_path=.", "--output_dir=out")
+    found, expected = (all_logits(one, TOKENS % 60) for one in (load(tmp_path / "out"), model))
+    torch.testing.assert_close(found, expected, atol=1e-3, rtol=0)
+
+
+def test_the_reported_drift_is_that_of_the_files(rainbow, tmp_path):
+    assert "Drift" in rainbow("export", *LLADA_ADAPTER, "--dtype=bfloat16")
+    base, exact, stored = (
+        model.network.state_dict()
+        for model in (load(LLADA), load(LLADA, LLADA / "adapter", merge=True), load(tmp_path / "out"))
+    )
+    changed = [name for name in base if not torch.equal(base[name], exact[name])]
+    error, update = (
+        torch.cat([(state[name] - exact[name]).flatten() for name in changed]).norm()
+        for state in (stored, base)
+    )
+    assert read(tmp_path / "out/run.json")["export"]["drift"] == pytest.approx(
+        float(error / update), rel=1e-2
+    )
+    assert read(tmp_path / "out/config.json")["torch_dtype"] == "bfloat16"
+    assert {t.dtype for t in load_file(next(tmp_path.glob("out/*.safetensors"))).values()} == {torch.bfloat16}
+
+
+def test_an_export_remembers_how_to_decode_and_names_no_local_path(rainbow, tmp_path):
+    write_jsonl(tmp_path / "chats.jsonl", [{"prompt": "Hi", "response": "Hello"}])
+    flags = "--data=chats.jsonl", "--pad_num=3", "--max_steps=1", "--eval_steps=0", "--output_dir=run"
+    rainbow("any-order-sft", f"--model_path={DREAM}", *flags)
+    rainbow("export", "--lora_path=run", "--output_dir=out")
+    model = load(tmp_path / "out")
+    assert padding_for(model).pad_ids == (480, 481, 482) and "any_order" in model.spec.run
+    assert "[480, 481, 482]" in ModelCard.load(tmp_path / "out/README.md").text
+    for path in (tmp_path / "out").iterdir():
+        assert not any(str(place).encode() in path.read_bytes() for place in (tmp_path, DREAM))
+
+
+def test_mistakes_leave_nothing_behind(rainbow, tmp_path):
+    broken = shutil.copytree(LLADA, tmp_path / "broken")
+    (broken / "model-00003-of-00003.safetensors").write_bytes(b"cut short")
+    config = broken / "adapter/adapter_config.json"
+    config.write_text(json.dumps(read(config) | {"use_dora": True}))
+    for flag, cause in [
+        (f"--model_path={DREAM}", "does not fit"),
+        ("--model_path=broken", "is damaged"),
+        ("--lora_path=broken/adapter", "Only plain LoRA"),
+        ("--output_dir=broken", "not an empty folder"),
+    ]:
+        assert cause in rainbow("export", *LLADA_ADAPTER, flag, status=2)
+        assert list(tmp_path.iterdir()) == [broken]
+
+
+def test_it_pushes_only_when_asked_and_a_failed_push_loses_nothing(rainbow, tmp_path, monkeypatch):
+    hub = create_autospec(HfApi, instance=True)
+    hub.create_repo.return_value.repo_id = "me/tuned"
+    monkeypatch.setattr(export, "HfApi", lambda: hub)
+    rainbow("export", *LLADA_ADAPTER, "--output_dir=local")
+    assert not hub.mock_calls
+    rainbow("export", *LLADA_ADAPTER, "--push_to_hub=tuned")
+    hub.create_repo.assert_called_once_with("tuned", private=True, exist_ok=True)
+    hub.upload_folder.assert_called_once_with(repo_id="me/tuned", folder_path=Path("out"))
+    hub.upload_folder.side_effect = ConnectionError("no route")
+    printed = rainbow("export", *LLADA_ADAPTER, "--output_dir=kept", "--push_to_hub=tuned", status=2)
+    assert "hf upload me/tuned kept" in printed and layout(tmp_path / "kept") == layout(LLADA)

@@ -1,0 +1,273 @@
+import csv
+import gzip
+import io
+import json
+import os
+from pathlib import Path
+
+import pyarrow as pa
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from pyarrow import feather, parquet
+
+from rainbow_padding.data.readers import text_files
+from rainbow_padding.data.readers.chats import known_columns, to_chat
+from rainbow_padding.data.readers.files import read_records
+from rainbow_padding.data.settings import DataSettings
+from rainbow_padding.errors import UserError
+
+COLUMNS = known_columns(DataSettings())
+ROWS = [
+    {"prompt": 'Say "café", twice; please', "response": "café\ncafé"},
+    {"prompt": "Bond?", "response": "007"},
+]
+seeded = settings(max_examples=60, derandomize=True, deadline=None, database=None)
+
+
+def as_csv(rows, delimiter=",", header=("prompt", "response")):
+    text = io.StringIO()
+    csv.writer(text, delimiter=delimiter, lineterminator="\n").writerows(
+        [header, *(r.values() for r in rows)]
+    )
+    return text.getvalue()
+
+
+def as_jsonl(rows):
+    return "".join(json.dumps(row, ensure_ascii=False) + "\n" for row in rows)
+
+
+WRITERS = {
+    "a.jsonl": as_jsonl,
+    "lines.json": as_jsonl,
+    "list.json": lambda rows: json.dumps(rows, indent=1, ensure_ascii=False),
+    "list.jsonl": json.dumps,
+    "pretty.jsonl": lambda rows: "\n".join(json.dumps(row, indent=2) for row in rows),
+    "wrapped.json": lambda rows: json.dumps({"version": 1, "data": rows}),
+    "pandas.json": lambda rows: json.dumps({k: dict(enumerate(row[k] for row in rows)) for k in rows[0]}),
+    "a.csv": as_csv,
+    "semicolons.csv": lambda rows: "sep=;\n" + as_csv(rows, ";", (" Prompt", "RESPONSE ")),
+    "title.csv": lambda rows: "Questions, with answers\n,\n\n" + as_csv(rows),
+    "a.tsv": lambda rows: as_csv(rows, "\t"),
+    "excel.txt": lambda rows: as_csv(rows, "\t"),
+}
+
+
+def read(path, content=None, columns=COLUMNS):
+    if content is not None:
+        path.write_bytes(content.encode() if isinstance(content, str) else content)
+    return [record.fields for record in read_records(path, columns)]
+
+
+@pytest.mark.parametrize("name", WRITERS)
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "cp1252"])
+def test_a_file_reads_the_same_however_it_was_saved(tmp_path, name, encoding):
+    text = "\n" + WRITERS[name](ROWS) + "\n\n"
+    assert read(tmp_path / name, text.encode(encoding)) == ROWS
+    assert read(tmp_path / f"{name}.gz", gzip.compress(text.replace("\n", "\r\n").encode(encoding))) == ROWS
+
+
+cells = st.text("ab1 ,;\t|\"'\n\\{[é雨🌈\u2028", max_size=12).map(lambda text: text + "x")
+
+
+@seeded
+@given(
+    st.lists(st.tuples(cells, cells), min_size=1, max_size=8),
+    st.sampled_from(list(WRITERS)),
+    st.sampled_from(["utf-8", "utf-8-sig", "utf-16"]),
+    st.integers(100, 300),
+)
+def test_any_rows_survive_any_format_and_chunk_size(tmp_path_factory, pairs, name, encoding, chunk):
+    rows = [{"prompt": prompt, "response": response} for prompt, response in pairs]
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(text_files, "_CHUNK_BYTES", 2 * chunk)
+        content = WRITERS[name](rows).replace("\n", "\r\n").encode(encoding)
+        assert read(tmp_path_factory.getbasetemp() / name, content) == rows
+
+
+@seeded
+@given(st.sampled_from(list(WRITERS)), st.integers(0, 120), st.integers(0, 9), st.binary(max_size=3))
+def test_a_damaged_file_is_read_or_refused_with_its_name(tmp_path_factory, name, start, length, noise):
+    content = WRITERS[name](ROWS).encode()
+    try:
+        rows = read(
+            tmp_path_factory.getbasetemp() / name, content[:start] + noise + content[start + length :]
+        )
+    except UserError as error:
+        assert name in str(error)
+    else:
+        assert all(isinstance(row, dict) for row in rows)
+
+
+@pytest.mark.parametrize("write", [parquet.write_table, feather.write_feather])
+def test_binary_tables_are_read_also_gzipped_and_refused_when_cut(tmp_path, write):
+    path = tmp_path / "table"
+    write(pa.Table.from_pylist(ROWS), path)
+    assert read(path) == read(tmp_path / "table.gz", gzip.compress(path.read_bytes())) == ROWS
+    with pytest.raises(UserError, match="damaged or unfinished"):
+        read(path, path.read_bytes()[:-20])
+
+
+def test_a_pipe_is_read():
+    source, sink = os.pipe()
+    os.write(sink, as_jsonl(ROWS).encode())
+    os.close(sink)
+    assert read(Path(f"/dev/fd/{source}")) == ROWS
+    os.close(source)
+
+
+def test_a_header_is_found_without_known_names_and_cells_stay_strings(tmp_path):
+    content = "Sudoku test set;\nPuzzle;Solution\n0012;3412\n0400;1423\n"
+    expected = [{"puzzle": "0012", "solution": "3412"}, {"puzzle": "0400", "solution": "1423"}]
+    assert read(tmp_path / "a.csv", content, columns=()) == expected
+
+
+def test_tables_written_by_hand(tmp_path):
+    unquoted = 'prompt\tresponse\n"Hi" in French?\tSalut\n'
+    assert read(tmp_path / "a.tsv", unquoted) == [{"prompt": '"Hi" in French?', "response": "Salut"}]
+    pasted = '```csv\nprompt, response\nHi, "a, b"\n```\n'
+    assert read(tmp_path / "a.csv", pasted) == [{"prompt": "Hi", "response": "a, b"}]
+
+
+def test_windows_1252_is_noticed_far_into_a_file(tmp_path, monkeypatch):
+    monkeypatch.setattr(text_files, "_CHUNK_BYTES", 256)
+    rows = [ROWS[1]] * 50 + ROWS
+    assert read(tmp_path / "a.jsonl", as_jsonl(rows).encode("cp1252")) == rows
+
+
+GOOD = '{"prompt": "é", "response": "b"}\n'
+FAULTS = {
+    "json": ("a.jsonl", GOOD + "\n{broken\n" + GOOD, "line 3: this is not valid JSON"),
+    "first": ("a.jsonl", '{"prompt": \n' + GOOD, "line 1: this is not valid JSON"),
+    "scalar": ("a.jsonl", GOOD + "7\n", "line 2: a row must be an object"),
+    "in a list": ("a.json", f"[\n{GOOD},\n{{broken}}]", "line 4: this is not valid JSON"),
+    "open list": ("a.json", f"[\n{GOOD}", "line 3: the file ends"),
+    "cells": ("a.csv", 'prompt,response\n"a\nb",c\nd,e,f\n', "line 4: the row has 3 cells"),
+    "quote": ("a.csv", 'prompt,response\na,b\nc,"d\ne,f\n', "line 3: .*unclosed quote"),
+    "columns": ("a.csv", "prompt,Prompt,response\na,b,c\n", "line 1: two columns"),
+    "keys": ("a.jsonl", GOOD + '{"prompt": 1, "Prompt": 2}', "line 2: two of the columns"),
+    "mixed": ("a.jsonl", GOOD.encode() + GOOD.encode("cp1252"), "line 2: .*mixes encodings"),
+    "cyrillic": ("a.csv", "prompt,response\n привет , здравствуйте".encode("cp1251"), "Save it as UTF-8"),
+    "gzip": ("a.jsonl.gz", gzip.compress(GOOD.encode())[:-6], "unfinished gzip"),
+    "excel": ("a.xlsx", b"PK\x03\x04", "spreadsheet"),
+    "pointer": ("a.parquet", "version 1\noid sha256:0", "Git LFS"),
+    "deep": ("a.jsonl", GOOD + '{"a":' + "[" * 100 + "]" * 100 + "}", "line 2: .*100 levels"),
+    "deeper": ("a.json", "[" * 100_000, "line 1: .*100 levels"),
+}
+
+
+@pytest.mark.parametrize(("name", "content", "message"), FAULTS.values(), ids=FAULTS)
+def test_a_fault_is_named_with_file_and_line(tmp_path, name, content, message):
+    with pytest.raises(UserError, match=f"{name}.*{message}"):
+        read(tmp_path / name, content)
+
+
+@pytest.mark.parametrize("start", [GOOD + '{"prompt": "', '[\n{"prompt": "', "prompt,response\n"])
+def test_an_oversized_row_is_refused(tmp_path, start):
+    with pytest.raises(UserError, match=r"line 2: .*16,000,000 characters"):
+        read(tmp_path / "a", start + "x" * 17_000_000)
+
+
+def turns(*pairs):
+    return [{"role": role, "content": content} for role, content in pairs]
+
+
+PAIR = turns(("user", "Q"), ("assistant", "A"))
+WITH_CONTEXT = turns(("user", "Q\n\nC"), ("assistant", "A"))
+WITH_SYSTEM = [*turns(("system", "S")), *PAIR]
+D2_PROMPT = "<role>SYSTEM</role>off<|role_end|><role>HUMAN</role>Q<|role_end|><role>ASSISTANT</role>"
+TOOL_CHAT = turns(
+    ("system", '<tools>\n[{"name": "f"}]\n</tools>'),
+    ("user", "Q"),
+    ("assistant", '<tool_call>\n{"name": "f"}\n</tool_call>'),
+    ("user", "<tool_response>\n7\n</tool_response>"),
+)
+
+
+@pytest.mark.parametrize(
+    ("row", "expected"),
+    [
+        ({"messages": WITH_SYSTEM}, WITH_SYSTEM),
+        ({"Messages ": [{"Role": " USER", "Content": "Q"}, {"role": "Assistant ", "content": "A"}]}, PAIR),
+        ({"messages": json.dumps(PAIR)}, PAIR),
+        ({"messages": repr(PAIR)}, PAIR),
+        ({"messages": turns(("user", [{"type": "text", "text": "Q"}]), ("assistant", "A"))}, PAIR),
+        (
+            {
+                "system": "S",
+                "conversations": [{"from": "human", "value": "Q"}, {"from": "gpt", "value": "A"}],
+            },
+            WITH_SYSTEM,
+        ),
+        ({"instruction": "Q", "input": "C", "output": "A"}, WITH_CONTEXT),
+        ({"instruction": "Q", "input": None, "output": "A", "history": [["Q", "A"]]}, PAIR + PAIR),
+        ({"instruction": "Q", "context": "C", "response": "A", "category": "x"}, WITH_CONTEXT),
+        ({"input": "Q", "output": "A"}, PAIR),
+        ({"problem": "Q", "solution": "A", "answer": "1"}, PAIR),
+        ({"messages": None, "question": "Q", "answer": "A"}, PAIR),
+        ({"prompt": PAIR[:1], "completion": PAIR[1:]}, PAIR),
+        ({"prompt": "Q", "chosen": PAIR}, PAIR),
+        ({"prompt": D2_PROMPT, "answer": "A"}, PAIR),
+        (
+            {
+                "tools": '[{"name": "f"}]',
+                "messages": turns(("user", "Q"), ("function_call", '{"name": "f"}'), ("observation", "7")),
+            },
+            TOOL_CHAT,
+        ),
+        (
+            {
+                "tools": [{"name": "f"}],
+                "messages": [
+                    PAIR[0],
+                    {"role": "assistant", "tool_calls": [{"function": {"name": "f"}}]},
+                    {"role": "tool", "content": 7},
+                ],
+            },
+            TOOL_CHAT,
+        ),
+    ],
+)
+def test_shapes(tmp_path, row, expected):
+    (fields,) = read(tmp_path / "a.jsonl", json.dumps(row))
+    assert to_chat(fields, DataSettings()).messages == expected
+
+
+@pytest.mark.parametrize("number", ["0", "18", "-3", "1.50", "2.0", "12345678901234567890123"])
+def test_a_number_as_an_answer_keeps_its_spelling(tmp_path, number):
+    (fields,) = read(tmp_path / "a.jsonl", f'{{"question": "Q", "answer": {number}}}')
+    assert to_chat(fields, DataSettings()).messages[-1]["content"] == number
+
+
+def test_flags_name_other_columns(tmp_path):
+    flags = DataSettings(prompt_column="Die Frage", response_column="antwort")
+    (fields,) = read(tmp_path / "a.csv", "Titel\ndie frage,Antwort\nQ,A\n", known_columns(flags))
+    assert to_chat(fields, flags).messages == PAIR
+    with pytest.raises(UserError, match=r"\(die_frage, antwort\).*--prompt_column"):
+        to_chat(fields, DataSettings())
+
+
+json_values = st.recursive(
+    st.none()
+    | st.booleans()
+    | st.integers()
+    | st.floats()
+    | st.sampled_from(["", "user", "tool", "[", "[1]"]),
+    lambda inner: (
+        st.lists(inner, max_size=3)
+        | st.dictionaries(st.sampled_from(["role", "content", "text", "tool_calls", "function"]), inner)
+    ),
+    max_leaves=8,
+)
+
+
+@seeded
+@given(st.dictionaries(st.sampled_from(["messages", "prompt", "answer", "history", "tools"]), json_values))
+def test_any_row_becomes_a_chat_or_a_clear_error(row):
+    try:
+        messages = to_chat(row, DataSettings()).messages
+    except UserError:
+        return
+    assert all(
+        m["role"] in ("system", "user", "assistant") and isinstance(m["content"], str) for m in messages
+    )

@@ -1,0 +1,72 @@
+import base64
+from html.parser import HTMLParser
+
+import pytest
+from matplotlib.figure import Figure
+
+from helpers import LLADA
+from rainbow_padding.eval import sweep_report
+from rainbow_padding.eval.report.page import Section, Table, write_report
+
+MARKUP = '</td><script>x = "1"</script><img src=x> &amp; {{ 7 * 7 }} $\\frac{$ 日本'
+
+
+class Page(HTMLParser):
+    def __init__(self, path):
+        super().__init__()
+        self.tags, self.sources, self.text = set(), [], ""
+        self.feed(path.read_text(encoding="utf-8"))
+
+    def handle_starttag(self, tag, attributes):
+        self.tags.add(tag)
+        self.sources += [value for name, value in attributes if name in ("src", "href")]
+
+    def handle_data(self, data):
+        self.text += data
+
+
+def test_text_stays_text_everywhere_on_the_page(tmp_path):
+    table = Table([MARKUP], [[MARKUP], ["half a pair \ud800 and a bell \x07"]])
+    write_report(tmp_path, "Title", [MARKUP], [Section(MARKUP, [MARKUP], None, [table], [(MARKUP, table)])])
+    page = Page(tmp_path / "report.html")
+    assert page.text.count(MARKUP) == 8 and "half a pair ? and a bell \\x07" in page.text
+    assert not page.tags & {"script", "img"}
+
+
+@pytest.mark.filterwarnings("error::UserWarning")
+def test_a_sweep_writes_one_self_contained_page(rainbow, tmp_path):
+    (tmp_path / "prompts.txt").write_text(f"{MARKUP}\n", encoding="utf-8")
+    flags = ("--model_path", LLADA, "--input=prompts.txt", "--output_dir=out", "--gen_lengths", 4, 8)
+    printed = rainbow("sweep", *flags, "--runs", LLADA, LLADA / "adapter", "--labels", MARKUP, "_b")
+    assert "Accuracy" not in printed and "Empty %" in printed
+    page = Page(tmp_path / "out" / "report.html")
+    picture = base64.b64encode((tmp_path / "out" / "sweep.png").read_bytes()).decode()
+    assert page.sources == [f"data:image/png;base64,{picture}"]
+    assert MARKUP in page.text and "script" not in page.tags
+    assert "holds sweep.json" in rainbow("diagnose", *flags, status=2)
+
+
+@pytest.mark.parametrize(
+    ("runs", "decodings", "lengths", "lines"),
+    [
+        ("ab", [""], [8, 16], [["a8", "a16"], ["b8", "b16"]]),
+        ("a", "xy", [8, 16], [["ax8", "ax16"], ["ay8", "ay16"]]),
+        ("ab", "xy", [8], [["ax8", "ay8"], ["bx8", "by8"]]),
+        ("ab", "xy", [8, 16], [["ax8", "ax16"], ["bx8", "bx16"], ["ay8", "ay16"], ["by8", "by16"]]),
+    ],
+)
+def test_every_cell_is_drawn_once_on_the_right_line(tmp_path, monkeypatch, runs, decodings, lengths, lines):
+    places = [(run, decoding, length) for run in runs for decoding in decodings for length in lengths]
+    scores = {"accuracy": 0.5, "mean_length_stderr": None}
+    cells = [
+        scores | {"run": run, "decoding": decoding, "gen_length": length, "mean_length": index}
+        for index, (run, decoding, length) in enumerate(places)
+    ]
+    figures = []
+    monkeypatch.setattr(Figure, "savefig", lambda figure, path, **_: (figures.append(figure), path.touch()))
+    sweep_report.plot(tmp_path / "sweep.png", cells)
+    series = [some for axes in figures[0].axes[1::2] for some in axes.containers]
+    drawn = [some.datavalues for some in series if hasattr(some, "datavalues")] or [
+        some[0].get_ydata() for some in series
+    ]
+    assert [["".join(map(str, places[int(index)])) for index in line] for line in drawn] == lines

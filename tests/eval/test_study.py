@@ -1,0 +1,259 @@
+"""`study`: its grids, its resume, its sharing of work, and its intervals."""
+
+import json
+import shlex
+import threading
+from types import SimpleNamespace
+
+import numpy as np
+import pytest
+from filelock import FileLock
+from rouge_score.rouge_scorer import RougeScorer
+from scipy import stats
+
+import rainbow_padding
+from helpers import LLADA, finish, launch, load, write_jsonl
+from rainbow_padding.eval.scoring.intervals import crossed_mean, crossed_share, crossed_share_change
+from rainbow_padding.eval.scoring.questions import PromptList, overlap
+from rainbow_padding.eval.study import command
+from rainbow_padding.eval.study.grid import SHIPPED, read_grid
+from rainbow_padding.eval.study.plan import Plan
+from rainbow_padding.eval.study.settings import StudySettings
+from rainbow_padding.method.processes import Processes
+
+GRID = """
+title = "Two schemes"
+seeds = [1, 2]
+
+[sft]
+max_steps = 1
+learning_rate = 0.02
+eval_steps = 0
+
+[arms]
+plain = { scheme = "eos" }
+"<b>void</b>" = { scheme = "void", start = "plain" }
+
+[decodings]
+whole = { ban_pads = false }
+halves = { blocks = 2, temperature = 1 }
+"""
+CHATS = [{"prompt": f"say {i}", "response": "a b " * i} for i in range(1, 5)]
+FLAGS = ("--model_path", LLADA, "--data=chats.jsonl", "--input=chats.jsonl", "--gen_lengths", 8)
+STUDY = ("study", "--grid=mine.toml", "--output_dir=out", *FLAGS)
+ONE_CELL = ("--seeds=1", "--arms=plain", "--decodings=whole", "--limit=1")
+
+
+@pytest.fixture(autouse=True)
+def files(tmp_path):
+    (tmp_path / "mine.toml").write_text(GRID)
+    write_jsonl(tmp_path / "chats.jsonl", CHATS)
+
+
+def result(folder):
+    return json.loads((folder / "mine" / "study.json").read_text())
+
+
+def test_a_study_reports_what_its_runs_answer_and_resumes(rainbow, tmp_path, monkeypatch):
+    rainbow(*STUDY, "--seeds", 1, "--arms", "plain", "--train_only")
+    assert not (tmp_path / "out" / "cells").exists()
+    assert rainbow(*STUDY).count("has finished") == 1
+    found = result(tmp_path / "out")
+    rows = {(row["arm"], row["decoding"]): row for row in found["tables"][0]["rows"]}
+    folders = {(run["arm"], run["seed"]): run["folder"] for run in found["runs"]}
+    assert len(rows) == len(set(folders.values())) == 4
+
+    def lengths(arm):
+        flags, prompts = (
+            {"gen_length": 8, "block_length": 4, "temperature": 1},
+            [chat["prompt"] for chat in CHATS],
+        )
+        answers = [
+            rainbow_padding.generate(load(LLADA, folders[arm, s]), prompts, seed=s, **flags) for s in (1, 2)
+        ]
+        files = rows[arm, "halves"]["items_files"]
+        stored = [json.loads((tmp_path / "out" / name).read_text())["items"] for name in files]
+        assert [[item["text"] for item in some] for some in stored] == [
+            [a.text for a in some] for some in answers
+        ]
+        return np.array([[answer.length for answer in some] for some in answers])
+
+    plain, void, row = lengths("plain"), lengths("<b>void</b>"), rows["<b>void</b>", "halves"]
+    assert row["length"]["by_seed"] == void.mean(axis=1).tolist()
+    assert row["length"]["change"]["mean"] == pytest.approx((void - plain).mean())
+    assert row["settings"]["ban_pads"] and row["accuracy"] is None and row["overlap"]
+    assert rows["plain", "halves"]["length"]["change"] is None
+    assert "&lt;b&gt;void" in (tmp_path / "out" / "mine" / "report.html").read_text()
+
+    rainbow(*shlex.split(found["runs"][-1]["command"])[1:-1], "--output_dir=alone")
+    weights = "adapter_model.safetensors"
+    assert (tmp_path / "alone" / weights).read_bytes() == (
+        tmp_path / folders["<b>void</b>", 2] / weights
+    ).read_bytes()
+
+    (tmp_path / "out").rename(tmp_path / "moved")
+    monkeypatch.setattr(PromptList, "answer", None)
+    assert rainbow(*STUDY, "--output_dir=moved").count("has finished") == 4
+    assert result(tmp_path / "moved")["tables"] == found["tables"]
+    write_jsonl(tmp_path / "chats.jsonl", CHATS[1:])
+    assert "other contents of --data" in rainbow(*STUDY, "--output_dir=moved", status=2)
+
+
+def test_rl_starts_from_its_own_seeds_arm_and_is_graded_by_its_task(rainbow, tmp_path):
+    (tmp_path / "mine.toml").write_text(
+        '[arms]\nsft = { max_steps = 1, data = ["chats.jsonl"] }\n'
+        'rl = { command = "rl", start = "sft", blocks = 2, gen_length = 8, max_steps = 1, rows_per_step = 8 }'
+    )
+    quick = ("--sft_flags", "eval_steps=0", "--rl_flags", "eval_steps=0", "--limit=2", "--gen_lengths", 8)
+    rainbow("study", "--grid=mine.toml", "--output_dir=out", "--seeds", 5, "--split=validation", *quick)
+    found = result(tmp_path / "out")
+    start, tuned = (tmp_path / run["folder"] for run in found["runs"])
+    flags = json.loads((tuned / "run.json").read_text())["settings"]
+    assert (flags["lora_path"], flags["seed"], flags["block_length"]) == (str(start), 5, 4)
+    assert (found["task"], found["n"]) == ("running_sum", 2) and found["tables"][0]["rows"][1]["accuracy"][
+        "change"
+    ]
+
+
+def test_the_starts_of_rl_are_asked_the_same_alone_as_in_their_grid():
+    whole, part = (Plan.of(StudySettings(grid="rl", seeds=(1,), arms=arms)) for arms in ((), ("<eos>",)))
+    assert [one.arm for one in part.runs] == ["<eos>"]
+    assert (part.canvases, part.questions.identity()) == (whole.canvases, whole.questions.identity())
+
+
+def test_arms_of_rl_that_read_other_prompts_are_refused(rainbow, tmp_path):
+    (tmp_path / "mine.toml").write_text(
+        '[arms]\nfull = { command = "rl" }\nbare = { command = "rl", bare_prompt = true }'
+    )
+    assert "differ in bare_prompt" in rainbow("study", "--grid=mine.toml", "--dry_run", status=2)
+
+
+def test_an_arm_is_scored_in_the_precision_that_it_was_trained_in(rainbow, tmp_path):
+    (tmp_path / "mine.toml").write_text(GRID.replace('"eos"', '"eos", dtype = "bfloat16"'))
+    rainbow(*STUDY, *ONE_CELL)
+    (cell,) = (tmp_path / "out" / "cells").iterdir()
+    assert json.loads(cell.read_text())["dtype"] == "bfloat16"
+
+
+def test_a_run_that_is_no_longer_the_arm_is_refused(rainbow, tmp_path):
+    rainbow(*STUDY, *ONE_CELL, "--train_only")
+    (run,) = (tmp_path / "out" / "runs").glob("sft_*")
+    on_top = (*STUDY, *ONE_CELL, "--train_only", "--lora_path", run, "--output_dir=top")
+    rainbow(*on_top)
+    assert "1 runs" in rainbow(*on_top, "--dry_run")
+    rainbow("sft", "--resume_dir", run, "--max_steps=2")
+    assert "trained on with --max_steps 2" in rainbow(*STUDY, *ONE_CELL, status=2)
+    assert "other contents of --lora_path" in rainbow(*on_top, status=2)
+
+
+def test_two_processes_give_the_tables_of_one(rainbow, tmp_path):
+    some = ("--seeds", 1, "--decodings", "whole", "--sft_flags", "lora_dropout=0")
+    together = launch(*STUDY, *some, "--output_dir=two", "--device=cpu", processes=2, cwd=tmp_path)
+    rainbow(*STUDY, *some)
+    finish(together)
+    one, two = (
+        [row["length"] for row in result(tmp_path / name)["tables"][0]["rows"]] for name in ("out", "two")
+    )
+    assert one == two
+    run = tmp_path / result(tmp_path / "two")["runs"][0]["folder"]
+    assert json.loads((run / "run.json").read_text())["hardware"]["processes"] == 2
+
+
+def test_a_run_that_another_copy_holds_is_put_off_with_its_children(tmp_path):
+    held, child, free = (
+        SimpleNamespace(arm=name, seed=1, folder=tmp_path / name, parent=parent)
+        for name, parent in (("held", None), ("child", tmp_path / "held"), ("free", None))
+    )
+    other = FileLock(tmp_path / ".held.lock", thread_local=False)
+    holder = threading.Thread(target=other.acquire)
+    holder.start()
+    holder.join()
+    turns = command.claim_in_turn([held, child, free], Processes("cpu"))
+    assert next(turns) is free
+    threading.Timer(0.2, other.release).start()
+    assert next(turns) is held and not other.is_locked
+    assert list(turns) == [child]
+
+
+@pytest.mark.parametrize("grid", [path.stem for path in sorted(SHIPPED.glob("*.toml"))])
+def test_every_shipped_grid_plans(rainbow, tmp_path, grid):
+    printed = rainbow("study", "--grid", grid, "--dry_run", "--seeds", 7)
+    assert printed.count("--seed=7") == len(read_grid(grid, "tiny_base").arms) > 0
+    assert not (tmp_path / "results").exists()
+
+
+def test_flags_under_a_model_type_are_for_that_model_alone():
+    tiny, large = (
+        read_grid("ablations", model).arms["Repaired"].flags for model in ("tiny_base", "llada_base")
+    )
+    assert large == {"pad_num": 7, "epochs": 1} and tiny == large | {"max_steps": 200}
+
+
+@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16", "cp1252"])
+def test_a_grid_may_be_saved_as_windows_saves_it(tmp_path, encoding):
+    text = GRID.replace("Two", "Café")
+    (tmp_path / "mine.toml").write_bytes(text.replace("\n", "\r\n").encode(encoding))
+    grid = read_grid(str(tmp_path / "mine.toml"), None)
+    assert (grid.title, list(grid.arms)) == ("Café schemes", ["plain", "<b>void</b>"])
+
+
+@pytest.mark.parametrize(
+    ("old", "new", "cause"),
+    [
+        ("[arms]", "[arms", "not valid TOML"),
+        ("[arms]", "[arm]", "arm is not one of"),
+        ("seeds = [1, 2]", "seeds = 3", "seeds must be of type list"),
+        ("seeds = [1, 2]", "format_version = 2", "Upgrade"),
+        ('scheme = "eos"', "pad_nums = 3", "arm 'plain': there is no flag pad_nums"),
+        ('scheme = "eos"', 'pad_num = "many"', "arm 'plain': a flag has a value"),
+        ('scheme = "eos"', "pad_num = 99", "needs more pad ids"),
+        ('scheme = "void"', 'lora_targets = ["q_prj"]', "has no linear module q_prj"),
+        ("eval_steps = 0", "llada = { epochs = 1 }", "[sft]: llada holds a table"),
+        ("plain = {", '"" = {', "arm '': it needs a name"),
+        ('scheme = "eos"', "seed = 4", "Use --seeds"),
+        ('scheme = "eos"', 'command = "rl"', "needs a reward"),
+        ('start = "plain"', 'start = "later"', "not an arm listed before it"),
+        ("blocks = 2", "blocks = 0", "decoding 'halves': blocks must be 1 or more"),
+        ("blocks = 2", "steps = 2", "Use tokens_per_step"),
+        ("[decodings]", '[[tables]]\narms = ["plane"]\n[decodings]', "table 1: arms has 'plane'"),
+    ],
+)
+def test_a_mistake_in_a_grid_is_named_before_any_training(rainbow, tmp_path, old, new, cause):
+    (tmp_path / "mine.toml").write_text(GRID.replace(old, new))
+    assert cause in rainbow(*STUDY, status=2)
+    assert not (tmp_path / "out").exists()
+
+
+def test_the_crossed_interval_is_students_where_only_seeds_or_only_items_differ():
+    values = np.array([1.0, 4.0, 2.0, 7.0])
+    expected = stats.ttest_1samp(values, 0).confidence_interval()
+    for table in (values[None], np.tile(values, (3, 1)), np.tile(values, (9, 1)).T):
+        found = crossed_mean(table)
+        assert (found["low"], found["high"]) == pytest.approx(expected)
+    assert crossed_mean([[3]]) == {"mean": 3, "low": None, "high": None}
+
+
+@pytest.mark.parametrize("spreads", [(1, 0.1, 1), (0.1, 1, 1), (0, 0, 1), (1, 3, 1)])
+def test_the_crossed_interval_covers_the_truth(spreads):
+    rng, shapes = np.random.default_rng(0), ((3, 1), (1, 50), (3, 50))
+    found = [
+        crossed_mean(sum(rng.normal(0, spread, shape) for spread, shape in zip(spreads, shapes, strict=True)))
+        for _ in range(1000)
+    ]
+    assert np.mean([one["low"] <= 0 <= one["high"] for one in found]) > 0.91
+
+
+def test_perfect_scores_keep_an_interval():
+    perfect = np.ones((3, 100))
+    wilson = stats.binomtest(100, 100).proportion_ci(method="wilson")
+    assert crossed_share(perfect) == pytest.approx({"mean": 1, "low": wilson.low, "high": 1})
+    change = crossed_share_change(perfect, perfect)
+    assert change["low"] < change["mean"] == 0 < change["high"]
+
+
+def test_overlap_is_rouge_1():
+    text, reference = "The cat, the cat sat down.", "A cat sat on the mat"
+    assert overlap(text, reference) == pytest.approx(
+        RougeScorer(["rouge1"]).score(reference, text)["rouge1"].fmeasure
+    )
+    assert (overlap("", ""), overlap("", reference), overlap("Привет", "привет")) == (0, 0, 1)

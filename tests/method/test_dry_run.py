@@ -1,0 +1,69 @@
+"""--dry_run: the plan is that of the real run, and nothing large is fetched."""
+
+import json
+import re
+
+import pytest
+import torch
+from trials import memory
+from trials.published import describe
+from trials.small_runs import arguments
+
+from rainbow_padding.data.corpus import downloads
+from rainbow_padding.models.denoiser import Denoiser
+
+
+def figure(printed, label):
+    return float(re.search(rf"{label}[^\d\n]*([\d,.]+)", printed)[1].replace(",", ""))
+
+
+@pytest.mark.parametrize("command", ["sft", "any-order-sft", "rl"])
+def test_the_plan_is_that_of_the_run(rainbow, tmp_path, monkeypatch, command):
+    line = arguments(command, tmp_path, "run", batch_size=1, train_pad_rows="on")
+    plan = rainbow(*line, "--dry_run")
+    assert not (tmp_path / "run").exists()
+
+    fed, hidden = [], Denoiser.hidden
+
+    def count(model, tokens, *rest, **options):
+        fed.append(tokens.numel() * torch.is_grad_enabled())
+        return hidden(model, tokens, *rest, **options)
+
+    monkeypatch.setattr(Denoiser, "hidden", count)
+    assert figure(rainbow(*line), "Training") == figure(plan, "Trainable parameters")
+    assert figure(plan, "Steps") == json.loads((tmp_path / "run/run.json").read_text())["total_steps"]
+    most = 2 if command == "rl" else 1.05  # the plan of `rl` takes every prompt and completion as the longest
+    assert 0.95 <= figure(plan, "Tokens") / sum(fed) <= most
+
+
+def test_the_disk_estimate_is_that_of_the_checkpoints(rainbow, tmp_path):
+    line = arguments("sft", tmp_path, "run", lora_rank=256, save_steps=2, keep_checkpoints=0)
+    plan = rainbow(*line, "--dry_run")
+    rainbow(*line)
+    size = sum(path.stat().st_size for path in tmp_path.glob("run/checkpoints/*/*"))
+    assert figure(plan, "Checkpoints on disk") == pytest.approx(size / 1e6, rel=0.1) and "(3 x" in plan
+    assert "(2 x" in rainbow(*line, "--keep_checkpoints=2", "--dry_run")
+    assert "--validation_rows was" in rainbow("--resume_dir=run", "--validation_rows=0", status=2)
+
+
+def test_an_8b_plan_needs_no_weights_and_no_corpus(rainbow, tmp_path, monkeypatch):
+    monkeypatch.setattr(downloads, "_download", lambda *_: pytest.fail("the corpus was fetched"))
+    folder = describe("llada", tmp_path / "llada")
+    plan = rainbow("--model_type=llada_base", f"--model_path={folder}", "--dry_run")
+    assert "known once the data is fetched" in plan and "6 x 1,024" in plan
+    assert figure(plan, "Base weights") == 16.0
+    assert [path.name for path in tmp_path.iterdir()] == ["llada"]
+
+
+@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.cuda)])
+def test_the_estimate_is_near_the_measured_peak(tmp_path, device):
+    estimate, peak = memory.compare(
+        tmp_path, device, "dream", "sft", {"gradient_checkpointing": False}, width=256
+    )
+    assert 0.75 < estimate / peak < 1.25
+
+
+def test_running_out_of_memory_names_the_flags(rainbow, tmp_path, monkeypatch):
+    monkeypatch.setattr(Denoiser, "hidden", lambda *_, **__: torch.empty(2**50))
+    printed = rainbow(*arguments("sft", tmp_path, "run"), status=2)
+    assert all(flag in printed for flag in ("--batch_size", "--gradient_checkpointing", "--load_in_4bit"))

@@ -1,0 +1,191 @@
+"""What the reference cases leave open: batching, odd sizes, sampling and the shortcuts."""
+
+import itertools
+from functools import partialmethod
+
+import pytest
+import torch
+from sampler_tools import PROMPTS, Scripted, decode, logits
+
+from helpers import DREAM, LLADA, families, load
+from rainbow_padding import Padding, UserError
+from rainbow_padding.commands.generate import draw
+from rainbow_padding.method.sampler.loop import Sampler
+from rainbow_padding.method.sampler.schedule import Schedule
+from rainbow_padding.method.sampler.settings import SamplerSettings
+from rainbow_padding.models.backbone import Block
+
+PADDING = Padding(449, (452, 453, 454))
+
+
+def answering(length, slot, canvas):
+    """Writes `length` tokens, or as many as leave room for a tail; less sure the further right."""
+    tokens = [70] * min(length, canvas - PADDING.room) + PADDING.tail(canvas)
+    sure = 0.8 - slot / 4000
+    return logits({tokens[min(slot, canvas - 1)]: sure, 71: 1 - sure})
+
+
+@families
+@pytest.mark.parametrize(
+    "flags",
+    [
+        {},
+        {"steps": 7, "block_length": 5, "cfg_scale": 1.0},
+        {"temperature": 1.0, "top_p": 0.9, "alg": "random"},
+        {"temperature": 0.5, "alg": "origin", "steps": 9},
+        {"alg": "margin", "alg_temp": 0.3},
+        {"cache": "prefix", "block_length": 5, "threshold": 0.4, "cfg_scale": 0.5},
+        {"cache": "dual", "block_length": 5, "steps": 12},
+        {"fast": True, "cache": "dual", "block_length": 4, "start_length": 6, "threshold": 0.4},
+    ],
+    ids=str,
+)
+def test_batched_decoding_matches_single(folder, flags):
+    model = load(folder)
+    model.network.part("head").weight[model.spec.tokens.eos] *= 2.5  # so that rows end at different times
+    single, *batched = (decode(model, gen_length=18, batch_size=size, **flags) for size in (1, 2, 5))
+    assert (
+        len({answer.forward_passes for answer in single}) > 1 or len({answer.length for answer in single}) > 1
+    )
+    for answers in batched:
+        for one, other in zip(single, answers, strict=True):
+            for name in ("canvas", "reveal_step", "forward_passes", "tokens_processed"):
+                assert getattr(one, name) == getattr(other, name)
+
+
+@families
+@pytest.mark.parametrize("cache", ["none", "dual"])
+def test_any_length_block_and_step_count(folder, cache):
+    model = load(folder)
+    for length, block, steps in itertools.product((1, 7), (1, 3, 9), (1, 4, 11)):
+        flags = {
+            "gen_length": length,
+            "block_length": block,
+            "steps": steps,
+            "cache": cache,
+            "full_trace": True,
+        }
+        (answer,) = decode(model, PROMPTS[:1], **flags)
+        assert len(answer.canvas) == length and model.spec.tokens.mask not in answer.canvas
+        assert answer.forward_passes == max(steps, -(-length // block))
+        blocks = [answer.reveal_step[start : start + block] for start in range(0, length, block)]
+        assert all(max(left) < min(right) for left, right in itertools.pairwise(blocks))
+
+
+def test_the_text_holds_no_mask_or_pad():
+    script = {0: {472: 0.9, 32: 0.1}, 1: {453: 1.0}, 2: {33: 1.0}, 3: {500: 1.0}, 4: {484: 1.0}}
+    (answer,) = decode(
+        Scripted(lambda _, slot, __: logits(script.get(slot, {34: 1.0}))), [[1]], PADDING, gen_length=7
+    )
+    assert (answer.text, answer.output_ids, answer.pad_count, answer.ended) == (
+        "AB",
+        [32, 453, 33, 500],
+        1,
+        True,
+    )
+
+
+@pytest.mark.parametrize(
+    ("flags", "expected"),
+    [
+        ({"temperature": 1.0}, [0.5, 0.3, 0.15, 0.05]),
+        ({"temperature": 0.5}, [25 / 36.5, 9 / 36.5, 2.25 / 36.5, 0.25 / 36.5]),
+        ({"temperature": 1.0, "top_p": 0.7}, [0.625, 0.375, 0, 0]),
+        ({"temperature": 1.0, "top_k": 3}, [10 / 19, 6 / 19, 3 / 19, 0]),
+    ],
+)
+def test_tokens_follow_the_tempered_distribution(flags, expected):
+    fixed = logits({0: 0.5, 1: 0.3, 2: 0.15, 3: 0.05})
+    answers = decode(Scripted(lambda *_: fixed), [[1]] * 8, gen_length=500, steps=1, **flags)
+    tokens, expected = torch.tensor([answer.canvas for answer in answers]), torch.tensor(expected)
+    torch.testing.assert_close(tokens.flatten().bincount(minlength=4) / 4000, expected, atol=0.025, rtol=0)
+    torch.testing.assert_close(torch.tensor([answer.log_probs for answer in answers]), expected.log()[tokens])
+    assert not torch.equal(tokens[0], tokens[1])
+
+
+def test_origin_reveals_each_mask_with_probability_one_minus_s_over_t():
+    settings = SamplerSettings(gen_length=100, steps=4, alg="origin").resolved("dream")
+    due, times = Schedule(settings, "dream").due(torch.arange(100)), torch.linspace(1, 1e-3, 5)
+    hazard = torch.tensor([(due == step).sum() / (due >= step).sum() for step in range(3)])
+    torch.testing.assert_close(hazard, 1 - times[1:4] / times[:3], atol=0.02, rtol=0)
+
+
+def test_orders_ties_and_rank_temperature():
+    model = Scripted(lambda _, slot, __: logits({1: 0.6 + slot / 20, 2: 0.4 - slot / 20}), DREAM)
+
+    def order(**flags):
+        return decode(model, [[1]], gen_length=4, steps=40, **flags)[0].reveal_step
+
+    assert order() == sorted(order(), reverse=True)
+    assert order(alg="left_to_right") == sorted(order())
+    # Dream's published setting makes every slot tie; ranking at temperature 1 parts them again.
+    assert order(temperature=0.1, top_p=0.9) == sorted(order())
+    assert order(temperature=0.1, top_p=0.9, rank_temperature=1.0) == order()
+
+
+def test_a_finished_row_hands_its_place_to_a_waiting_prompt():
+    sizes = []
+    sampler = Sampler(Scripted(answering), SamplerSettings(gen_length=40, batch_size=2), PADDING)
+    answers = dict(sampler.stream([[29], [9], [9], [9]], watch=lambda batch: sizes.append(len(batch))))
+    assert [answers[index].forward_passes for index in range(4)] == [30, 10, 10, 10]
+    assert sizes == [2] * 30
+
+
+def test_the_tail_is_filled_and_cropped_once_eos_is_placed():
+    model = Scripted(lambda *where: logits({449: 1.0}) if where[1] == 5 else answering(*where))
+    (answer,) = decode(model, [[5]], PADDING, gen_length=50, fill_tail=True)
+    assert answer.canvas == [70] * 5 + PADDING.tail(45)
+    assert answer.tokens_processed == 51 + 5 * (1 + 5 + PADDING.room)
+
+
+@pytest.mark.parametrize("block_length", [None, 8])
+def test_the_canvas_grows_until_the_answer_fits(block_length):
+    answers = decode(
+        Scripted(answering),
+        [[5], [20], [200]],
+        PADDING,
+        gen_length=50,
+        start_length=16,
+        block_length=block_length,
+    )
+    assert [(answer.length, len(answer.canvas)) for answer in answers] == [(5, 16), (20, 32), (46, 50)]
+
+
+def test_the_live_canvas_colours_each_pad():
+    text = draw([32, 472, 449, 452, 453], Sampler(load(LLADA), SamplerSettings(), PADDING))
+    assert text.plain == "A·∎██"
+    assert len({span.style for span in text.spans}) == 4
+
+
+def test_bad_input_is_named():
+    model = load(LLADA)
+    with pytest.raises(UserError, match=r"Prompt 2 \(11 tokens\) plus the canvas \(1020\)"):
+        decode(model, gen_length=1020)
+    with pytest.raises(UserError, match="Prompt 1 has ids"):
+        decode(model, [[512]])
+    model.network.part("norm").weight.fill_(torch.nan)
+    with pytest.raises(UserError, match="not finite"):
+        decode(model)
+
+
+@families
+def test_packed_weights_follow_an_update_and_leave_the_model_trainable(folder):
+    model = load(folder).requires_grad_()
+    before = decode(model, gen_length=8)
+    model(torch.tensor([[1, 2]]), torch.ones(1, 2, dtype=torch.bool)).sum().backward()
+    torch.optim.SGD(model.parameters(), lr=1e-2).step()
+    after = decode(model, gen_length=8)
+    with torch.backends.mkldnn.flags(enabled=False, allow_tf32=None):
+        stock = decode(model, gen_length=8)
+    assert [a.canvas for a in before] != [a.canvas for a in after] == [a.canvas for a in stock]
+
+
+def test_compiled_blocks_share_their_graphs_and_keep_the_text(monkeypatch):
+    graphs = []
+    monkeypatch.setattr(
+        Block, "compile", partialmethod(Block.compile, backend=lambda graph, _: graphs.append(graph) or graph)
+    )
+    flags = {"gen_length": 12, "block_length": 4, "cache": "dual", "full_trace": True}
+    compiled, eager = (decode(load(DREAM, compile=on), PROMPTS[1:2], **flags) for on in (True, False))
+    assert compiled[0].canvas == eager[0].canvas
+    assert 1 <= len(graphs) <= 3  # one for each kind of pass, not for each layer
