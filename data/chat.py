@@ -4,7 +4,6 @@ Only a chat template may write a special token. Message text that spells one is 
 character before the template sees it, and the mark is taken out again when the string is tokenized.
 """
 
-import hashlib
 import json
 import re
 from collections.abc import Iterable, Mapping, Sequence
@@ -15,6 +14,7 @@ from jinja2 import TemplateError
 from tokenizers import Tokenizer
 
 from rainbow_padding.errors import UserError
+from rainbow_padding.files import digest
 from rainbow_padding.models.spec import ModelSpec
 
 Messages = Sequence[Mapping[str, str]]
@@ -99,7 +99,7 @@ class ChatEncoder:
         """Equal for two models that have the same vocabulary and write the same prompt."""
         chat = [{"role": role, "content": " Sample 12.\n"} for role in ("user", "assistant", "user")]
         vocabulary = sorted(self._tokenizer.get_vocab().items())
-        return hashlib.sha256(json.dumps([vocabulary, self.prompt(chat)]).encode()).hexdigest()[:16]
+        return digest([vocabulary, self.prompt(chat)])
 
     def _finished_chat(self, answer: str) -> str:
         chat = [{"role": "user", "content": "?"}, {"role": "assistant", "content": answer}]

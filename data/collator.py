@@ -42,18 +42,20 @@ class PaddingCollator:
     def __post_init__(self) -> None:
         require(self.canvas in get_args(Canvas), f"canvas {self.canvas!r} is not one of {get_args(Canvas)}.")
 
-    def __call__(self, rows: Sequence[Row]) -> dict[str, Tensor]:
+    def __call__(self, rows: Sequence[Row], key: str | None = None) -> dict[str, Tensor]:
+        """`key`, such as the step, fixes the random widths and pads. Without one, the rows' tokens do."""
         require(rows, "The collator was given no rows.")
         require(
             all("prompt_length" in row for row in rows),
             "A row has no prompt_length. With the transformers Trainer, set remove_unused_columns=False.",
         )
         lengths = [len(row["input_ids"]) for row in rows]
-        widths = self.widths(lengths, [int(row["prompt_length"]) for row in rows])
+        width_key = str([int(sum(row["input_ids"])) for row in rows]) if key is None else key
+        widths = self.widths(lengths, [int(row["prompt_length"]) for row in rows], width_key)
         shape = (len(rows), max(widths))
         input_ids, start, end = torch.full(shape, self.padding.eos), [], []
         for index, (row, width) in enumerate(zip(rows, widths, strict=True)):
-            tokens = self._lay_out(row, width, key=f"{lengths} {index}")
+            tokens = self._lay_out(row, width, key=f"{key or ''}{lengths} {index}")
             input_ids[index, : len(tokens)] = torch.tensor(tokens)
             start.append([int(row["prompt_length"])])
             end.append([len(tokens)])
@@ -74,9 +76,9 @@ class PaddingCollator:
             order[GROUP_SIZE:] = sorted(order[GROUP_SIZE:], key=lengths.__getitem__)
         return [order[start : start + GROUP_SIZE] for start in range(0, len(order), GROUP_SIZE)]
 
-    def widths(self, lengths: Sequence[int], prompt_lengths: Sequence[int]) -> list[int]:
-        """Each row's canvas, prompt included. Random choices are keyed by the lengths, so they repeat."""
-        widths, rng = [0] * len(lengths), random.Random(str([*map(int, lengths)]))
+    def widths(self, lengths: Sequence[int], prompt_lengths: Sequence[int], key: str = "") -> list[int]:
+        """Each row's canvas, prompt included. Random choices depend on `key` and the lengths alone."""
+        widths, rng = [0] * len(lengths), random.Random(f"{key}{[*map(int, lengths)]}")
         for number, group in enumerate(self.groups(lengths)):
             longest = max(lengths[index] for index in group)
             if self.canvas == "fixed":

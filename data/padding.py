@@ -11,28 +11,48 @@ Void's tail is Rainbow's at K = 1. It differs in turning on --always_mask_eos an
 from __future__ import annotations
 
 import random
+from collections.abc import Callable
 from dataclasses import dataclass
 from itertools import chain, cycle, islice
-from typing import TYPE_CHECKING, Any, Literal, get_args
+from typing import TYPE_CHECKING, Any, Literal
 
 from rainbow_padding.errors import UserError, require, require_at_least
 
 if TYPE_CHECKING:
     from rainbow_padding.models.spec import ModelSpec
 
-Scheme = Literal["eos", "rainbow", "random", "void"]
-FIXED_PAD_NUM = {"eos": 0, "void": 1}
+Ids = tuple[int, ...]
+
+
+@dataclass(frozen=True)
+class SchemeRule:
+    description: str
+    """With {ids} for the pads."""
+    period: Callable[[Ids], Ids] = tuple
+    """From the K pads, the sequence that repeats after <eos>."""
+    is_random: bool = False
+    """Each slot draws from the period, instead of following it."""
+    pad_num: int | None = None
+    """The one K that it takes."""
+    fewest_pads: int = 0
+    is_void: bool = False
+    """The model never reads <eos> and never writes a pad: the default of --always_mask_eos and --ban_pads."""
+
+
+SCHEMES = {
+    "eos": SchemeRule("<eos> throughout", pad_num=0),
+    "rainbow": SchemeRule("one <eos>, then the cycle {ids}"),
+    "random": SchemeRule("one <eos>, then random draws from {ids}", is_random=True, fewest_pads=2),
+    "void": SchemeRule("one <eos>, then Void's pad {ids[0]}", pad_num=1, is_void=True),
+}
+if TYPE_CHECKING:
+    Scheme = str
+else:
+    Scheme = Literal[tuple(SCHEMES)]
 Canvas = Literal["paper", "fixed", "grouped", "random"]
 """The rule for how far a tail goes. `PaddingCollator.widths` applies it."""
 
 PAPER_PAD_NUM = 7
-# fmt: off
-PAPER_PAD_IDS = {
-    "llada": tuple(range(126084, 126336)),
-    "dream": (56940, 86766, 79871, 65271, 51475, 95429, 97417, 39484, 81221, 58591,
-              55799, 14642, 41056, 46145, 37144, 22335, 46771, 42708, 51068, 19273),
-}
-# fmt: on
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -66,37 +86,35 @@ class Padding:
         if not self.pad_ids:
             object.__setattr__(self, "scheme", "eos")
         require(
-            len({self.eos, *self.pad_ids}) == self.room,
+            len({self.eos, *self.pad_ids}) == 1 + len(self.pad_ids),
             f"The pad ids {list(self.pad_ids)} must differ from each other and from <eos> ({self.eos}).",
         )
 
     @property
     def room(self) -> int:
         """Slots that <eos> and one cycle take."""
-        return 1 + len(self.pad_ids)
+        return 1 + len(SCHEMES[self.scheme].period(self.pad_ids))
 
     @property
-    def filler(self) -> tuple[int, ...]:
+    def filler(self) -> Ids:
         """The ids that repeat after the first <eos>."""
-        return self.pad_ids or (self.eos,)
+        return SCHEMES[self.scheme].period(self.pad_ids) or (self.eos,)
 
     @property
-    def hides_pads(self) -> bool:
-        """The default of --always_mask_eos and --ban_pads."""
-        return self.scheme == "void"
+    def is_void(self) -> bool:
+        return SCHEMES[self.scheme].is_void
+
+    hides_pads = is_void
+    """Its name in release 0.1.0."""
 
     def tail(self, length: int, key: str = "") -> list[int]:
-        """The first `length` tokens after an answer. `key` fixes the draws of the `random` scheme."""
-        pads = random.Random(key).choices(self.filler, k=length) if self.scheme == "random" else self.filler
+        """The first `length` tokens after an answer. `key` fixes the draws of a random scheme."""
+        is_random = SCHEMES[self.scheme].is_random
+        pads = random.Random(key).choices(self.filler, k=length) if is_random else self.filler
         return list(islice(chain([self.eos], cycle(pads)), length))
 
     def describe(self) -> str:
-        return {
-            "eos": "<eos> throughout",
-            "rainbow": f"one <eos>, then the cycle {list(self.pad_ids)}",
-            "random": f"one <eos>, then random draws from {list(self.pad_ids)}",
-            "void": f"one <eos>, then Void's pad {self.filler[0]}",
-        }[self.scheme]
+        return SCHEMES[self.scheme].description.format(ids=list(self.pad_ids))
 
     def flags(self) -> dict[str, Any]:
         """The `PaddingSettings` that ask for this very padding."""
@@ -111,17 +129,17 @@ class Padding:
     @classmethod
     def for_model(cls, spec: ModelSpec, settings: PaddingSettings, pad_num: int = PAPER_PAD_NUM) -> Padding:
         """The padding that `settings` ask for; failing that the run's own; failing that `pad_num` pads."""
-        own, scheme = cls.recorded(spec), settings.scheme or "rainbow"
+        own, eos = cls.recorded(spec), spec.tokens.eos
         if settings == PaddingSettings():
-            return own or cls(spec.tokens.eos, _choose_ids(spec, (), None, pad_num))
-        count = FIXED_PAD_NUM.get(scheme, settings.pad_num)
-        if own and len(own.pad_ids) > 1 and count is None and not settings.pad_ids:
-            count = len(own.pad_ids)
-        if own and count == len(own.pad_ids) and not settings.pad_ids:
-            return cls(own.eos, own.pad_ids, scheme)
-        return cls(
-            spec.tokens.eos, _choose_ids(spec, settings.pad_ids, count, pad_num or PAPER_PAD_NUM), scheme
-        )
+            return own or cls(eos, _choose_ids(spec, (), None, pad_num))
+        scheme = settings.scheme or "rainbow"
+        count = settings.pad_num if settings.pad_num is not None else SCHEMES[scheme].pad_num
+        if own and not settings.pad_ids:
+            # The run's own pads serve if they are as many as were asked for or, unasked, enough for a cycle.
+            they_serve = len(own.pad_ids) > 1 if count is None else len(own.pad_ids) == count
+            if they_serve:
+                return cls(eos, own.pad_ids, scheme)
+        return cls(eos, _choose_ids(spec, settings.pad_ids, count, pad_num or PAPER_PAD_NUM), scheme)
 
     @classmethod
     def for_decoding(cls, spec: ModelSpec, settings: PaddingSettings | None = None) -> Padding:
@@ -132,17 +150,17 @@ class Padding:
 
 
 def _check_scheme(scheme: str, count: int | None) -> None:
-    require(scheme in get_args(Scheme), f"--scheme {scheme} is not one of {', '.join(get_args(Scheme))}.")
+    require(scheme in SCHEMES, f"--scheme {scheme} is not one of {', '.join(SCHEMES)}.")
     if count is not None:
-        fixed = FIXED_PAD_NUM.get(scheme, count)
-        require(count == fixed, f"--scheme {scheme} goes with --pad_num {fixed}, not {count}.")
-        require(count > 1 or scheme != "random", f"--scheme random needs two or more pads, not {count}.")
+        fixed, fewest = SCHEMES[scheme].pad_num, SCHEMES[scheme].fewest_pads
+        require(fixed in (None, count), f"--scheme {scheme} goes with --pad_num {fixed}, not {count}.")
+        require(count >= fewest, f"--scheme {scheme} needs {fewest} or more pads, not {count}.")
 
 
 def _choose_ids(spec: ModelSpec, words: tuple[str, ...], count: int | None, default: int) -> tuple[int, ...]:
     """`words` are those of --pad_ids, and `count` is how many ids there must be."""
     if words in ((), ("paper",)):
-        pool = PAPER_PAD_IDS.get(spec.family, ()) if words else spec.tokens.free
+        pool = spec.family.paper_pad_ids if words else spec.tokens.free
         count = default if count is None else count
         require(
             count <= len(pool),

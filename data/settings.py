@@ -1,12 +1,9 @@
 """Flags that choose training data. Importing this file does not import torch."""
 
-from dataclasses import dataclass, field
-from pathlib import Path
+from dataclasses import dataclass
 from typing import Literal
 
-from rainbow_padding.data.padding import PaddingSettings
 from rainbow_padding.errors import require, require_at_least
-from rainbow_padding.models.settings import ModelSettings
 
 DEFAULT_MAX_LENGTH = 1024
 
@@ -47,33 +44,3 @@ class DataSettings:
             not (self.messages_column and (self.prompt_column or self.response_column)),
             "Give either --messages_column, or --prompt_column and --response_column.",
         )
-
-
-@dataclass(frozen=True, kw_only=True)
-class PrepareSettings:
-    """Tokenize chats into a folder for `sft --data`. A real model with no --data gets the paper's corpus."""
-
-    model: ModelSettings = field(default_factory=ModelSettings)
-    data: DataSettings = field(default_factory=DataSettings)
-    padding: PaddingSettings = field(default_factory=PaddingSettings)
-    output_dir: Path | None = None
-    """A new folder for the rows. Without it, only the report and the preview are printed."""
-    preview: int = 2
-    """Rows to print as the model will see them."""
-    max_messages: int | None = None
-    """Drop chats with more messages. Default: no limit, and 2 for the paper's corpus."""
-    drop_over: int | None = None
-    """Drop rows with more tokens, rather than cut them. Default: none, and 4,096 for the paper's corpus."""
-    decontaminate: tuple[str, ...] = ()
-    """Drop rows that hold a test question of gsm8k, math500, humaneval, mmlu, hellaswag, or of a file."""
-    keep_duplicates: bool = False
-    """Keep rows whose tokens repeat an earlier row's."""
-    sample: int | None = None
-    """Keep this many rows, drawn at random. Default: all, and 500,000 for the paper's corpus."""
-    seed: int = 42
-    """Seed of --sample."""
-
-    def __post_init__(self) -> None:
-        require_at_least(0, preview=self.preview, seed=self.seed)
-        require_at_least(1, sample=self.sample)
-        require_at_least(2, max_messages=self.max_messages, drop_over=self.drop_over)

@@ -9,12 +9,12 @@ from rainbow_padding.data.padding import PAPER_PAD_NUM
 from rainbow_padding.eval import sweep
 from rainbow_padding.eval.settings import EMBEDDED_BATCH_SIZE, DemoSettings, SweepSettings
 from rainbow_padding.files import write_json
-from rainbow_padding.flags import flatten, override
+from rainbow_padding.flags import override
 from rainbow_padding.method import sft
 from rainbow_padding.method.processes import Processes
 from rainbow_padding.method.settings import SFTSettings
 from rainbow_padding.method.train.job import train_or_resume
-from rainbow_padding.method.train.run_folder import name_suffix
+from rainbow_padding.method.train.settings import run_name
 
 ARMS = {0: "<eos> padding", PAPER_PAD_NUM: "Rainbow Padding"}
 RESULTS_FILE = "results.json"
@@ -48,5 +48,5 @@ def _training(settings: DemoSettings, folder: Path, pad_num: int) -> SFTSettings
     """The recipe of `sft`. Another seed or step count gets a run folder of its own."""
     recipe, given = SFTSettings.recipe("tiny_base"), {"seed": settings.seed, "max_steps": settings.max_steps}
     varied = override(recipe, {name: value for name, value in given.items() if value is not None})
-    name = f"pad{pad_num}{name_suffix(flatten(varied), flatten(recipe))}"
+    name = run_name(f"pad{pad_num}", varied, recipe)
     return override(varied, {"pad_num": pad_num, "output_dir": folder / name})

@@ -9,7 +9,8 @@ from tyro.conf import Suppress
 
 from rainbow_padding.data.padding import PaddingSettings
 from rainbow_padding.errors import require, require_at_least
-from rainbow_padding.method.sampler.settings import Cache, Order, SamplerSettings
+from rainbow_padding.method.sampler.orders import Order
+from rainbow_padding.method.sampler.settings import Cache, SamplerSettings
 from rainbow_padding.models.settings import ModelSettings
 
 EMBEDDED_TASK = "running_sum"

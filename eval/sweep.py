@@ -18,10 +18,11 @@ from rainbow_padding.eval.scoring.questions import Item, Questions, check_fits, 
 from rainbow_padding.eval.settings import SweepSettings
 from rainbow_padding.eval.sweep_report import publish
 from rainbow_padding.files import write_json
-from rainbow_padding.flags import departures, flatten
+from rainbow_padding.flags import flatten, non_default_flags
 from rainbow_padding.method.processes import Processes
 from rainbow_padding.method.sampler.loop import Sampler
-from rainbow_padding.method.sampler.settings import OFFICIAL_ORDER_NAMES, SamplerSettings
+from rainbow_padding.method.sampler.orders import OFFICIAL_NAMES
+from rainbow_padding.method.sampler.settings import SamplerSettings
 
 FORMAT_VERSION = 1
 RESULT_FILE = "sweep.json"
@@ -93,7 +94,7 @@ def sweep(settings: SweepSettings, title: str = "Length sweep", remark: str = ""
 
 
 def grid(settings: SweepSettings, lengths: Sequence[int]) -> Iterator[Point]:
-    orders: list[Any] = list(dict.fromkeys(OFFICIAL_ORDER_NAMES.get(alg, alg) for alg in settings.algs))
+    orders: list[Any] = list(dict.fromkeys(OFFICIAL_NAMES.get(alg, alg) for alg in settings.algs))
     for order, blocks, length in product(orders or [None], sorted(set(settings.blocks)) or [0], lengths):
         sampler, words = settings.decoding.on_canvas(length), []
         if blocks:
@@ -124,7 +125,7 @@ def score_arm(
     for point in sorted(points, key=lambda point: -point.sampler.gen_length):
         sampler = point.sampler.for_model(arm.spec, arm.padding)
         assert sampler.block_length
-        path = cells.cell_path(identity, departures(replace(sampler, batch_size=1)))
+        path = cells.cell_path(identity, non_default_flags(replace(sampler, batch_size=1)))
         row = about | {
             "decoding": point.decoding,
             "gen_length": sampler.gen_length,

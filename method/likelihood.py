@@ -46,14 +46,14 @@ class _Copy(NamedTuple):
     weights: dict[int, float]
 
 
-def llada_counts(k: int, length: int, copies: int) -> Tensor:
+def stratified_mask_counts(k: int, length: int, copies: int) -> Tensor:
     """How many of `length` tokens each copy masks: evenly spread from `k` on, wrapping around."""
     return ((k + torch.arange(copies, dtype=torch.float64) * length / copies).round().long() - 1) % length + 1
 
 
 def llada_masks(length: int, copies: int, *keys: int) -> tuple[Tensor, Tensor]:
     """Masks [copies, length] with x uniformly chosen slots each, and their weights L / x."""
-    x = llada_counts(int(keyed_bits(*keys, Stream.MASK_RATE)) % length + 1, length, copies)
+    x = stratified_mask_counts(int(keyed_bits(*keys, Stream.MASK_RATE)) % length + 1, length, copies)
     order = keyed_bits(*keys, Stream.MASK, torch.arange(copies)[:, None], torch.arange(length))
     return order.argsort(dim=1, stable=True) < x[:, None], length / x.double()
 
@@ -62,14 +62,17 @@ def dream_masks(length: int, copies: int, *keys: int) -> tuple[Tensor, Tensor]:
     """Masks [copies, length] that hide each slot with probability p, and their weights 1 / p."""
     t = (uniform(*keys, Stream.MASK_RATE) + torch.arange(copies, dtype=torch.float64) / copies) % 1
     p = (1 - DREAM_EPSILON) * t + DREAM_EPSILON
-    return uniform(*keys, Stream.MASK, torch.arange(copies)[:, None], torch.arange(length)) < p[
-        :, None
-    ], 1 / p
+    u = uniform(*keys, Stream.MASK, torch.arange(copies)[:, None], torch.arange(length))
+    return u < p[:, None], 1 / p
+
+
+MASKS = {"count": llada_masks, "rate": dream_masks}
+"""By `Family.likelihood_masks`."""
 
 
 def closing(spec: ModelSpec) -> Tokens:
     """What follows the answer, and is never masked."""
-    return (spec.tokens.eos,) if spec.family == "dream" else ()
+    return (spec.tokens.eos,) if spec.family.likelihood_adds_eos else ()
 
 
 @dataclass(frozen=True)
@@ -81,7 +84,7 @@ class Likelihood:
     seed: int = 0
 
     def masks(self, pair: Pair) -> tuple[Tensor, Tensor]:
-        rule = dream_masks if self.model.spec.family == "dream" else llada_masks
+        rule = MASKS[self.model.spec.family.likelihood_masks]
         return rule(len(pair.answer), self.mc_num, self.seed, pair.key)
 
     def stream(self, pairs: Sequence[Pair]) -> Iterator[tuple[int, Estimate]]:

@@ -34,16 +34,20 @@ def always_mask(slots: Tensor, masked: Tensor, p: Tensor) -> tuple[Tensor, Tenso
     return masked | slots, torch.where(slots, 1, p)
 
 
-def llada_weights(masked: Tensor, p: Tensor, answer: Tensor) -> Tensor:
+def llada_weights(masked: Tensor, p: Tensor, answer: Tensor, group: Tensor) -> Tensor:
     """w = 1 / (p L B), where L is the row's answer length, padding included."""
     return masked / (p * answer.sum(dim=1, keepdim=True) * len(masked))
 
 
-def dream_weights(masked: Tensor, p: Tensor, group: Tensor) -> Tensor:
+def dream_weights(masked: Tensor, p: Tensor, answer: Tensor, group: Tensor) -> Tensor:
     """w = 1 / (p M), where M counts the masks in the row's `group` [B]. Groups count by their share of rows."""
     together = group[:, None] == group
     M = (together * masked.sum(dim=1)).sum(dim=1, keepdim=True).clamp(min=1)
     return masked * together.sum(dim=1, keepdim=True) / (p * M * len(masked))
+
+
+LOSS_WEIGHTS = {"answer_length": llada_weights, "mask_count": dream_weights}
+"""By `Family.loss_weights`."""
 
 
 def cross_entropy(

@@ -16,13 +16,15 @@ from rainbow_padding.models import sharding
 from rainbow_padding.models.loading import choose_device
 
 T = TypeVar("T")
+Rows = TypeVar("Rows", list[int], Tensor)
 
 
 class Processes:
     def __init__(self, device: str) -> None:
         """Join the process group. With `cpu` left unset, each CPU process would believe that it is alone."""
         self.accelerator = Accelerator(
-            cpu=choose_device(device).type == "cpu" and not is_initialized(),  # it can be said only once
+            # Accelerate raises if `cpu=` changes after its first initialisation.
+            cpu=choose_device(device).type == "cpu" and not is_initialized(),
             # The default is ten minutes, but shares of a benchmark can end hours apart.
             kwargs_handlers=[InitProcessGroupKwargs(timeout=timedelta(days=1))],
         )
@@ -36,21 +38,21 @@ class Processes:
             return items[len(items) * self.rank // self.count : len(items) * (self.rank + 1) // self.count]
         return items[self.rank :: self.count]
 
-    def batches(self, count: int, most: int) -> list[slice]:
-        """This process's micro-batches of `count` rows: of `most` rows, or fewer if a process would be idle."""
-        size = max(1, min(most, math.ceil(count / self.count)))
-        return [slice(start, start + size) for start in self.share(range(0, count, size))]
+    def micro_batches(self, rows: Rows, most: int) -> list[Rows]:
+        """This process's parts of `rows`: of `most` rows, or fewer if a process would be idle."""
+        size = max(1, min(most, math.ceil(len(rows) / self.count)))
+        return [rows[start : start + size] for start in self.share(range(0, len(rows), size))]
 
     def gather(self, value: T) -> list[T]:
         """Every process's value, by rank. All processes wait here for each other."""
-        sharding.stand_by()
+        sharding.join_pending_forwards()
         values: list[T] = gather_object([value])
         return values
 
-    def add_up(self, tensors: Sequence[Tensor]) -> None:
+    def all_reduce_sum(self, tensors: Sequence[Tensor]) -> None:
         """Replace each tensor by its sum over the processes."""
         if self.count > 1:
-            sharding.stand_by()
+            sharding.join_pending_forwards()
             for pending in [torch.distributed.all_reduce(tensor, async_op=True) for tensor in tensors]:
                 pending.wait()
 

@@ -5,8 +5,9 @@ Departures from the authors' trainer: the canvas leaves room for a tail after th
 """
 
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
+from itertools import chain
 from pathlib import Path
 from typing import Any
 
@@ -15,23 +16,67 @@ from torch import Tensor
 
 from rainbow_padding.console import say
 from rainbow_padding.data.collator import IGNORED, PaddingCollator
-from rainbow_padding.data.corpus.load import Corpus, check_max_length, check_sources, load_corpus
+from rainbow_padding.data.corpus.load import check_max_length, check_sources, load_corpus
+from rainbow_padding.data.corpus.store import Corpus
 from rainbow_padding.data.padding import Padding
-from rainbow_padding.flags import flatten
-from rainbow_padding.method.losses import add_noise, always_mask, cross_entropy, dream_weights, llada_weights
-from rainbow_padding.method.processes import Processes
+from rainbow_padding.flags import override
+from rainbow_padding.method.losses import LOSS_WEIGHTS, add_noise, always_mask, cross_entropy
 from rainbow_padding.method.sampler.loop import Sampler
 from rainbow_padding.method.sampler.settings import SamplerSettings
 from rainbow_padding.method.settings import SFTSettings
 from rainbow_padding.method.train.epochs import Epochs
-from rainbow_padding.method.train.job import Job, absolute
+from rainbow_padding.method.train.job import Job, Start
 from rainbow_padding.method.train.metrics import Tally
-from rainbow_padding.method.train.run_folder import name_suffix
-from rainbow_padding.method.train.supervised import Supervised, tally_by_kind, workload
+from rainbow_padding.method.train.settings import run_name
+from rainbow_padding.method.train.supervised import Supervised, tally_by_kind, training_data, workload
 from rainbow_padding.models.denoiser import Denoiser
+from rainbow_padding.models.families import Family
+from rainbow_padding.models.settings import absolute
 
 SAMPLED_PROMPTS = 4
 SAMPLING_STEPS = 32
+
+
+def run(flags: SFTSettings) -> Path:
+    """Train, and return the run's folder."""
+    check_sources(flags.corpus)
+    start = Start.find(flags)
+    padding = Padding.for_model(start.spec, flags.padding)  # one <eos>, then a cycle of --pad_num pads
+    settings = resolve(flags, start, padding)
+    job = Job("sft", start, settings, padding, default_name(settings, padding))
+    if settings.training.dry_run:
+        return job.dry_run(workload(settings, start.spec, partial(_widths, settings, start, padding)))
+
+    with job.claim() as claimed:
+        corpus = load_corpus(settings.corpus, start.spec)
+        epochs = Epochs(len(corpus), settings.validation_rows, settings.training)
+        collator = PaddingCollator(padding, corpus.max_length, settings.canvas)
+        say(
+            f"{len(epochs.training):,} rows to train on and {len(epochs.validation)} to validate. "
+            f"Padding: {padding.describe()}."
+        )
+        if (tuning := job.load(claimed, training_data(corpus, epochs))) is None:
+            return claimed.folder
+        model, rules = tuning.model, start.rules
+
+        def losses(indices: Sequence[int], seed: int, step: int) -> Iterator[tuple[Tensor, Tally]]:
+            batch, groups = make_batch(
+                corpus.rows(indices),
+                indices,
+                collator,
+                model.spec.family,
+                seed=seed,
+                step=step,
+                canvas_key=_canvas_key(rules, seed, step),
+                fully_masked=settings.fully_masked,
+                always_mask_eos=bool(settings.always_mask_eos),
+            )
+            for some in start.processes.micro_batches([*chain(*groups)], settings.training.batch_size):
+                yield denoising_loss(model, batch.select(some, model.device))
+
+        sample = partial(_sample_lengths, model, corpus, epochs, padding, settings)
+        job.train(claimed, tuning, Supervised(epochs, start.processes, losses, sample))
+    return claimed.folder
 
 
 @dataclass(frozen=True)
@@ -53,29 +98,31 @@ class NoisyBatch:
 
 def make_batch(
     rows: Sequence[Mapping[str, Any]],
-    keys: Sequence[int],
+    indices: Sequence[int],
     collator: PaddingCollator,
-    family: str,
+    family: Family,
+    *,
     seed: int,
     step: int,
+    canvas_key: str = "",
     fully_masked: float = 0,
     always_mask_eos: bool = False,
-) -> NoisyBatch:
-    """Pad, noise and weigh all the rows of a step."""
-    batch, lengths = collator(rows), torch.tensor([len(row["input_ids"]) for row in rows])
-    answer = batch["labels"] != IGNORED
-    tail = torch.arange(answer.shape[1]) - lengths[:, None]
-    masked, p = add_noise(answer, seed, step, torch.tensor(keys), fully_masked)
+) -> tuple[NoisyBatch, list[list[int]]]:
+    """Pad, mask and weigh all the rows of a step. Also returns the groups of rows that share a canvas."""
+    lengths = [len(row["input_ids"]) for row in rows]
+    padded, groups = collator(rows, canvas_key), collator.groups(lengths)
+    x0, answer = padded["input_ids"], padded["labels"] != IGNORED
+    tail = torch.arange(x0.shape[1]) - torch.tensor(lengths)[:, None]
+
+    masked, p = add_noise(answer, seed, step, torch.tensor(indices), fully_masked)
     if always_mask_eos:
         masked, p = always_mask(answer & (tail == 0), masked, p)
-    if family == "dream":
-        group = torch.zeros_like(lengths)
-        for number, members in enumerate(collator.groups(lengths.tolist())):
-            group[members] = number
-        weight = dream_weights(masked, p, group)
-    else:
-        weight = llada_weights(masked, p, answer)
-    return NoisyBatch(batch["input_ids"], batch["attention_mask"].bool(), masked, weight, tail)
+
+    group = torch.zeros(len(rows), dtype=torch.long)
+    for number, members in enumerate(groups):
+        group[members] = number
+    weight = LOSS_WEIGHTS[family.loss_weights](masked, p, answer, group)
+    return NoisyBatch(x0, padded["attention_mask"].bool(), masked, weight, tail), groups
 
 
 def denoising_loss(model: Denoiser, batch: NoisyBatch) -> tuple[Tensor, Tally]:
@@ -86,106 +133,59 @@ def denoising_loss(model: Denoiser, batch: NoisyBatch) -> tuple[Tensor, Tally]:
     return (batch.weight[batch.masked] * ce).sum(), tally_by_kind(ce, batch.tail[batch.masked])
 
 
-class SFT(Supervised):
-    def __init__(
-        self,
-        model: Denoiser,
-        corpus: Corpus,
-        epochs: Epochs,
-        padding: Padding,
-        settings: SFTSettings,
-        processes: Processes,
-    ) -> None:
-        super().__init__(model, corpus, epochs, processes)
-        self.settings = settings
-        self.collator = PaddingCollator(padding, corpus.max_length, settings.canvas)
-
-    def validate(self, step: int) -> Mapping[str, Any]:
-        return {**super().validate(step), **self._sample_lengths()}
-
-    def losses_of(self, indices: Sequence[int], seed: int, step: int) -> Iterator[tuple[Tensor, Tally]]:
-        rows, family = self.corpus.rows(indices), self.model.spec.family
-        noise = self.settings.fully_masked, bool(self.settings.always_mask_eos)
-        batch = make_batch(rows, indices, self.collator, family, seed, step, *noise)
-        order = [
-            row for group in self.collator.groups([len(row["input_ids"]) for row in rows]) for row in group
-        ]
-        for some in self.micro_batches(order):
-            yield denoising_loss(self.model, batch.select(some, self.model.device))
-
-    def _sample_lengths(self) -> dict[str, float]:
-        """Overflow shows in the length of sampled answers long before it shows in any loss."""
-        rows = self.corpus.rows((self.epochs.validation or self.epochs.training.tolist())[:SAMPLED_PROMPTS])
-        prompts = [row["input_ids"][: row["prompt_length"]] for row in rows if row["prompt_length"]]
-        if not (prompts and self.settings.sample_length):
-            return {}
-        length = min(self.settings.sample_length, self.model.spec.context - max(map(len, prompts)))
-        batch_size = self.settings.training.batch_size
-        settings = SamplerSettings(
-            gen_length=length, steps=min(length, SAMPLING_STEPS), batch_size=batch_size, any_order=False
-        )
-        answers = Sampler(self.model, settings, self.collator.padding)(prompts)
-        return {"sample_length": sum(answer.length for answer in answers) / len(answers)}
+def resolve(flags: SFTSettings, start: Start, padding: Padding) -> SFTSettings:
+    """Fill in all that depends on the model. Only --max_length has to wait for the data."""
+    check_max_length(flags.corpus, start.spec)
+    own = {
+        "data": [absolute(source) for source in flags.corpus.data],
+        "always_mask_eos": padding.is_void if flags.always_mask_eos is None else flags.always_mask_eos,
+    }
+    return override(flags, start.flags(flags.training) | own)
 
 
-def run(settings: SFTSettings) -> Path:
-    """Train, and return the run's folder."""
-    check_sources(settings.corpus)
-    job = Job("sft", settings)
-    padding = Padding.for_model(job.spec, settings.padding)
-    check_max_length(settings.corpus, job.spec)
-    job.resolve(data=[absolute(source) for source in settings.corpus.data])
-    if settings.always_mask_eos is None:
-        job.resolve(always_mask_eos=padding.hides_pads)
-    name = run_name(job.settings, padding)
-    job.resolve(**padding.flags())
-    if settings.training.dry_run:
-        return job.dry_run(
-            padding, name, workload(job.settings, job.spec, partial(_widths, padding, settings))
-        )
-    with job.claim(padding, name) as claimed:
-        corpus = load_corpus(job.settings.corpus, job.spec)
-        job.resolve(max_length=corpus.max_length)
-        epochs = Epochs(len(corpus), settings.validation_rows, job.settings.training)
-        say(
-            f"{len(epochs.training):,} rows to train on and {len(epochs.validation)} to validate. "
-            f"Padding: {padding.describe()}."
-        )
-        job.train(
-            claimed,
-            padding,
-            epochs.total_steps,
-            {"data": {"fingerprint": corpus.fingerprint, "rows": len(corpus)}},
-            lambda tuning: SFT(tuning.model, corpus, epochs, padding, job.settings, job.processes),
-        )
-    return claimed.folder
+def default_name(settings: SFTSettings, padding: Padding) -> str:
+    """The authors' pattern, with a suffix for whatever else departs from the recipe."""
+    training, adapter = settings.training, settings.adapter
+    kind, rank = ("full", "") if adapter.full_finetune else ("lora", f"_rank{adapter.lora_rank}")
+    scheme = "" if padding.scheme in ("eos", "rainbow") else f"_{padding.scheme}"
+    stem = (
+        f"sft_{training.learning_rate}_{kind}_epoch{training.epochs}{rank}_pad{len(padding.pad_ids)}{scheme}"
+    )
+    recipe = SFTSettings.recipe(settings.model.model_type, has_data=bool(settings.corpus.data))
+    in_stem = ("learning_rate", "lora_rank", "full_finetune", "scheme", "pad_num")
+    name = run_name(stem, settings, replace(recipe, always_mask_eos=padding.is_void), in_stem)
+    return f"{name}_warm" if training.resume_dir else name
+
+
+def _canvas_key(rules: Sequence[str], seed: int, step: int) -> str:
+    """Without the step in the key, rows of equal length get the same random canvas every time."""
+    return f"{seed} {step} " if "canvas_keyed_by_step" in rules else ""
 
 
 def _widths(
-    padding: Padding, settings: SFTSettings, lengths: list[int], prompts: list[int], most: int
+    settings: SFTSettings,
+    start: Start,
+    padding: Padding,
+    lengths: list[int],
+    prompts: list[int],
+    most: int,
+    step: int,
 ) -> list[int]:
-    return PaddingCollator(padding, most, settings.canvas).widths(lengths, prompts)
+    key = _canvas_key(start.rules, settings.training.seed, step)
+    return PaddingCollator(padding, most, settings.canvas).widths(lengths, prompts, key)
 
 
-def run_name(settings: SFTSettings, padding: Padding) -> str:
-    """The authors' pattern, with a suffix for whatever else departs from the recipe."""
-    flags = flatten(settings)
-    recipe = flatten(SFTSettings.recipe(settings.model.model_type, has_data=bool(settings.corpus.data)))
-    if flags["always_mask_eos"] == padding.hides_pads:  # the scheme's own choice
-        del recipe["always_mask_eos"]
-    in_pattern = (
-        "learning_rate",
-        "lora_rank",
-        "full_finetune",
-        "scheme",
-        "pad_num",
-        "model_type",
-        "model_path",
+def _sample_lengths(
+    model: Denoiser, corpus: Corpus, epochs: Epochs, padding: Padding, settings: SFTSettings
+) -> dict[str, float]:
+    """Overflow shows in the length of sampled answers long before it shows in any loss."""
+    rows = corpus.rows((epochs.validation or epochs.training.tolist())[:SAMPLED_PROMPTS])
+    prompts = [row["input_ids"][: row["prompt_length"]] for row in rows if row["prompt_length"]]
+    if not (prompts and settings.sample_length):
+        return {}
+    L = min(settings.sample_length, model.spec.context - max(map(len, prompts)))
+    decoding = SamplerSettings(
+        gen_length=L, steps=min(L, SAMPLING_STEPS), batch_size=settings.training.batch_size, any_order=False
     )
-    suffix = name_suffix(flags, {name: value for name, value in recipe.items() if name not in in_pattern})
-    kind, rank = ("full", "") if flags["full_finetune"] else ("lora", f"_rank{flags['lora_rank']}")
-    pads = f"pad{len(padding.pad_ids)}" + (
-        "" if padding.scheme in ("eos", "rainbow") else f"_{padding.scheme}"
-    )
-    warm = "_warm" if flags["resume_dir"] else ""
-    return f"sft_{flags['learning_rate']}_{kind}_epoch{flags['epochs']}{rank}_{pads}{suffix}{warm}"
+    answers = Sampler(model, decoding, padding)(prompts)
+    return {"sample_length": sum(answer.length for answer in answers) / len(answers)}

@@ -15,9 +15,9 @@ class Trajectories:
     """[B, P], filled up on the right."""
     prompt_length: Tensor
     x: Tensor
-    """[B, G] the completions."""
+    """[B, L] the completions."""
     step: Tensor
-    """[B, G] the step that revealed each slot, or -1."""
+    """[B, L] the step that revealed each slot, or -1."""
 
     @classmethod
     def of(

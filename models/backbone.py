@@ -2,12 +2,11 @@
 
 Modules sit at their published paths, so checkpoints and PEFT adapters load and save with no renaming.
 
-Axes, for the whole project: B rows, T tokens, S keys, G canvas slots, N chosen slots, D width, H heads,
-V vocabulary.
+Axes, for the whole project: B rows, T tokens, S keys, L canvas slots, N chosen slots, D width, H heads,
+V vocabulary, G completions of one prompt.
 """
 
-from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from collections.abc import Mapping
 
 import torch
 import torch.nn.functional as F
@@ -16,14 +15,11 @@ from torch.utils.checkpoint import checkpoint
 
 from rainbow_padding.models.cache import KVCache, LayerCache
 from rainbow_padding.models.families import Architecture
-from rainbow_padding.models.linear import Linear, Packed
 
 Rotation = tuple[Tensor, Tensor]
-PROJECTIONS = (("q", "k", "v"), ("out",), ("gate", "up"), ("down",))
-MOST_WEIGHTS_TO_PACK = 2**28
 
 
-class Published(nn.Module):
+class RoleMappedModule(nn.Module):
     """A module whose parts are stored under a family's names and reached by role."""
 
     def __init__(self, paths: Mapping[str, str], **parts: nn.Module) -> None:
@@ -79,41 +75,37 @@ def take(x: Tensor, columns: Tensor | None) -> Tensor:
     return x if columns is None else x[torch.arange(len(x), device=x.device)[:, None], columns]
 
 
-class Block(Published):
+class Block(RoleMappedModule):
     def __init__(self, sizes: Architecture) -> None:
         width, kv_width, bias = sizes.width, sizes.kv_heads * sizes.head_size, sizes.family.qkv_bias
         super().__init__(
             sizes.family.block_modules,
             attention_norm=RMSNorm(width, sizes.norm_eps),
-            q=Linear(width, width, bias=bias),
-            k=Linear(width, kv_width, bias=bias),
-            v=Linear(width, kv_width, bias=bias),
-            out=Linear(width, width, bias=False),
+            q=nn.Linear(width, width, bias=bias),
+            k=nn.Linear(width, kv_width, bias=bias),
+            v=nn.Linear(width, kv_width, bias=bias),
+            out=nn.Linear(width, width, bias=False),
             mlp_norm=RMSNorm(width, sizes.norm_eps),
-            gate=Linear(width, sizes.mlp_width, bias=False),
-            up=Linear(width, sizes.mlp_width, bias=False),
-            down=Linear(sizes.mlp_width, width, bias=False),
+            gate=nn.Linear(width, sizes.mlp_width, bias=False),
+            up=nn.Linear(width, sizes.mlp_width, bias=False),
+            down=nn.Linear(sizes.mlp_width, width, bias=False),
         )
         self.head_size, self.is_grouped = sizes.head_size, sizes.kv_heads != sizes.heads
-        self.packed: dict[tuple[str, ...], Packed | None] = {}
 
     def forward(
         self, h: Tensor, rope: Rotation, visible: Tensor | None, cache: LayerCache | None, read: Tensor | None
     ) -> Tensor:
         """With `read` [B, R], the output has those columns alone. The others only supply keys and values."""
         h = take(h, read) + self.attend(self.part("attention_norm")(h), rope, visible, cache, read)
-        gate, up = self.project(self.part("mlp_norm")(h), "gate", "up")
-        return h + self.project(F.silu(gate) * up, "down")[0]
-
-    def project(self, x: Tensor, *roles: str) -> Sequence[Tensor]:
-        packed = None if torch.is_grad_enabled() else self.packed.get(roles)
-        return packed(x) if packed else [self.part(role)(x) for role in roles]
+        x = self.part("mlp_norm")(h)
+        update: Tensor = self.part("down")(F.silu(self.part("gate")(x)) * self.part("up")(x))
+        return h + update
 
     def attend(
         self, x: Tensor, rope: Rotation, visible: Tensor | None, cache: LayerCache | None, read: Tensor | None
     ) -> Tensor:
         shape = (*x.shape[:2], -1, self.head_size)
-        q, k, v = [y.view(shape) for y in self.project(x, "q", "k", "v")]
+        q, k, v = (self.part(role)(x).view(shape) for role in "qkv")
         q, k, v = (y.transpose(1, 2) for y in (take(rotate(q, rope), read), rotate(k, rope), v))
         if visible is not None and visible.shape[2] > 1 and read is not None:
             visible = take(visible[:, 0].expand(len(read), -1, -1), read)[:, None]
@@ -124,35 +116,27 @@ class Block(Published):
             k, v = (heads.repeat_interleave(q.shape[1] // heads.shape[1], dim=1) for heads in (k, v))
             grouped = False
         mixed = F.scaled_dot_product_attention(q, k, v, attn_mask=visible, enable_gqa=grouped)
-        return self.project(mixed.transpose(1, 2).flatten(2), "out")[0]
+        out: Tensor = self.part("out")(mixed.transpose(1, 2).flatten(2))
+        return out
 
 
-class Backbone(Published):
+class Backbone(RoleMappedModule):
     def __init__(self, sizes: Architecture) -> None:
         super().__init__(
             sizes.family.modules,
             embedding=nn.Embedding(sizes.rows, sizes.width),
             blocks=nn.ModuleList(Block(sizes) for _ in range(sizes.layers)),
             norm=RMSNorm(sizes.width, sizes.norm_eps),
-            head=Linear(sizes.width, sizes.rows, bias=False),
+            head=nn.Linear(sizes.width, sizes.rows, bias=False),
         )
         self.sizes = sizes
-        self.gradient_checkpointing = False
+        self.gradient_checkpointing = self.is_compiled = False
 
-    @contextmanager
-    def packed(self) -> Iterator[bool]:
-        """Decode from packed copies of the weights, where they are small. Yields whether all were packed."""
-        is_small = sum(weight.numel() for weight in self.parameters()) <= MOST_WEIGHTS_TO_PACK
-        blocks = [block for block in self.modules() if is_small and isinstance(block, Block)]
-        blocks = [block for block in blocks if block._compiled_call_impl is None]
-        try:
-            with torch.no_grad():
-                for block in blocks:
-                    block.packed = {roles: Packed.of([*map(block.part, roles)]) for roles in PROJECTIONS}
-            yield bool(blocks) and all(all(block.packed.values()) for block in blocks)
-        finally:
-            for block in blocks:
-                block.packed = {}
+    def compile_blocks(self) -> None:
+        """Each is traced at its first call, so with any adapter in place."""
+        self.is_compiled = True
+        for block in self.part("blocks").children():
+            block.compile(dynamic=True)
 
     def forward(
         self,
@@ -175,7 +159,7 @@ class Backbone(Published):
         for index, block in enumerate(self.part("blocks").children()):
             stored = cache and cache.layers[index]
             # A compiled block would be compiled again for each number of columns.
-            trims = index == self.sizes.layers - 1 and block._compiled_call_impl is None
+            trims = index == self.sizes.layers - 1 and not self.is_compiled
             now, read = (read, None) if trims else (None, read)
             if self.gradient_checkpointing and torch.is_grad_enabled():
                 h = checkpoint(block, h, rope, visible, stored, now, use_reentrant=False)

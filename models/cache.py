@@ -20,19 +20,18 @@ class LayerCache:
             self.stored = k, v
             return k, v
         index, (keys, values) = self.columns.expand_as(k), self.stored
-        return keys.scatter_(2, index, k).narrow(2, 0, self.length), values.scatter_(2, index, v).narrow(
-            2, 0, self.length
-        )
+        keys, values = keys.scatter_(2, index, k), values.scatter_(2, index, v)
+        return keys[:, :, : self.length], values[:, :, : self.length]
 
 
 class KVCache:
     """An empty cache records the pass that it is given to. `store` copies such a record into a cache that lives
-    longer, and `aim` prepares that one for a pass over a few columns."""
+    longer, and `set_write_positions` prepares that one for a pass over a few columns."""
 
     def __init__(self) -> None:
         self.layers: defaultdict[int, LayerCache] = defaultdict(LayerCache)
 
-    def aim(self, columns: Tensor, length: int) -> None:
+    def set_write_positions(self, columns: Tensor, length: int) -> None:
         """The next pass feeds the tokens at `columns` [B, T] and attends to the first `length` columns.
 
         Columns from `length` on are filler. They land in a spare column, which nothing reads.

@@ -1,30 +1,63 @@
-"""LLaDA and Dream: one network under two sets of published names."""
+"""All that differs between LLaDA, Dream and masked LMs: their published files, and their authors' rules.
+
+Code reads a family's fields and never its name. Importing this file does not import torch.
+"""
 
 from collections.abc import Mapping
-from dataclasses import dataclass
-from typing import Any
+from dataclasses import dataclass, field
+from typing import Any, Literal
 
 from rainbow_padding.errors import UserError, require
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class Family:
-    """Everything in which one family's published files differ from another's."""
+    """The rules' defaults are LLaDA's."""
 
     name: str
-    modules: Mapping[str, str]
+
+    # The files
+    is_masked_lm: bool = False
+    """transformers runs it, not our backbone. It has no cache, and its head never learned to write <eos>."""
+    modules: Mapping[str, str] = field(default_factory=dict)
     """Role -> module path from the root."""
-    block_modules: Mapping[str, str]
+    block_modules: Mapping[str, str] = field(default_factory=dict)
     """Role -> module path inside a block."""
-    config_keys: Mapping[str, tuple[str, ...]]
+    config_keys: Mapping[str, tuple[str, ...]] = field(default_factory=dict)
     """`Architecture` field -> keys of config.json; the first that is set wins."""
-    fixed_config: Mapping[str, object]
+    fixed_config: Mapping[str, object] = field(default_factory=dict)
     """Switches of the published code that the backbone implements in one position only."""
-    end_of_turn: str
-    qkv_bias: bool
-    shifted: bool
+    tokenizer_class: str = "AutoTokenizer"
+    """In transformers."""
+    end_of_turn: str | None = None
+    qkv_bias: bool = False
+    shifted: bool = False
     """The prediction for slot i is the output at slot i - 1."""
     usable_context: int | None = None
+
+    # Training
+    loss_weights: Literal["answer_length", "mask_count"] = "answer_length"
+    """What a masked token's 1/p is divided by: a key of `losses.LOSS_WEIGHTS`."""
+    paper_pad_ids: tuple[int, ...] = ()
+    corpus_drive_id: str | None = None
+    """The Google Drive folder with the Rainbow Padding authors' corpus for this tokenizer."""
+
+    # Decoding
+    schedule: Literal["even", "linear_time"] = "even"
+    """How many slots each step reveals: a key of `schedule.SCHEDULES`."""
+    default_order: str = "confidence"
+    ranks_as_it_draws: bool = False
+    """Slots are scored by the tempered and truncated distribution, not by the model's own."""
+
+    # Evaluation
+    likelihood_masks: Literal["count", "rate"] = "count"
+    """How a Monte-Carlo copy is masked: a key of `likelihood.MASKS`."""
+    likelihood_adds_eos: bool = False
+    """An <eos> that is never masked follows the scored answer."""
+    tuned_likelihood: bool = True
+    """The authors' harness sets the guidance and the number of copies for each benchmark."""
+    end_of_turn_means_instruct: bool = False
+    """Only the instruct model's tokenizer has `end_of_turn`."""
 
 
 LLADA = Family(
@@ -75,9 +108,11 @@ LLADA = Family(
         "scale_logits": False,
         "weight_tying": False,
     },
+    tokenizer_class="PreTrainedTokenizerFast",
     end_of_turn="<|eot_id|>",
-    qkv_bias=False,
-    shifted=False,
+    paper_pad_ids=tuple(range(126084, 126336)),
+    corpus_drive_id="1U8kVGYiWRsqWCDRsHUjeKTiDPrL0FsMp",
+    end_of_turn_means_instruct=True,
 )
 
 DREAM = Family(
@@ -116,13 +151,27 @@ DREAM = Family(
         "tie_word_embeddings": False,
         "use_sliding_window": False,
     },
+    tokenizer_class="Qwen2Tokenizer",  # its own is remote code, but this one under another name
     end_of_turn="<|im_end|>",
     qkv_bias=True,
     shifted=True,
     usable_context=2048,
-)
+    loss_weights="mask_count",
+    paper_pad_ids=(56940, 86766, 79871, 65271, 51475, 95429, 97417, 39484, 81221, 58591,
+                   55799, 14642, 41056, 46145, 37144, 22335, 46771, 42708, 51068, 19273),
+    corpus_drive_id="1-oei1KRTFADMRljPqX5rPuTGcJ7fpHdI",
+    schedule="linear_time",
+    default_order="entropy",
+    ranks_as_it_draws=True,
+    likelihood_masks="rate",
+    likelihood_adds_eos=True,
+    tuned_likelihood=False,
+)  # fmt: skip
+
+MASKED_LM = Family(name="masked_lm", is_masked_lm=True)
 
 FAMILIES = {family.name: family for family in (LLADA, DREAM)}
+"""Those that the backbone runs, by the `model_type` of config.json."""
 
 
 @dataclass(frozen=True)
@@ -154,9 +203,9 @@ class Architecture:
                 f"config.json sets {key} to {config.get(key)!r}, but only {supported!r} is supported.",
             )
         sizes = {}
-        for field, keys in family.config_keys.items():
+        for size, keys in family.config_keys.items():
             found = [config[key] for key in keys if config.get(key) is not None]
             if not found:
                 raise UserError(f"config.json has no {keys[0]}, which a {family.name} model needs.")
-            sizes[field] = found[0]
+            sizes[size] = found[0]
         return cls(family, **sizes)

@@ -9,16 +9,14 @@ from importlib.util import find_spec
 from typing import Any
 
 import torch.nn.functional as F
-from peft.import_utils import is_bnb_4bit_available, is_bnb_available
 from torch import Tensor, nn
 
 from rainbow_padding.errors import require
-from rainbow_padding.models.backbone import Block
+from rainbow_padding.models.denoiser import Denoiser
 
 BLOCK = 64
-BITS_PER_WEIGHT = (
-    4 + 8 / BLOCK + 32 / (BLOCK * 256)
-)  # with a scale for each block, and the scales' own scales
+BITS_PER_WEIGHT = 4 + 8 / BLOCK + 32 / (BLOCK * 256)
+"""With a scale for each block, and the scales' own scales."""
 
 
 def import_bitsandbytes() -> Any:
@@ -27,28 +25,12 @@ def import_bitsandbytes() -> Any:
     That kernel is not used here, so the package that would fetch it is hidden for the length of the import.
     """
     logging.getLogger("bitsandbytes.backends.cpu.ops").setLevel(logging.ERROR)
-    with _hidden("kernels"):
+    with hidden_package("kernels"):
         return import_module("bitsandbytes")
 
 
 @contextmanager
-def hidden_from_peft() -> Iterator[None]:
-    """PEFT imports bitsandbytes whenever it is installed, which takes seconds, to look for layers never used here."""
-
-    def forget() -> None:
-        for check in (is_bnb_available, is_bnb_4bit_available):
-            check.cache_clear()
-
-    forget()
-    try:
-        with _hidden("bitsandbytes"):
-            yield
-    finally:
-        forget()
-
-
-@contextmanager
-def _hidden(package: str) -> Iterator[None]:
+def hidden_package(package: str) -> Iterator[None]:
     modules: dict[str, Any] = sys.modules
     imported, modules[package] = modules.get(package), None  # Python's way to say "not installed"
     try:
@@ -91,15 +73,10 @@ class FourBitLinear(nn.Linear):
         return output
 
 
-def packable(network: nn.Module) -> dict[str, str]:
+def packable(model: Denoiser) -> dict[str, str]:
     """Weight name -> path, of the linear layers in blocks. The embedding and the head keep their precision."""
-    return {
-        f"{path}.weight": path
-        for prefix, block in network.named_modules()
-        if isinstance(block, Block)
-        for path, layer in block.named_modules(prefix=prefix)
-        if isinstance(layer, nn.Linear)
-    }
+    linear = {layer for block in model.blocks() for layer in block.modules() if isinstance(layer, nn.Linear)}
+    return {f"{path}.weight": path for path, layer in model.network.named_modules() if layer in linear}
 
 
 def pack(network: nn.Module, path: str, weight: Tensor) -> Tensor:

@@ -4,23 +4,21 @@ from collections.abc import Iterator
 from pathlib import Path
 
 import torch
-from safetensors import SafetensorError, safe_open
 from torch import Tensor
-from transformers import AutoConfig, AutoModelForMaskedLM, PreTrainedConfig
 
 from rainbow_padding.console import progress, warn
-from rainbow_padding.errors import UserError, require
-from rainbow_padding.files import read_json
+from rainbow_padding.errors import require
 from rainbow_padding.models import four_bit, sharding
-from rainbow_padding.models.backbone import Backbone, Block
-from rainbow_padding.models.denoiser import Denoiser, DiffusionLM, MaskedLM
+from rainbow_padding.models.backbone import Backbone
+from rainbow_padding.models.denoiser import Denoiser, DiffusionLM
+from rainbow_padding.models.identity import describe_base, is_same_base
 from rainbow_padding.models.lora.adapters import is_plain, load_adapter, merge_token_rows, read_config
+from rainbow_padding.models.masked_lm import build_masked_lm, load_masked_lm
 from rainbow_padding.models.record import trained_in_4bit
 from rainbow_padding.models.settings import ModelSettings
-from rainbow_padding.models.spec import ModelSpec, fetch
+from rainbow_padding.models.spec import ModelSpec, fetch_weights, open_shard
 
 LARGE_MODEL_PARAMETERS = 10**9
-INDEX_FILE = "model.safetensors.index.json"
 
 Tensors = Iterator[tuple[str, Tensor]]
 
@@ -35,7 +33,7 @@ def load_model(spec: ModelSpec, settings: ModelSettings, *, merge: bool = True) 
         return distribute(load_base(spec, settings), settings)
     load_adapter(skeleton(spec), spec.adapter)  # a misfit shows before gigabytes are fetched
     model = load_base(spec, settings)
-    check_fingerprint(spec, model.fingerprint())
+    warn_of_other_base(spec, model.embedding)
     adapter = load_adapter(model, spec.adapter)
     if merge and model.dtype == torch.float32 and not settings.load_in_4bit:
         adapter.merge_and_unload()
@@ -51,21 +49,18 @@ def load_base(spec: ModelSpec, settings: ModelSettings) -> Denoiser:
         warn(f"{spec.adapter} was trained on 4-bit weights, and these are unquantised. See --load_in_4bit.")
     device, model = choose_device("cpu" if sharding.shard_count() > 1 else settings.device), skeleton(spec)
     dtype = choose_dtype(model, settings.dtype)
-    folder = fetch_weights(spec)
-    if spec.architecture is None:
-        model = _load_masked_lm(spec, folder, dtype, device)
-    else:
-        packed, weights = four_bit.packable(model.network) if settings.load_in_4bit else {}, {}
-        for _, tensors in read_shards(folder, model, "Loading weights"):
-            for name, tensor in tensors:
-                weights[name] = tensor.to(device, dtype)
-                if name in packed:
-                    weights[name] = four_bit.pack(model.network, packed[name], weights[name])
-        model.network.load_state_dict(weights, assign=True)
-        model.dtype = dtype
-        for block in model.network.modules():
-            if settings.compile and isinstance(block, Block):
-                block.compile(dynamic=True)  # traced at the first call, so with any adapter in place
+    if not isinstance(model, DiffusionLM):
+        return load_masked_lm(spec, fetch_weights(spec)[0].parent, dtype, device).requires_grad_(False).eval()
+    packed, weights = four_bit.packable(model) if settings.load_in_4bit else {}, {}
+    for _, tensors in read_shards(model, "Loading weights"):
+        for name, tensor in tensors:
+            weights[name] = tensor.to(device, dtype)
+            if name in packed:
+                weights[name] = four_bit.pack(model.network, packed[name], weights[name])
+    model.network.load_state_dict(weights, assign=True)
+    model.dtype, model.allows_inference_mode = dtype, not packed
+    if settings.compile:
+        model.network.compile_blocks()
     return model.requires_grad_(False).eval()
 
 
@@ -81,7 +76,7 @@ def check_loadable(spec: ModelSpec, settings: ModelSettings) -> None:
     is_sharded = sharding.shard_count() > 1
     wishes = {"--compile": settings.compile, "--load_in_4bit": settings.load_in_4bit, "FSDP": is_sharded}
     for name, is_on in wishes.items():
-        require(spec.architecture or not is_on, f"{name} needs a LLaDA or Dream model.")
+        require(not (is_on and spec.family.is_masked_lm), f"{name} needs a LLaDA or Dream model.")
     if not settings.load_in_4bit:
         return
     require(not is_sharded, "4-bit weights are not sharded. Launch with DDP, or pass --load_in_4bit false.")
@@ -100,7 +95,7 @@ def skeleton(spec: ModelSpec) -> Denoiser:
     with torch.device("meta"):
         if spec.architecture:
             return DiffusionLM(spec, Backbone(spec.architecture))
-        return MaskedLM(spec, AutoModelForMaskedLM.from_config(_masked_lm_config(spec)))
+        return build_masked_lm(spec)
 
 
 def choose_device(name: str) -> torch.device:
@@ -128,71 +123,29 @@ def choose_dtype(model: Denoiser, name: str) -> torch.dtype:
     return {"float32": torch.float32, "bfloat16": torch.bfloat16}[name]
 
 
-def check_fingerprint(spec: ModelSpec, fingerprint: str) -> None:
-    if spec.run.get("base", {}).get("fingerprint") not in (None, fingerprint):
+def warn_of_other_base(spec: ModelSpec, embedding: Tensor) -> None:
+    if "base" in spec.run and not is_same_base(spec.run["base"], describe_base(spec, embedding)):
         warn(f"{spec.adapter} was trained on other base weights than those of {spec.source}.")
 
 
-def fetch_weights(spec: ModelSpec) -> Path:
-    return fetch(spec.source, ["*.json", "*.safetensors"], "--model_path")
-
-
-def weight_files(folder: Path) -> list[Path]:
-    index = folder / INDEX_FILE
-    names = sorted(set(read_json(index)["weight_map"].values())) if index.exists() else ["model.safetensors"]
-    for name in names:
-        require((folder / name).exists(), f"{folder} has no {name}. Download the model's safetensors files.")
-    return [folder / name for name in names]
-
-
-def read_shards(folder: Path, model: Denoiser, label: str) -> Iterator[tuple[Path, Tensors]]:
-    """Each file with its tensors, which must be those of `model`. They are read one at a time."""
+def read_shards(model: Denoiser, label: str) -> Iterator[tuple[Path, Tensors]]:
+    """Each file of the base with its tensors, which must be those of `model`. They are read one at a time."""
     shapes, seen = {name: tensor.shape for name, tensor in model.network.state_dict().items()}, set()
 
     def read(path: Path) -> Tensors:
-        try:
-            with safe_open(path, framework="pt") as shard:
-                for name in shard.keys():  # noqa: SIM118 (a shard is not iterable)
-                    tensor = shard.get_tensor(name)
-                    require(
-                        shapes.get(name) == tensor.shape,
-                        f"{path} holds {name} {list(tensor.shape)}, which does not fit its config.json.",
-                    )
-                    seen.add(name)
-                    yield name, tensor
-                    advance()
-        except SafetensorError as error:
-            raise UserError(f"{path} is damaged ({error}). Download it again.") from None
+        with open_shard(path) as shard:
+            for name in shard.keys():  # noqa: SIM118 (a shard is not iterable)
+                tensor = shard.get_tensor(name)
+                require(
+                    shapes.get(name) == tensor.shape,
+                    f"{path} holds {name} {list(tensor.shape)}, which does not fit its config.json.",
+                )
+                seen.add(name)
+                yield name, tensor
+                advance()
 
+    paths = fetch_weights(model.spec)
     with progress(label, len(shapes)) as advance:
-        yield from ((path, read(path)) for path in weight_files(folder))
-    missing = sorted(shapes.keys() - seen)
+        yield from ((path, read(path)) for path in paths)
+    missing, folder = sorted(shapes.keys() - seen), paths[0].parent
     require(not missing, f"{folder} lacks {len(missing)} tensors, such as {missing[:1]}. Download it again.")
-
-
-def _masked_lm_config(spec: ModelSpec) -> PreTrainedConfig:
-    """With dropout off, as in LLaDA and Dream: it would make a run depend on how its steps are split."""
-    config: PreTrainedConfig = AutoConfig.from_pretrained(spec.folder, trust_remote_code=False)
-    config.update(
-        {name: 0.0 for name, rate in vars(config).items() if "dropout" in name and isinstance(rate, float)}
-    )
-    return config
-
-
-def _load_masked_lm(spec: ModelSpec, folder: Path, dtype: torch.dtype, device: torch.device) -> MaskedLM:
-    weight_files(folder)
-    network, report = AutoModelForMaskedLM.from_pretrained(
-        folder, config=_masked_lm_config(spec), dtype=dtype, use_safetensors=True, output_loading_info=True
-    )
-    require(
-        not report["missing_keys"], f"{spec.source} has no weights for {sorted(report['missing_keys'])[:3]}."
-    )
-    model = MaskedLM(spec, network.to(device))
-    tokens = torch.tensor([[spec.tokens.mask, spec.tokens.eos]], device=device)
-    with torch.no_grad():
-        ours, theirs = model(tokens, tokens >= 0), network(input_ids=tokens).logits[0].float()
-    require(
-        dtype != torch.float32 or torch.allclose(ours, theirs, atol=1e-2),
-        f"{spec.name} changes its logits after the output layer, which is not supported.",
-    )
-    return model

@@ -5,7 +5,7 @@ from pathlib import Path
 from typing import Any
 
 from rainbow_padding.files import read_json
-from rainbow_padding.models.settings import model_type_at
+from rainbow_padding.models.settings import D2_ANY_ORDER_CHECKPOINTS, D2_BLOCK_LENGTH, model_type_at
 
 RUN_FILE = "run.json"
 RUN_FORMAT_VERSION = 1
@@ -42,3 +42,10 @@ def base_of(adapter: Path) -> tuple[str | None, str | None]:
 
 def trained_in_4bit(run: Mapping[str, Any]) -> bool:
     return bool(run.get("settings", {}).get("load_in_4bit"))
+
+
+def any_order_block_length(run: Mapping[str, Any], model_path: str | None) -> int | None:
+    """The blocks that a model learned any-order attention in; None for a standard model."""
+    if "any_order" in run:
+        return int(run["any_order"].get("block_length", D2_BLOCK_LENGTH))
+    return D2_BLOCK_LENGTH if model_path in D2_ANY_ORDER_CHECKPOINTS and "base" not in run else None

@@ -8,8 +8,9 @@ from rainbow_padding.errors import require, require_at_least
 
 ModelType = Literal["tiny_base", "llada_base", "llada_instruct", "dream_base", "dream_instruct"]
 
+EMBEDDED: ModelType = "tiny_base"
 MODEL_SOURCES: dict[str, str] = {
-    "tiny_base": str(Path(__file__).resolve().parent / "tiny_base"),
+    EMBEDDED: str(Path(__file__).resolve().parent / "tiny_base"),
     "llada_base": "GSAI-ML/LLaDA-8B-Base",
     "llada_instruct": "GSAI-ML/LLaDA-8B-Instruct",
     "dream_base": "Dream-org/Dream-v0-Base-7B",
@@ -17,11 +18,22 @@ MODEL_SOURCES: dict[str, str] = {
 }
 PUBLISHED_ADAPTER = "quasar529/rainbow-padding-llada"
 """The Rainbow Padding authors' own, on llada_base."""
+D2_STAGE_1 = "GuanghanWang/d2_anyorder_causal_llada_intellectsft"
+D2_STAGE_2 = f"{D2_STAGE_1}_gsm8k"
+D2_ANY_ORDER_CHECKPOINTS = (D2_STAGE_1, D2_STAGE_2)
+"""They have no run.json to say what they are."""
+D2_BLOCK_LENGTH = 32
 
 
 def model_type_at(source: str | None) -> str | None:
     """The known model that has this name or hub id."""
     return next((name for name, home in MODEL_SOURCES.items() if source in (name, home)), None)
+
+
+def absolute(source: str) -> str:
+    """A local path as a run records it, so that it resumes from any folder. A hub id stays as it is."""
+    path = Path(source).expanduser()
+    return str(path.resolve()) if path.exists() else source
 
 
 @dataclass(frozen=True, kw_only=True)

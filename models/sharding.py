@@ -20,7 +20,6 @@ import torch.distributed as dist
 from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
 
 from rainbow_padding.errors import require
-from rainbow_padding.models.backbone import Block
 from rainbow_padding.models.denoiser import Denoiser
 
 NOTHING = -1
@@ -64,13 +63,13 @@ def shard(model: Denoiser, device: torch.device) -> None:
     """Move a model from the CPU to `device` block by block, so that no device ever holds all of it.
 
     Call it once any adapter is in place. From then on, a pass with gradients must be followed by its backward
-    pass, and processes must wait for each other through `stand_by`.
+    pass, and processes must wait for each other through `join_pending_forwards`.
     """
     from torch.distributed.fsdp import fully_shard  # slow to import, and seldom needed
 
     network, mesh, number = model.network, _mesh(device.type), next(_group.numbers)
     whole = set(network.parameters())
-    for block in [module for module in network.modules() if isinstance(module, Block)]:
+    for block in model.blocks():
         block.to(device)
         trained = {weight for weight in block.parameters() if weight.requires_grad}
         whole -= set(block.parameters()) - trained
@@ -81,31 +80,32 @@ def shard(model: Denoiser, device: torch.device) -> None:
     def before_pass(*_: object) -> None:
         # A pass without gradients is the more urgent, since it can be run in any state of the adapter.
         if not _group.is_serving:
-            _serve_until(2 * number + (not torch.is_grad_enabled()))
+            _run_dummy_forwards_until(2 * number + (not torch.is_grad_enabled()))
 
     network.register_forward_pre_hook(before_pass, prepend=True)
-    _group.models[number] = model
+    _group.models[number], model.allows_inference_mode = model, False
 
 
-def stand_by() -> None:
+def join_pending_forwards() -> None:
     """Take part in the other processes' passes until none has any left."""
     if shard_count() > 1:
-        _serve_until(NOTHING)
+        _run_dummy_forwards_until(NOTHING)
 
 
-def _serve_until(wanted: int) -> None:
-    while (agreed := _most_urgent(wanted)) != wanted:
+def _run_dummy_forwards_until(wanted: int) -> None:
+    while (agreed := _vote(wanted)) != wanted:
         number, without_gradients = divmod(agreed, 2)
-        _idle_pass(_group.models[number], with_gradients=not without_gradients)
+        _dummy_forward(_group.models[number], with_gradients=not without_gradients)
 
 
-def _most_urgent(wanted: int) -> int:
+def _vote(wanted: int) -> int:
+    """The most urgent pass that any process wants."""
     vote = torch.tensor(wanted, device="cuda" if "nccl" in dist.get_backend() else "cpu")
     dist.all_reduce(vote, dist.ReduceOp.MAX)
     return int(vote)
 
 
-def _idle_pass(model: Denoiser, *, with_gradients: bool) -> None:
+def _dummy_forward(model: Denoiser, *, with_gradients: bool) -> None:
     tokens = torch.zeros(1, 1, dtype=torch.long, device=model.device)
     _group.is_serving = True
     try:

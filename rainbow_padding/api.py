@@ -62,6 +62,7 @@ def encode(model: Denoiser, prompt: Prompt, answer: str) -> dict[str, Any]:
     """A training row for `PaddingCollator`: `input_ids` and `prompt_length`."""
     encoder = ChatEncoder(model.spec)
     ids = _encode(encoder, prompt)
+    answer = answer.strip() if encoder.trims else answer  # as `sft` and the model's template do
     return {"input_ids": ids + encoder.text(answer), "prompt_length": len(ids)}
 
 

@@ -24,9 +24,9 @@ class Command:
 # fmt: off
 COMMANDS = {
     "sft": Command("tune a model with Rainbow Padding (the default)", "method.settings:SFTSettings", "method.sft:run"),
-    "prepare": Command("tokenize chats for training, and preview them", "data.settings:PrepareSettings", "commands.prepare:run"),
-    "generate": Command("answer a prompt or a file of prompts", "method.settings:GenerateSettings", "commands.generate:run"),
-    "export": Command("merge an adapter into its base model", "method.settings:ExportSettings", "commands.export:run"),
+    "prepare": Command("tokenize chats for training, and preview them", "commands.settings:PrepareSettings", "commands.prepare:run"),
+    "generate": Command("answer a prompt or a file of prompts", "commands.settings:GenerateSettings", "commands.generate:run"),
+    "export": Command("merge an adapter into its base model", "commands.settings:ExportSettings", "commands.export:run"),
     "eval": Command("score a model with lm-eval", "eval.harness.commands:EvalFlags", "eval.harness.run:run"),
     "eval-paper": Command("run the paper's benchmarks, as eval/eval.sh does", "eval.harness.commands:PaperSettings", "eval.harness.paper:run"),
     "demo": Command("tune the embedded model both ways, and compare", "eval.settings:DemoSettings", "eval.demo:run"),
@@ -38,7 +38,7 @@ COMMANDS = {
     "eval-tasks": Command("evaluate on GSM8K, MATH-500, Countdown and Sudoku", "eval.reasoning.settings:EvalTasksSettings", "eval.reasoning.evaluate:run"),
     "score": Command("grade saved generations of those tasks", "eval.reasoning.settings:ScoreSettings", "eval.reasoning.score:run"),
     "bench": Command("time our code beside the published algorithms", "eval.bench.settings:BenchSettings", "eval.bench.command:run"),
-    "pretrain": Command("rebuild the embedded model", "method.settings:PretrainSettings", "commands.pretrain:run"),
+    "pretrain": Command("rebuild the embedded model", "commands.settings:PretrainSettings", "commands.pretrain:run"),
 }
 # fmt: on
 

@@ -75,6 +75,10 @@ def read_json(path: Path, *, format_version: int | None = None) -> dict[str, Any
     return value
 
 
+def cache_folder() -> Path:
+    return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "rainbow_padding"
+
+
 def is_vacant(folder: Path) -> bool:
     """Whether `atomic` can put a folder here."""
     return not folder.exists() or (folder.is_dir() and not any(folder.iterdir()))

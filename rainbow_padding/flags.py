@@ -1,15 +1,17 @@
 """Settings dataclasses as flat flags. Groups nest in code, but every flag has one short name."""
 
 import dataclasses
+import difflib
 import os
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from pathlib import Path
+from types import MappingProxyType
 from typing import Any, TypeVar, get_args, get_origin, get_type_hints
 
 import tyro
 
 from rainbow_padding.console import warn
-from rainbow_padding.errors import require
+from rainbow_padding.errors import UserError, require
 
 Settings = TypeVar("Settings")
 
@@ -18,20 +20,63 @@ _STYLE = (tyro.conf.OmitArgPrefixes, tyro.conf.FlagConversionOff, tyro.conf.Disa
 
 
 def parse(kind: type[Settings], arguments: Sequence[str], program: str) -> Settings:
-    """Read flags into `kind`.
+    """Read a command line into `kind`."""
+    return parse_with_given(kind, arguments, program)[0]
 
-    If `kind` has a classmethod `defaults(given)`, it is shown the flags' raw values first and returns the
-    settings that they override: a recipe, or those of a run to resume. A flag that is given in vain is warned of.
-    """
+
+def parse_with_given(
+    kind: type[Settings], arguments: Sequence[str], program: str
+) -> tuple[Settings, dict[str, Any]]:
+    """The settings, and those flags among them that the command line spells out."""
     arguments, given = _normalise(arguments, flag_types(kind))
-    default = getattr(kind, "defaults", lambda _: tyro.MISSING_NONPROP)(given)
+    default = _defaults(kind, given) or tyro.MISSING_NONPROP
     settings = tyro.cli(
         kind, args=arguments, default=default, prog=program, use_underscores=True, config=_STYLE
     )
-    for name, when in _unused(settings).items():
-        if name in given:
-            warn(f"--{name} has no effect {when}.")
+    _warn_of_unused(settings, given)
+    return settings, {name: value for name, value in flatten(settings).items() if name in given}
+
+
+def from_values(kind: type[Settings], values: Mapping[str, Any]) -> Settings:
+    """What `parse` gives for the same flags, from a file's values. None is a flag that was not given."""
+    given = {name: value for name, value in typed(kind, values).items() if value is not None}
+    settings = override(_defaults(kind, {name: str(value) for name, value in given.items()}) or kind(), given)
+    _warn_of_unused(settings, given)
     return settings
+
+
+def typed(kind: type, values: Mapping[str, Any]) -> dict[str, Any]:
+    """Users' values, as text or as a file spells them, in the types of `kind`'s flags."""
+    from pydantic import ConfigDict, TypeAdapter, ValidationError  # --help does without it
+
+    types, found = flag_types(kind), dict[str, Any]()
+    _require_known(values, types)
+    for name, value in values.items():
+        adapter = TypeAdapter(types[name] | None, config=ConfigDict(coerce_numbers_to_str=True))
+        words = _words(types[name], value) if isinstance(value, str) else [value]
+        is_one_of_many = get_origin(types[name]) is tuple and not isinstance(value, list | tuple | None)
+        try:
+            found[name] = adapter.validate_python(words if is_one_of_many else words[0])
+        except ValidationError as error:
+            raise UserError(f"{name} cannot be {value!r}: {error.errors()[0]['msg']}.") from None
+        is_misread_switch = isinstance(value, bool) and not isinstance(found[name], bool)
+        require(not is_misread_switch, f"{name} cannot be {value!r}: it is not a switch.")
+    return found
+
+
+def precedence(
+    *,
+    given: Mapping[str, Any],
+    run: Mapping[str, Any],
+    recipe: Mapping[str, Any],
+    displaces: Mapping[str, Collection[str]] = MappingProxyType({}),
+) -> dict[str, Any]:
+    """A flag that is given wins over what a run recorded, which wins over a recipe.
+
+    A given flag also removes the lower ones that it `displaces`, as --epochs does a recipe's --max_steps.
+    """
+    displaced = {other for name in given for other in displaces.get(name, ())}
+    return {name: value for name, value in {**recipe, **run}.items() if name not in displaced} | dict(given)
 
 
 def flatten(settings: Any) -> dict[str, Any]:
@@ -48,7 +93,7 @@ def flatten(settings: Any) -> dict[str, Any]:
     return flat
 
 
-def departures(settings: Any) -> dict[str, Any]:
+def non_default_flags(settings: Any) -> dict[str, Any]:
     """The flags that differ from their defaults. A digest of these survives the addition of a flag."""
     defaults = flatten(type(settings)())
     return {name: value for name, value in flatten(settings).items() if value != defaults[name]}
@@ -56,10 +101,7 @@ def departures(settings: Any) -> dict[str, Any]:
 
 def override(settings: Settings, values: Mapping[str, Any]) -> Settings:
     """A copy of `settings` with flags replaced by name: the inverse of `flatten`."""
-    unknown = values.keys() - flatten(settings).keys()
-    require(
-        not unknown, f"Unknown setting {', '.join(sorted(unknown))}. Known: {', '.join(flatten(settings))}."
-    )
+    _require_known(values, flatten(settings))
     changes: dict[str, Any] = {}
     for name, hint in get_type_hints(type(settings)).items():
         current = getattr(settings, name)
@@ -67,7 +109,7 @@ def override(settings: Settings, values: Mapping[str, Any]) -> Settings:
             changes[name] = override(current, {key: values[key] for key in flatten(current) if key in values})
         elif name in values:
             value = values[name]
-            if isinstance(value, str) and Path in (hint, *get_args(hint)):
+            if isinstance(value, str) and _takes(hint, Path):
                 value = Path(value)
             changes[name] = tuple(value) if isinstance(value, list) else value
     return dataclasses.replace(settings, **changes)  # type: ignore[type-var]
@@ -77,14 +119,33 @@ def flag_types(kind: type) -> dict[str, Any]:
     """Flag name -> type."""
     found: dict[str, Any] = {}
     for name, hint in get_type_hints(kind).items():
-        found |= (
-            flag_types(hint) if isinstance(hint, type) and dataclasses.is_dataclass(hint) else {name: hint}
-        )
+        is_group = isinstance(hint, type) and dataclasses.is_dataclass(hint)
+        found |= flag_types(hint) if is_group else {name: hint}
     return found
 
 
+def _defaults(kind: type[Settings], given: Mapping[str, str]) -> Settings | None:
+    """What the flags override, if that depends on them: a recipe, or the settings of a run to resume."""
+    choose: Callable[[Mapping[str, str]], Settings] | None = getattr(kind, "defaults", None)
+    return choose(given) if choose else None
+
+
+def _require_known(names: Iterable[str], known: Collection[str]) -> None:
+    for name in names:
+        if name not in known:
+            near = difflib.get_close_matches(name, known, n=1)
+            fix = f"Did you mean {near[0]}?" if near else f"Known: {', '.join(known)}."
+            raise UserError(f"Unknown setting {name}. {fix}")
+
+
+def _warn_of_unused(settings: Any, given: Collection[str]) -> None:
+    for name, why in _unused(settings).items():
+        if name in given:
+            warn(f"--{name} has no effect {why}.")
+
+
 def _unused(settings: Any) -> dict[str, str]:
-    """Flag name -> the circumstance that idles it, from the `unused()` of each group that has one.
+    """Flag name -> why it has no effect, from the `unused()` of each group that has one.
 
     Recipes and resumed runs set such flags too, so a group cannot refuse them itself.
     """
@@ -96,10 +157,7 @@ def _unused(settings: Any) -> dict[str, str]:
 
 
 def _normalise(arguments: Sequence[str], types: Mapping[str, Any]) -> tuple[list[str], dict[str, str]]:
-    """Accept the usual spellings of a value, and collect each flag's first one.
-
-    A switch stands alone or takes true or false, numbers may be listed with commas, and a path may start with ~.
-    """
+    """The arguments as tyro wants them, and each flag's first value. A switch may stand alone."""
     rest, out, given = list(arguments), [], {}
     while rest:
         word = rest.pop(0)
@@ -108,20 +166,30 @@ def _normalise(arguments: Sequence[str], types: Mapping[str, Any]) -> tuple[list
         if not (word.startswith("--") and name in types):
             out.append(word)
             continue
-        kinds = {types[name], *get_args(types[name])}
         if not has_value:
-            if bool in kinds and not (rest and rest[0].lower() in TRUTH):
+            if _takes(types[name], bool) and not (rest and rest[0].lower() in TRUTH):
                 value = "true"
             elif rest and not rest[0].startswith("--"):
                 value = rest.pop(0)
             else:  # tyro says what is missing
                 out.append(word)
                 continue
-        if bool in kinds:
-            value = str(TRUTH.get(value.lower(), value))
-        elif Path in kinds:
-            value = os.path.expanduser(value)  # noqa: PTH111 (Path raises on an unknown ~name)
-        given[name] = value
-        is_numbers = get_origin(types[name]) is tuple and kinds & {int, float}
-        out += [flag, *value.replace(",", " ").split()] if is_numbers else [f"{flag}={value}"]
+        words = _words(types[name], value)
+        given[name] = " ".join(words)
+        is_list = get_origin(types[name]) is tuple and not _takes(types[name], str)
+        out += [flag, *words] if is_list else [f"{flag}={words[0]}"]
     return out, given
+
+
+def _words(hint: Any, value: str) -> list[str]:
+    """The usual spellings: true or false for a switch, numbers with commas between, and ~ in a path."""
+    if _takes(hint, bool):
+        return [str(TRUTH.get(value.lower(), value))]
+    if _takes(hint, Path):
+        return [os.path.expanduser(value)]  # noqa: PTH111 (Path raises on an unknown ~name)
+    is_numbers = get_origin(hint) is tuple and (_takes(hint, int) or _takes(hint, float))
+    return value.replace(",", " ").split() if is_numbers else [value]
+
+
+def _takes(hint: Any, kind: type) -> bool:
+    return kind in (hint, *get_args(hint))

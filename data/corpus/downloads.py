@@ -1,6 +1,5 @@
 """The cache, and the authors' pre-tokenized corpus on Google Drive."""
 
-import os
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -9,12 +8,8 @@ from filelock import FileLock, Timeout
 
 from rainbow_padding.console import say
 from rainbow_padding.errors import UserError, in_brief
-
-DRIVE_FOLDERS = {"llada": "1U8kVGYiWRsqWCDRsHUjeKTiDPrL0FsMp", "dream": "1-oei1KRTFADMRljPqX5rPuTGcJ7fpHdI"}
-
-
-def cache_folder() -> Path:
-    return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "rainbow_padding"
+from rainbow_padding.files import cache_folder
+from rainbow_padding.models.families import Family
 
 
 @contextmanager
@@ -38,17 +33,17 @@ def locked(target: Path) -> Iterator[None]:
         lock.release()
 
 
-def drive_copy(family: str) -> Path:
-    return cache_folder() / "drive" / family
+def drive_copy(family: Family) -> Path:
+    return cache_folder() / "drive" / family.name
 
 
-def fetch_authors_corpus(family: str, model_type: str) -> Path:
+def fetch_authors_corpus(family: Family, model_type: str) -> Path:
     """Download a family's folder once. It gets its final name only when every file is whole."""
     target = drive_copy(family)
     with locked(target):
         if not target.exists():
-            partial = target.with_name(f"{family}.partial")
-            _download(DRIVE_FOLDERS[family], partial, model_type)
+            partial = target.with_name(f"{target.name}.partial")
+            _download(str(family.corpus_drive_id), partial, model_type)
             partial.rename(target)
     return target
 

@@ -1,8 +1,6 @@
 """Turn `--data` into a memory-mapped corpus. A prepared folder is opened; anything else is cached first."""
 
-import hashlib
 import inspect
-import json
 from collections.abc import Iterator, Sequence
 from dataclasses import asdict, replace
 from pathlib import Path
@@ -10,30 +8,14 @@ from pathlib import Path
 from rainbow_padding.console import say
 from rainbow_padding.data.chat import ChatEncoder
 from rainbow_padding.data.corpus.build import Pipeline, Selection, describe_drops
-from rainbow_padding.data.corpus.downloads import (
-    DRIVE_FOLDERS,
-    cache_folder,
-    drive_copy,
-    fetch_authors_corpus,
-    locked,
-)
+from rainbow_padding.data.corpus.downloads import drive_copy, fetch_authors_corpus, locked
 from rainbow_padding.data.corpus.store import FORMAT_VERSION, MANIFEST, Corpus
 from rainbow_padding.data.readers.sources import Source, local_files, open_source, rows_source
 from rainbow_padding.data.settings import DEFAULT_MAX_LENGTH, DataSettings
 from rainbow_padding.data.tasks import running_sum
 from rainbow_padding.errors import require
-from rainbow_padding.files import read_json
+from rainbow_padding.files import cache_folder, digest, read_json
 from rainbow_padding.models.spec import ModelSpec
-
-__all__ = [
-    "Corpus",
-    "check_max_length",
-    "check_sources",
-    "default_source",
-    "load_corpus",
-    "needs_download",
-    "resolve_max_length",
-]
 
 EMBEDDED_ROWS = 20_000
 _CACHE_VERSION = 2
@@ -54,11 +36,8 @@ def needs_download(settings: DataSettings, spec: ModelSpec) -> bool:
     """Whether `load_corpus` may fetch anything."""
     if settings.data:
         return any(local_files(name, settings.split) is None for name in settings.data)
-    return (
-        bool(spec.architecture)
-        and spec.model_type not in (None, "tiny_base")
-        and not (drive_copy(spec.family).exists())
-    )
+    has_corpus = spec.model_type and not spec.is_embedded and spec.family.corpus_drive_id
+    return bool(has_corpus) and not drive_copy(spec.family).exists()
 
 
 def load_corpus(settings: DataSettings, spec: ModelSpec) -> Corpus:
@@ -72,7 +51,7 @@ def load_corpus(settings: DataSettings, spec: ModelSpec) -> Corpus:
     if corpus is None:
         flags = asdict(replace(settings, data=(), max_length=max_length))
         key = [_CACHE_VERSION, flags, encoder.fingerprint, asdict(spec.tokens), [s.identity for s in sources]]
-        folder = cache_folder() / "corpora" / _hash(key)
+        folder = cache_folder() / "corpora" / digest(key, 24)
         with locked(folder):
             if not folder.exists():
                 Pipeline(settings, spec, encoder, max_length, Selection()).write(sources, folder)
@@ -88,11 +67,11 @@ def load_corpus(settings: DataSettings, spec: ModelSpec) -> Corpus:
 
 def default_source(spec: ModelSpec) -> Source:
     """The embedded model's generated task, or the authors' corpus for LLaDA and Dream."""
-    if spec.model_type == "tiny_base":
+    if spec.is_embedded:
         recipe = [inspect.getsource(running_sum), EMBEDDED_ROWS]  # keys the cache without generating a row
         return rows_source("the running-sum task", recipe, _embedded_rows)
     require(
-        spec.model_type and spec.family in DRIVE_FOLDERS,
+        spec.model_type and spec.family.corpus_drive_id,
         f"{spec.name} has no corpus of its own. Give a file, a folder or a hub id as --data.",
     )
     folder = fetch_authors_corpus(spec.family, str(spec.model_type))
@@ -129,7 +108,3 @@ def _open_prepared(sources: Sequence[Source], max_length: int) -> Corpus | None:
 
 def _embedded_rows() -> Iterator[dict[str, object]]:
     return ({"messages": chat} for chat in running_sum.training_chats(EMBEDDED_ROWS, seed=0))
-
-
-def _hash(value: object) -> str:
-    return hashlib.sha256(json.dumps(value).encode()).hexdigest()[:24]

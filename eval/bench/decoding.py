@@ -142,8 +142,6 @@ def cached(settings: BenchSettings) -> tuple[Row, dict[str, Row]]:
         decoders[f"--cache {cache}"] = partial(
             ours, model, override(SamplerSettings(), {"cache": cache, **sizes})
         )
-    if model.device.type == "cpu":
-        decoders["--cache dual, without oneDNN"] = partial(_without_onednn, decoders["--cache dual"])
     rows = take_turns(
         {name: partial(decoder, prompts) for name, decoder in decoders.items()}, settings.repeats, "Timing"
     )
@@ -163,11 +161,6 @@ def _trained_model(settings: BenchSettings) -> Denoiser:
         run = settings.lora_path or sft.run(override(SFTSettings.recipe("tiny_base"), flags))
         chosen = ModelSettings(model_type="tiny_base", lora_path=str(run), device=settings.device)
         return load_model(read_spec(chosen), chosen)
-
-
-def _without_onednn(decoder: Decoder, prompts: Prompts) -> Row:
-    with torch.backends.mkldnn.flags(enabled=False, allow_tf32=None):
-        return decoder(prompts)
 
 
 def _agreement(answers: Sequence[list[int]], others: Sequence[list[int]]) -> float:

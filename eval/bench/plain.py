@@ -7,6 +7,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from rainbow_padding.models.denoiser import Denoiser
+from rainbow_padding.models.families import LLADA
 
 Past = list[tuple[Tensor, Tensor]]
 
@@ -15,7 +16,7 @@ class PlainLLaDA:
     """Shares the weights of `model`, those of any LoRA included, and counts the work that it is given."""
 
     def __init__(self, model: Denoiser) -> None:
-        assert model.spec.architecture and model.spec.family == "llada"
+        assert model.spec.architecture and model.spec.family is LLADA
         self.sizes, self.tokens = model.spec.architecture, model.spec.tokens
         self.modules = dict(model.network.get_submodule("model.transformer").named_modules())
         exponents = torch.arange(0, self.sizes.head_size, 2) / self.sizes.head_size

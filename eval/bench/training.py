@@ -14,9 +14,9 @@ from rainbow_padding.data.padding import Padding, PaddingSettings
 from rainbow_padding.data.settings import DataSettings
 from rainbow_padding.eval.bench.settings import BenchSettings
 from rainbow_padding.eval.bench.timing import Row, random_llada, random_prompts, speedup, take_turns
-from rainbow_padding.method.settings import TrainingSettings
 from rainbow_padding.method.sft import denoising_loss, make_batch
 from rainbow_padding.method.train.epochs import Epochs
+from rainbow_padding.method.train.settings import TrainingSettings
 from rainbow_padding.models.denoiser import Denoiser
 from rainbow_padding.models.loading import choose_device
 from rainbow_padding.models.lora.tuning import tune
@@ -31,7 +31,9 @@ def memory(settings: BenchSettings) -> tuple[Row, dict[str, Row]]:
     """Four rows of 1,024 tokens with LLaDA's vocabulary. The baseline builds logits for all of them."""
     model, collator = _small_model(settings, LLADA_VOCABULARY)
     rows = [{"input_ids": ids, "prompt_length": 64} for ids in random_prompts(4, 1024)]
-    batch = make_batch(rows, range(4), collator, "llada", seed=0, step=0).select(range(4), model.device)
+    batch = make_batch(rows, range(4), collator, model.spec.family, seed=0, step=0)[0].select(
+        range(4), model.device
+    )
 
     def full_logits() -> torch.Tensor:
         logits = model(batch.x0.masked_fill(batch.masked, model.spec.tokens.mask), batch.visible)
@@ -83,8 +85,8 @@ def _small_model(settings: BenchSettings, vocabulary: int) -> tuple[Denoiser, Pa
 def _train(model: Denoiser, collator: PaddingCollator, steps: Sequence[Sequence[Row]]) -> Row:
     tokens = 0
     for step, rows in enumerate(steps):
-        batch = make_batch(rows, range(len(rows)), collator, "llada", seed=0, step=step)
-        for group in collator.groups([len(row["input_ids"]) for row in rows]):
+        batch, groups = make_batch(rows, range(len(rows)), collator, model.spec.family, seed=0, step=step)
+        for group in groups:
             part = batch.select(group, model.device)
             torch.autograd.backward(denoising_loss(model, part)[0])
             tokens += part.x0.numel()

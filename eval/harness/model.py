@@ -113,7 +113,7 @@ class HarnessModel(LM):  # type: ignore[misc]
         on_gpu = model.device.type == "cuda"
         return {
             "model_source": self.spec.source,
-            "model_family": self.spec.family,
+            "model_family": self.spec.family.name,
             "adapter": self.spec.adapter and str(self.spec.adapter),
             "scheme": self.padding.scheme,
             "pad_ids": list(self.padding.pad_ids),

@@ -33,7 +33,7 @@ def run(settings: PaperSettings) -> None:
     setup_logging(logging.ERROR)
     model = HarnessModel(**choose_model(settings.given))
     model.spec.announce()
-    is_embedded = model.spec.model_type == "tiny_base"
+    is_embedded = model.spec.is_embedded
     names = list(
         dict.fromkeys(settings.benchmarks or (("running_sum",) if is_embedded else _PAPER_BENCHMARKS))
     )
@@ -110,7 +110,7 @@ def _prepare(
         confirm_run_unsafe_code=settings.confirm_run_unsafe_code,
     )
     # Dream's script has no guidance, and its rule may mask nothing in a single draw.
-    defaults = {} if model.spec.family == "dream" else benchmark.likelihood
+    defaults = benchmark.likelihood if model.spec.family.tuned_likelihood else {}
     return Evaluation(model.with_defaults(**defaults), loader.load([benchmark.task]), prompting)
 
 

@@ -36,7 +36,7 @@ def run(flags: EvalFlags) -> None:
     model = HarnessModel(**_model_args(config, spelled_out, flags.given))
     model.spec.announce()
     names = [name for word in np.ravel(config.tasks) for name in str(word).split(",") if name]
-    require(names or model.spec.model_type == "tiny_base", "Give --tasks, such as --tasks gsm8k.")
+    require(names or model.spec.is_embedded, "Give --tasks, such as --tasks gsm8k.")
     names = names or ["running_sum"]
     prompting = _prompting(config, spelled_out, model.spec, names)
     loader = TaskLoader(
@@ -84,7 +84,9 @@ def resumable(model: HarnessModel, *identity: object) -> Iterator[HarnessModel]:
 def is_chat_tuned(spec: ModelSpec) -> bool:
     """Among LLaDA's checkpoints, only the tuned ones have an end-of-turn token."""
     has_turns = (
-        spec.family == "llada" and spec.tokens.end_of_turn is not None and spec.model_type != "tiny_base"
+        spec.family.end_of_turn_means_instruct
+        and spec.tokens.end_of_turn is not None
+        and not spec.is_embedded
     )
     is_ours = spec.run.get("command") in ("sft", "export")
     return bool(spec.adapter) or is_ours or has_turns or "instruct" in spec.name.lower()

@@ -8,13 +8,12 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from rainbow_padding.data.corpus.downloads import cache_folder
 from rainbow_padding.data.padding import Padding
 from rainbow_padding.eval.harness.jobs import digest
-from rainbow_padding.files import checksum
+from rainbow_padding.files import cache_folder, checksum
 from rainbow_padding.models.denoiser import Denoiser
-from rainbow_padding.models.loading import weight_files
 from rainbow_padding.models.settings import ModelSettings
+from rainbow_padding.models.spec import fetch_weights
 
 FORMAT_VERSION = 1
 Answer = dict[str, Any]
@@ -28,7 +27,7 @@ def resume_folder(*identity: object) -> Path:
 def fingerprint(model: Denoiser, padding: Padding, settings: ModelSettings) -> str:
     """Of the contents of the weights and the adapter, and of how they are run. Paths play no part."""
     spec = model.spec
-    files = [spec.folder / "config.json", *weight_files(spec.folder)]
+    files = [spec.folder / "config.json", *fetch_weights(spec)]
     files += sorted(spec.adapter.glob("adapter_*")) if spec.adapter else []
     contents = [_content(path) for path in files if path.is_file()]
     precision = replace(settings, model_type=None, model_path=None, lora_path=None, device=model.device.type)

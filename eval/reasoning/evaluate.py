@@ -17,15 +17,13 @@ from rainbow_padding.eval.reasoning.score import show_summaries
 from rainbow_padding.eval.reasoning.settings import EvalTasksSettings, TaskSamplerSettings
 from rainbow_padding.files import in_natural_order, write_json
 from rainbow_padding.flags import override
-from rainbow_padding.method.any_order.settings import PUBLISHED
 from rainbow_padding.method.processes import Processes
-from rainbow_padding.method.sampler.settings import SamplerSettings
+from rainbow_padding.method.sampler.settings import SamplerSettings, d2_decoding
 from rainbow_padding.models.record import CHECKPOINTS, trained_in_4bit
 from rainbow_padding.models.settings import ModelSettings
 from rainbow_padding.models.spec import ModelSpec, read_spec
 
 D2_TASKS = ("gsm8k", "math500", "countdown", "sudoku")
-D2_BLOCK_LENGTH = 32
 
 
 def run(settings: EvalTasksSettings) -> None:
@@ -115,7 +113,7 @@ def default_tasks(spec: ModelSpec) -> Sequence[str]:
     require(
         trained_on in (None, *BUILT_IN), f"This run was trained on its own task. Add --task {trained_on}."
     )
-    return [trained_on] if trained_on else ["running_sum"] if spec.model_type == "tiny_base" else D2_TASKS
+    return [trained_on] if trained_on else ["running_sum"] if spec.is_embedded else D2_TASKS
 
 
 def plan(name: str, spec: ModelSpec, settings: EvalTasksSettings, processes: Processes) -> Evaluation:
@@ -137,12 +135,11 @@ def plan(name: str, spec: ModelSpec, settings: EvalTasksSettings, processes: Pro
             f"This run was trained without --data_dir, so nothing kept these {name} test puzzles out of its "
             "training data, and its score may be too high. For a clean score, train with --data_dir."
         )
-    record = {"any_order": {}, **spec.run} if spec.source in PUBLISHED else spec.run
-    return Evaluation(task, decoding_for(task, settings.sampler, recorded, record), settings, processes)
+    return Evaluation(task, decoding_for(task, settings.sampler, recorded, spec), settings, processes)
 
 
 def decoding_for(
-    task: Task, given: TaskSamplerSettings, recorded: Mapping[str, Any], run: Mapping[str, Any]
+    task: Task, given: TaskSamplerSettings, recorded: Mapping[str, Any], spec: ModelSpec
 ) -> SamplerSettings:
     rules: dict[str, Any] = {
         name: recorded.get(name) for name in ("alg", "ban_pads") if getattr(given, name) is None
@@ -150,13 +147,11 @@ def decoding_for(
     if given.gen_length not in (None, recorded.get("gen_length")):  # its steps and blocks fit its own canvas
         recorded = {}
     length = given.gen_length or recorded.get("gen_length") or task.gen_length
-    d2: dict[str, Any] = {
-        "gen_length": length,
-        "steps": given.steps or recorded.get("steps") or max(1, length // 2),
-        "block_length": given.block_length or recorded.get("block_length"),
-        "alg": given.alg or rules["alg"] or "confidence",
-    }
-    decoding = SamplerSettings(**asdict(given) | rules | d2).for_run(
-        run
-    )  # an any-order model has its own blocks
-    return replace(decoding, block_length=min(length, decoding.block_length or D2_BLOCK_LENGTH))
+    decoding = override(SamplerSettings(), asdict(given) | rules | {"gen_length": length})
+    d2 = d2_decoding(length, spec if decoding.is_any_order(spec) else None)
+    return replace(
+        decoding,
+        steps=given.steps or recorded.get("steps") or d2["steps"],
+        block_length=min(length, given.block_length or recorded.get("block_length") or d2["block_length"]),
+        alg=decoding.alg or d2["alg"],
+    )

@@ -64,7 +64,10 @@ class Evaluation:
         return re.sub(r"[^\w.-]+", "-", "_".join([self.task.name, label, *map(str, sizes)]))
 
     def _header(self, spec: ModelSpec, split: str, prompts: Sequence[Sequence[int]]) -> dict[str, Any]:
-        flags = flatten(self.decoding.resolved(spec.family)) | flatten(self.settings.padding)
+        flags = flatten(self.decoding.for_model(spec, Padding(spec.tokens.eos))) | flatten(
+            self.settings.padding
+        )
+        flags["ban_pads"] = self.decoding.ban_pads
         flags |= flatten(self.settings.model)
         for name in ("batch_size", "device", "model_type", "model_path", "lora_path"):
             del flags[name]

@@ -75,7 +75,7 @@ def short_names(paths: Sequence[str]) -> list[str]:
 
 
 def are_embedded(specs: Sequence[ModelSpec]) -> bool:
-    return all(spec.model_type == "tiny_base" for spec in specs)
+    return all(spec.is_embedded for spec in specs)
 
 
 def choose_canvases(asked: Sequence[int], specs: Sequence[ModelSpec], longest_prompt: int) -> list[int]:

@@ -137,7 +137,7 @@ def read_questions(settings: QuestionSettings, spec: ModelSpec) -> Questions:
     if settings.is_benchmark:
         return Benchmark.of(settings, spec)
     require(
-        settings.task or spec.model_type == "tiny_base",
+        settings.task or spec.is_embedded,
         f"Say what to ask {spec.name}: --task gsm8k, math500 or humaneval, or a file of prompts as --input.",
     )
     return PromptList.embedded(spec, settings.limit or EMBEDDED_PROMPTS, settings.split)

@@ -20,14 +20,14 @@ from rainbow_padding.eval.settings import EMBEDDED_TASK, DecodingSettings
 from rainbow_padding.eval.study.grid import Comparison, Flags, Grid, Treatment, read_grid, within
 from rainbow_padding.eval.study.settings import StudySettings
 from rainbow_padding.eval.sweep import Point, block_length
-from rainbow_padding.flags import departures, flag_types, flatten, override, parse
-from rainbow_padding.method.origin import FREE_FLAGS
+from rainbow_padding.flags import flag_types, flatten, non_default_flags, override, parse
 from rainbow_padding.method.rl import train as rl
 from rainbow_padding.method.rl.settings import RLSettings
 from rainbow_padding.method.settings import SFTSettings
-from rainbow_padding.method.train.job import absolute
+from rainbow_padding.method.train.settings import FREE_FLAGS
 from rainbow_padding.models.loading import skeleton
 from rainbow_padding.models.lora.tuning import tune
+from rainbow_padding.models.settings import absolute
 from rainbow_padding.models.spec import ModelSpec, read_spec
 
 Settings = TypeVar("Settings")
@@ -114,15 +114,13 @@ class _Planner:
         self.folders: dict[tuple[str | None, int], Path] = {}
         asked = settings.questions
         self.task_flags = {"task": asked.task or EMBEDDED_TASK, "data_dir": asked.data_dir}
-        self.has_reward = (
-            not asked.input and asked.task != "humaneval" and (asked.task or spec.model_type == "tiny_base")
-        )
+        self.has_reward = not asked.input and asked.task != "humaneval" and (asked.task or spec.is_embedded)
 
     def run(self, label: str, seed: int) -> Run:
         arm, study = self.grid.arms[label], self.settings
         own, parent = self._own_flags(arm), self.folders.get((arm.start, seed))
         start = parent.resolve() if parent else study.model.lora_path
-        flags = departures(study.model) | {
+        flags = non_default_flags(study.model) | {
             "model_type": self.spec.model_type,
             "model_path": self.spec.model_path,
         }
@@ -193,7 +191,7 @@ class _Planner:
 def _name(command: str, settings: SFTSettings | RLSettings, parent: Path | None) -> str:
     """A digest of what decides the weights, so that arms and studies that ask for one run share it."""
     free = FREE_FLAGS - {"epochs", "max_steps"} | {"data_dir"}
-    flags = {name: value for name, value in departures(settings).items() if name not in free}
+    flags = {name: value for name, value in non_default_flags(settings).items() if name not in free}
     if parent:
         flags["lora_path"] = parent.name
     digest = hashlib.sha256(json.dumps(flags, sort_keys=True).encode()).hexdigest()

@@ -10,7 +10,7 @@ from tyro.conf import Suppress
 from rainbow_padding.errors import require, require_at_least
 from rainbow_padding.eval.settings import EMBEDDED_BATCH_SIZE, DecodingSettings, QuestionSettings
 from rainbow_padding.flags import override
-from rainbow_padding.method.settings import model_type_of
+from rainbow_padding.method.train.settings import model_type_of
 from rainbow_padding.models.settings import ModelSettings
 
 

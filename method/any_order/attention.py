@@ -19,15 +19,15 @@ PROMPT, NEVER = -1, torch.iinfo(torch.long).max
 
 
 def ranks(step: Tensor, tie: Tensor | None = None) -> Tensor:
-    """[B, G] numbers in reveal order, with gaps. Within a step the lower `tie` (0..G-1) comes first."""
-    G = step.shape[1]
-    tie = torch.arange(G, device=step.device) if tie is None else tie
-    return torch.where(step >= 0, step * G + tie, NEVER)
+    """[B, L] numbers in reveal order, with gaps. Within a step the lower `tie` (0..L-1) comes first."""
+    L = step.shape[1]
+    tie = torch.arange(L, device=step.device) if tie is None else tie
+    return torch.where(step >= 0, step * L + tie, NEVER)
 
 
-def before(step: Tensor, G: int) -> Tensor:
+def before(step: Tensor, L: int) -> Tensor:
     """The horizon of a mask that is filled at `step`."""
-    return step * G - 1
+    return step * L - 1
 
 
 def may_see(horizon: Tensor, rank: Tensor, own: Tensor) -> Tensor:
@@ -37,7 +37,7 @@ def may_see(horizon: Tensor, rank: Tensor, own: Tensor) -> Tensor:
 
 
 def one_pass(model: Denoiser, rows: Trajectories, slots: Tensor, tie: Tensor | None = None) -> Tensor:
-    """The states [N, D] that the decoder had for `slots` [B, G] when it revealed them.
+    """The states [N, D] that the decoder had for `slots` [B, L] when it revealed them.
 
     The input is the prompt, the clean tokens, and a mask for each of `slots` at that slot's position. Clean
     tokens that no such mask sees are left out.
@@ -57,11 +57,11 @@ def all_masked(model: Denoiser, rows: Trajectories, slots: Tensor) -> Tensor:
 
 
 def _run(model: Denoiser, rows: Trajectories, canvases: list[tuple[Tensor, ...]]) -> Tensor:
-    """One pass over the prompt and `canvases`, each given as [B, G] (kept, read, tokens, rank, horizon)."""
-    P, G, device = rows.prompt.shape[1], rows.x.shape[1], rows.x.device
+    """One pass over the prompt and `canvases`, each given as [B, L] (kept, read, tokens, rank, horizon)."""
+    P, L, device = rows.prompt.shape[1], rows.x.shape[1], rows.x.device
     first = torch.full_like(rows.prompt, PROMPT)
     prompt = rows.in_prompt, torch.zeros_like(rows.in_prompt), rows.prompt, first, first
-    on_canvas = rows.prompt_length[:, None] + torch.arange(G, device=device)
+    on_canvas = rows.prompt_length[:, None] + torch.arange(L, device=device)
     parts = [(*prompt, torch.arange(P, device=device).expand_as(first)), *((*c, on_canvas) for c in canvases)]
     real, read, tokens, rank, horizon, positions = pack(
         *(torch.cat(x, dim=1) for x in zip(*parts, strict=True))

@@ -8,20 +8,15 @@ from rainbow_padding.data.padding import PaddingSettings
 from rainbow_padding.data.settings import DataSettings
 from rainbow_padding.errors import require, require_at_least
 from rainbow_padding.flags import override
-from rainbow_padding.method.sampler.settings import ANY_ORDER_BLOCK_LENGTH
-from rainbow_padding.method.settings import (
-    SFTSettings,
+from rainbow_padding.method.settings import SFTSettings
+from rainbow_padding.method.train.settings import (
     TrainingSettings,
     model_type_of,
     names_a_model,
-    resumed_flags,
+    run_or_recipe,
 )
-from rainbow_padding.models.settings import AdapterSettings, ModelSettings
+from rainbow_padding.models.settings import D2_BLOCK_LENGTH, D2_STAGE_1, AdapterSettings, ModelSettings
 
-STAGE_1 = "GuanghanWang/d2_anyorder_causal_llada_intellectsft"
-STAGE_2 = f"{STAGE_1}_gsm8k"
-PUBLISHED = (STAGE_1, STAGE_2)
-"""d2's any-order checkpoints. They have no run.json to say what they are."""
 _PAPER: dict[str, Any] = {
     "full_finetune": True,
     "lora_targets": ("q_proj", "k_proj", "v_proj"),
@@ -46,7 +41,7 @@ class AnyOrderSFTSettings:
 
     recipe: Literal["gsm8k", "math"] | None = None
     """d2's settings: full-rank q, k and v, on its stage 1 checkpoint. Default: LoRA, as in `sft`."""
-    block_length: int = ANY_ORDER_BLOCK_LENGTH
+    block_length: int = D2_BLOCK_LENGTH
     """Blocks go from left to right, and the order inside each is random."""
     validation_rows: int = 256
     """Rows held out for validation, but never more than 5% of the data."""
@@ -70,8 +65,7 @@ class AnyOrderSFTSettings:
 
     @classmethod
     def defaults(cls, given: Mapping[str, str]) -> "AnyOrderSFTSettings":
-        """What the command line's flags override: the settings of the run to resume, or a recipe."""
-        if recorded := resumed_flags(given, "any-order-sft"):
-            return override(cls(), recorded)
-        flags = {"model_path": STAGE_1} if "recipe" in given and not names_a_model(given) else {}
-        return override(cls.preset(given.get("recipe"), model_type_of(given)), flags)
+        recipe = cls.preset(given.get("recipe"), model_type_of(given))
+        if "recipe" in given and not names_a_model(given):
+            recipe = override(recipe, {"model_path": D2_STAGE_1})
+        return run_or_recipe("any-order-sft", given, recipe)

@@ -12,132 +12,125 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from rainbow_padding.data.corpus.load import Corpus, check_max_length, check_sources, load_corpus
+from rainbow_padding.data.corpus.load import check_max_length, check_sources, load_corpus
 from rainbow_padding.data.padding import Padding
 from rainbow_padding.errors import require
-from rainbow_padding.flags import flatten
+from rainbow_padding.flags import override
 from rainbow_padding.method.any_order.attention import one_pass
 from rainbow_padding.method.any_order.settings import AnyOrderSFTSettings
 from rainbow_padding.method.losses import cross_entropy
-from rainbow_padding.method.processes import Processes
 from rainbow_padding.method.randomness import Stream, uniform
 from rainbow_padding.method.train.epochs import Epochs
-from rainbow_padding.method.train.job import Job, absolute
+from rainbow_padding.method.train.job import Job, Start
 from rainbow_padding.method.train.metrics import Tally
-from rainbow_padding.method.train.run_folder import name_suffix
-from rainbow_padding.method.train.supervised import Supervised, tally_by_kind, workload
+from rainbow_padding.method.train.settings import run_name
+from rainbow_padding.method.train.supervised import Supervised, tally_by_kind, training_data, workload
 from rainbow_padding.method.trajectories import Trajectories
 from rainbow_padding.models.denoiser import Denoiser
+from rainbow_padding.models.settings import absolute
 
 
-def padded_length(a: int, B: int) -> int:
-    """An answer of a tokens is padded to whole blocks of B, with 2 to B + 1 tokens."""
-    return ((a + 1) // B + 1) * B
-
-
-def padded_answer(row: Mapping[str, Any], padding: Padding, B: int, context: int, key: str = "") -> list[int]:
-    answer: list[int] = row["input_ids"][row["prompt_length"] :]
-    L = min(padded_length(len(answer), B), context - row["prompt_length"])
-    return answer if row["truncated"] else answer + padding.tail(L - len(answer), key)
-
-
-def random_steps(L: int, B: int, *keys: int) -> list[int]:
-    """One slot a step: blocks from left to right, and a uniform permutation inside each."""
-    slot = torch.arange(L)
-    return (slot // B + uniform(*keys, slot)).argsort().argsort().tolist()
-
-
-class AnyOrderSFT(Supervised):
-    """The mean over rows of each row's mean cross-entropy, with no weighting by time."""
-
-    def __init__(
-        self,
-        model: Denoiser,
-        corpus: Corpus,
-        epochs: Epochs,
-        processes: Processes,
-        padding: Padding,
-        block_length: int,
-    ) -> None:
-        super().__init__(model, corpus, epochs, processes)
-        self.padding, self.block_length = padding, block_length
-
-    def losses_of(self, indices: Sequence[int], seed: int, step: int) -> Iterator[tuple[Tensor, Tally]]:
-        by_length = sorted(indices, key=lambda index: -self.corpus.lengths[index])
-        for some in self.micro_batches(by_length):
-            total, tally = self._summed_loss(some, seed, step)
-            yield total / len(indices), tally
-
-    def _summed_loss(self, indices: Sequence[int], seed: int, step: int) -> tuple[Tensor, Tally]:
-        model, rows, B = self.model, self.corpus.rows(indices), self.block_length
-        answers = [
-            padded_answer(row, self.padding, B, model.spec.context, f"{seed} {step} {index}")
-            for index, row in zip(indices, rows, strict=True)
-        ]
-        steps = [
-            random_steps(len(answer), B, seed, Stream.REVEAL_ORDER, step, index)
-            for index, answer in zip(indices, answers, strict=True)
-        ]
-        prompts = [row["input_ids"][: row["prompt_length"]] for row in rows]
-        batch = Trajectories.of(prompts, answers, steps).to(model.device)
-        slots = batch.step >= 0
-        hidden = one_pass(model, batch, slots)
-        ce = cross_entropy(model.head, hidden, batch.x[slots], model.chunks(len(hidden)))
-        row, slot = slots.nonzero(as_tuple=True)
-        ends = slot.new_tensor([len(one["input_ids"]) for one in rows]) - batch.prompt_length
-        return (ce / slots.sum(dim=1)[row]).sum(), tally_by_kind(ce, slot - ends[row])
-
-
-def run(settings: AnyOrderSFTSettings) -> Path:
+def run(flags: AnyOrderSFTSettings) -> Path:
     """Train, and return the run's folder."""
     require(
-        settings.corpus.data or not settings.recipe,
-        f"--recipe {settings.recipe} needs --data: d2's file of distilled answers, or any chats.",
+        flags.corpus.data or not flags.recipe,
+        f"--recipe {flags.recipe} needs --data: d2's file of distilled answers, or any chats.",
     )
-    check_sources(settings.corpus)
-    job = Job("any-order-sft", settings)
-    check_max_length(settings.corpus, job.spec)
-    require(job.spec.architecture, "Any-order attention needs a LLaDA or Dream model.")
-    padding = Padding.for_model(job.spec, settings.padding, len(Padding.for_decoding(job.spec).pad_ids))
-    require(
-        not padding.hides_pads,
-        "Void never shows the model its <eos>, and an any-order model reads every earlier token. "
-        "Choose another --scheme.",
-    )
-    job.resolve(data=[absolute(source) for source in settings.corpus.data])
-    name = run_name(job.settings)
-    job.resolve(**padding.flags())
+    check_sources(flags.corpus)
+    start = Start.find(flags)
+    padding = Padding.for_model(start.spec, flags.padding, len(Padding.for_decoding(start.spec).pad_ids))
+    settings = resolve(flags, start, padding)
+    job = Job("any-order-sft", start, settings, padding, default_name(settings), settings.block_length)
     if settings.training.dry_run:
-        work = workload(job.settings, job.spec, partial(_widths, settings.block_length))
-        return job.dry_run(padding, name, work)
-    with job.claim(padding, name) as claimed:
-        corpus = load_corpus(job.settings.corpus, job.spec)
-        job.resolve(max_length=corpus.max_length)
-        epochs = Epochs(len(corpus), settings.validation_rows, job.settings.training)
-        record = {
-            "data": {"fingerprint": corpus.fingerprint, "rows": len(corpus)},
-            "any_order": {"block_length": settings.block_length},
-        }
-        job.train(
-            claimed,
-            padding,
-            epochs.total_steps,
-            record,
-            lambda tuning: AnyOrderSFT(
-                tuning.model, corpus, epochs, job.processes, padding, settings.block_length
-            ),
-        )
+        return job.dry_run(workload(settings, start.spec, partial(_widths, settings.block_length)))
+
+    with job.claim() as claimed:
+        corpus = load_corpus(settings.corpus, start.spec)
+        epochs = Epochs(len(corpus), settings.validation_rows, settings.training)
+        if (tuning := job.load(claimed, training_data(corpus, epochs))) is None:
+            return claimed.folder
+        model = tuning.model
+
+        def losses(indices: Sequence[int], seed: int, step: int) -> Iterator[tuple[Tensor, Tally]]:
+            by_length = sorted(indices, key=lambda index: -corpus.lengths[index])
+            for some in start.processes.micro_batches(by_length, settings.training.batch_size):
+                rows = corpus.rows(some)
+                batch = make_batch(rows, some, padding, settings.block_length, model.spec.context, seed, step)
+                total, tally = any_order_loss(
+                    model, batch.to(model.device), [len(r["input_ids"]) for r in rows]
+                )
+                yield total / len(indices), tally
+
+        job.train(claimed, tuning, Supervised(epochs, start.processes, losses))
     return claimed.folder
 
 
-def _widths(B: int, lengths: list[int], prompts: list[int], _: int) -> list[int]:
+def padded_length(length: int, block_length: int) -> int:
+    """An answer is padded to whole blocks, with 2 to block_length + 1 tokens."""
+    return ((length + 1) // block_length + 1) * block_length
+
+
+def padded_answer(
+    row: Mapping[str, Any], padding: Padding, block_length: int, context: int, key: str = ""
+) -> list[int]:
+    answer: list[int] = row["input_ids"][row["prompt_length"] :]
+    L = min(padded_length(len(answer), block_length), context - row["prompt_length"])
+    return answer if row["truncated"] else answer + padding.tail(L - len(answer), key)
+
+
+def random_steps(L: int, block_length: int, *keys: int) -> list[int]:
+    """One slot a step: blocks from left to right, and a uniform permutation inside each."""
+    slot = torch.arange(L)
+    return (slot // block_length + uniform(*keys, slot)).argsort().argsort().tolist()
+
+
+def make_batch(
+    rows: Sequence[Mapping[str, Any]],
+    indices: Sequence[int],
+    padding: Padding,
+    block_length: int,
+    context: int,
+    seed: int,
+    step: int,
+) -> Trajectories:
+    """The padded answers, each with an order to be revealed in."""
+    prompts, answers, steps = [], [], []
+    for index, row in zip(indices, rows, strict=True):
+        prompts.append(row["input_ids"][: row["prompt_length"]])
+        answers.append(padded_answer(row, padding, block_length, context, f"{seed} {step} {index}"))
+        steps.append(random_steps(len(answers[-1]), block_length, seed, Stream.REVEAL_ORDER, step, index))
+    return Trajectories.of(prompts, answers, steps)
+
+
+def any_order_loss(model: Denoiser, batch: Trajectories, lengths: Sequence[int]) -> tuple[Tensor, Tally]:
+    """The sum over rows of each row's mean cross-entropy, with no weighting by time. `lengths` are before padding."""
+    slots = batch.step >= 0
+    hidden = one_pass(model, batch, slots)
+    ce = cross_entropy(model.head, hidden, batch.x[slots], model.chunks(len(hidden)))
+    row, slot = slots.nonzero(as_tuple=True)
+    ends = slot.new_tensor(lengths) - batch.prompt_length
+    return (ce / slots.sum(dim=1)[row]).sum(), tally_by_kind(ce, slot - ends[row])
+
+
+def resolve(flags: AnyOrderSFTSettings, start: Start, padding: Padding) -> AnyOrderSFTSettings:
+    """Fill in all that depends on the model, and refuse what does not fit it."""
+    check_max_length(flags.corpus, start.spec)
+    require(not start.spec.family.is_masked_lm, "Any-order attention needs a LLaDA or Dream model.")
+    require(
+        not padding.is_void,
+        "Void never shows the model its <eos>, and an any-order model reads every earlier token. "
+        "Choose another --scheme.",
+    )
+    data = [absolute(source) for source in flags.corpus.data]
+    return override(flags, start.flags(flags.training) | {"data": data})
+
+
+def default_name(settings: AnyOrderSFTSettings) -> str:
+    stem = f"any_order_{settings.recipe}" if settings.recipe else "any_order"
+    recipe = AnyOrderSFTSettings.preset(settings.recipe, settings.model.model_type)
+    return run_name(stem, settings, recipe, in_stem=["recipe"])
+
+
+def _widths(block_length: int, lengths: list[int], prompts: list[int], *_: int) -> list[int]:
     """A pass holds the prompt, the padded answer and as many masks."""
-    return [P + 2 * padded_length(T - P, B) for T, P in zip(lengths, prompts, strict=True)]
-
-
-def run_name(settings: AnyOrderSFTSettings) -> str:
-    usual = flatten(AnyOrderSFTSettings.preset(settings.recipe, settings.model.model_type))
-    for named_elsewhere in ("recipe", "model_type", "model_path"):
-        del usual[named_elsewhere]
-    recipe = f"_{settings.recipe}" if settings.recipe else ""
-    return f"any_order{recipe}{name_suffix(flatten(settings), usual)}"
+    return [P + 2 * padded_length(T - P, block_length) for T, P in zip(lengths, prompts, strict=True)]

@@ -2,8 +2,7 @@
 
 An estimator shares a completion's tokens out among passes. Departures from d2's release: likelihoods are taken
 at the rollouts' temperature and without the mask token, as the sampler's are; StepMerge keeps the prompt clean
-unless asked, as in the paper's formula; and a pass that owns no scored token, or
-that repeats another, is not run.
+unless asked, as in the paper's formula; and a pass that owns no scored token, or that repeats another, is not run.
 """
 
 from abc import ABC, abstractmethod
@@ -25,15 +24,15 @@ class Estimator(ABC):
     """The pads that the sampler could not draw."""
 
     def owner(self, step: Tensor) -> Tensor:
-        """[B, G] the number of the pass that scores each slot."""
+        """[B, L] the number of the pass that scores each slot."""
         return torch.zeros_like(step)
 
     @abstractmethod
     def states(self, model: Denoiser, rows: Trajectories, n: Tensor, slots: Tensor) -> Tensor:
-        """The states [N, D] of `slots` [B, G], in each row's pass `n` [B]."""
+        """The states [N, D] of `slots` [B, L], in each row's pass `n` [B]."""
 
     def passes(self, rows: Trajectories, scored: Tensor) -> Tensor:
-        """[passes, 2] the row and the number of each pass that owns one of `scored` [B, G].
+        """[passes, 2] the row and the number of each pass that owns one of `scored` [B, L].
 
         They are ordered by number, so that a group's first passes, which are alike, share a micro-batch.
         """
@@ -61,17 +60,17 @@ class Estimator(ABC):
 
 @dataclass(frozen=True)
 class StepMerge(Estimator):
-    """Cuts the T steps into N segments, and scores each from the state at its start.
+    """Cuts the steps into segments, and scores each from the state at its start.
 
-    N = 1 is diffu-GRPO on a standard model, and N = T gives the sampler's own values.
+    One segment is diffu-GRPO on a standard model, and one for each step gives the sampler's own values.
     """
 
-    T: int
-    N: int
+    num_steps: int
+    num_segments: int
 
     def bounds(self, device: torch.device) -> Tensor:
-        """b_n = floor(n T / N), for n = 0..N."""
-        return torch.arange(self.N + 1, device=device) * self.T // self.N
+        """The paper's b_n = floor(n T / N), for n = 0..N."""
+        return torch.arange(self.num_segments + 1, device=device) * self.num_steps // self.num_segments
 
     def owner(self, step: Tensor) -> Tensor:
         return torch.bucketize(step, self.bounds(step.device), right=True) - 1
@@ -104,3 +103,23 @@ class AnyOrderDiffuGRPO(Estimator):
 
     def states(self, model: Denoiser, rows: Trajectories, n: Tensor, slots: Tensor) -> Tensor:
         return attention.all_masked(model, rows, slots)
+
+
+@dataclass(frozen=True)
+class Method:
+    """A value of --method: its estimator for each kind of model that it suits."""
+
+    standard: type[StepMerge] | None = None
+    any_order: type[Estimator] | None = None
+    is_segmented: bool = False
+    """It scores a completion in --segments passes, not in one."""
+    canvases_per_pass: int = 1
+    prompt_mask_rate: float = 0.0
+    """The default on a standard model."""
+
+
+ESTIMATORS = {
+    "diffu-grpo": Method(standard=StepMerge, any_order=AnyOrderDiffuGRPO, prompt_mask_rate=0.15),
+    "d2-stepmerge": Method(standard=StepMerge, is_segmented=True),
+    "d2-anyorder": Method(any_order=AnyOrder, canvases_per_pass=2),
+}

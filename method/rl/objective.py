@@ -17,7 +17,7 @@ from rainbow_padding.data.tasks.task import Item, Task
 from rainbow_padding.method.processes import Processes
 from rainbow_padding.method.randomness import Stream, keyed_bits, uniform
 from rainbow_padding.method.rl import grpo
-from rainbow_padding.method.rl.estimators import AnyOrder, AnyOrderDiffuGRPO, Estimator, StepMerge
+from rainbow_padding.method.rl.estimators import ESTIMATORS, Estimator
 from rainbow_padding.method.rl.settings import RLSettings
 from rainbow_padding.method.sampler.loop import Sampler, decode
 from rainbow_padding.method.train.epochs import Epochs
@@ -82,12 +82,16 @@ def schedule(task: Task, settings: RLSettings) -> tuple[Epochs, int]:
     return rounds, training.max_steps or rounds.total_steps * settings.grpo.inner_iterations
 
 
-def choose_estimator(settings: RLSettings, T: int, banned: tuple[int, ...] = ()) -> Estimator:
+def choose_estimator(settings: RLSettings, num_steps: int, banned: tuple[int, ...] = ()) -> Estimator:
+    method = ESTIMATORS[str(settings.grpo.method)]
     temperature = settings.grpo.score_temperature or settings.rollouts.temperature
-    is_one_step = settings.grpo.method == "diffu-grpo"
     if settings.rollouts.any_order:
-        return (AnyOrderDiffuGRPO if is_one_step else AnyOrder)(temperature, banned=banned)
-    return StepMerge(temperature, T, 1 if is_one_step else settings.grpo.segments, banned=banned)
+        assert method.any_order
+        return method.any_order(temperature, banned=banned)
+    assert method.standard
+    return method.standard(
+        temperature, num_steps, settings.grpo.segments if method.is_segmented else 1, banned=banned
+    )
 
 
 class GRPO(Objective):
@@ -125,7 +129,7 @@ class GRPO(Objective):
             loss, tally = self._token_losses(new, old[row, slot], ref[row, slot], A[row])
             yield (weight[row, slot] * loss).sum(), tally
         if iteration == 0:
-            self.processes.add_up([old])
+            self.processes.all_reduce_sum([old])
 
     def report(self, step: int) -> Mapping[str, Any]:
         """The round's rewards, and another of its completions at each step."""
@@ -170,10 +174,8 @@ class GRPO(Objective):
         indices, G, device = self.rounds.rows(number), self.G, self.model.device
         distinct = [self.task.items("train")[index] for index in indices]
         encoded = [encode(self.task, self.sampler.encoder, item, training=True) for item in distinct]
-        items, prompts = (
-            [one for one in distinct for _ in range(G)],
-            [one for one in encoded for _ in range(G)],
-        )
+        items = [item for item in distinct for _ in range(G)]
+        prompts = [prompt for prompt in encoded for _ in range(G)]
         # A group stays in one process, where an any-order model runs its prompt once.
         keys = rollout_keys(number, indices, G)
         answers = decode(self.sampler, prompts, self.processes, keys=keys, consecutive=True)
@@ -197,7 +199,7 @@ class GRPO(Objective):
                 for pattern in range(self.patterns):
                     for where, values in self._log_probs(number, pattern, c):
                         self.round.ref[pattern][where] = values
-        self.processes.add_up([self.round.old, self.round.ref])
+        self.processes.all_reduce_sum([self.round.old, self.round.ref])
 
     def _log_probs(
         self, number: int, pattern: int, scored: Tensor
@@ -210,8 +212,8 @@ class GRPO(Objective):
             rows = replace(rows, prompt=rows.prompt.masked_fill(u < rate, self.model.spec.tokens.mask))
         passes = self.estimator.passes(rows, scored)
         self.forward_passes += len(passes)
-        for part in self.processes.batches(len(passes), training.batch_size):
-            yield self.estimator.log_probs(self.model, rows, scored, passes[part])
+        for some in self.processes.micro_batches(passes, training.batch_size):
+            yield self.estimator.log_probs(self.model, rows, scored, some)
 
     def _token_losses(self, new: Tensor, old: Tensor, ref: Tensor, A: Tensor) -> tuple[Tensor, Tally]:
         """Where `old` or `ref` cannot matter it was never computed, and `new` stands in."""

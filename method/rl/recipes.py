@@ -8,7 +8,7 @@ and Countdown.
 from dataclasses import dataclass
 from typing import Any
 
-from rainbow_padding.method.any_order.settings import STAGE_2
+from rainbow_padding.models.settings import D2_STAGE_2
 
 PROMPTS_PER_STEP = 16
 
@@ -39,7 +39,7 @@ class Recipe:
         """d2 loads LLaDA Instruct in 4 bits, and the any-order model unquantised."""
         if self.segments:
             return {"model_type": "llada_instruct", "load_in_4bit": True}
-        return {"model_path": STAGE_2}
+        return {"model_path": D2_STAGE_2}
 
 
 _SUDOKU_STEPS = {2: 18_720, 4: 13_680, 8: 9_000, 16: 5_400, 32: 2_880, 64: 1_560}

@@ -4,22 +4,27 @@ import shlex
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any, Literal, get_args
+from typing import TYPE_CHECKING, Any
 
 from rainbow_padding.data.padding import PaddingSettings
 from rainbow_padding.data.tasks.settings import TaskSettings, python_file
 from rainbow_padding.errors import require, require_at_least
-from rainbow_padding.flags import override
-from rainbow_padding.method.any_order.settings import PUBLISHED
+from rainbow_padding.flags import TRUTH, override
 from rainbow_padding.method.rl.recipes import RECIPES, TINY
-from rainbow_padding.method.sampler.settings import Cache, Order, SamplerSettings
-from rainbow_padding.method.settings import TrainingSettings, model_type_of, names_a_model, resumed_flags
-from rainbow_padding.models.record import read_run
-from rainbow_padding.models.settings import AdapterSettings, ModelSettings
+from rainbow_padding.method.sampler.orders import Order
+from rainbow_padding.method.sampler.settings import Cache, SamplerSettings
+from rainbow_padding.method.train.settings import (
+    TrainingSettings,
+    model_type_of,
+    names_a_model,
+    resumed_flags,
+    run_or_recipe,
+)
+from rainbow_padding.models.record import any_order_block_length, read_run
+from rainbow_padding.models.settings import D2_ANY_ORDER_CHECKPOINTS, EMBEDDED, AdapterSettings, ModelSettings
 
-Method = Literal["diffu-grpo", "d2-stepmerge", "d2-anyorder"]
-SEGMENTED = ("d2-stepmerge",)
-"""The methods that score in --segments passes. They are for standard models."""
+if TYPE_CHECKING:
+    from rainbow_padding.method.rl.estimators import Method
 
 _ADAPTER = AdapterSettings(lora_rank=128, lora_alpha=64, lora_dropout=0.0, train_pad_rows="off")
 _TRAINING = TrainingSettings(
@@ -88,8 +93,9 @@ class RolloutSettings:
 class GRPOSettings:
     """The objective."""
 
-    method: Method | None = None
-    """The likelihood estimator. Default: d2-anyorder on an any-order model, else d2-stepmerge."""
+    method: str | None = None
+    """The likelihood estimator, such as diffu-grpo. Default: d2-anyorder on an any-order model, else
+    d2-stepmerge."""
     segments: int = 8
     """N: d2-stepmerge scores a completion in this many passes."""
     inner_iterations: int = 8
@@ -106,8 +112,8 @@ class GRPOSettings:
     """Divide advantages by the group's standard deviation. Default, as in d2: on any-order models only."""
 
     def __post_init__(self) -> None:
-        known = get_args(Method)
-        require(self.method in (None, *known), f"--method {self.method} is not one of {', '.join(known)}.")
+        if self.method:
+            method_named(self.method)
         require_at_least(1, segments=self.segments, inner_iterations=self.inner_iterations)
         require_at_least(0, kl_weight=self.kl_weight, clip_range=self.clip_range)
         require_at_least(1e-6, score_temperature=self.score_temperature)
@@ -143,13 +149,10 @@ class RLSettings:
         )
 
     def unused(self) -> dict[str, str]:
-        any_order = self.rollouts.any_order
-        if any_order is None:
-            any_order = _is_known_as_any_order(self.model.lora_path, self.model.model_path)
-        if any_order:
+        if _is_any_order(self.rollouts.any_order, self.model.lora_path, self.model.model_path):
             return dict.fromkeys(("segments", "cache"), "on an any-order model")
-        method = self.grpo.method
-        return {} if method in (None, *SEGMENTED) else {"segments": f"with --method {method}"}
+        name = self.grpo.method
+        return {"segments": f"with --method {name}"} if name and not method_named(name).is_segmented else {}
 
     @classmethod
     def preset(
@@ -163,28 +166,30 @@ class RLSettings:
         flags = RECIPES[name].flags(method) if name in RECIPES else {}
         if recipe and model_type == RECIPES[recipe].model().get("model_type", ""):
             flags |= RECIPES[recipe].model()
-        return override(cls(), flags | (TINY if model_type == "tiny_base" and not recipe else {}))
+        return override(cls(), flags | (TINY if model_type == EMBEDDED and not recipe else {}))
 
     @classmethod
     def defaults(cls, given: Mapping[str, str]) -> "RLSettings":
-        """What the command line's flags override: the settings of the run to resume, or a recipe."""
-        if recorded := resumed_flags(given, "rl"):
-            _require_code_to_be_given(recorded, given)
-            return override(cls(), recorded)
-        recipe, flags = given.get("recipe"), dict[str, Any]()
-        settings = cls.preset(
-            recipe, given.get("task"), given.get("method"), model_type_of(given), _is_any_order(given)
-        )
-        if recipe and not names_a_model(given):
-            flags |= RECIPES[recipe].model()
-        if given.get("model_path") in PUBLISHED:
+        _require_code_to_be_given(resumed_flags("rl", given), given)
+        name, flags = given.get("recipe"), dict[str, Any]()
+        asked = TRUTH.get(given.get("any_order", "").lower())
+        any_order = _is_any_order(asked, given.get("lora_path"), given.get("model_path"))
+        recipe = cls.preset(name, given.get("task"), given.get("method"), model_type_of(given), any_order)
+        if name and not names_a_model(given):
+            flags |= RECIPES[name].model()
+        if given.get("model_path") in D2_ANY_ORDER_CHECKPOINTS:
             flags["any_order"] = True
-        if "epochs" in given:
-            flags["max_steps"] = None
         if given.get("group_size", "").isdecimal() and int(given["group_size"]):  # the prompts stay as many
-            prompts = settings.training.rows_per_step // settings.rollouts.group_size
+            prompts = recipe.training.rows_per_step // recipe.rollouts.group_size
             flags["rows_per_step"] = prompts * int(given["group_size"])
-        return override(settings, flags)
+        return run_or_recipe("rl", given, override(recipe, flags))
+
+
+def method_named(name: str) -> "Method":
+    from rainbow_padding.method.rl.estimators import ESTIMATORS  # --help does without torch
+
+    require(name in ESTIMATORS, f"--method {name} is not one of {', '.join(ESTIMATORS)}.")
+    return ESTIMATORS[name]
 
 
 def _require_code_to_be_given(recorded: Mapping[str, Any], given: Mapping[str, str]) -> None:
@@ -197,17 +202,13 @@ def _require_code_to_be_given(recorded: Mapping[str, Any], given: Mapping[str, s
     ]
     require(
         not missing,
-        f"{given['resume_dir']} was trained with Python files, which are run only if you name them. "
+        f"{given.get('resume_dir')} was trained with Python files, which are run only if you name them. "
         f"If you trust them, add this, with the paths where they are now: {' '.join(missing)}",
     )
 
 
-def _is_any_order(given: Mapping[str, str]) -> bool:
-    if "any_order" in given:
-        return given["any_order"] == "True"
-    return _is_known_as_any_order(given.get("lora_path"), given.get("model_path"))
-
-
-def _is_known_as_any_order(lora_path: str | None, model_path: str | None) -> bool:
+def _is_any_order(asked: bool | None, lora_path: str | None, model_path: str | None) -> bool:
+    """As far as local files tell."""
     folder = lora_path or model_path
-    return model_path in PUBLISHED or bool(folder and "any_order" in read_run(Path(folder).expanduser()))
+    run = read_run(Path(folder).expanduser()) if folder else {}
+    return bool(any_order_block_length(run, model_path)) if asked is None else asked

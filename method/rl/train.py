@@ -1,8 +1,6 @@
 """The `rl` command."""
 
-import hashlib
 import heapq
-import json
 import math
 from pathlib import Path
 from typing import Any
@@ -12,78 +10,73 @@ from rainbow_padding.data.chat import ChatEncoder
 from rainbow_padding.data.padding import Padding
 from rainbow_padding.data.tasks.registry import load_task
 from rainbow_padding.data.tasks.settings import python_file
-from rainbow_padding.data.tasks.task import Item, Task
+from rainbow_padding.data.tasks.task import Task
 from rainbow_padding.errors import require
+from rainbow_padding.files import digest
 from rainbow_padding.flags import flatten, override
-from rainbow_padding.method.checkpoints import is_checkpoint
+from rainbow_padding.method.rl.estimators import ESTIMATORS
 from rainbow_padding.method.rl.objective import GRPO, encode, schedule
-from rainbow_padding.method.rl.settings import SEGMENTED, RLSettings
+from rainbow_padding.method.rl.settings import RLSettings
+from rainbow_padding.method.sampler.settings import d2_decoding
 from rainbow_padding.method.train.dry_run import Workload
-from rainbow_padding.method.train.job import Job, absolute
-from rainbow_padding.method.train.run_folder import name_suffix
+from rainbow_padding.method.train.job import Job, Start, TrainingData
+from rainbow_padding.method.train.run_folder import is_checkpoint
+from rainbow_padding.method.train.settings import run_name
 from rainbow_padding.models.record import is_bare
+from rainbow_padding.models.settings import absolute
 from rainbow_padding.models.spec import ModelSpec
 
-BLOCK_LENGTH = 32
-PROMPT_MASK_RATE = 0.15
 PROMPTS_CHECKED = 64
 
 
-def run(settings: RLSettings) -> Path:
+def run(flags: RLSettings) -> Path:
     """Train, and return the run's folder."""
-    task = load_task(settings.problem)
-    if resumed := settings.training.resume_dir:  # before `Job`, which would take on the adapter's dropout
+    task = load_task(flags.problem)
+    if resumed := flags.training.resume_dir:  # before `Start`, which would take on the adapter's dropout
         require(
             is_checkpoint(resumed.expanduser()) or not is_bare(resumed.expanduser()),
             f"{resumed} is an adapter, not a run of `rl`. To start from it, give it as --lora_path.",
         )
-    job = Job("rl", settings)
-    padding = Padding.for_decoding(job.spec, settings.padding)
-    job.resolve(**_absolute_paths(settings))
-    job.settings = resolve(job.settings, job.spec, task)
-    name = run_name(job.settings, job.spec, task)
-    job.resolve(**padding.flags())
-    settings, rollouts = job.settings, job.settings.rollouts
+    start = Start.find(flags)
+    spec, padding = start.spec, Padding.for_decoding(start.spec, flags.padding)
+    settings = resolve(override(flags, start.flags(flags.training) | _absolute_paths(flags)), spec, task)
+    rollouts = settings.rollouts
+    blocks = rollouts.block_length if rollouts.any_order else None
+    job = Job("rl", start, settings, padding, default_name(settings, spec, task), blocks)
     if settings.training.dry_run:
-        return job.dry_run(padding, name, _workload(task, job.spec, settings, job.processes.count))
-    with job.claim(padding, name) as claimed:
+        return job.dry_run(_workload(task, spec, settings, start.processes.count))
+
+    with job.claim() as claimed:
         items = task.items("train")
-        _check_prompts(task, job.spec, settings)
+        _check_prompts(task, spec, settings)
         say(
             f"{settings.grpo.method} on {len(items):,} items of {task.name}. A round is "
             f"{settings.training.rows_per_step // rollouts.group_size} prompts x {rollouts.group_size} "
             f"completions, and feeds {settings.grpo.inner_iterations} steps."
         )
-        record: dict[str, Any] = {"data": {"fingerprint": _fingerprint(items), "rows": len(items)}}
-        if rollouts.any_order:
-            record["any_order"] = {"block_length": rollouts.block_length}
-        job.train(
-            claimed,
-            padding,
-            schedule(task, settings)[1],
-            record,
-            lambda tuning: GRPO(tuning, task, padding, settings, job.processes),
-            data_flags="--task, --data_dir or --train_data",
-        )
+        fingerprint = digest([(item.question, item.ground_truth) for item in items])
+        named_by = "--task, --data_dir or --train_data"
+        if tuning := job.load(
+            claimed, TrainingData(fingerprint, len(items), schedule(task, settings)[1], named_by)
+        ):
+            job.train(claimed, tuning, GRPO(tuning, task, padding, settings, start.processes))
     return claimed.folder
 
 
 def resolve(settings: RLSettings, spec: ModelSpec, task: Task) -> RLSettings:
     """Fill in the flags that depend on the model and the task, and refuse those that do not fit them."""
     grpo, rollouts = settings.grpo, settings.rollouts
-    L = rollouts.gen_length or task.gen_length
-    sampler = override(rollouts.sampler(0), {"gen_length": L}).for_run(spec.run)
-    sampler.resolved(spec.family)  # refuses what a masked LM cannot do
-    any_order = bool(sampler.any_order)
-    method = grpo.method or ("d2-anyorder" if any_order else "d2-stepmerge")
+    any_order = rollouts.sampler(seed=0).is_any_order(spec)
+    name = grpo.method or ("d2-anyorder" if any_order else "d2-stepmerge")
+    method = ESTIMATORS[name]
     require(
-        any_order or method != "d2-anyorder",
-        f"--method d2-anyorder needs an any-order model, and {spec.adapter or spec.name} is not recorded as one. "
+        any_order or method.standard,
+        f"--method {name} needs an any-order model, and {spec.adapter or spec.name} is not recorded as one. "
         "Tune it with `any-order-sft`, add --any_order if it is one of d2's checkpoints, or use d2-stepmerge.",
     )
     require(
-        not any_order or method not in SEGMENTED,
-        f"--method {method} is for standard models. On an any-order model d2-anyorder is exact in one pass.",
+        not any_order or method.any_order,
+        f"--method {name} is for standard models. On an any-order model d2-anyorder is exact in one pass.",
     )
     require(
         not (any_order and grpo.prompt_mask_rate), "--prompt_mask_rate is for standard models. Leave it out."
@@ -93,27 +86,22 @@ def resolve(settings: RLSettings, spec: ModelSpec, task: Task) -> RLSettings:
         f"A step's {settings.training.rows_per_step} rows are not whole groups of --group_size "
         f"{rollouts.group_size}. Set --rows_per_step to a multiple of it.",
     )
-    unset = {
-        "method": method,
-        "gen_length": L,
-        "steps": max(1, L // 2),
-        "block_length": min(L, sampler.block_length or BLOCK_LENGTH),
+    unset = d2_decoding(rollouts.gen_length or task.gen_length, spec if any_order else None) | {
+        "method": name,
         "any_order": any_order,
-        "prompt_mask_rate": PROMPT_MASK_RATE if method == "diffu-grpo" and not any_order else 0.0,
+        "prompt_mask_rate": 0.0 if any_order else method.prompt_mask_rate,
         "scale_advantages": any_order,
     }
     flags = flatten(settings)
     return override(settings, {name: value for name, value in unset.items() if flags[name] is None})
 
 
-def run_name(settings: RLSettings, spec: ModelSpec, task: Task) -> str:
+def default_name(settings: RLSettings, spec: ModelSpec, task: Task) -> str:
     """The method and the task, with a suffix for whatever departs from their recipe."""
     method, any_order = settings.grpo.method, bool(settings.rollouts.any_order)
     preset = RLSettings.preset(settings.recipe, settings.problem.task, method, spec.model_type, any_order)
-    usual = flatten(resolve(override(preset, {"method": method, "any_order": any_order}), spec, task))
-    for named_elsewhere in ("recipe", "task", "model_type", "model_path"):
-        del usual[named_elsewhere]
-    return f"{method}_{settings.recipe or task.name}{name_suffix(flatten(settings), usual)}"
+    recipe = resolve(override(preset, {"method": method, "any_order": any_order}), spec, task)
+    return run_name(f"{method}_{settings.recipe or task.name}", settings, recipe, in_stem=["recipe", "task"])
 
 
 def _absolute_paths(settings: RLSettings) -> dict[str, Any]:
@@ -151,11 +139,10 @@ def _check_prompts(task: Task, spec: ModelSpec, settings: RLSettings) -> int:
 
 def _workload(task: Task, spec: ModelSpec, settings: RLSettings, processes: int) -> Workload:
     """As if every completion filled its canvas after the longest prompt."""
-    rollouts, method, completions = settings.rollouts, settings.grpo.method, settings.training.rows_per_step
-    width = _check_prompts(task, spec, settings) + (rollouts.gen_length or 0) * (
-        1 + (method == "d2-anyorder")
-    )
-    rows = completions * (settings.grpo.segments if method in SEGMENTED else 1)
+    rollouts, completions = settings.rollouts, settings.training.rows_per_step
+    method = ESTIMATORS[str(settings.grpo.method)]
+    width = _check_prompts(task, spec, settings) + (rollouts.gen_length or 0) * method.canvases_per_pass
+    rows = completions * (settings.grpo.segments if method.is_segmented else 1)
     steps = schedule(task, settings)[1]
     return Workload(
         steps=steps,
@@ -165,8 +152,3 @@ def _workload(task: Task, spec: ModelSpec, settings: RLSettings, processes: int)
         decoded_rows=min(rollouts.decode_batch_size, math.ceil(completions / processes)),
         caches=bool(rollouts.any_order) or rollouts.cache != "none",
     )
-
-
-def _fingerprint(items: list[Item]) -> str:
-    text = json.dumps([(item.question, item.ground_truth) for item in items], default=str)
-    return hashlib.sha256(text.encode()).hexdigest()[:16]

@@ -25,22 +25,21 @@ class AnyOrderPredictor(Predictor):
     def predict(self, batch: Batch, block: Tensor, active: Tensor, slots: Tensor) -> list[Tensor]:
         if len(new := (batch.step == NOT_YET).nonzero()[:, 0]):
             self._read_prompts(batch, new)
-        G, start = len(batch.slot), batch.prompt_length[:, None]
+        L, start = len(batch.slot), batch.prompt_length[:, None]
         rank = ranks(batch.reveal_step)
         is_fresh = (batch.reveal_step == batch.step[:, None]) & (rank != NEVER)
-        horizon = torch.where(is_fresh, rank, before(batch.step[:, None] + 1, G))
+        horizon = torch.where(is_fresh, rank, before(batch.step[:, None] + 1, L))
         fed, read, tokens, column, horizon = pack(
             is_fresh | slots, slots, batch.canvas, start + batch.slot, horizon
         )
-        assert self.settings.block_length
-        length = int((batch.prompt_length + batch.end.minimum(block + self.settings.block_length)).max())
+        length = int((batch.prompt_length + batch.end.minimum(block + self.settings.slots_per_block)).max())
         slot = torch.arange(length, device=start.device) - start
-        key_rank = rank.gather(1, slot.clamp(0, G - 1)).masked_fill(slot < 0, PROMPT)
+        key_rank = rank.gather(1, slot.clamp(0, L - 1)).masked_fill(slot < 0, PROMPT)
         column = column.masked_fill(~fed, length)
-        visible = may_see(horizon, key_rank.masked_fill(slot >= G, NEVER), column)
+        visible = may_see(horizon, key_rank.masked_fill(slot >= L, NEVER), column)
         batch.tokens_processed += fed.sum(dim=1) * len(self.views)
         for cache in self.caches:
-            cache.aim(column, length)
+            cache.set_write_positions(column, length)
         return [
             self.model.hidden(tokens, read, positions=column, visible=visible, cache=cache, any_order=True)
             for cache in self.caches

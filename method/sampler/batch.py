@@ -21,19 +21,19 @@ class Batch:
     """[B, P], filled up on the right."""
     prompt_length: Tensor
     canvas: Tensor
-    """[B, G]"""
+    """[B, L]"""
     size: Tensor
     """[B] slots of the canvas that the row has grown to."""
     end: Tensor
     """[B] slots that the model sees: `size`, less a cropped tail."""
-    due: Tensor
-    """[B, G] the row's schedule."""
+    reveal_schedule: Tensor
+    """[B, L] the step of the row's k-th reveal."""
     step: Tensor
     """[B] the last step taken."""
     reveal_step: Tensor
-    """[B, G]"""
+    """[B, L]"""
     log_prob: Tensor
-    """[B, G] of each revealed token, under the distribution it was drawn from."""
+    """[B, L] of each revealed token, under the distribution it was drawn from."""
     cached_block: Tensor
     """[B] first slot of the block for which the cache was filled."""
     passes: Tensor
@@ -47,12 +47,12 @@ class Batch:
         prompts: Sequence[Sequence[int]],
         *,
         width: int,
-        due: Tensor,
+        reveal_schedule: Tensor,
         size: int,
         mask: int,
     ) -> "Batch":
         """All-mask canvases after `prompts`, which are stored `width` wide."""
-        rows, slots = due.shape[:1], due.shape
+        rows, slots = reveal_schedule.shape[:1], reveal_schedule.shape
         return cls(
             index=index,
             key=key,
@@ -61,7 +61,7 @@ class Batch:
             canvas=torch.full(slots, mask),
             size=torch.full(rows, size),
             end=torch.full(rows, size),
-            due=due,
+            reveal_schedule=reveal_schedule,
             step=torch.full(rows, NOT_YET),
             reveal_step=torch.full(slots, NOT_YET),
             log_prob=torch.zeros(slots),
@@ -84,11 +84,11 @@ class Batch:
 
     @property
     def slot(self) -> Tensor:
-        """[G] 0, 1, 2, ..."""
+        """[L] 0, 1, 2, ..."""
         return torch.arange(self.canvas.shape[1], device=self.canvas.device)
 
     def first(self, where: Tensor) -> Tensor:
-        """[B] the first slot at which `where` [B, G] holds, or G."""
+        """[B] the first slot at which `where` [B, L] holds, or L."""
         return torch.where(where, self.slot, where.shape[1]).amin(dim=1)
 
     def _tensors(self) -> list[Tensor]:

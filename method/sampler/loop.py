@@ -101,29 +101,26 @@ class Sampler:
         if not prompts:
             return
         waiting = sorted(range(len(prompts)), key=lambda index: -len(prompts[index]))
-        width, all_keys = (
-            len(prompts[waiting[0]]),
-            torch.tensor(range(len(prompts)) if keys is None else keys),
-        )
+        width = len(prompts[waiting[0]])
+        all_keys = torch.tensor(range(len(prompts)) if keys is None else keys)
 
         def admit(count: int) -> Batch:
             index, waiting[:count] = waiting[:count], []
             return self._start(index, all_keys[index], [prompts[i] for i in index], width)
 
         predictor, batch = self._predictor(), admit(self.settings.batch_size)
-        with self.model.decoding() as allows_inference_mode:
-            while len(batch):
-                with torch.inference_mode(allows_inference_mode), torch.no_grad():
-                    finished = self._step(batch, predictor)
-                if watch:
-                    watch(batch)
-                if finished.any():
-                    yield from self._answers(batch[finished].to("cpu"))
-                    staying = (~finished).nonzero()[:, 0]
-                    predictor.keep(staying)
-                    batch = batch[staying]
-                    if waiting:
-                        batch += admit(self.settings.batch_size - len(batch))
+        while len(batch):
+            with torch.inference_mode(self.model.allows_inference_mode), torch.no_grad():
+                finished = self._step(batch, predictor)
+            if watch:
+                watch(batch)
+            if finished.any():
+                yield from self._answers(batch[finished].to("cpu"))
+                staying = (~finished).nonzero()[:, 0]
+                predictor.keep(staying)
+                batch = batch[staying]
+                if waiting:
+                    batch += admit(self.settings.batch_size - len(batch))
 
     def _predictor(self) -> Predictor:
         if self.settings.any_order:
@@ -131,9 +128,10 @@ class Sampler:
         return (Predictor if self.settings.cache == "none" else CachedPredictor)(self.model, self.settings)
 
     def _start(self, index: list[int], keys: Tensor, prompts: Prompts, width: int) -> Batch:
-        assert self.settings.start_length
-        size, mask, due = self.settings.start_length, self.spec.tokens.mask, self.schedule.due(keys)
-        batch = Batch.start(torch.tensor(index), keys, prompts, width=width, due=due, size=size, mask=mask)
+        size, mask, steps = self.settings.slots_at_start, self.spec.tokens.mask, self.schedule.for_rows(keys)
+        batch = Batch.start(
+            torch.tensor(index), keys, prompts, width=width, reveal_schedule=steps, size=size, mask=mask
+        )
         return batch.to(self.model.device)
 
     def _step(self, batch: Batch, predictor: Predictor) -> Tensor:
@@ -142,11 +140,11 @@ class Sampler:
         active, slots = predictor.narrow(batch, block, count, slots)
         states = predictor.predict(batch, block, active, slots)
         batch.step, batch.passes = torch.where(active, step, batch.step), batch.passes + active
-        proposal = self._score(batch, states, slots)
+        proposal, stop = self._score(batch, states, slots), self._first_stop(batch)
         if self.settings.ban_pads:
-            proposal = tail.put_last(proposal, batch.slot > self._first_stop(batch)[:, None])
+            proposal = tail.deprioritize(proposal, batch.slot > stop[:, None])
         if self.settings.start_length != self.settings.gen_length:
-            cramped = tail.is_cramped(batch, proposal.wish, slots, self._first_stop(batch), self.padding)
+            cramped = tail.needs_longer_canvas(batch, proposal.unbanned_token, slots, stop, self.padding)
             tail.grow(batch, cramped, self.padding, self.spec.tokens.mask)
             slots = slots & ~cramped[:, None]
         self._commit(batch, proposal, self._choose(proposal, slots, count))
@@ -157,8 +155,7 @@ class Sampler:
 
     def _plan(self, batch: Batch) -> tuple[Tensor, Tensor, Tensor, Tensor]:
         """For each row: its block's first slot, its next step, how many slots are due, and which may be taken."""
-        assert self.settings.block_length
-        size, masked = self.settings.block_length, batch.canvas == self.spec.tokens.mask
+        size, masked = self.settings.slots_per_block, batch.canvas == self.spec.tokens.mask
         block = batch.first(masked).minimum(batch.end - 1) // size * size
         reached = batch.slot < (block + size)[:, None]
         step = batch.step + 1
@@ -166,14 +163,14 @@ class Sampler:
             count = torch.ones_like(step)
         else:
             revealed = (reached & ~masked).sum(dim=1)
-            next_due = batch.due.gather(1, revealed.clamp(max=len(batch.slot) - 1)[:, None])[:, 0]
+            next_due = batch.reveal_schedule.gather(1, revealed.clamp(max=len(batch.slot) - 1)[:, None])[:, 0]
             if not self.settings.full_trace:
                 step = step.maximum(next_due)
-            count = (batch.due <= step.minimum(next_due)[:, None]).sum(dim=1) - revealed
+            count = (batch.reveal_schedule <= step.minimum(next_due)[:, None]).sum(dim=1) - revealed
         return block, step, count, masked & reached & (batch.slot < batch.end[:, None]) & (count > 0)[:, None]
 
     def _score(self, batch: Batch, states: list[Tensor], slots: Tensor) -> Proposal:
-        """Proposals for `slots`, laid out on the canvas as [B, G]."""
+        """Proposals for `slots`, laid out on the canvas as [B, L]."""
         rows, places = slots.nonzero(as_tuple=True)
         parts = []
         for chunk in self.model.chunks(len(rows)):

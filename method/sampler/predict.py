@@ -17,7 +17,7 @@ class Predictor:
         self.views = (False, True) if settings.cfg_scale else (False,)
 
     def narrow(self, batch: Batch, block: Tensor, count: Tensor, slots: Tensor) -> tuple[Tensor, Tensor]:
-        """The rows [B] that take part in the next pass, and those of `slots` [B, G] that it may reveal."""
+        """The rows [B] that take part in the next pass, and those of `slots` [B, L] that it may reveal."""
         return torch.ones_like(block, dtype=torch.bool), slots
 
     def predict(self, batch: Batch, block: Tensor, active: Tensor, slots: Tensor) -> list[Tensor]:
@@ -48,14 +48,13 @@ class Predictor:
             prompt = batch.prompt.gather(1, column.clamp(max=batch.prompt.shape[1] - 1))
             tokens = torch.where(slot >= 0, tokens, self.model.spec.tokens.mask if hide_prompt else prompt)
         elif cache is not None:
-            cache.aim(column, longest)
+            cache.set_write_positions(column, longest)
+        visible = None if shortest == longest else torch.arange(longest, device=slot.device) < length[:, None]
         return self.model.hidden(
             tokens,
             slots.gather(1, on_canvas) & (slot >= 0) & (slot < stop[:, None]),
             positions=column if window else None,
-            visible=None
-            if shortest == longest
-            else torch.arange(longest, device=slot.device) < length[:, None],
+            visible=visible,
             cache=cache,
         )
 
@@ -85,12 +84,8 @@ class CachedPredictor(Predictor):
     def predict(self, batch: Batch, block: Tensor, active: Tensor, slots: Tensor) -> list[Tensor]:
         if self.refreshing:
             return self._refresh(batch, block, active, slots)
-        assert self.settings.block_length
-        stop = (
-            batch.end
-            if self.settings.cache == "prefix"
-            else batch.end.minimum(block + self.settings.block_length)
-        )
+        is_dual = self.settings.cache == "dual"
+        stop = batch.end.minimum(block + self.settings.slots_per_block) if is_dual else batch.end
         batch.tokens_processed += (stop - block) * len(self.views)
         views = zip(self.views, self.caches, strict=True)
         return [self.run(batch, slots, hide_prompt, cache, (block, stop)) for hide_prompt, cache in views]

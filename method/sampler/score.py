@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from rainbow_padding.method.randomness import Stream, uniform
+from rainbow_padding.method.sampler.orders import ORDERS, Slots
 from rainbow_padding.method.sampler.settings import SamplerSettings
 from rainbow_padding.models.spec import ModelSpec
 
@@ -20,8 +21,8 @@ class Proposal(NamedTuple):
     confidence: Tensor
     """The token's probability, which a threshold is compared with."""
     score: Tensor
-    wish: Tensor
-    """The token; under a ban, the likeliest one without the ban."""
+    unbanned_token: Tensor
+    """The argmax before pads are banned; without a ban, `token`."""
 
 
 def guide(conditional: Tensor, unconditional: Tensor, w: float) -> Tensor:
@@ -41,7 +42,7 @@ def propose(
     if settings.logits_eos_inf:
         logits[:, spec.tokens.eos] = -torch.inf
     if banned:
-        wish = logits.max(dim=-1).indices
+        unbanned_token = logits.max(dim=-1).indices
         logits[:, list(banned)] = -torch.inf
     if settings.temperature:
         drawn_from = truncate(logits / settings.temperature, settings).softmax(dim=-1)
@@ -50,8 +51,7 @@ def propose(
         drawn_from = logits.softmax(dim=-1)
         token = logits.max(dim=-1).indices
 
-    # LLaDA rates a slot by the model's own distribution, and Dream by the tempered and truncated one.
-    is_truncated = spec.family == "dream" and (settings.top_p or settings.top_k)
+    is_truncated = spec.family.ranks_as_it_draws and (settings.top_p or settings.top_k)
     if (
         settings.temperature
         or settings.rank_temperature != 1
@@ -65,15 +65,17 @@ def propose(
     else:
         p = drawn_from
     confidence = _at(p, token)
-    score = _score(p, confidence, keys, settings)
+    slots = Slots(p, confidence, keys[2], lambda: uniform(settings.seed, Stream.ORDER, *keys).float())
+    score = ORDERS[str(settings.alg)](slots)
     if settings.alg_temp:  # the top k under Gumbel noise are k draws without replacement
-        score = (
-            score / settings.alg_temp - (-uniform(settings.seed, Stream.ORDER, *keys, 1).log()).log().float()
-        )
+        gumbel = -(-uniform(settings.seed, Stream.ORDER, *keys, 1).log()).log().float()
+        score = score / settings.alg_temp + gumbel
     if settings.confidence_eos_eot_inf:
         is_stop = torch.isin(token, token.new_tensor(spec.tokens.stops))
         score = score.masked_fill(is_stop, torch.finfo(score.dtype).min)
-    return Proposal(token, _at(drawn_from, token).log(), confidence, score, wish if banned else token)
+    return Proposal(
+        token, _at(drawn_from, token).log(), confidence, score, unbanned_token if banned else token
+    )
 
 
 def truncate(logits: Tensor, settings: SamplerSettings) -> Tensor:
@@ -94,23 +96,6 @@ def draw(p: Tensor, u: Tensor) -> Tensor:
     cumulative = p.cumsum(dim=-1, dtype=torch.float64)
     token = torch.searchsorted(cumulative, u[:, None] * cumulative[:, -1:], right=True)[:, 0]
     return token.clamp(max=p.shape[-1] - 1)
-
-
-def _score(
-    p: Tensor, confidence: Tensor, keys: tuple[Tensor, Tensor, Tensor], settings: SamplerSettings
-) -> Tensor:
-    match settings.alg:
-        case "margin":
-            best, second = p.topk(2).values.unbind(dim=-1)
-            return best - second
-        case "entropy":
-            return (p * (p + 1e-10).log()).sum(dim=-1)
-        case "random" | "origin":
-            return uniform(settings.seed, Stream.ORDER, *keys).float()
-        case "left_to_right":
-            return -keys[2].float()
-        case _:
-            return confidence
 
 
 def _at(p: Tensor, token: Tensor) -> Tensor:

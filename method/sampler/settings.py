@@ -1,30 +1,19 @@
 """The sampler's flags. Importing this file does not import torch."""
 
-from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, Any, Literal, get_args
 
 from rainbow_padding.data.padding import Padding
 from rainbow_padding.errors import require, require_at_least
+from rainbow_padding.method.sampler.orders import OFFICIAL_NAMES, ORDERS, Order
+from rainbow_padding.models.settings import D2_BLOCK_LENGTH
 
 if TYPE_CHECKING:
     from rainbow_padding.models.spec import ModelSpec
 
-Order = Literal[
-    "confidence", "margin", "entropy", "random", "left_to_right", "origin",
-    "low_confidence", "maskgit_plus", "confidence_threshold", "topk_margin",
-]  # fmt: skip
 Cache = Literal["none", "prefix", "dual"]
-OFFICIAL_ORDER_NAMES = {
-    "low_confidence": "confidence",
-    "maskgit_plus": "confidence",
-    "confidence_threshold": "confidence",
-    "topk_margin": "margin",
-}
-ANY_ORDER_BLOCK_LENGTH = 32
-"""That of d2's published checkpoints."""
 FAST: dict[str, Any] = {"threshold": 0.9, "fill_tail": True, "start_length": 32, "block_length": 32}
-"""There is no cache in it: on the one trained model that was measured, a cache cost most of the accuracy."""
+"""There is no cache in it: on the embedded model, a cache costs most of the accuracy."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -85,11 +74,9 @@ class SamplerSettings:
         require(0 <= self.seed < 2**63, f"--seed must be from 0 to 2**63 - 1, not {self.seed}.")
         for name, value in (("top_p", self.top_p), ("threshold", self.threshold)):
             require(value is None or 0 < value <= 1, f"--{name} must be above 0 and at most 1, not {value}.")
-        require(self.alg in (None, *get_args(Order)), f"--alg {self.alg} is not one of {get_args(Order)}.")
-        require(
-            self.cache in get_args(Cache),
-            f"--cache {self.cache} is not one of {get_args(Cache)}.",
-        )
+        orders = (*ORDERS, *OFFICIAL_NAMES)
+        require(self.alg in (None, *orders), f"--alg {self.alg} is not one of {orders}.")
+        require(self.cache in get_args(Cache), f"--cache {self.cache} is not one of {get_args(Cache)}.")
 
     def unused(self) -> dict[str, str]:
         idle = dict.fromkeys(
@@ -99,46 +86,52 @@ class SamplerSettings:
             idle |= dict.fromkeys(("steps", "tokens_per_step"), "with --threshold or --fast")
         return idle
 
+    @property
+    def slots_per_block(self) -> int:
+        return min(self.block_length or self.gen_length, self.gen_length)
+
+    @property
+    def slots_at_start(self) -> int:
+        return min(self.start_length or self.gen_length, self.gen_length)
+
+    def is_any_order(self, spec: "ModelSpec") -> bool:
+        """Whether the model decodes with any-order attention. Refuses what a masked LM cannot do."""
+        any_order = bool(spec.any_order_block_length) if self.any_order is None else self.any_order
+        if spec.family.is_masked_lm:
+            require(not any_order, "Any-order attention needs a LLaDA or Dream model.")
+            require(self.cache == "none", "--cache needs a LLaDA or Dream model.")
+        return any_order
+
     def for_model(self, spec: "ModelSpec", padding: Padding) -> "SamplerSettings":
         """These settings with every default filled in. This is what results record."""
-        ban_pads = padding.hides_pads if self.ban_pads is None else self.ban_pads
-        return replace(self, ban_pads=ban_pads).for_run(spec.run).resolved(spec.family)
-
-    def for_run(self, run: Mapping[str, Any]) -> "SamplerSettings":
-        """These settings for the model of a run.json. Call it before `resolved`.
-
-        An any-order model decodes in the blocks that it was trained on. Its cache is exact and always on, and
-        its masks do not see the rest of the canvas, so three of the shortcuts have nothing to save.
-        """
-        if not ("any_order" in run if self.any_order is None else self.any_order):
-            return self
-        block_length = self.block_length or run.get("any_order", {}).get("block_length")
+        flags: dict[str, Any] = {name: value for name, value in vars(self).items() if value is not None}
+        if self.is_any_order(spec):
+            # It decodes in the blocks that it was trained on. Its cache is exact and always on, and its masks do
+            # not see the rest of the canvas, so three of the shortcuts have nothing to save.
+            flags.setdefault("block_length", spec.any_order_block_length or D2_BLOCK_LENGTH)
+            flags |= {"any_order": True, "cache": "none", "fill_tail": False, "start_length": self.gen_length}
+        own = replace(self, **(FAST if self.fast else {}) | flags)
+        order = own.alg or (spec.family.default_order if own.threshold is None else "confidence")
         return replace(
-            self,
-            any_order=True,
-            block_length=block_length or ANY_ORDER_BLOCK_LENGTH,
-            cache="none",
-            fill_tail=False,
-            start_length=self.gen_length,
+            own,
+            steps=own.steps or own.gen_length,
+            block_length=own.slots_per_block,
+            start_length=own.slots_at_start,
+            alg=OFFICIAL_NAMES.get(order, order),
+            rank_temperature=own.rank_temperature
+            or (spec.family.ranks_as_it_draws and own.temperature)
+            or 1.0,
+            ban_pads=padding.is_void if own.ban_pads is None else own.ban_pads,
+            fill_tail=bool(own.fill_tail),
         )
 
-    def resolved(self, family: str) -> "SamplerSettings":
-        """These settings with the defaults of a model family filled in."""
-        can_cache = family != "masked_lm"
-        require(can_cache or self.cache == "none", "--cache needs a LLaDA or Dream model.")
-        require(can_cache or not self.any_order, "Any-order attention needs a LLaDA or Dream model.")
-        preset = FAST if self.fast else {}
-        given = replace(
-            self, **{name: value for name, value in preset.items() if getattr(self, name) is None}
-        )
-        is_dream = family == "dream"
-        order: Any = given.alg or ("entropy" if is_dream and given.threshold is None else "confidence")
-        return replace(
-            given,
-            steps=given.steps or given.gen_length,
-            block_length=min(given.block_length or given.gen_length, given.gen_length),
-            start_length=min(given.start_length or given.gen_length, given.gen_length),
-            alg=OFFICIAL_ORDER_NAMES.get(order, order),  # type: ignore[arg-type]
-            rank_temperature=given.rank_temperature or (is_dream and given.temperature) or 1.0,
-            fill_tail=bool(given.fill_tail),
-        )
+
+def d2_decoding(gen_length: int, any_order_model: "ModelSpec | None") -> dict[str, Any]:
+    """How d2 decodes, in RL and in evaluation: two slots a step, in blocks of 32 or an any-order model's own."""
+    own = any_order_model.any_order_block_length if any_order_model else None
+    return {
+        "gen_length": gen_length,
+        "steps": max(1, gen_length // 2),
+        "block_length": min(gen_length, own or D2_BLOCK_LENGTH),
+        "alg": "confidence",
+    }

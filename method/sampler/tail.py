@@ -8,8 +8,8 @@ from rainbow_padding.method.sampler.batch import NOT_YET, Batch
 from rainbow_padding.method.sampler.score import Proposal
 
 
-def put_last(proposal: Proposal, slots: Tensor) -> Proposal:
-    """`slots` [B, G] rank below all others, and pass no threshold."""
+def deprioritize(proposal: Proposal, slots: Tensor) -> Proposal:
+    """`slots` [B, L] rank below all others, and pass no threshold."""
     score = proposal.score.masked_fill(slots, torch.finfo(proposal.score.dtype).min)
     return proposal._replace(score=score, confidence=proposal.confidence.masked_fill(slots, 0))
 
@@ -29,7 +29,9 @@ def fill_tail(batch: Batch, stop: Tensor, padding: Padding) -> None:
     batch.end = batch.end.minimum(stop + padding.room)
 
 
-def is_cramped(batch: Batch, proposed: Tensor, slots: Tensor, stop: Tensor, padding: Padding) -> Tensor:
+def needs_longer_canvas(
+    batch: Batch, proposed: Tensor, slots: Tensor, stop: Tensor, padding: Padding
+) -> Tensor:
     """[B] rows that can still grow, have not ended, and expect more than padding near their canvas's end.
 
     A model ends its answer early enough to fit, so waiting for the very last slot would never trigger.

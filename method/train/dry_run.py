@@ -7,9 +7,8 @@ import torch
 from peft.tuners.lora import LoraLayer
 
 from rainbow_padding.console import say, show_table
-from rainbow_padding.method.settings import TrainingSettings
+from rainbow_padding.method.train.settings import TrainingSettings
 from rainbow_padding.models import four_bit, sharding
-from rainbow_padding.models.backbone import Block
 from rainbow_padding.models.denoiser import LOGITS_PER_CHUNK
 from rainbow_padding.models.loading import choose_device, choose_dtype, skeleton
 from rainbow_padding.models.lora.tuning import Tuning
@@ -41,7 +40,7 @@ def estimate_memory(
     """Bytes of tensors on one device at the peak, by kind. `tuning` may be on the meta device."""
     base = skeleton(tuning.model.spec)
     size = choose_dtype(base, settings.dtype).itemsize
-    blocks = [_count(module) for module in base.modules() if isinstance(module, Block)]
+    blocks = [_count(block) for block in base.blocks()]
     weights = (_count(base) - sum(blocks)) * size
     if sharding.shard_count() > 1:  # beside its shards, a process holds a block and two being gathered
         weights += (sum(blocks) // sharding.shard_count() + 3 * blocks[0]) * size
@@ -70,7 +69,7 @@ def show_plan(
         "Checkpoints on disk, about": _disk(tuning, work.steps, training),
     }
     show_table(["Plan", ""], [*rows.items()])
-    if not tuning.model.spec.architecture:
+    if tuning.model.spec.family.is_masked_lm:
         say("The activations of a masked LM are not estimated.")
     say("This counts tensors alone: leave a fifth of the device free. Nothing was trained.")
 
@@ -94,14 +93,12 @@ def _activations(tuning: Tuning, work: Workload, size: int, recompute: bool, on_
     sizes = tuning.model.spec.architecture
     assert sizes
     D, F, K, V = sizes.width, sizes.mlp_width, sizes.kv_heads * sizes.head_size, sizes.rows
-    block = next(module for module in tuning.model.modules() if isinstance(module, Block))
+    block = tuning.model.blocks()[0]
     adapted = sum(layer.in_features or 0 for layer in block.modules() if isinstance(layer, LoraLayer))
 
     # Bytes for one token. A block keeps its norms' inputs, q, k, v, their mix, and three values of the MLP.
     kept = 2 * D * FLOAT32 + (2 * D + 2 * K + 3 * F) * size
-    if (
-        adapted and tuning.config.lora_dropout
-    ):  # each adapted layer keeps its own input, and the dropout's mask
+    if adapted and tuning.config.lora_dropout:  # each adapted layer keeps its input and its dropout's mask
         kept += adapted * (size + (FLOAT32 if on_cpu else 1))
     else:  # the layers share their inputs, unless each casts its own
         kept += (adapted if adapted and size < FLOAT32 else 2 * D + F) * size

@@ -4,7 +4,7 @@ import math
 
 from rainbow_padding.errors import require
 from rainbow_padding.method.randomness import Stream, permutation
-from rainbow_padding.method.settings import TrainingSettings
+from rainbow_padding.method.train.settings import TrainingSettings
 
 MAX_VALIDATION_SHARE = 0.05
 

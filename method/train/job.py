@@ -1,32 +1,41 @@
-"""What every tuning command does around the loop: resolve its flags, claim a folder, load and record."""
+"""What every tuning command does around the loop: find its start, claim a folder, load and record."""
 
 import math
 from collections.abc import Callable, Mapping
 from contextlib import AbstractContextManager
-from dataclasses import asdict, replace
+from dataclasses import asdict, dataclass, field, replace
 from pathlib import Path
-from typing import Any, Generic, Protocol, TypeVar
+from typing import Any, Protocol, TypeVar
 
 from rainbow_padding.console import say
 from rainbow_padding.data.padding import Padding
 from rainbow_padding.errors import UserError, require
 from rainbow_padding.flags import flatten, override
-from rainbow_padding.method.checkpoints import list_checkpoints
-from rainbow_padding.method.origin import Origin
 from rainbow_padding.method.processes import Processes
-from rainbow_padding.method.settings import TrainingSettings
 from rainbow_padding.method.train.dry_run import Workload, estimate_memory, show_plan
 from rainbow_padding.method.train.loop import Objective, train
 from rainbow_padding.method.train.optimizer import Optimizer
-from rainbow_padding.method.train.run_folder import STARTING_ADAPTER, Run
+from rainbow_padding.method.train.run_folder import STARTING_ADAPTER, ResumePoint, Run, list_checkpoints
+from rainbow_padding.method.train.settings import TrainingSettings
 from rainbow_padding.models import sharding
 from rainbow_padding.models.denoiser import Denoiser
-from rainbow_padding.models.loading import check_loadable, distribute, is_large, load_base, skeleton
+from rainbow_padding.models.identity import describe_base, is_same_base
+from rainbow_padding.models.loading import (
+    check_loadable,
+    distribute,
+    is_large,
+    load_base,
+    skeleton,
+    warn_of_other_base,
+)
 from rainbow_padding.models.lora.adapters import load_adapter, read_config
 from rainbow_padding.models.lora.tuning import Tuning, tune
 from rainbow_padding.models.record import read_run
 from rainbow_padding.models.settings import AdapterSettings, ModelSettings
-from rainbow_padding.models.spec import read_spec
+from rainbow_padding.models.spec import ModelSpec, read_spec
+
+RULES = ("canvas_keyed_by_step",)
+"""Corrections that no flag turns on. run.json lists those that a run began with, and it resumes under them alone."""
 
 
 class JobSettings(Protocol):
@@ -39,12 +48,6 @@ class JobSettings(Protocol):
 
 
 Settings = TypeVar("Settings", bound=JobSettings)
-
-
-def absolute(source: str) -> str:
-    """A local path as a run records it, so that it resumes from any folder. A hub id stays as it is."""
-    path = Path(source).expanduser()
-    return str(path.resolve()) if path.exists() else source
 
 
 def train_or_resume(command: Callable[[Settings], Path], settings: Settings, caller: str) -> Path:
@@ -67,156 +70,197 @@ def train_or_resume(command: Callable[[Settings], Path], settings: Settings, cal
         ) from None
 
 
-class Job(Generic[Settings]):
-    """Creating a job reads small files only, so that mistakes show before any long work."""
+@dataclass(frozen=True)
+class Start:
+    """What a run starts from. Finding it reads small files only, so that mistakes show before any long work."""
 
-    def __init__(self, command: str, settings: Settings) -> None:
-        self.command, self.processes = command, Processes(settings.model.device)
-        self.origin = Origin.find(settings.training.resume_dir)
+    spec: ModelSpec
+    resume: ResumePoint
+    role: str | None
+    """What `spec.adapter` is to the run: a frozen `parent`, or a `warm_start` whose weights train on."""
+    processes: Processes
+
+    @classmethod
+    def find(cls, settings: JobSettings) -> "Start":
+        processes, resume = Processes(settings.model.device), ResumePoint.find(settings.training.resume_dir)
         lora_path = settings.model.lora_path
         require(
-            not (lora_path and self.origin.adapter),
-            "Give an adapter as --lora_path or --resume_dir, not both.",
+            not (lora_path and resume.adapter), "Give an adapter as --lora_path or --resume_dir, not both."
         )
-        self.start_role = "parent" if lora_path else "warm_start" if self.origin.adapter else None
-        start = lora_path or self.origin.adapter
-        if self.origin.run:
-            self.start_role = self.origin.record["start"]
-            start = self.start_role and self.origin.run / STARTING_ADAPTER
+        role = "parent" if lora_path else "warm_start" if resume.adapter else None
+        adapter = lora_path or resume.adapter
+        if resume.run:
+            role = resume.record["start"]
+            adapter = role and resume.run / STARTING_ADAPTER
             require(
-                not start or Path(start).is_dir(),
-                f"{self.origin.run} was built on another adapter. Copy its run's {STARTING_ADAPTER}/ folder into it.",
+                not adapter or Path(adapter).is_dir(),
+                f"{resume.run} was built on another adapter. Copy its run's {STARTING_ADAPTER}/ folder into it.",
             )
-        self.spec = read_spec(replace(settings.model, lora_path=str(start) if start else None))
-        self.spec.announce()
-        if self.origin.adapter:
+        spec = read_spec(replace(settings.model, lora_path=str(adapter) if adapter else None))
+        spec.announce()
+        if resume.adapter:
             say(
-                f"{self.origin.adapter} is an adapter with no optimiser state, so this is a warm start: "
+                f"{resume.adapter} is an adapter with no optimiser state, so this is a warm start: "
                 "a new run, from step 0, that begins with its weights and keeps its rank and targets."
             )
-        training, self.settings = settings.training, settings
-        if training.gradient_accumulation_steps:
-            passes = training.gradient_accumulation_steps * self.processes.count
-            self.resolve(rows_per_step=training.batch_size * passes)
-        self.resolve(model_type=self.spec.model_type, model_path=self.spec.model_path)
-        if self.origin.adapter:
-            config = read_config(self.origin.adapter)
-            self.resolve(lora_rank=config.r, lora_alpha=config.lora_alpha, lora_dropout=config.lora_dropout)
+        return cls(spec, resume, role, processes)
 
-    def resolve(self, **flags: Any) -> None:
-        """Fill in flags that depend on the model or the data."""
-        self.settings = override(self.settings, flags)
+    @property
+    def rules(self) -> list[str]:
+        rules: list[str] = self.resume.record.get("rules", []) if self.resume.run else [*RULES]
+        require(
+            {*rules} <= {*RULES}, f"{self.resume.run} began under a later release. Upgrade rainbow-padding."
+        )
+        return rules
 
-    def claim(self, padding: Padding, name: str) -> AbstractContextManager[Run]:
-        """Lock the run's folder, once its settings and its adapter have been checked. `name` is the default."""
-        self._rehearse(padding)
-        return Run.claim(self._folder(name), self.origin, self.processes)
+    def flags(self, training: TrainingSettings) -> dict[str, Any]:
+        """Those that the model, the number of processes and a warm start's adapter decide."""
+        flags: dict[str, Any] = {"model_type": self.spec.model_type, "model_path": self.spec.model_path}
+        if passes := training.gradient_accumulation_steps:
+            flags["rows_per_step"] = training.batch_size * passes * self.processes.count
+        if self.resume.adapter:
+            config = read_config(self.resume.adapter)
+            flags |= {
+                "lora_rank": config.r,
+                "lora_alpha": config.lora_alpha,
+                "lora_dropout": config.lora_dropout,
+            }
+        return flags
 
-    def dry_run(self, padding: Padding, name: str, work: Workload) -> Path:
+
+@dataclass(frozen=True)
+class TrainingData:
+    """What a job has to know of a method's data."""
+
+    fingerprint: str
+    rows: int
+    total_steps: int
+    named_by: str = "--data"
+    flags: Mapping[str, Any] = field(default_factory=dict)
+    """Those that had to wait for the data."""
+
+
+@dataclass(frozen=True)
+class Job:
+    command: str
+    start: Start
+    settings: JobSettings
+    """Resolved: nothing here changes them."""
+    padding: Padding
+    name: str
+    """Of the run's folder, unless the settings give one."""
+    any_order_block_length: int | None = None
+
+    def claim(self) -> AbstractContextManager[Run]:
+        """Lock the run's folder, once its settings and its adapter have been checked."""
+        self._check_on_meta_device()
+        return Run.claim(self._folder, self.start.resume, self.start.processes)
+
+    def dry_run(self, work: Workload) -> Path:
         """Make the checks of `claim` and print the plan. Returns the folder, which is left untouched."""
-        tuning, folder = self._rehearse(padding), self._folder(name)
-        rows = min(self.settings.training.batch_size, math.ceil(work.rows / self.processes.count))
-        work = replace(work, rows=rows)
-        memory = estimate_memory(tuning, self.settings.model, work, self._recomputes)
-        show_plan(tuning, work, memory, self.processes.count, self.settings.training)
+        tuning, folder, processes = self._check_on_meta_device(), self._folder, self.start.processes.count
+        work = replace(work, rows=min(self.settings.training.batch_size, math.ceil(work.rows / processes)))
+        memory = estimate_memory(tuning, self.settings.model, work, self._uses_gradient_checkpointing)
+        show_plan(tuning, work, memory, processes, self.settings.training)
         say(f"Without --dry_run, the run goes to {folder}.")
         return folder
 
-    def train(
-        self,
-        run: Run,
-        padding: Padding,
-        total_steps: int,
-        record: Mapping[str, Any],
-        objective: Callable[[Tuning], Objective],
-        data_flags: str = "--data",
-    ) -> None:
-        """Load the weights and train. `record` adds sections to run.json; that of `data` has a fingerprint."""
-        self.origin.check_unchanged(flatten(self.settings))
-        self.origin.check_same("data", record["data"]["fingerprint"], data_flags)
-        if self.origin.step >= total_steps:
-            self._finished(run)
-            return
-        model = load_base(self.spec, self.settings.model)
-        base = {
-            "model_type": self.spec.model_type,
-            "model_path": self.spec.model_path,
-            "family": self.spec.family,
-            "fingerprint": model.fingerprint(),
-        }
-        self.origin.check_same("base", model.fingerprint(), "--model_path")
-        adapter = self.settings.adapter
-        if self.origin.run:  # what `auto` chose then
-            adapter = replace(
-                adapter, train_pad_rows="on" if self.origin.record["trains_pad_rows"] else "off"
-            )
-        tuning = self._tune(model, padding, adapter)
+    def load(self, run: Run, data: TrainingData) -> Tuning | None:
+        """The model with its trainable weights, once `run` has its record. None if the run has finished."""
+        spec, resume, flags = self.start.spec, self.start.resume, self._flags | dict(data.flags)
+        before = resume.record
+        resume.check_unchanged(flags)
+        resume.require_same(not before or before["data"]["fingerprint"] == data.fingerprint, data.named_by)
+        if resume.step >= data.total_steps:
+            # A kill may have come between the last checkpoint and its copy at the top.
+            if run.continues_in_place and list_checkpoints(run.folder.resolve())[-1:] == [resume.checkpoint]:
+                run.begin(before)
+            say(f"{resume.run} has finished, at step {resume.step}. Extend it with --epochs or --max_steps.")
+            return None
+
+        model, adapter = load_base(spec, self.settings.model), self.settings.adapter
+        base = describe_base(spec, model.embedding)
+        resume.require_same(is_same_base(before.get("base", {}), base), "--model_path")
+        if not resume.run:
+            warn_of_other_base(spec, model.embedding)
+        else:  # what `auto` chose then
+            adapter = replace(adapter, train_pad_rows="on" if before["trains_pad_rows"] else "off")
+        tuning = self._tune(model, adapter)
         distribute(model, self.settings.model)
         if tuning.parent:
             tuning.parent.move(model.device)
-        if self._recomputes:
+        if self._uses_gradient_checkpointing:
             model.enable_gradient_checkpointing()
-        optimizer = Optimizer(model, self.settings.training)
         rows = ", with the rows of <eos> and the pads" if tuning.trains_rows else ""
-        say(f"Training {tuning.count:,} weights{rows}, for {total_steps:,} steps, in {run.folder}.")
-        own = {
-            "command": self.command,
-            "settings": flatten(self.settings),
-            "base": base,
-            "start": self.start_role,
-            "padding": asdict(padding),
-            "trains_pad_rows": tuning.trains_rows,
-            "total_steps": total_steps,
-            "hardware": {
-                "device": str(model.device),
-                "dtype": str(model.dtype),
-                "processes": self.processes.count,
-                "shards": sharding.shard_count(),
-            },
-        }
-        run.begin(own | dict(record), self.spec.adapter)
-        train(model, objective(tuning), optimizer, self.settings.training, run, tuning.save)
+        say(f"Training {tuning.count:,} weights{rows}, for {data.total_steps:,} steps, in {run.folder}.")
+        run.begin(
+            {"command": self.command, "settings": flags, "base": base, **self._record(tuning, data)},
+            spec.adapter,
+        )
+        return tuning
+
+    def train(self, run: Run, tuning: Tuning, objective: Objective) -> None:
+        training = self.settings.training
+        train(tuning.model, objective, Optimizer(tuning.model, training), training, run, tuning.save)
         say(f"Saved {run.folder}. Use it with --lora_path {run.folder}")
         if tuning.trains_rows:
             say("PEFT 0.14 drops trained token rows with a mere warning. For old code, `export` the run.")
 
     @property
-    def _recomputes(self) -> bool:
-        asked = self.settings.training.gradient_checkpointing
-        return (
-            is_large(skeleton(self.spec)) if asked is None else asked
-        ) or sharding.recomputes_activations()
+    def _flags(self) -> dict[str, Any]:
+        """As run.json records them, and a resumed run is given them: the pads by their ids."""
+        return flatten(self.settings) | self.padding.flags()
 
-    def _rehearse(self, padding: Padding) -> Tuning:
-        """Check the settings, and tune a model that has no weights."""
-        # A flag that the data will fill in is compared later, by `train`.
-        self.origin.check_unchanged(
-            {name: value for name, value in flatten(self.settings).items() if value is not None}
+    @property
+    def _folder(self) -> Path:
+        resume = self.start.resume
+        folder = (
+            self.settings.training.output_dir or resume.run or Path("model", self.start.spec.name, self.name)
         )
-        check_loadable(self.spec, self.settings.model)
-        require(
-            not (self.settings.model.load_in_4bit and self.settings.adapter.full_finetune),
-            "4-bit weights cannot be tuned at full rank. Leave out --full_finetune, or pass --load_in_4bit false.",
-        )
-        if self.start_role == "warm_start" and self.spec.adapter:
-            load_adapter(skeleton(self.spec), self.spec.adapter)
-        return self._tune(skeleton(self.spec).requires_grad_(False), padding, self.settings.adapter)
-
-    def _folder(self, name: str) -> Path:
-        folder = self.settings.training.output_dir or self.origin.run or Path("model", self.spec.name, name)
-        require(
-            folder != self.origin.checkpoint, f"{folder} is a checkpoint outside its run. Add --output_dir."
-        )
+        require(folder != resume.checkpoint, f"{folder} is a checkpoint outside its run. Add --output_dir.")
         return folder
 
-    def _tune(self, model: Denoiser, padding: Padding, settings: AdapterSettings) -> Tuning:
-        start = {self.start_role: self.spec.adapter} if self.start_role else {}
-        return tune(model, settings, seed=self.settings.training.seed, pad_ids=padding.pad_ids, **start)
+    @property
+    def _uses_gradient_checkpointing(self) -> bool:
+        asked = self.settings.training.gradient_checkpointing
+        wanted = is_large(skeleton(self.start.spec)) if asked is None else asked
+        return wanted or sharding.recomputes_activations()
 
-    def _finished(self, run: Run) -> None:
-        # A kill may have come between the last checkpoint and its copy at the top.
-        if run.continues_in_place and list_checkpoints(run.folder.resolve())[-1:] == [self.origin.checkpoint]:
-            run.begin(self.origin.record)
-        say(
-            f"{self.origin.run} has finished, at step {self.origin.step}. Extend it with --epochs or --max_steps."
+    def _check_on_meta_device(self) -> Tuning:
+        """Check the settings, and tune a model that has no weights."""
+        spec, settings = self.start.spec, self.settings
+        # A flag that the data will fill in is compared later, by `load`.
+        self.start.resume.check_unchanged(
+            {name: value for name, value in self._flags.items() if value is not None}
         )
+        check_loadable(spec, settings.model)
+        require(
+            not (settings.model.load_in_4bit and settings.adapter.full_finetune),
+            "4-bit weights cannot be tuned at full rank. Leave out --full_finetune, or pass --load_in_4bit false.",
+        )
+        if self.start.role == "warm_start" and spec.adapter:
+            load_adapter(skeleton(spec), spec.adapter)
+        return self._tune(skeleton(spec).requires_grad_(False), settings.adapter)
+
+    def _tune(self, model: Denoiser, settings: AdapterSettings) -> Tuning:
+        start = {self.start.role: self.start.spec.adapter} if self.start.role else {}
+        return tune(model, settings, seed=self.settings.training.seed, pad_ids=self.padding.pad_ids, **start)
+
+    def _record(self, tuning: Tuning, data: TrainingData) -> dict[str, Any]:
+        record: dict[str, Any] = {
+            "start": self.start.role,
+            "rules": self.start.rules,
+            "padding": asdict(self.padding),
+            "trains_pad_rows": tuning.trains_rows,
+            "total_steps": data.total_steps,
+            "hardware": {
+                "device": str(tuning.model.device),
+                "dtype": str(tuning.model.dtype),
+                "processes": self.start.processes.count,
+                "shards": sharding.shard_count(),
+            },
+            "data": {"fingerprint": data.fingerprint, "rows": data.rows},
+        }
+        if self.any_order_block_length:
+            record["any_order"] = {"block_length": self.any_order_block_length}
+        return record

@@ -14,18 +14,11 @@ from torch import Tensor, nn
 
 from rainbow_padding.console import progress, say
 from rainbow_padding.errors import require
-from rainbow_padding.method.checkpoints import read_state
 from rainbow_padding.method.randomness import Stream, keyed_bits
-from rainbow_padding.method.settings import TrainingSettings
-from rainbow_padding.method.train.metrics import (
-    MetricsLog,
-    Tally,
-    as_floats,
-    means,
-    wandb_run,
-)
+from rainbow_padding.method.train.metrics import MetricsLog, Tally, as_floats, means, wandb_run
 from rainbow_padding.method.train.optimizer import Optimizer, learning_rate
-from rainbow_padding.method.train.run_folder import Run
+from rainbow_padding.method.train.run_folder import Run, read_state
+from rainbow_padding.method.train.settings import TrainingSettings
 
 OBJECTIVE_STATE = "objective/"
 
@@ -64,11 +57,11 @@ def train(
     run: Run,
     write_model: Callable[[Path], None],
 ) -> None:
-    """Train from the run's origin to the last step, or until a signal asks for a checkpoint and an exit."""
-    start, total = run.origin.step, objective.total_steps
-    if run.origin.checkpoint:
-        _restore(read_state(run.origin.checkpoint), objective, optimizer)
-        say(f"Resuming {run.origin.run} from step {start}.")
+    """Train from the run's resume point to the last step, or until a signal asks for a checkpoint and an exit."""
+    start, total = run.resume.step, objective.total_steps
+    if run.resume.checkpoint:
+        _restore(read_state(run.resume.checkpoint), objective, optimizer)
+        say(f"Resuming {run.resume.run} from step {start}.")
     with _signals() as signals, _log(run, settings) as log, progress("Training", total, start) as advance:
         for step in range(start + 1, total + 1):
             row, stop = _take_step(model, objective, optimizer, settings, run, step, signals)
@@ -90,11 +83,8 @@ def train(
                     log.add_to_last_row(scores)
             advance(note=f"{objective.headline} {row[objective.headline]:.3f}")
             if stop and not is_last:
-                how = (
-                    f" Continue with --resume_dir {run.folder}"
-                    if "resume_dir" in run.record["settings"]
-                    else ""
-                )
+                can_resume = "resume_dir" in run.record["settings"]
+                how = f" Continue with --resume_dir {run.folder}" if can_resume else ""
                 say(f"Stopped after step {step}, which is saved.{how}")
                 raise SystemExit(128 + stop)
     model.eval()
@@ -123,7 +113,7 @@ def _take_step(
             loss.backward()
             losses.append(loss.detach())
             tallies.append(tally)
-    processes.add_up(optimizer.gradients())
+    processes.all_reduce_sum(optimizer.gradients())
     mine = float(sum(losses)), [as_floats(tally) for tally in tallies], max(signals, default=0)
     all_losses, all_tallies, all_signals = zip(*processes.gather(mine), strict=True)
     total_loss, norm = sum(all_losses), optimizer.clip(settings.max_grad_norm)

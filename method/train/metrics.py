@@ -9,7 +9,7 @@ from typing import Any
 from torch import Tensor
 
 from rainbow_padding.errors import UserError
-from rainbow_padding.files import atomic
+from rainbow_padding.files import write_jsonl
 
 METRICS_FILE = "metrics.jsonl"
 
@@ -40,8 +40,7 @@ def read_metrics(folder: Path, up_to_step: float = float("inf")) -> list[dict[st
 
 
 def write_metrics(folder: Path, rows: Iterable[Mapping[str, Any]]) -> None:
-    with atomic(folder / METRICS_FILE) as scratch:
-        scratch.write_text("".join(json.dumps(row) + "\n" for row in rows), encoding="utf-8")
+    write_jsonl(folder / METRICS_FILE, rows)
 
 
 class MetricsLog:

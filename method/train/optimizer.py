@@ -6,7 +6,7 @@ from collections.abc import Mapping
 import torch
 from torch import Tensor, nn
 
-from rainbow_padding.method.settings import TrainingSettings
+from rainbow_padding.method.train.settings import TrainingSettings
 
 
 def learning_rate(settings: TrainingSettings, step: int, total_steps: int) -> float:

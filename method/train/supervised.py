@@ -1,20 +1,25 @@
 """What `sft` and `any-order-sft` share: the corpus, the split into micro-batches, and validation."""
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
 from typing import Any, Protocol
 
 from torch import Tensor
 
-from rainbow_padding.data.corpus.load import Corpus, load_corpus, needs_download
+from rainbow_padding.data.corpus.load import load_corpus, needs_download
+from rainbow_padding.data.corpus.store import Corpus
 from rainbow_padding.data.settings import DEFAULT_MAX_LENGTH, DataSettings
 from rainbow_padding.method.processes import Processes
-from rainbow_padding.method.settings import TrainingSettings
 from rainbow_padding.method.train.dry_run import Workload
 from rainbow_padding.method.train.epochs import Epochs
+from rainbow_padding.method.train.job import TrainingData
 from rainbow_padding.method.train.loop import Objective
 from rainbow_padding.method.train.metrics import Tally, as_floats, means
-from rainbow_padding.models.denoiser import Denoiser
+from rainbow_padding.method.train.settings import TrainingSettings
 from rainbow_padding.models.spec import ModelSpec
+
+Losses = Callable[[Sequence[int], int, int], Iterator[tuple[Tensor, Tally]]]
+"""From a step's row indices, the seed and the step: this process's micro-batches of those rows' mean loss."""
 
 
 class SupervisedSettings(Protocol):
@@ -26,16 +31,18 @@ class SupervisedSettings(Protocol):
     def validation_rows(self) -> int: ...
 
 
+@dataclass
 class Supervised(Objective):
-    """An objective over the rows of a corpus. A subclass supplies `losses_of`."""
+    """An objective over the rows of a corpus."""
 
-    def __init__(self, model: Denoiser, corpus: Corpus, epochs: Epochs, processes: Processes) -> None:
-        self.model, self.corpus, self.epochs, self.processes = model, corpus, epochs, processes
-        self.total_steps = epochs.total_steps
+    epochs: Epochs
+    processes: Processes
+    losses_of: Losses
+    sample: Callable[[], Mapping[str, Any]] = dict
+    """What each validation logs besides the losses."""
 
-    def losses_of(self, indices: Sequence[int], seed: int, step: int) -> Iterator[tuple[Tensor, Tally]]:
-        """This process's micro-batches of the mean loss of these rows."""
-        raise NotImplementedError
+    def __post_init__(self) -> None:
+        self.total_steps = self.epochs.total_steps
 
     def losses(self, step: int) -> Iterator[tuple[Tensor, Tally]]:
         return self.losses_of(self.epochs.rows(step), self.epochs.settings.seed, step)
@@ -47,34 +54,41 @@ class Supervised(Objective):
         for start in range(0, len(rows), size):
             some = rows[start : start + size]
             tallies.append({"loss": (0.0, len(some) / self.processes.count)})
-            for loss, tally in self.losses_of(some, seed=0, step=0):
+            for loss, tally in self.losses_of(some, 0, 0):
                 tallies.append(as_floats({"loss": (loss * len(some), 0), **tally}))
         scores = means(tally for some in self.processes.gather(tallies) for tally in some)
-        return {f"val_{name}": value for name, value in scores.items()}
+        return {**{f"val_{name}": value for name, value in scores.items()}, **self.sample()}
 
-    def micro_batches(self, order: Sequence[int]) -> list[Sequence[int]]:
-        return [order[part] for part in self.processes.batches(len(order), self.epochs.settings.batch_size)]
+
+def training_data(corpus: Corpus, epochs: Epochs) -> TrainingData:
+    flags = {"max_length": corpus.max_length}
+    return TrainingData(corpus.fingerprint, len(corpus), epochs.total_steps, flags=flags)
 
 
 def workload(
-    settings: SupervisedSettings, spec: ModelSpec, widths: Callable[[list[int], list[int], int], list[int]]
+    settings: SupervisedSettings,
+    spec: ModelSpec,
+    widths: Callable[[list[int], list[int], int, int], list[int]],
 ) -> Workload:
-    """`widths(lengths, prompt_lengths, max_length)` gives the tokens that are fed for each row of a step.
+    """`widths(lengths, prompt_lengths, max_length, step)` gives the tokens that are fed for each row of a step.
 
     Data that would have to be fetched is taken to fill --max_length.
     """
     training = settings.training
     if needs_download(settings.corpus, spec):
         length = settings.corpus.max_length or min(DEFAULT_MAX_LENGTH, spec.context)
-        (width,) = widths([length], [0], length)
+        (width,) = widths([length], [0], length, 0)
         return Workload(steps=training.max_steps, tokens=None, rows=training.rows_per_step, width=width)
     corpus = load_corpus(settings.corpus, spec)
     epochs = Epochs(len(corpus), settings.validation_rows, training)
 
-    def fed(rows: list[int]) -> list[int]:
-        return widths(corpus.lengths[rows].tolist(), corpus.prompt_lengths[rows].tolist(), corpus.max_length)
+    def fed(step: int) -> list[int]:
+        rows = epochs.rows(step)
+        return widths(
+            corpus.lengths[rows].tolist(), corpus.prompt_lengths[rows].tolist(), corpus.max_length, step
+        )
 
-    steps = [fed(epochs.rows(step)) for step in range(min(epochs.total_steps, epochs.steps_per_epoch))]
+    steps = [fed(step) for step in range(min(epochs.total_steps, epochs.steps_per_epoch))]
     tokens = sum(map(sum, steps)) * epochs.total_steps // len(steps)
     return Workload(steps=epochs.total_steps, tokens=tokens, rows=len(steps[0]), width=max(map(max, steps)))
 

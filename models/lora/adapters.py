@@ -1,11 +1,14 @@
 """Read PEFT adapters that were made on the published module names."""
 
 import warnings
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from pickle import UnpicklingError
 
 import torch
 from peft import LoraConfig, PeftModel, get_peft_model_state_dict, set_peft_model_state_dict
+from peft.import_utils import is_bnb_4bit_available, is_bnb_available
 from peft.utils.other import TrainableTokensWrapper
 from safetensors import SafetensorError
 from safetensors.torch import load_file
@@ -14,7 +17,7 @@ from torch import Tensor
 from rainbow_padding.errors import UserError, require
 from rainbow_padding.files import read_json
 from rainbow_padding.models.denoiser import Denoiser
-from rainbow_padding.models.four_bit import hidden_from_peft
+from rainbow_padding.models.four_bit import hidden_package
 
 WEIGHTS_FILE = "adapter_model.safetensors"
 KEY_PREFIX = "base_model.model."
@@ -47,7 +50,7 @@ def load_adapter(model: Denoiser, folder: Path) -> PeftModel:
 
 def inject(model: Denoiser, config: LoraConfig) -> PeftModel:
     """Add fresh adapter weights to `model` in place, in float32. The result is a handle on them."""
-    with warnings.catch_warnings(), hidden_from_peft():
+    with warnings.catch_warnings(), _without_bitsandbytes():
         warnings.filterwarnings("ignore", message=".*tie_word_embeddings.*")
         try:
             adapter = PeftModel(model.network, config)
@@ -84,7 +87,8 @@ def read_config(folder: Path) -> LoraConfig:
 
 def is_plain(config: LoraConfig) -> bool:
     """Whether the update is B @ A and nothing else. Variants such as DoRA and PiSSA read the base's weights."""
-    return not config.use_dora and config.init_lora_weights in (True, False, "gaussian", "eva", "orthogonal")
+    is_variant = config.use_dora or config.lora_bias or config.alora_invocation_tokens
+    return not is_variant and config.init_lora_weights in (True, False, "gaussian", "eva", "orthogonal")
 
 
 def read_weights(folder: Path) -> dict[str, Tensor]:
@@ -94,3 +98,17 @@ def read_weights(folder: Path) -> dict[str, Tensor]:
         return load_file(path) if path.exists() else torch.load(legacy, map_location="cpu", weights_only=True)
     except (SafetensorError, UnpicklingError, RuntimeError, EOFError):
         raise UserError(f"The adapter weights in {folder} are damaged, or hold more than tensors.") from None
+
+
+@contextmanager
+def _without_bitsandbytes() -> Iterator[None]:
+    """PEFT imports it whenever it is installed, which takes seconds, to look for layers that are never used here."""
+    checks = (is_bnb_available, is_bnb_4bit_available)
+    try:
+        with hidden_package("bitsandbytes"):
+            for check in checks:
+                check.cache_clear()
+            yield
+    finally:
+        for check in checks:
+            check.cache_clear()

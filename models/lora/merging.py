@@ -11,19 +11,11 @@ from torch import Tensor
 
 from rainbow_padding.errors import require
 from rainbow_padding.files import write_json
-from rainbow_padding.models.denoiser import fingerprint_of
-from rainbow_padding.models.loading import (
-    INDEX_FILE,
-    check_fingerprint,
-    fetch_weights,
-    load_base,
-    read_shards,
-    skeleton,
-)
+from rainbow_padding.models.loading import load_base, read_shards, skeleton, warn_of_other_base
 from rainbow_padding.models.lora.adapters import KEY_PREFIX, is_plain, load_adapter, read_config, read_weights
 from rainbow_padding.models.lora.parent import Parent
 from rainbow_padding.models.settings import ModelSettings
-from rainbow_padding.models.spec import ModelSpec
+from rainbow_padding.models.spec import INDEX_FILE, ModelSpec
 
 
 @dataclass
@@ -61,7 +53,7 @@ class Merger:
         return math.sqrt(self.squared_error / self.squared_update) if self.squared_update else 0.0
 
     def write(self, folder: Path) -> None:
-        (self._write_shards if self.spec.architecture else self._write_masked_lm)(folder)
+        (self._write_masked_lm if self.spec.family.is_masked_lm else self._write_shards)(folder)
 
     def merge(self, name: str, base: Tensor) -> Tensor:
         self.dtype = self.dtype or base.dtype
@@ -86,22 +78,22 @@ class Merger:
 
     def _write_shards(self, folder: Path) -> None:
         """One shard is in memory at a time."""
-        source, model, places, size = fetch_weights(self.spec), skeleton(self.spec), {}, 0
-        for path, tensors in read_shards(source, model, "Merging"):
+        model, places, size = skeleton(self.spec), {}, 0
+        for path, tensors in read_shards(model, "Merging"):
             shard = {}
             for name, base in tensors:
                 if name == f"{model.embedding_path}.weight":
-                    check_fingerprint(self.spec, fingerprint_of(base))
+                    warn_of_other_base(self.spec, base)
                 shard[name], places[name] = self.merge(name, base), path.name
                 size += shard[name].nbytes
             save_file(shard, folder / path.name, metadata={"format": "pt"})
-        if (source / INDEX_FILE).exists():
+        if (self.spec.folder / INDEX_FILE).exists():
             write_json(folder / INDEX_FILE, {"metadata": {"total_size": size}, "weight_map": places})
 
     def _write_masked_lm(self, folder: Path) -> None:
         """A masked LM is small, and transformers knows its layout."""
         model = load_base(self.spec, ModelSettings(dtype="float32", device="cpu"))
-        check_fingerprint(self.spec, model.fingerprint())
+        warn_of_other_base(self.spec, model.embedding)
         network, head = model.network, model.head_path
         merged = {name: self.merge(name, base) for name, base in network.state_dict().items()}
         embedding, output = (f"{path}.weight" for path in (model.embedding_path, head))

@@ -15,7 +15,13 @@ from torch import Tensor, nn
 
 from rainbow_padding.errors import require
 from rainbow_padding.models.denoiser import Denoiser
-from rainbow_padding.models.lora.adapters import KEY_PREFIX, load_adapter, merge_token_rows
+from rainbow_padding.models.lora.adapters import (
+    KEY_PREFIX,
+    is_plain,
+    load_adapter,
+    merge_token_rows,
+    read_config,
+)
 
 
 @dataclass(frozen=True)
@@ -46,6 +52,10 @@ class Parent:
 
         Low-rank updates stay apart from the weights, since bfloat16 would round them away.
         """
+        require(
+            is_plain(read_config(folder)),
+            f"Only plain LoRA can be built upon, and {folder} is a variant such as DoRA or PiSSA.",
+        )
         adapter = load_adapter(model, folder)
         parent = cls.read(model)
         merge_token_rows(model)
@@ -64,11 +74,8 @@ class Parent:
         module: Any
         for path, module in model.network.named_modules():
             if isinstance(module, LoraLayer):
-                is_plain = "default" in module.lora_A and not (
-                    module.lora_variant or module.lora_bias["default"]
-                )
                 require(
-                    is_plain,
+                    "default" in module.lora_A and not module.lora_variant,
                     f"Only plain LoRA on linear layers can be built upon, and {path} has another kind.",
                 )
                 A, B = (

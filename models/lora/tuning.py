@@ -52,7 +52,7 @@ class Tuning:
         else:
             config, weights = copy.deepcopy(self.config), adapter_state(self.adapter)
         spec = self.model.spec
-        config.base_model_name_or_path = "tiny_base" if spec.model_type == "tiny_base" else spec.source
+        config.base_model_name_or_path = spec.model_type if spec.is_embedded else spec.source
         config.inference_mode = True
         config.save_pretrained(str(folder))
         tensors = {key: tensor.detach().cpu().clone().contiguous() for key, tensor in weights.items()}
@@ -80,7 +80,7 @@ def tune(
         paths = [path for path in _row_modules(model) if not check_target_module_exists(config, path)]
         paths = [path for path in paths if not (frozen and path in frozen.low_rank | frozen.full_rank)]
         alike = [path for path in paths if nearly_equal(_weight(model, path), pad_ids)]
-        never_ends = model.spec.family == "masked_lm" and not frozen  # its head never learned to write [SEP]
+        never_ends = model.spec.family.is_masked_lm and not frozen
         if paths and {"on": True, "off": False, "auto": bool(alike) or never_ends}[settings.train_pad_rows]:
             config.trainable_token_indices = {path: [model.spec.tokens.eos, *pad_ids] for path in paths}
             redraw = model.embedding_path in alike
@@ -136,7 +136,7 @@ def _weight(model: Denoiser, path: str) -> Tensor:
 
 def _row_modules(model: Denoiser) -> list[str]:
     """The modules with a row per token. PEFT makes a tied head follow its embedding."""
-    is_tied = _weight(model, model.embedding_path) is _weight(model, model.head_path)
+    is_tied = model.embedding is _weight(model, model.head_path)
     return [model.embedding_path] if is_tied else [model.embedding_path, model.head_path]
 
 

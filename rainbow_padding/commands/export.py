@@ -11,12 +11,12 @@ from typing import Any
 import torch
 from huggingface_hub import HfApi
 
+from rainbow_padding.commands.settings import ExportSettings
 from rainbow_padding.console import say, warn
 from rainbow_padding.data.padding import Padding
 from rainbow_padding.data.tasks.settings import identity
 from rainbow_padding.errors import UserError, in_brief, require
 from rainbow_padding.files import atomic, is_vacant, read_json, write_json
-from rainbow_padding.method.settings import ExportSettings
 from rainbow_padding.models.lora.merging import Merger
 from rainbow_padding.models.record import RUN_FILE, RUN_FORMAT_VERSION
 from rainbow_padding.models.settings import ModelSettings
@@ -92,9 +92,8 @@ def _task_flags(spec: ModelSpec) -> dict[str, Any]:
     if "task" not in recorded:
         return {}
     kept = {name: recorded[name] for name in TASK_FLAGS if name in recorded}
-    if not recorded.get(
-        "data_dir"
-    ):  # no path, and `eval-tasks` warns of test puzzles that training may have met
+    # None is no path, and makes `eval-tasks` warn of test puzzles that training may have met.
+    if not recorded.get("data_dir"):
         kept["data_dir"] = None
     return {"task": identity(recorded["task"]).removesuffix(":")} | kept
 

@@ -10,6 +10,7 @@ from typing import Any
 from rich.live import Live
 from rich.text import Text
 
+from rainbow_padding.commands.settings import GenerateSettings
 from rainbow_padding.console import RAINBOW, console, printable, say, warn
 from rainbow_padding.data.chat import ChatEncoder
 from rainbow_padding.data.padding import Padding
@@ -18,7 +19,6 @@ from rainbow_padding.files import atomic
 from rainbow_padding.method.processes import Processes
 from rainbow_padding.method.sampler.batch import Batch
 from rainbow_padding.method.sampler.loop import Generation, Sampler, check_prompts, decode
-from rainbow_padding.method.settings import GenerateSettings
 from rainbow_padding.models.loading import load_model
 from rainbow_padding.models.spec import read_spec
 
@@ -31,8 +31,8 @@ def run(settings: GenerateSettings) -> None:
         prompts = read_prompts(settings.input, spec)
     else:
         prompts = [ChatEncoder(spec).prompt([{"role": "user", "content": settings.prompt}])]
-    check_prompts(spec, prompts, settings.sampler.resolved(spec.family).gen_length)
     padding = Padding.for_decoding(spec, settings.padding)
+    check_prompts(spec, prompts, settings.sampler.for_model(spec, padding).gen_length)
     with ExitStack() as stack:
         output = None
         if settings.output and processes.rank == 0:  # opened first, so that a bad path costs no decoding

@@ -11,6 +11,7 @@ from pathlib import Path
 import numpy as np
 from rich.text import Text
 
+from rainbow_padding.commands.settings import PrepareSettings
 from rainbow_padding.console import RAINBOW, console, is_first_process, printable, say, warn
 from rainbow_padding.data.chat import ChatEncoder
 from rainbow_padding.data.collator import GROUP_SIZE, PaddingCollator
@@ -25,7 +26,6 @@ from rainbow_padding.data.corpus.overlap import Overlap, check_benchmarks
 from rainbow_padding.data.corpus.store import Corpus
 from rainbow_padding.data.padding import Padding
 from rainbow_padding.data.readers.sources import open_source
-from rainbow_padding.data.settings import PrepareSettings
 from rainbow_padding.errors import require
 from rainbow_padding.files import is_vacant
 from rainbow_padding.models.spec import read_spec
@@ -46,7 +46,7 @@ def run(settings: PrepareSettings) -> None:
     check_benchmarks(settings.decontaminate)
     spec = read_spec(settings.model)
     spec.announce()
-    if not settings.data.data and spec.model_type != "tiny_base":
+    if not settings.data.data and not spec.is_embedded:
         settings = _paper_recipe(settings)
     encoder, padding = ChatEncoder(spec), Padding.for_model(spec, settings.padding)
     data = settings.data

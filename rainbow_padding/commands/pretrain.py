@@ -12,18 +12,18 @@ from tempfile import TemporaryDirectory
 import torch
 from torch import Tensor
 
+from rainbow_padding.commands.settings import PretrainSettings
 from rainbow_padding.console import say
 from rainbow_padding.data.chat import ChatEncoder
 from rainbow_padding.data.tasks import running_sum
 from rainbow_padding.flags import flatten
 from rainbow_padding.method.losses import add_noise
-from rainbow_padding.method.origin import Origin
 from rainbow_padding.method.processes import Processes
-from rainbow_padding.method.settings import PretrainSettings, TrainingSettings
 from rainbow_padding.method.train.loop import Objective, train
 from rainbow_padding.method.train.metrics import Tally
 from rainbow_padding.method.train.optimizer import Optimizer
-from rainbow_padding.method.train.run_folder import Run
+from rainbow_padding.method.train.run_folder import ResumePoint, Run
+from rainbow_padding.method.train.settings import TrainingSettings
 from rainbow_padding.models.backbone import Backbone
 from rainbow_padding.models.denoiser import Denoiser, DiffusionLM
 from rainbow_padding.models.miniature import write_description, write_weights
@@ -76,7 +76,10 @@ def run(settings: PretrainSettings) -> None:
         eval_steps=0,
     )
     processes = Processes("cpu")
-    with Run.claim(settings.output_dir, Origin(), processes) as claimed, TemporaryDirectory() as description:
+    with (
+        Run.claim(settings.output_dir, ResumePoint(), processes) as claimed,
+        TemporaryDirectory() as description,
+    ):
         chats = running_sum.training_chats(1000, settings.seed, running_sum.TEXTBOOK)
         texts = [turn["content"] for chat in chats for turn in chat]
         write_description(Path(description), [*texts, "user", "assistant", "\n\n"])

@@ -11,12 +11,13 @@ import torch
 import rainbow_padding as rp
 from helpers import LLADA, ROOT, read_jsonl, write_jsonl
 from rainbow_padding.cli import COMMANDS, main
+from rainbow_padding.commands.settings import GenerateSettings
 from rainbow_padding.data.tasks import running_sum
 from rainbow_padding.eval.reasoning.settings import EvalTasksSettings
 from rainbow_padding.flags import parse
-from rainbow_padding.method.any_order.settings import STAGE_2
 from rainbow_padding.method.rl.settings import RLSettings
-from rainbow_padding.method.settings import GenerateSettings, SFTSettings
+from rainbow_padding.method.settings import SFTSettings
+from rainbow_padding.models.settings import D2_STAGE_2
 
 
 def test_help_imports_nothing_heavy():
@@ -55,7 +56,7 @@ def test_switches_and_values_in_each_spelling(words, fast):
         (RLSettings, "--recipe gsm8k --method diffu-grpo", []),
         (RLSettings, "--recipe gsm8k --method diffu-grpo --segments 8", ["segments"]),
         (RLSettings, "--recipe gsm8k --segments 2 --epochs 1 --cache dual", []),
-        (RLSettings, f"--model_path {STAGE_2} --segments 2 --cache dual", ["cache", "segments"]),
+        (RLSettings, f"--model_path {D2_STAGE_2} --segments 2 --cache dual", ["cache", "segments"]),
         (RLSettings, "--data_dir data", ["data_dir"]),
         (SFTSettings, "--full_finetune --max_steps 5 --gradient_accumulation_steps 2", []),
         (SFTSettings, "--full_finetune --lora_rank 4 --max_steps 5 --epochs 2", ["epochs", "lora_rank"]),
@@ -182,3 +183,8 @@ def test_home_folders_and_lists_with_commas():
     settings = parse(SFTSettings, flags, "rainbow")
     assert (settings.training.output_dir, settings.training.adam_betas) == (Path.home() / "run", (0.5, 0.25))
     assert settings.corpus.data == ("a,b.csv", "c.csv")
+
+
+def test_encode_trims_an_answer_as_sft_does():
+    model = rp.load()
+    assert rp.encode(model, "Hi", " So +1 =1\n") == rp.encode(model, "Hi", "So +1 =1")

@@ -13,6 +13,7 @@ from rainbow_padding.data.chat import ChatEncoder
 from rainbow_padding.data.readers.prompts import read_prompts
 from rainbow_padding.data.readers.token_ids import TokenizedRows
 from rainbow_padding.errors import UserError
+from rainbow_padding.models.families import FAMILIES
 from rainbow_padding.models.settings import ModelSettings
 from rainbow_padding.models.spec import SpecialTokens, read_spec, read_tokenizer
 
@@ -20,7 +21,7 @@ SPECS = {folder.name: read_spec(ModelSettings(model_path=str(folder))) for folde
 SPEC = SPECS["llada-tiny"]
 SPECS["llada-base"] = replace(
     SPEC,
-    tokenizer=read_tokenizer(LLADA / "base-tokenizer", "llada"),
+    tokenizer=read_tokenizer(LLADA / "base-tokenizer", FAMILIES["llada"]),
     tokens=replace(SPEC.tokens, end_of_turn=None),
 )
 ENCODERS = {name: ChatEncoder(spec) for name, spec in SPECS.items()}

@@ -7,7 +7,7 @@ from hypothesis import strategies as st
 
 from helpers import DREAM, LLADA, load
 from rainbow_padding import Padding, PaddingCollator, UserError
-from rainbow_padding.data.padding import PaddingSettings
+from rainbow_padding.data.padding import SCHEMES, PaddingSettings, SchemeRule
 
 EOS, PADS = 9, (1, 2, 3)
 
@@ -108,3 +108,18 @@ def test_pad_ids_come_from_the_free_ids_or_the_flag():
 def test_bad_pads_are_refused(flags, cause):
     with pytest.raises(UserError, match=cause):
         Padding.for_model(load(LLADA).spec, PaddingSettings(**flags))
+
+
+def test_without_a_key_other_rows_of_the_same_length_get_other_random_canvases():
+    collator = PaddingCollator(Padding(0, (1, 2)), max_length=200, canvas="random")
+    rows = [{"input_ids": [5, 6, 7 + n], "prompt_length": 1} for n in range(20)]
+    assert len({collator([row])["input_ids"].shape[1] for row in rows}) > 10
+
+
+def test_a_scheme_is_one_entry_in_the_table(monkeypatch):
+    monkeypatch.setitem(
+        SCHEMES, "zigzag", SchemeRule("there and back", period=lambda ids: ids + ids[-2:0:-1])
+    )
+    collator = PaddingCollator(Padding(0, (1, 2, 3, 4), "zigzag"))
+    (row,) = collator([{"input_ids": [8, 9], "prompt_length": 1}])["input_ids"].tolist()
+    assert row == [8, 9, 0, 1, 2, 3, 4, 3, 2]  # room for a whole period, which is longer than K

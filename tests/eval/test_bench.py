@@ -11,7 +11,6 @@ from rainbow_padding.eval.bench import reinforcement, release, training
 from rainbow_padding.eval.bench.baselines import fast_dllm, official
 from rainbow_padding.eval.bench.plain import PlainLLaDA
 from rainbow_padding.eval.bench.settings import BenchSettings
-from rainbow_padding.models.linear import Linear
 
 
 def is_plain(case):
@@ -44,17 +43,6 @@ def test_the_plain_model_applies_lora():
         load_file(LLADA / "expected.safetensors")[f"adapter.{name}"] for name in ("input_ids", "logits")
     )
     torch.testing.assert_close(PlainLLaDA(load(LLADA, LLADA / "adapter"))(x)[0], expected, atol=1e-3, rtol=0)
-
-
-@pytest.mark.parametrize("bias", [False, True])
-def test_the_cpu_kernel_equals_the_stock_one(bias):
-    layer = Linear(256, 384, bias=bias).requires_grad_(False)
-    x = torch.arange(3 * 128 * 256).sin().view(128, 3, 256).transpose(0, 1).requires_grad_()
-    ours, stock = layer(x), torch.nn.functional.linear(x, layer.weight, layer.bias)
-    torch.testing.assert_close(ours, stock)
-    torch.testing.assert_close(*(torch.autograd.grad(y, x, stock.detach()) for y in (ours, stock)))
-    with torch.no_grad():
-        torch.testing.assert_close(layer(x), stock)
 
 
 def test_a_stepmerge_round_takes_the_passes_that_the_docs_count(monkeypatch):

@@ -10,7 +10,7 @@ from lm_eval.api.registry import get_model
 from safetensors.torch import load_file, save_file
 
 from helpers import DREAM, LLADA, load
-from rainbow_padding import generate
+from rainbow_padding import Padding, generate
 from rainbow_padding.data.chat import ChatEncoder
 from rainbow_padding.errors import UserError
 from rainbow_padding.eval.harness.model import HarnessModel
@@ -92,7 +92,9 @@ def test_repeats_of_a_request_are_different_samples():
 
 
 def test_every_sampler_setting_is_a_model_arg():
-    settings = SamplerSettings(fast=True, top_k=3, top_p=0.5, full_trace=True).resolved("llada")
+    settings = SamplerSettings(fast=True, top_k=3, top_p=0.5, full_trace=True).for_model(
+        load(LLADA).spec, Padding(449)
+    )
     assert override(HarnessSettings(), combine(flatten(settings))).sampler == settings
 
 

@@ -11,12 +11,13 @@ from rainbow_padding.data.padding import Padding
 from rainbow_padding.eval import sweep
 from rainbow_padding.flags import parse
 from rainbow_padding.method.any_order.attention import one_pass
-from rainbow_padding.method.any_order.settings import STAGE_1, AnyOrderSFTSettings
+from rainbow_padding.method.any_order.settings import AnyOrderSFTSettings
 from rainbow_padding.method.any_order.sft import padded_answer, random_steps
 from rainbow_padding.method.sampler.loop import Sampler
 from rainbow_padding.method.sampler.predict import Predictor
 from rainbow_padding.method.sampler.settings import SamplerSettings
 from rainbow_padding.method.trajectories import Trajectories
+from rainbow_padding.models.settings import D2_STAGE_1
 
 PROMPTS = [[5, 6, 7, 8, 9, 10, 11], [20, 21], [5, 6, 7, 8, 9, 10, 11], [30, 31, 32, 33], [40]]
 
@@ -58,7 +59,11 @@ class Uncached(Predictor):
         ]
         masks = slots[row].nonzero()[:, 0].tolist()
         tokens = [*prompt, *batch.canvas[row, clean].tolist(), *[mask] * len(masks)]
-        positions = [*range(P), *(P + i for i in clean), *(P + i - self.model.shifted for i in masks)]
+        positions = [
+            *range(P),
+            *(P + i for i in clean),
+            *(P + i - self.model.shifted for i in masks),
+        ]
         known, size = P + len(clean), range(len(tokens))
         visible = [[key < P or key == query or key < min(query, known) for key in size] for query in size]
         return self.model.network(*(torch.tensor([x]) for x in (tokens, positions, visible)))[0, known:]
@@ -164,7 +169,7 @@ def test_batching_and_resuming_do_not_change_a_full_rank_run(rainbow, flags, tmp
 def test_the_papers_recipes(rainbow, recipe):
     settings = parse(AnyOrderSFTSettings, ["--recipe", recipe], "rainbow")
     training = settings.training
-    assert (settings.model.model_path, settings.adapter.full_finetune) == (STAGE_1, True)
+    assert (settings.model.model_path, settings.adapter.full_finetune) == (D2_STAGE_1, True)
     assert (training.rows_per_step, training.epochs, training.learning_rate) == (8, 20, 1e-5)
     assert "needs --data" in rainbow("any-order-sft", "--recipe", recipe, status=2)
 

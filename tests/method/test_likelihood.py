@@ -7,7 +7,13 @@ import pytest
 import torch
 
 from helpers import DREAM, LLADA, load, reference_cases
-from rainbow_padding.method.likelihood import Likelihood, Pair, dream_masks, llada_counts, llada_masks
+from rainbow_padding.method.likelihood import (
+    Likelihood,
+    Pair,
+    dream_masks,
+    llada_masks,
+    stratified_mask_counts,
+)
 from rainbow_padding.method.sampler.loop import Sampler
 from rainbow_padding.method.sampler.settings import SamplerSettings
 from rainbow_padding.models import denoiser
@@ -26,7 +32,7 @@ def test_llada_reference(folder, case, monkeypatch):
     masks = torch.tensor(case["masks"]).bool()
     length, copies = masks.shape[1], case["settings"]["batch_size"]
     for counts in masks.sum(dim=1).split(copies):
-        assert llada_counts(int(counts[0]), length, copies).tolist() == counts.tolist()
+        assert stratified_mask_counts(int(counts[0]), length, copies).tolist() == counts.tolist()
     monkeypatch.setattr(Likelihood, "masks", lambda *_: (masks, length / masks.sum(dim=1)))
     pair = Pair(tuple(case["prompt_ids"]), tuple(case["answer_ids"]))
     (estimate,) = estimates(Likelihood(load(folder), **case["settings"]), [pair])

@@ -8,11 +8,9 @@ import torch.nn.functional as F
 
 from helpers import DREAM, LLADA, load
 from rainbow_padding import Padding, PaddingCollator
-from rainbow_padding.method.losses import add_noise, llada_weights
+from rainbow_padding.method.losses import add_noise
 from rainbow_padding.method.randomness import keyed_bits, uniform
-from rainbow_padding.method.settings import TrainingSettings
 from rainbow_padding.method.sft import denoising_loss, make_batch
-from rainbow_padding.method.train.optimizer import learning_rate
 from rainbow_padding.models import denoiser
 
 ROWS = [
@@ -47,18 +45,19 @@ def test_a_share_of_rows_is_fully_masked_and_the_rest_stay_uniform():
 
 
 def test_a_uniform_model_has_loss_log_v():
-    answer = torch.ones(4000, 50, dtype=torch.bool)
-    weights = llada_weights(*add_noise(answer, 0, 0, torch.arange(4000)), answer)
-    assert float(weights.sum() * math.log(512)) == pytest.approx(math.log(512), rel=0.03)
+    model = load(LLADA)
+    model.network.part("head").weight.zero_()
+    rows = [{"input_ids": [7] * 12, "prompt_length": 1}] * 400
+    batch, _ = make_batch(rows, range(400), PaddingCollator(Padding(449)), model.spec.family, seed=0, step=0)
+    assert float(denoising_loss(model, batch)[0]) == pytest.approx(math.log(512), rel=0.08)
 
 
 @pytest.mark.parametrize("folder", [LLADA, DREAM], ids=lambda folder: folder.name)
 def test_each_familys_loss_against_a_row_by_row_loop(folder):
     model = load(folder)
     tokens, keys = model.spec.tokens, range(len(ROWS))
-    batch = make_batch(
-        ROWS, keys, PaddingCollator(Padding(tokens.eos, tokens.free[:3])), model.spec.family, 1, 2
-    )
+    collator = PaddingCollator(Padding(tokens.eos, tokens.free[:3]))
+    batch, _ = make_batch(ROWS, keys, collator, model.spec.family, seed=1, step=2)
     p = add_noise(batch.visible, 1, 2, torch.tensor(keys))[1][:, 0]
     sums, lengths, counts, by_kind = [], [], [], {"content_loss": 0, "eos_loss": 0, "pad_loss": 0}
     for i, row in enumerate(ROWS):
@@ -84,7 +83,9 @@ def test_each_familys_loss_against_a_row_by_row_loop(folder):
 
 def test_chunks_and_gradient_checkpointing_leave_the_gradient_alone(monkeypatch):
     def gradient(model):
-        batch = make_batch(ROWS, range(8), PaddingCollator(Padding(449)), "llada", 0, 0)
+        batch, _ = make_batch(
+            ROWS, range(8), PaddingCollator(Padding(449)), model.spec.family, seed=0, step=0
+        )
         return torch.autograd.grad(denoising_loss(model, batch)[0], list(model.parameters()))
 
     model = load(LLADA).requires_grad_()
@@ -94,16 +95,3 @@ def test_chunks_and_gradient_checkpointing_leave_the_gradient_alone(monkeypatch)
     model.network.part("head").register_forward_hook(lambda _, __, logits: widest.append(len(logits)))
     torch.testing.assert_close(gradient(model), plain, rtol=1e-3, atol=1e-4)
     assert max(widest) == 5
-
-
-@pytest.mark.parametrize(
-    ("schedule", "rates"),
-    [
-        ("constant", [1, 2, 2, 2, 2, 2]),
-        ("linear", [1, 2, 2, 1.5, 1, 0.5]),
-        ("cosine", [1, 2, 2, 1.7071, 1, 0.2929]),
-    ],
-)
-def test_schedules(schedule, rates):
-    settings = TrainingSettings(learning_rate=2, warmup_steps=2, lr_schedule=schedule)
-    assert [learning_rate(settings, step, 6) for step in range(6)] == pytest.approx(rates, abs=1e-4)

@@ -9,6 +9,7 @@ from safetensors.torch import load_file
 from helpers import DREAM, LLADA, load, reference_cases
 from rainbow_padding.method.sampler.loop import Sampler
 from rainbow_padding.method.sampler.settings import SamplerSettings
+from rainbow_padding.models.families import FAMILIES
 from rainbow_padding.models.spec import read_tokenizer
 
 
@@ -18,7 +19,7 @@ from rainbow_padding.models.spec import read_tokenizer
 )
 def test_tokenizer(folder, key, files):
     cases = json.loads((folder / "cases.json").read_text())
-    tokenizer = read_tokenizer(folder / files, cases["family"])
+    tokenizer = read_tokenizer(folder / files, FAMILIES[cases["family"]])
     assert len(tokenizer) == cases[key]["length"]
     for case in cases[key]["encode"]:
         assert tokenizer.encode(case["text"]) == case["ids"]

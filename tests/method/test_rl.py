@@ -9,12 +9,12 @@ from safetensors.torch import load_file
 
 from helpers import DREAM, LLADA, finish, launch, load, read_jsonl, write_jsonl
 from rainbow_padding.flags import flatten, parse
-from rainbow_padding.method import checkpoints
-from rainbow_padding.method.any_order.settings import STAGE_2
+from rainbow_padding.method.rl.estimators import ESTIMATORS, Method, StepMerge
 from rainbow_padding.method.rl.objective import GRPO
-from rainbow_padding.method.rl.recipes import RECIPES
 from rainbow_padding.method.rl.settings import RLSettings
+from rainbow_padding.method.train import run_folder
 from rainbow_padding.method.train.optimizer import Optimizer
+from rainbow_padding.models.settings import D2_STAGE_2
 
 TASK = """
 from pathlib import Path
@@ -131,8 +131,8 @@ def test_a_round_equals_an_independent_recomputation_from_saved_adapters(rainbow
     """The second round, on top of a parent, so that the new, old and reference policies all differ."""
     options = {"lora_path": LLADA / "adapter", "segments": 4, "clip_range": 0.02, "kl_weight": 0.5}
     rainbow(*flags(max_steps=4, save_steps=1, **options))
-    saved = checkpoints.list_checkpoints(Path("run"))
-    state = {key.removeprefix("objective/"): value for key, value in checkpoints.read_state(saved[3]).items()}
+    saved = run_folder.list_checkpoints(Path("run"))
+    state = {key.removeprefix("objective/"): value for key, value in run_folder.read_state(saved[3]).items()}
     x, s = state["x"], state["step"]
 
     def log_probs(adapter):
@@ -187,8 +187,8 @@ def test_a_failing_reward_stops_the_run_and_it_resumes_exactly(rainbow, flags, c
     Path("reward.txt").write_text(content)
     resume = "rl", "--resume_dir=run", "--task=own.py:Vowels", "--extra_rewards=own.py:fragile"
     assert f"The reward fragile {cause}" in rainbow(*resume, "--max_steps=3", status=2)
-    last = checkpoints.list_checkpoints(Path("run"))[-1]
-    assert (checkpoints.step_of(last), checkpoints.find_damage(last)) == (2, None)
+    last = run_folder.list_checkpoints(Path("run"))[-1]
+    assert (run_folder.step_of(last), run_folder.find_damage(last)) == (2, None)
     Path("reward.txt").write_text("1")
     rainbow(*resume)
     assert_same_run("run", "unbroken")
@@ -259,7 +259,7 @@ def test_what_does_not_fit_is_refused_before_any_work(rainbow, flags, changes, c
             ("math500", 16, 12, 96, 0.9, 3e-6, 12_240, "llada_instruct"),
         ),
         ("--recipe sudoku-n32 --group_size 4", ("sudoku", 32, 8, 64, 0.3, 3e-6, 2_880, "llada_instruct")),
-        ("--recipe any-order-gsm8k", ("gsm8k", 8, 2, 128, 0.9, 1e-6, 2_280, STAGE_2)),
+        ("--recipe any-order-gsm8k", ("gsm8k", 8, 2, 128, 0.9, 1e-6, 2_280, D2_STAGE_2)),
         ("--task gsm8k --model_path m --any_order", ("gsm8k", 8, 2, 128, 0.9, 1e-6, 2_280, "m")),
         (
             "--task countdown --model_type dream_base --epochs 1",
@@ -282,7 +282,7 @@ def test_recipes_follow_the_papers_table(arguments, expected):
 
 
 @pytest.mark.parametrize(
-    "arguments", ["--recipe any-order-gsm8k --model_path copy", f"--task gsm8k --model_path {STAGE_2}"]
+    "arguments", ["--recipe any-order-gsm8k --model_path copy", f"--task gsm8k --model_path {D2_STAGE_2}"]
 )
 def test_d2s_any_order_model_needs_no_flag(arguments):
     got = parse(RLSettings, arguments.split(), "rainbow")
@@ -296,7 +296,7 @@ def test_a_failing_grader_is_explained_and_costs_no_training(rainbow, flags, tas
     task, message = f"own.py:{task}", f"`grade` of own {cause}"
     assert message in rainbow(*flags(task=task, eval_steps=1, save_steps=1), status=2)
     assert column("run", "step") == [1]
-    assert [*map(checkpoints.step_of, checkpoints.list_checkpoints(Path("run")))] == [1]
+    assert [*map(run_folder.step_of, run_folder.list_checkpoints(Path("run")))] == [1]
     assert message in rainbow("eval-tasks", "--lora_path=run", f"--task={task}", "--limit=1", status=2)
     write_jsonl(Path("rows.jsonl"), [{"question": "Q", "generations": "A", "ground_truth": "A"}])
     assert message in rainbow("score", "--input=rows.jsonl", f"--task={task}", status=2)
@@ -323,12 +323,47 @@ def test_resuming_runs_only_the_files_that_are_given_and_they_may_have_moved(rai
     assert not Path("ran").exists()
 
 
-def test_every_recipe_is_valid():
-    for name, recipe in RECIPES.items():
-        assert RLSettings.defaults({"recipe": name}).problem.task == recipe.task
+@pytest.mark.parametrize(
+    ("recipe", "row", "last_steps"),
+    [
+        ("gsm8k", (8, 12, 6, 0.9, 3e-6), (12_000, 26_160)),
+        ("math500", (16, 12, 6, 0.9, 3e-6), (5_160, 12_240)),
+        ("countdown", (16, 8, 6, 0.9, 3e-6), (5_520, 23_760)),
+        ("sudoku", (16, 8, 6, 0.3, 3e-6), (5_400, 23_040)),
+        ("sudoku-n2", (2, 8, 6, 0.3, 3e-6), (18_720, 23_040)),
+        ("sudoku-n64", (64, 8, 6, 0.3, 3e-6), (1_560, 23_040)),
+        ("any-order-gsm8k", (None, 2, 8, 0.9, 1e-6), (2_280, 2_400)),
+    ],
+)
+def test_recipes_are_the_rows_of_d2s_table(recipe, row, last_steps):
+    own, baseline = (
+        flatten(parse(RLSettings, [f"--recipe={recipe}", *more], "rl"))
+        for more in ([], ["--method=diffu-grpo"])
+    )
+    names = ("inner_iterations", "group_size", "temperature", "learning_rate")
+    assert (None if own["any_order"] else own["segments"], *map(own.get, names)) == row
+    assert (own["max_steps"], baseline["max_steps"]) == last_steps
+    assert own["task"] in recipe and own["rows_per_step"] == 16 * own["group_size"]
+    shared = ("lora_rank", "lora_alpha", "kl_weight", "clip_range", "max_grad_norm", "adam_betas")
+    assert [*map(own.get, shared)] == [128, 64, 0.04, 0.5, 0.2, [0.9, 0.99]]
 
 
 def test_the_embedded_model_needs_no_flags(rainbow):
     printed = rainbow("rl", "--max_steps=1", "--group_size=2", "--gen_length=16", "--validation_rows=2")
     assert "d2-stepmerge on" in printed and "val_accuracy" in printed
     assert len(list(Path("model/tiny_base").glob("d2-stepmerge_running_sum_*/adapter_config.json"))) == 1
+
+
+def test_an_estimator_is_one_entry_in_the_table(rainbow, monkeypatch):
+    calls = []
+
+    class Counted(StepMerge):
+        def states(self, *arguments):
+            calls.append(self.num_segments)
+            return super().states(*arguments)
+
+    line = "rl --method=counted --segments=3 --max_steps=1 --group_size=2 --rows_per_step=2 --gen_length=8"
+    assert "is not one of diffu-grpo" in rainbow(*line.split(), status=2)
+    monkeypatch.setitem(ESTIMATORS, "counted", Method(standard=Counted, is_segmented=True))
+    rainbow(*line.split(), "--eval_steps=0")
+    assert set(calls) == {3}

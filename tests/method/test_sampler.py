@@ -8,12 +8,14 @@ import torch
 from sampler_tools import PROMPTS, Scripted, decode, logits
 
 from helpers import DREAM, LLADA, families, load
-from rainbow_padding import Padding, UserError
+from rainbow_padding import Padding, UserError, generate
 from rainbow_padding.commands.generate import draw
 from rainbow_padding.method.sampler.loop import Sampler
+from rainbow_padding.method.sampler.orders import ORDERS
 from rainbow_padding.method.sampler.schedule import Schedule
 from rainbow_padding.method.sampler.settings import SamplerSettings
 from rainbow_padding.models.backbone import Block
+from rainbow_padding.models.families import FAMILIES
 
 PADDING = Padding(449, (452, 453, 454))
 
@@ -104,8 +106,8 @@ def test_tokens_follow_the_tempered_distribution(flags, expected):
 
 
 def test_origin_reveals_each_mask_with_probability_one_minus_s_over_t():
-    settings = SamplerSettings(gen_length=100, steps=4, alg="origin").resolved("dream")
-    due, times = Schedule(settings, "dream").due(torch.arange(100)), torch.linspace(1, 1e-3, 5)
+    settings = SamplerSettings(gen_length=100, steps=4, alg="origin")
+    due, times = Schedule(settings, FAMILIES["dream"]).for_rows(torch.arange(100)), torch.linspace(1, 1e-3, 5)
     hazard = torch.tensor([(due == step).sum() / (due >= step).sum() for step in range(3)])
     torch.testing.assert_close(hazard, 1 - times[1:4] / times[:3], atol=0.02, rtol=0)
 
@@ -169,15 +171,15 @@ def test_bad_input_is_named():
 
 
 @families
-def test_packed_weights_follow_an_update_and_leave_the_model_trainable(folder):
-    model = load(folder).requires_grad_()
-    before = decode(model, gen_length=8)
+def test_decoding_runs_every_hook_and_leaves_the_model_trainable(folder):
+    model, calls = load(folder).requires_grad_(), []
+    q_proj = next(module for path, module in model.named_modules() if path.endswith("q_proj"))
+    q_proj.register_forward_pre_hook(lambda *_: calls.append(1))
+    (before,) = generate(model, PROMPTS[1:2], gen_length=8, full_trace=True)
+    assert len(calls) == before.forward_passes == 8
     model(torch.tensor([[1, 2]]), torch.ones(1, 2, dtype=torch.bool)).sum().backward()
     torch.optim.SGD(model.parameters(), lr=1e-2).step()
-    after = decode(model, gen_length=8)
-    with torch.backends.mkldnn.flags(enabled=False, allow_tf32=None):
-        stock = decode(model, gen_length=8)
-    assert [a.canvas for a in before] != [a.canvas for a in after] == [a.canvas for a in stock]
+    assert generate(model, PROMPTS[1:2], gen_length=8, full_trace=True)[0].canvas != before.canvas
 
 
 def test_compiled_blocks_share_their_graphs_and_keep_the_text(monkeypatch):
@@ -189,3 +191,9 @@ def test_compiled_blocks_share_their_graphs_and_keep_the_text(monkeypatch):
     compiled, eager = (decode(load(DREAM, compile=on), PROMPTS[1:2], **flags) for on in (True, False))
     assert compiled[0].canvas == eager[0].canvas
     assert 1 <= len(graphs) <= 3  # one for each kind of pass, not for each layer
+
+
+def test_an_order_is_one_entry_in_the_table(monkeypatch):
+    monkeypatch.setitem(ORDERS, "right_to_left", lambda slots: slots.place.float())
+    (answer,) = decode(load(LLADA), PROMPTS[:1], gen_length=4, alg="right_to_left", full_trace=True)
+    assert answer.reveal_step == [3, 2, 1, 0]

@@ -5,6 +5,7 @@ import json
 import shutil
 import signal
 import time
+from dataclasses import replace
 
 import pytest
 import torch
@@ -14,8 +15,10 @@ from safetensors.torch import load_file
 from helpers import DREAM, LLADA, finish, launch, read_jsonl, write_jsonl
 from rainbow_padding import Padding
 from rainbow_padding.flags import parse
-from rainbow_padding.method import checkpoints, sft
+from rainbow_padding.method import sft
 from rainbow_padding.method.settings import SFTSettings
+from rainbow_padding.method.train import run_folder
+from rainbow_padding.method.train.supervised import Supervised
 
 
 @pytest.fixture(scope="module")
@@ -120,9 +123,9 @@ def test_a_killed_run_resumes_to_the_same_weights(rainbow, flags, tmp_path):
 
 def at_step(monkeypatch, step, action):
     """Pass the losses of one step through `action`."""
-    losses = sft.SFT.losses
+    losses = Supervised.losses
     monkeypatch.setattr(
-        sft.SFT,
+        Supervised,
         "losses",
         lambda self, now: (
             (action(loss) if now + 1 == step else loss, tally) for loss, tally in losses(self, now)
@@ -173,9 +176,9 @@ def test_changed_settings_or_data_are_refused_on_resume(rainbow, flags, chats, t
 def test_pruning_damage_and_going_back(rainbow, flags, tmp_path):
     rainbow(*flags(save_steps=1))
     original = shutil.copytree(tmp_path / "run", tmp_path / "original")
-    saved = checkpoints.list_checkpoints(tmp_path / "run")
+    saved = run_folder.list_checkpoints(tmp_path / "run")
     assert [path.name for path in saved] == ["step-000002", "step-000003", "step-000004"]
-    (saved[-1] / checkpoints.STATE_FILE).write_bytes(b"cut short")
+    (saved[-1] / run_folder.STATE_FILE).write_bytes(b"cut short")
     printed = rainbow("--resume_dir=run")
     assert "Skipping the damaged checkpoint" in printed and "from step 3" in printed
     assert_same_run(tmp_path / "run", original)
@@ -192,10 +195,10 @@ def test_a_full_disk_and_a_second_job_leave_the_run_whole(rainbow, flags, tmp_pa
     rainbow(*flags(max_steps=1))
     with FileLock(tmp_path / "run/.lock"):
         assert "Another job" in rainbow("--resume_dir=run", "--max_steps=2", status=2)
-    monkeypatch.setattr(checkpoints, "save_file", fail)
+    monkeypatch.setattr(run_folder, "save_file", fail)
     assert "disk is full" in rainbow("--resume_dir=run", "--max_steps=2", status=2)
     (only,) = (tmp_path / "run/checkpoints").iterdir()
-    assert only.name == "step-000001" and checkpoints.find_damage(only) is None
+    assert only.name == "step-000001" and run_folder.find_damage(only) is None
 
 
 def test_a_bare_adapter_warm_starts(rainbow, flags, tmp_path):
@@ -251,7 +254,7 @@ def test_a_masked_lm_learns(rainbow, flags, tmp_path, masked_lm):
 )
 def test_run_names_follow_the_authors_pattern(arguments, name):
     settings = parse(SFTSettings, [*arguments.split(), "--pad_num=7"], "rainbow")
-    assert sft.run_name(settings, Padding(0, range(1, 8))) == name
+    assert sft.default_name(replace(settings, always_mask_eos=False), Padding(0, range(1, 8))) == name
     assert (settings.training.rows_per_step, settings.adapter.lora_alpha, settings.training.weight_decay) == (
         48,
         64,
@@ -279,3 +282,17 @@ def test_a_child_run_without_its_checkpoints_warm_starts_at_its_joined_rank(rain
 
 def test_a_known_hub_id_brings_its_recipe():
     assert parse(SFTSettings, ["--model_path=GSAI-ML/LLaDA-8B-Instruct"], "rainbow").training.epochs == 1
+
+
+@pytest.mark.parametrize("canvas", ["random", "grouped"])
+def test_rows_of_equal_length_get_a_new_random_canvas_in_each_step(rainbow, flags, tmp_path, canvas):
+    rows = [{"input_ids": [5, 6, 7, 8 + n], "prompt_length": 2} for n in range(12)]
+    data, widths = write_jsonl(tmp_path / "equal.jsonl", rows), []
+
+    def note_width(module, inputs):
+        if isinstance(module, torch.nn.Embedding) and torch.is_grad_enabled():
+            widths.append(inputs[0].shape[1])
+
+    with torch.nn.modules.module.register_module_forward_pre_hook(note_width):
+        rainbow(*flags(data=data, canvas=canvas, max_length=200, max_steps=6))
+    assert len(widths) == 12 and len(set(widths[1::2])) > 3

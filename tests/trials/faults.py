@@ -16,7 +16,7 @@ from pathlib import Path
 import psutil
 
 from rainbow_padding.cli import main
-from rainbow_padding.method import checkpoints
+from rainbow_padding.method.train import run_folder
 from trials.forks import PATIENCE, Fork, command, two_ranks
 from trials.small_runs import arguments, assert_same_run
 
@@ -64,7 +64,7 @@ class Trials:
     def one_of_two_ranks_killed(self, victim=1):
         run = self.folder / f"rank-{victim}"
         ranks = two_ranks(self.folder, main, self.flags(run))
-        wait(ranks[0], lambda: checkpoints.list_checkpoints(run))
+        wait(ranks[0], lambda: run_folder.list_checkpoints(run))
         ranks[victim].kill()
         assert "Another process of this job has stopped" in ranks[1 - victim].finish(2)
         assert last_good_step(run) >= 1
@@ -77,7 +77,7 @@ class Trials:
         """The kernel refuses to write the larger part of the next checkpoint."""
         run = self.folder / "full"
         command(self.folder, *self.flags(run, max_steps=3)).finish()
-        limit = (checkpoints.list_checkpoints(run)[-1] / checkpoints.STATE_FILE).stat().st_size // 2
+        limit = (run_folder.list_checkpoints(run)[-1] / run_folder.STATE_FILE).stat().st_size // 2
         assert "disk is full" in Fork(self.folder, _with_limit, limit, self.flags(run)).finish(2)
         assert last_good_step(run) == 3 and not [*run.rglob("*.partial")]
         self.complete(run)
@@ -85,7 +85,7 @@ class Trials:
     def truncated_checkpoint(self):
         run = self.folder / "truncated"
         command(self.folder, *self.flags(run, max_steps=4)).finish()
-        state = checkpoints.list_checkpoints(run)[-1] / checkpoints.STATE_FILE
+        state = run_folder.list_checkpoints(run)[-1] / run_folder.STATE_FILE
         state.write_bytes(state.read_bytes()[:-1])
         printed = self.complete(run)
         assert "Skipping the damaged checkpoint" in printed and "from step 3" in printed
@@ -93,7 +93,7 @@ class Trials:
     def second_run(self):
         run = self.folder / "contested"
         first = command(self.folder, *self.flags(run), name="first")
-        wait(first, lambda: checkpoints.list_checkpoints(run))
+        wait(first, lambda: run_folder.list_checkpoints(run))
         paused = psutil.Process(first.process.pid)
         paused.suspend()
         try:
@@ -102,7 +102,7 @@ class Trials:
             paused.resume()
         first.finish()
         assert_same_run(run, self.unbroken)
-        assert [path.name for path in checkpoints.list_checkpoints(run)] == ["step-000004", "step-000005"]
+        assert [path.name for path in run_folder.list_checkpoints(run)] == ["step-000004", "step-000005"]
 
 
 FAULTS = (
@@ -115,9 +115,9 @@ FAULTS = (
 
 
 def last_good_step(run):
-    saved = checkpoints.list_checkpoints(run)
-    assert not any(map(checkpoints.find_damage, saved))
-    return checkpoints.step_of(saved[-1]) if saved else 0
+    saved = run_folder.list_checkpoints(run)
+    assert not any(map(run_folder.find_damage, saved))
+    return run_folder.step_of(saved[-1]) if saved else 0
 
 
 def wait(job, condition):

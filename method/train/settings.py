@@ -1,0 +1,157 @@
+"""What the tuning commands' flags share: the loop's own, their precedence, and the name that they give a run.
+
+Importing this file does not import torch.
+"""
+
+import json
+from collections.abc import Collection, Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, Literal, TypeVar
+
+from rainbow_padding.errors import require, require_at_least
+from rainbow_padding.files import digest
+from rainbow_padding.flags import flatten, override, precedence
+from rainbow_padding.models.record import base_of, is_bare, read_run, run_folder
+from rainbow_padding.models.settings import (
+    EMBEDDED,
+    PUBLISHED_ADAPTER,
+    model_type_at,
+)
+
+Settings = TypeVar("Settings")
+
+FREE_FLAGS = frozenset({
+    "epochs", "max_steps", "batch_size", "gradient_accumulation_steps", "gradient_checkpointing", "device",
+    "log_steps", "eval_steps", "save_steps", "keep_checkpoints", "sample_length", "wandb_project", "wandb_entity",
+    "output_dir", "resume_dir", "compile", "decode_batch_size", "dry_run",
+})  # fmt: skip
+"""They leave each step's result as it is. So they may change on resume, and are no part of a run's name."""
+PATH_FLAGS = frozenset({"data", "model_path", "data_dir", "train_data"})
+"""They may change on resume too, since what they lead to is compared instead."""
+_PADS = ("pad_num", "pad_ids")
+_DISPLACES = {"epochs": ("max_steps",), "scheme": _PADS, "pad_num": _PADS, "pad_ids": _PADS}
+
+
+@dataclass(frozen=True, kw_only=True)
+class TrainingSettings:
+    """Optimisation, logging and checkpoints."""
+
+    batch_size: int = 6
+    """Rows in one forward pass of one process. On its own it changes memory and speed, not results."""
+    gradient_accumulation_steps: int | None = None
+    """Passes per step. If given, a step has batch_size x this x processes rows instead of --rows_per_step."""
+    rows_per_step: int = 48
+    """Rows in one optimiser step, over all processes."""
+    learning_rate: float = 5e-5
+    """AdamW's peak rate."""
+    lr_schedule: Literal["constant", "linear", "cosine"] = "constant"
+    """After the warm-up, linear and cosine decay to zero."""
+    warmup_steps: int = 0
+    """Steps over which the rate rises to its peak."""
+    weight_decay: float = 0.1
+    """On matrices; token rows, norms and biases get none."""
+    adam_betas: tuple[float, float] = (0.9, 0.999)
+    """AdamW's two decay rates."""
+    max_grad_norm: float = 1.0
+    """Clip the gradient to this norm; 0 is off."""
+    epochs: int = 3
+    """Passes over the data."""
+    max_steps: int | None = None
+    """Train for this many steps instead of --epochs."""
+    seed: int = 42
+    """Fixes the adapter's start, the data order and the noise."""
+    gradient_checkpointing: bool | None = None
+    """Recompute activations in the backward pass, to save memory. Default: from a billion parameters up."""
+    log_steps: int = 1
+    """Steps between rows of metrics.jsonl."""
+    eval_steps: int = 500
+    """Steps between validations. There is one at the end too; 0 turns them all off."""
+    save_steps: int = 500
+    """Steps between checkpoints. There is one at the end too, and on SIGTERM or Ctrl-C."""
+    keep_checkpoints: int = 3
+    """Only this many of the newest checkpoints are kept; 0 keeps all."""
+    output_dir: Path | None = None
+    """The run folder. Default: model/MODEL/NAME, where NAME is made from the settings."""
+    resume_dir: Path | None = None
+    """A run or checkpoint to continue, with its own settings; or a bare adapter to start from."""
+    dry_run: bool = False
+    """Check the flags and print the plan, with the memory that it needs. No weights or corpora are fetched."""
+    wandb_project: str | None = None
+    """Also log to this Weights & Biases project."""
+    wandb_entity: str | None = None
+    """The team or user that owns that project."""
+
+    def __post_init__(self) -> None:
+        require_at_least(
+            1, batch_size=self.batch_size, rows_per_step=self.rows_per_step, log_steps=self.log_steps
+        )
+        require_at_least(1, gradient_accumulation_steps=self.gradient_accumulation_steps)
+        require_at_least(1, epochs=self.epochs, max_steps=self.max_steps, save_steps=self.save_steps)
+        require_at_least(0, learning_rate=self.learning_rate, weight_decay=self.weight_decay)
+        require_at_least(0, warmup_steps=self.warmup_steps, max_grad_norm=self.max_grad_norm)
+        require_at_least(0, eval_steps=self.eval_steps, keep_checkpoints=self.keep_checkpoints)
+        require(0 <= self.seed < 2**63, f"--seed must be from 0 to 2**63 - 1, not {self.seed}.")
+        require(all(0 <= beta < 1 for beta in self.adam_betas), "--adam_betas must both be in [0, 1).")
+
+    def unused(self) -> dict[str, str]:
+        found = {}
+        if self.max_steps:
+            found["epochs"] = "with --max_steps"
+        if self.gradient_accumulation_steps:
+            found["rows_per_step"] = "with --gradient_accumulation_steps"
+        if not self.wandb_project:
+            found["wandb_entity"] = "without --wandb_project"
+        return found
+
+
+def run_or_recipe(command: str, given: Mapping[str, str], recipe: Settings) -> Settings:
+    """The settings that the `given` flags override: those of the run that --resume_dir names, or else `recipe`."""
+    run = resumed_flags(command, given)
+    flags = precedence(given=given, run=run, recipe={} if run else flatten(recipe), displaces=_DISPLACES)
+    # The parser puts the given flags in, once it has checked them.
+    return override(type(recipe)(), {name: value for name, value in flags.items() if name not in given})
+
+
+def resumed_flags(command: str, given: Mapping[str, str]) -> dict[str, Any]:
+    """The recorded flags of the run that --resume_dir names, less those that describe one launch of it."""
+    folder = Path(given.get("resume_dir", "")).expanduser().resolve()
+    run = read_run(run_folder(folder)) if "resume_dir" in given else {}
+    if not run:
+        return {}
+    require(
+        run["command"] == command, f"{given['resume_dir']} is a run of `{run['command']}`, not `{command}`."
+    )
+    flags = {**run["settings"], "output_dir": None, "gradient_accumulation_steps": None, "device": "auto"}
+    if is_bare(folder):  # its adapter holds the parent too
+        flags["lora_path"] = None
+    if flags.get("scheme") == "eos" and given.keys() & _PADS:  # it is what --pad_num 0 resolved to
+        flags["scheme"] = None
+    return flags
+
+
+def names_a_model(given: Mapping[str, str]) -> bool:
+    return not given.keys().isdisjoint(("model_type", "model_path", "lora_path", "resume_dir"))
+
+
+def model_type_of(given: Mapping[str, str]) -> str | None:
+    """The known model that these flags lead to, as far as local files tell."""
+    if "model_type" in given or "model_path" in given:
+        return given.get("model_type") or model_type_at(given.get("model_path"))
+    if given.get("lora_path") == PUBLISHED_ADAPTER:
+        return "llada_base"
+    if adapter := given.get("lora_path") or given.get("resume_dir"):
+        return base_of(Path(adapter).expanduser())[0]
+    return EMBEDDED
+
+
+def run_name(stem: str, settings: object, recipe: object, in_stem: Collection[str] = ()) -> str:
+    """`stem`, then `_seed1` and the like for each other setting that departs from the recipe and changes the result."""
+    unnamed = FREE_FLAGS - {"max_steps"} | {"model_type", "model_path", *in_stem}
+    usual, suffix = flatten(recipe), ""
+    for name, value in flatten(settings).items():
+        if value != usual[name] and name not in unnamed:
+            is_short = isinstance(value, int | float) or str(value).isalnum()
+            text = value if is_short else digest(json.dumps(value), 6)
+            suffix += f"_{name.replace('_', '')}{'' if value is True else text}"
+    return stem + (suffix if len(suffix) <= 120 else f"_{digest(suffix, 12)}")

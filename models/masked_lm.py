@@ -1,0 +1,105 @@
+"""Hugging Face masked LMs as denoisers: real weights that a CPU can train."""
+
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from transformers import AutoConfig, AutoModelForMaskedLM, PreTrainedConfig
+
+from rainbow_padding.errors import require
+from rainbow_padding.models.cache import KVCache
+from rainbow_padding.models.denoiser import Denoiser, Places
+from rainbow_padding.models.spec import ModelSpec
+
+
+class MaskedLM(Denoiser):
+    """A Hugging Face masked LM, such as DistilBERT or ModernBERT."""
+
+    network: Any
+
+    def __init__(self, spec: ModelSpec, network: Any) -> None:
+        super().__init__(spec, network)
+        paths = {module: path for path, module in network.named_modules()}
+        require(
+            network.get_output_embeddings() in paths,
+            f"{spec.name} has no separate output layer, so it cannot be used as a diffusion model.",
+        )
+        self.embedding_path = paths[network.get_input_embeddings()]
+        self.head_path = paths[network.get_output_embeddings()]
+        in_blocks = [
+            path for module, path in paths.items() if isinstance(module, nn.Linear) and _in_list(path)
+        ]
+        self.lora_targets = tuple(sorted({_name_in_block(path) for path in in_blocks}))
+
+    def encode(
+        self,
+        tokens: Tensor,
+        positions: Tensor | None,
+        visible: Tensor | None,
+        cache: KVCache | None,
+        at: Places,
+    ) -> Tensor:
+        require(
+            cache is None and (visible is None or visible.ndim == 2),
+            f"{self.spec.name} is a masked LM: key-value caches and any-order attention need LLaDA or Dream.",
+        )
+        captured = []
+
+        def capture(_: nn.Module, inputs: tuple[Tensor, ...]) -> Tensor:
+            # Each architecture reaches its output layer in its own way. Take that layer's input, and leave it
+            # nothing to compute.
+            captured.append(inputs[0])
+            return inputs[0][:, :0]
+
+        with self.network.get_submodule(self.head_path).register_forward_pre_hook(capture):
+            self.network(input_ids=tokens, attention_mask=visible, position_ids=positions)
+        return captured[0][at]
+
+    def enable_gradient_checkpointing(self) -> None:
+        require(
+            self.network.supports_gradient_checkpointing,
+            f"{self.spec.name} does not support --gradient_checkpointing.",
+        )
+        self.network.activation_checkpointing_enable()
+
+
+def build_masked_lm(spec: ModelSpec) -> MaskedLM:
+    return MaskedLM(spec, AutoModelForMaskedLM.from_config(_config(spec)))
+
+
+def _config(spec: ModelSpec) -> PreTrainedConfig:
+    """With dropout off, as in LLaDA and Dream: it would make a run depend on how its steps are split."""
+    config: PreTrainedConfig = AutoConfig.from_pretrained(spec.folder, trust_remote_code=False)
+    config.update(
+        {name: 0.0 for name, rate in vars(config).items() if "dropout" in name and isinstance(rate, float)}
+    )
+    return config
+
+
+def load_masked_lm(spec: ModelSpec, folder: Path, dtype: torch.dtype, device: torch.device) -> MaskedLM:
+    network, report = AutoModelForMaskedLM.from_pretrained(
+        folder, config=_config(spec), dtype=dtype, use_safetensors=True, output_loading_info=True
+    )
+    require(
+        not report["missing_keys"], f"{spec.source} has no weights for {sorted(report['missing_keys'])[:3]}."
+    )
+    model = MaskedLM(spec, network.to(device))
+    tokens = torch.tensor([[spec.tokens.mask, spec.tokens.eos]], device=device)
+    with torch.no_grad():
+        ours, theirs = model(tokens, tokens >= 0), network(input_ids=tokens).logits[0].float()
+    require(
+        dtype != torch.float32 or torch.allclose(ours, theirs, atol=1e-2),
+        f"{spec.name} changes its logits after the output layer, which is not supported.",
+    )
+    return model
+
+
+def _in_list(path: str) -> bool:
+    return any(name.isdigit() for name in path.split("."))
+
+
+def _name_in_block(path: str) -> str:
+    """`encoder.layer.3.attention.query` -> `attention.query`."""
+    names = path.split(".")
+    return ".".join(names[max(i for i, name in enumerate(names) if name.isdigit()) + 1 :])

@@ -1,0 +1,102 @@
+"""Flags of the commands in this folder. Importing this file does not import torch."""
+
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Literal
+
+from rainbow_padding.data.padding import PaddingSettings
+from rainbow_padding.data.settings import DataSettings
+from rainbow_padding.errors import require, require_at_least
+from rainbow_padding.method.sampler.settings import SamplerSettings
+from rainbow_padding.models.settings import (
+    ModelSettings,
+    ModelType,
+)
+
+
+@dataclass(frozen=True, kw_only=True)
+class PrepareSettings:
+    """Tokenize chats into a folder for `sft --data`. A real model with no --data gets the paper's corpus."""
+
+    model: ModelSettings = field(default_factory=ModelSettings)
+    data: DataSettings = field(default_factory=DataSettings)
+    padding: PaddingSettings = field(default_factory=PaddingSettings)
+    output_dir: Path | None = None
+    """A new folder for the rows. Without it, only the report and the preview are printed."""
+    preview: int = 2
+    """Rows to print as the model will see them."""
+    max_messages: int | None = None
+    """Drop chats with more messages. Default: no limit, and 2 for the paper's corpus."""
+    drop_over: int | None = None
+    """Drop rows with more tokens, rather than cut them. Default: none, and 4,096 for the paper's corpus."""
+    decontaminate: tuple[str, ...] = ()
+    """Drop rows that hold a test question of gsm8k, math500, humaneval, mmlu, hellaswag, or of a file."""
+    keep_duplicates: bool = False
+    """Keep rows whose tokens repeat an earlier row's."""
+    sample: int | None = None
+    """Keep this many rows, drawn at random. Default: all, and 500,000 for the paper's corpus."""
+    seed: int = 42
+    """Seed of --sample."""
+
+    def __post_init__(self) -> None:
+        require_at_least(0, preview=self.preview, seed=self.seed)
+        require_at_least(1, sample=self.sample)
+        require_at_least(2, max_messages=self.max_messages, drop_over=self.drop_over)
+
+
+@dataclass(frozen=True, kw_only=True)
+class GenerateSettings:
+    """Answer a prompt, or a file of prompts."""
+
+    prompt: str = ""
+    """One user message."""
+    input: Path | None = None
+    """JSON Lines whose rows have `prompt`, `messages` or `input_ids`; or a .txt file with a prompt a line."""
+    output: Path | None = None
+    """Write a JSON line per answer here, in the order of the input, instead of printing the answers."""
+    show: bool = False
+    """Show the canvas filling in, with the pads in rainbow colours."""
+    model: ModelSettings = field(default_factory=ModelSettings)
+    padding: PaddingSettings = field(default_factory=PaddingSettings)
+    sampler: SamplerSettings = field(default_factory=SamplerSettings)
+
+    def __post_init__(self) -> None:
+        require(bool(self.prompt) != bool(self.input), "Give either --prompt TEXT or --input FILE.")
+        if self.output:
+            require(not self.output.is_dir(), f"--output {self.output} is a folder. Name a file.")
+            is_input = self.input and self.input.resolve() == self.output.resolve()
+            require(not is_input, "--output is the same file as --input, and would replace it.")
+
+
+@dataclass(frozen=True, kw_only=True)
+class ExportSettings:
+    """Merge an adapter into its base, and write the result in the base's published layout."""
+
+    lora_path: str
+    """A run, a checkpoint or any PEFT LoRA adapter, as a folder or hub id."""
+    output_dir: Path
+    """A new or empty folder."""
+    model_type: ModelType | None = None
+    """The base. Default: the one that --lora_path names."""
+    model_path: str | None = None
+    """The base, as a folder or hub id."""
+    dtype: Literal["auto", "float32", "bfloat16"] = "auto"
+    """Precision of the merged weights. auto: that of the base's files. bfloat16 loses small updates."""
+    push_to_hub: str | None = None
+    """Also upload it to this repository (owner/name). A new repository is private."""
+    padding: PaddingSettings = field(default_factory=PaddingSettings)
+
+    def __post_init__(self) -> None:
+        require(self.lora_path, "Give the adapter to merge as --lora_path.")
+
+
+@dataclass(frozen=True, kw_only=True)
+class PretrainSettings:
+    """Pre-train the embedded miniature LLaDA on generated text, with no padding."""
+
+    output_dir: Path = Path("model/tiny_base/pretrained")
+    """Receives the run and, at its top, the model in LLaDA's published layout."""
+    max_steps: int = 5000
+    """Optimiser steps."""
+    seed: int = 0
+    """Fixes the first weights, the text and the noise."""
