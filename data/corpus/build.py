@@ -17,7 +17,7 @@ import numpy as np
 
 from rainbow_padding.console import progress, warn
 from rainbow_padding.data.chat import ChatEncoder
-from rainbow_padding.data.corpus.store import ROWS_FILE, Row, read_rows, write_manifest, write_rows
+from rainbow_padding.data.corpus.store import ROWS_FILE, TokenRow, read_rows, write_manifest, write_rows
 from rainbow_padding.data.readers.chats import Turn, doubts, known_columns, to_chat
 from rainbow_padding.data.readers.files import Record
 from rainbow_padding.data.readers.prompts import MAX_CHARACTERS_PER_TOKEN
@@ -46,7 +46,7 @@ class Selection:
 
 
 @dataclass
-class Tally:
+class RowCounts:
     """read + extra_turns = kept + dropped."""
 
     read: int = 0
@@ -72,14 +72,9 @@ class Pipeline:
     def __init__(
         self, settings: DataSettings, spec: ModelSpec, encoder: ChatEncoder, max_length: int, keep: Selection
     ) -> None:
-        self.settings, self.spec, self.encoder, self.max_length, self.keep = (
-            settings,
-            spec,
-            encoder,
-            max_length,
-            keep,
-        )
-        self.tally = Tally()
+        self.settings, self.spec, self.encoder = settings, spec, encoder
+        self.max_length, self.keep = max_length, keep
+        self.counts = RowCounts()
         self._tokenized = TokenizedRows(spec, encoder)
         self._max_characters = MAX_CHARACTERS_PER_TOKEN * max(max_length, keep.drop_over or 0)
         self._too_long = f"prompt fills --max_length {max_length}"
@@ -100,12 +95,12 @@ class Pipeline:
         count, fingerprint = write_rows(self._counting_cuts(self._rows(sources)), path)
         if self.keep.sample and count > self.keep.sample:
             chosen = np.random.default_rng(self.keep.seed).permutation(count) < self.keep.sample
-            self.tally.dropped["not sampled"] = count - self.keep.sample
+            self.counts.dropped["not sampled"] = count - self.keep.sample
             whole = path.rename(folder / "unsampled.arrow")
             count, fingerprint = write_rows(self._counting_cuts(compress(read_rows(whole), chosen)), path)
             whole.unlink()
         names = [source.name for source in sources]
-        reasons = describe_drops(vars(self.tally))
+        reasons = describe_drops(vars(self.counts))
         require(count, "\n".join([f"There is no row to train on in {', '.join(names)}.", *reasons]))
         manifest = {
             "model": self.spec.name,
@@ -115,33 +110,33 @@ class Pipeline:
             "rows": count,
             "fingerprint": fingerprint,
         }
-        write_manifest(folder, manifest | vars(self.tally))
+        write_manifest(folder, manifest | vars(self.counts))
 
-    def _counting_cuts(self, rows: Iterable[Row]) -> Iterator[Row]:
-        self.tally.cut = 0
+    def _counting_cuts(self, rows: Iterable[TokenRow]) -> Iterator[TokenRow]:
+        self.counts.cut = 0
         for row in rows:
-            self.tally.cut += row.truncated
+            self.counts.cut += row.truncated
             yield row
 
-    def _rows(self, sources: Sequence[Source]) -> Iterator[Row]:
+    def _rows(self, sources: Sequence[Source]) -> Iterator[TokenRow]:
         with progress("Tokenizing", None) as advance:
             for source in sources:
                 origin_known = bool(source.prepared)
                 for batch in self._batches(source):
-                    given = [item for _, item in batch if isinstance(item, Row)]
+                    given = [item for _, item in batch if isinstance(item, TokenRow)]
                     if given and not origin_known:
                         self._tokenized.check_origin(given[:_ROWS_TO_TELL_ORIGIN], source.name)
                         origin_known = True
                     for where, row in self._tokenize(batch):
                         if reason := self._reason_to_drop(row):
-                            self.tally.drop(reason, where)
+                            self.counts.drop(reason, where)
                         else:
                             is_cut = row.truncated or len(row.input_ids) > self.max_length
-                            yield Row(row.input_ids[: self.max_length], row.prompt_length, is_cut)
+                            yield TokenRow(row.input_ids[: self.max_length], row.prompt_length, is_cut)
                     advance(len(batch), note=Path(source.name).name)
 
-    def _batches(self, source: Source) -> Iterator[list[tuple[str, _Example | Row]]]:
-        batch: list[tuple[str, _Example | Row]] = []
+    def _batches(self, source: Source) -> Iterator[list[tuple[str, _Example | TokenRow]]]:
+        batch: list[tuple[str, _Example | TokenRow]] = []
         size = 0
         for record in source.records(known_columns(self.settings), self._broken):
             try:
@@ -149,16 +144,14 @@ class Pipeline:
             except UserError as error:
                 self._broken(record.where, str(error))
                 continue
-            self.tally.read += 1
+            self.counts.read += 1
             if record.source not in self._files_read:
                 self._files_read.add(record.source)
                 for doubt in doubts(record.fields, self.settings):
                     warn(f"{record.source}: {doubt}")
             for item in items:
                 batch.append((record.where, item))
-                size += (
-                    len(item.input_ids) if isinstance(item, Row) else _size(item.prompt) + len(item.answer)
-                )
+                size += _weight(item)
                 if len(batch) == _BATCH_ROWS or size > _BATCH_CHARACTERS:
                     yield batch
                     batch, size = [], 0
@@ -166,12 +159,12 @@ class Pipeline:
 
     def _broken(self, where: str, problem: str) -> None:
         # At the first row the fault is likelier the file's than the row's, and skipping would not help.
-        hint = " To pass over such rows, add --skip_broken." if self.tally.read else ""
+        hint = " To pass over such rows, add --skip_broken." if self.counts.read else ""
         require(self.settings.skip_broken, f"{where}: {problem}.{hint}")
-        self.tally.read += 1
-        self.tally.drop("broken", f"{where}: {problem}")
+        self.counts.read += 1
+        self.counts.drop("broken", f"{where}: {problem}")
 
-    def _read(self, record: Record, source: Source) -> Sequence[_Example | Row]:
+    def _read(self, record: Record, source: Source) -> Sequence[_Example | TokenRow]:
         settings, keep = self.settings, self.keep
         named = settings.prompt_column or settings.response_column or settings.messages_column
         if is_tokenized(record.fields) and (source.prepared or not named):
@@ -193,38 +186,38 @@ class Pipeline:
                 reason = f"overlaps {benchmark}"
             else:
                 targets = targets if settings.turns == "each" else targets[-1:]
-                self.tally.extra_turns += len(targets) - 1
+                self.counts.extra_turns += len(targets) - 1
                 examples = (self._example(chat.messages[: i + 1], chat.verbatim, record) for i in targets)
                 return [example for example in examples if example]
-        self.tally.drop(reason, record.where)
+        self.counts.drop(reason, record.where)
         return []
 
     def _example(self, messages: list[Turn], verbatim: bool, record: Record) -> _Example | None:
         prompt, answer = messages[:-1], messages[-1]["content"]
         if not answer.strip():
-            self.tally.drop("empty answer", record.where)
+            self.counts.drop("empty answer", record.where)
         elif not any(turn["content"].strip() for turn in prompt):
-            self.tally.drop("empty prompt", record.where)
+            self.counts.drop("empty prompt", record.where)
         elif _size(prompt) > self._max_characters:
-            self.tally.drop(self._too_long, record.where)
+            self.counts.drop(self._too_long, record.where)
         else:
             answer = answer.strip() if self.encoder.trims and not verbatim else answer
             return _Example(prompt, answer[: self._max_characters], len(answer) > self._max_characters)
         return None
 
-    def _tokenize(self, batch: list[tuple[str, _Example | Row]]) -> Iterator[tuple[str, Row]]:
+    def _tokenize(self, batch: list[tuple[str, _Example | TokenRow]]) -> Iterator[tuple[str, TokenRow]]:
         """Prompt and answer are tokenized apart, so that no token spans the place where generation starts."""
         examples = [item for _, item in batch if isinstance(item, _Example)]
         prompts = iter(self.encoder.prompts([example.prompt for example in examples]))
         answers = iter(self.encoder.texts(example.answer for example in examples))
         for where, item in batch:
-            if isinstance(item, Row):
+            if isinstance(item, TokenRow):
                 yield where, item
             else:
                 prompt = next(prompts)
-                yield where, Row(prompt + next(answers), len(prompt), item.truncated)
+                yield where, TokenRow(prompt + next(answers), len(prompt), item.truncated)
 
-    def _reason_to_drop(self, row: Row) -> str | None:
+    def _reason_to_drop(self, row: TokenRow) -> str | None:
         if self.keep.drop_over and len(row.input_ids) > self.keep.drop_over:
             return f"over {self.keep.drop_over} tokens"
         if row.prompt_length >= self.max_length:
@@ -239,12 +232,16 @@ class Pipeline:
         return None
 
 
-def describe_drops(tally: dict[str, Any]) -> list[str]:
+def describe_drops(counts: dict[str, Any]) -> list[str]:
     """A line for each reason, with the first row that it applied to."""
-    first = {reason: f" (first: {where})" for reason, where in tally["first_dropped"].items()}
+    first = {reason: f" (first: {where})" for reason, where in counts["first_dropped"].items()}
     return [
-        f"  Dropped {count:,}: {reason}{first.get(reason, '')}" for reason, count in tally["dropped"].items()
+        f"  Dropped {count:,}: {reason}{first.get(reason, '')}" for reason, count in counts["dropped"].items()
     ]
+
+
+def _weight(item: _Example | TokenRow) -> int:
+    return len(item.input_ids) if isinstance(item, TokenRow) else _size(item.prompt) + len(item.answer)
 
 
 def _size(messages: list[Turn]) -> int:

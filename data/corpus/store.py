@@ -22,7 +22,7 @@ _ROWS_PER_BATCH = 2048
 _T = TypeVar("_T")
 
 
-class Row(NamedTuple):
+class TokenRow(NamedTuple):
     input_ids: list[int]
     """The prompt and the answer's text, with no <eos> and no padding."""
     prompt_length: int
@@ -68,7 +68,7 @@ class Corpus:
         return rows
 
 
-def write_rows(rows: Iterable[Row], path: Path) -> tuple[int, str]:
+def write_rows(rows: Iterable[TokenRow], path: Path) -> tuple[int, str]:
     """Stream rows into an Arrow file. Returns their number and their fingerprint."""
     count, digest = 0, hashlib.sha256()
     with pa.OSFile(str(path), "wb") as file, pa.ipc.new_stream(file, _SCHEMA) as writer:
@@ -83,11 +83,11 @@ def write_rows(rows: Iterable[Row], path: Path) -> tuple[int, str]:
     return count, digest.hexdigest()[:16]
 
 
-def read_rows(path: Path) -> Iterator[Row]:
+def read_rows(path: Path) -> Iterator[TokenRow]:
     """Stream the rows that `write_rows` wrote."""
     with pa.OSFile(str(path)) as file:
         for batch in pa.ipc.open_stream(file):
-            yield from (Row(**row) for row in batch.to_pylist())
+            yield from (TokenRow(**row) for row in batch.to_pylist())
 
 
 def write_manifest(folder: Path, manifest: dict[str, Any]) -> None:

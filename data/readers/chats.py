@@ -11,10 +11,14 @@ from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any
 
-from rainbow_padding.data.readers.csv_rows import plain_name
-from rainbow_padding.data.readers.files import is_list_of_objects
-from rainbow_padding.data.readers.json_rows import WrittenFloat, parse_json
-from rainbow_padding.data.readers.text_files import MAX_ROW_CHARACTERS, TOO_LARGE
+from rainbow_padding.data.readers.files import (
+    MAX_ROW_CHARACTERS,
+    TOO_LARGE,
+    WrittenFloat,
+    is_list_of_objects,
+    parse_json,
+    plain_name,
+)
 from rainbow_padding.data.settings import DataSettings
 from rainbow_padding.errors import UserError, require
 
@@ -45,7 +49,7 @@ _D2_END = "<|role_end|>"
 
 
 @dataclass(frozen=True, slots=True)
-class Chat:
+class Conversation:
     messages: list[Turn]
     has_tools: bool = False
     verbatim: bool = False
@@ -59,7 +63,7 @@ def known_columns(settings: DataSettings) -> frozenset[str]:
     return frozenset([*usual, "input_ids", *(plain_name(name) for name in named if name)])
 
 
-def to_chat(fields: Fields, settings: DataSettings, *, needs_answer: bool = True) -> Chat:
+def to_chat(fields: Fields, settings: DataSettings, *, needs_answer: bool = True) -> Conversation:
     """Read a row as `messages`, ShareGPT, Alpaca, Dolly, d2 or a pair of prompt and response."""
     is_pair = settings.prompt_column or settings.response_column
     column = None if is_pair else _find(fields, MESSAGES_COLUMNS, settings.messages_column, "messages")
@@ -71,7 +75,7 @@ def to_chat(fields: Fields, settings: DataSettings, *, needs_answer: bool = True
     messages = _with_system_turn(chat.messages, fields)
     require(len(messages) <= MAX_MESSAGES, f"the chat is over the limit of {MAX_MESSAGES:,} messages")
     require(sum(len(turn["content"]) for turn in messages) <= MAX_ROW_CHARACTERS, TOO_LARGE)
-    return Chat(messages, chat.has_tools, chat.verbatim)
+    return Conversation(messages, chat.has_tools, chat.verbatim)
 
 
 def doubts(fields: Fields, settings: DataSettings) -> Iterator[str]:
@@ -108,13 +112,12 @@ def as_text(value: Any, what: str) -> str:
 def as_list(value: Any, what: str) -> list[Any]:
     """A cell as a list. In a CSV file it is written as JSON or, by pandas, as Python."""
     if isinstance(value, str) and value.strip():
-        try:
-            value = parse_json(value)
-        except ValueError as error:
+        text, value = value.strip(), parse_json(value)
+        if isinstance(value, ValueError):
             try:
-                value = ast.literal_eval(value.strip() if len(value) <= MAX_PYTHON_CHARACTERS else "")
+                value = ast.literal_eval(text if len(text) <= MAX_PYTHON_CHARACTERS else "")
             except (ValueError, SyntaxError, TypeError, RecursionError, MemoryError):
-                raise UserError(f"{what} must be a list, but {error}") from None
+                raise UserError(f"{what} must be a list, but {value}") from None
     if not isinstance(value, list) and not is_blank(value):
         raise UserError(f"{what} must be a list, not {value!r:.60}")
     return value if isinstance(value, list) else []
@@ -138,7 +141,7 @@ def _listed(fields: Fields) -> str:
     return ", ".join(fields)[:300]
 
 
-def _read_pair(fields: Fields, settings: DataSettings, needs_answer: bool) -> Chat:
+def _read_pair(fields: Fields, settings: DataSettings, needs_answer: bool) -> Conversation:
     asked = _find(fields, PROMPT_COLUMNS, settings.prompt_column, "prompt")
     answered = _find(fields, RESPONSE_COLUMNS, settings.response_column, "response") if needs_answer else None
     if not asked or (needs_answer and not answered):
@@ -150,7 +153,7 @@ def _read_pair(fields: Fields, settings: DataSettings, needs_answer: bool) -> Ch
     prompt, answer = fields[asked], fields[answered] if answered else None
     if isinstance(prompt, str) and _D2_HEADER.match(prompt.lstrip()):
         text = as_text(answer, str(answered)).removesuffix(_D2_END)
-        return Chat(
+        return Conversation(
             [*_read_d2_markup(prompt), *([_turn("assistant", text)] if answered else [])], verbatim=True
         )
     if not _is_turns(prompt):
@@ -186,7 +189,7 @@ def _read_d2_markup(prompt: str) -> list[Turn]:
     return [turn for turn in turns if turn["role"] != "system" and turn["content"].strip()]
 
 
-def _read_turns(turns: list[Any]) -> Chat:
+def _read_turns(turns: list[Any]) -> Conversation:
     """Tool calls become assistant text, and their results user text, so every template can render them."""
     messages, has_tools = [], False
     for number, raw in enumerate(turns[: MAX_MESSAGES + 1], 1):
@@ -215,7 +218,7 @@ def _read_turns(turns: list[Any]) -> Chat:
             text = "\n".join(filter(None, [text, *(_tagged("tool_call", body) for body in bodies)]))
         has_tools |= role.startswith("tool") or bool(calls)
         messages.append(_turn({"tool_call": "assistant", "tool_response": "user"}.get(role, role), text))
-    return Chat(messages, has_tools)
+    return Conversation(messages, has_tools)
 
 
 def _with_system_turn(messages: list[Turn], fields: Fields) -> list[Turn]:

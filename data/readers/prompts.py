@@ -6,8 +6,7 @@ from pathlib import Path
 from rainbow_padding.console import warn
 from rainbow_padding.data.chat import ChatEncoder
 from rainbow_padding.data.readers.chats import known_columns, to_chat
-from rainbow_padding.data.readers.files import Record, read_records, suffix_of
-from rainbow_padding.data.readers.text_files import read_chunks, split_lines
+from rainbow_padding.data.readers.files import Record, read_lines, read_records, suffix_of
 from rainbow_padding.data.readers.token_ids import is_tokenized, read_ids
 from rainbow_padding.data.settings import DataSettings
 from rainbow_padding.errors import UserError, require
@@ -29,7 +28,7 @@ def read_exchanges(path: Path, spec: ModelSpec) -> list[tuple[list[int], str | N
     """Each row's prompt, and the answer that the row gives to it, if any."""
     encoder, settings = ChatEncoder(spec), DataSettings()
     if suffix_of(path) == ".txt":
-        lines = enumerate(split_lines(read_chunks(path), path), 1)
+        lines = enumerate(read_lines(path), 1)
         records = (
             Record({"prompt": text.removesuffix("\n")}, str(path), n) for n, text in lines if text.strip()
         )

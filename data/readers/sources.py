@@ -1,4 +1,7 @@
-"""What `--data` can name: a file, a folder in one of the usual layouts, or a hub data set."""
+"""What `--data` can name: a file, a folder in one of the usual layouts, or a hub data set.
+
+Every command finds a split among a folder's files with `find_split`.
+"""
 
 import re
 import uuid
@@ -10,15 +13,23 @@ from typing import Any
 
 from rainbow_padding.console import say
 from rainbow_padding.data.corpus.store import MANIFEST
-from rainbow_padding.data.readers.files import FORMATS, SUFFIXES, Record, read_records, suffix_of, to_records
+from rainbow_padding.data.readers.files import (
+    FORMATS,
+    SUFFIXES,
+    OnBroken,
+    Record,
+    read_records,
+    suffix_of,
+    to_records,
+)
 from rainbow_padding.errors import UserError, in_brief, require
 from rainbow_padding.files import in_natural_order, read_json
 
-OnBroken = Callable[[str, str], None]
-
 _HUB_ID = re.compile(r"(\w[\w.-]*/\w[\w.-]*)(?::([\w.-]+))?")
+_SHARD = re.compile(r"(-\d+-of-\d+(-\w+)?|[-_.]?(part|shard)[-_]?\d+)$")
 _LISTED = 12
-_SPLITS = {"train", "test", "validation", "valid", "val", "dev", "eval"}
+_SPLITS = "train|test|validation|valid|val|dev|eval"
+_WORD = "(?<![a-z])({})(?![a-z])"
 _METADATA = re.compile(
     r"(dataset_infos?|dataset_dict|state|prepared|meta(data)?|stats|vocab|tokenizer|added_tokens|special_tokens_map"
     r"|(\w+_)?config)\.json|cache-.*\.arrow"
@@ -41,18 +52,16 @@ def open_source(name: str, split: str, flag: str = "--data") -> Source:
     if files is None:
         return _hub_source(name, split, flag)
     path = Path(name).expanduser()
-    if path.is_dir() and (
-        others := [file for file in _data_files(in_natural_order(_walk(path))) if file not in files]
-    ):
-        say(f"Reading the {split} split of {name}, and leaving out {_listing(others, path)}.")
-    return _file_source(name, files)
+    if path.is_dir():
+        _say_left_out([file for file in _data_files(path) if file not in files], path, split)
+    return file_source(name, files)
 
 
 def local_files(name: str, split: str, flag: str = "--data") -> list[Path] | None:
     """The files that `name` stands for, or None for a hub id. Nothing is fetched."""
     path = Path(name).expanduser()
     if path.exists():
-        return _folder_files(path, split) if path.is_dir() else [path]
+        return _corpus_files(path, split) if path.is_dir() else [path]
     looks_local = (
         suffix_of(path) in (*SUFFIXES, ".txt") or path.parent.is_dir() or not _HUB_ID.fullmatch(name)
     )
@@ -62,7 +71,7 @@ def local_files(name: str, split: str, flag: str = "--data") -> list[Path] | Non
     return None
 
 
-def _file_source(name: str, files: Sequence[Path]) -> Source:
+def file_source(name: str, files: Sequence[Path]) -> Source:
     def records(columns: Collection[str], on_broken: OnBroken) -> Iterator[Record]:
         return chain.from_iterable(read_records(file, columns, on_broken) for file in files)
 
@@ -87,34 +96,83 @@ def _identity(file: Path) -> object:
     return str(file.resolve()), status.st_size, status.st_mtime_ns, status.st_ctime_ns
 
 
-def _folder_files(folder: Path, split: str) -> list[Path]:
-    """Data files at any depth. Where their paths name splits, those of `split` only."""
-    found = in_natural_order(_walk(folder))
-    files, listing = _data_files(found), _listing(found, folder)
+def find_split(folder: Path, split: str, *, pool: bool = False) -> list[Path]:
+    """The files at any depth whose paths name `split`, if any.
+
+    An exact name wins: test.jsonl is read without the test_socratic.jsonl beside it. A choice that remains is
+    refused, since it decides a score, unless the folder may `pool` several data sets, as a corpus does.
+    """
+    split = split.lower()
+    # A task's training data may be training.jsonl or SudokuTrain.csv. latest.jsonl is no test set.
+    pattern = split if split == "train" and not pool else _WORD.format(re.escape(split))
+    entries = {path: entry for path in _data_files(folder) if (entry := _entry_naming(pattern, path, folder))}
+    entries = {path: entries[path] for path in _without_descriptions(entries)}
+    exact = {entry for entry in entries.values() if _unsharded(entry) == split}
+    if pool:  # train_2.jsonl is taken for more of train.jsonl
+        settled = {entry.parent for entry in exact}
+        exact |= {entry for entry in entries.values() if _unsharded(entry).rstrip("0123456789-_.") == split}
+        return [path for path, entry in entries.items() if entry in exact or entry.parent not in settled]
+    if exact:
+        nearest = min(len(entry.parts) for entry in exact)
+        exact = {entry for entry in exact if len(entry.parts) == nearest}
+    chosen = {entry for entry in exact if entry.name == f"{split}.jsonl"} or exact or set(entries.values())
+    require(
+        len({(entry.parent, _unsharded(entry), suffix_of(entry)) for entry in chosen}) <= 1,
+        f"{folder} has several {split} splits: {_listing(sorted(chosen), folder)}. "
+        f"Keep only one there, or call it {folder / split}.jsonl.",
+    )
+    files = [path for path, entry in entries.items() if entry in chosen]
+    _say_left_out([path for path in entries if path not in files], folder, split)
+    return files
+
+
+def _corpus_files(folder: Path, split: str) -> list[Path]:
+    """Where no path names the training split, it is every file that names no other."""
+    if files := find_split(folder, split, pool=True):
+        return files
+    files, listing = _without_descriptions(_data_files(folder)), _listing(_walk(folder), folder)
+    require(files, f"{folder} holds no {FORMATS} files. Found: {listing}.")
+    unsplit = [path for path in files if not _entry_naming(_WORD.format(_SPLITS), path, folder)]
+    require(unsplit and split == "train", f"{folder} has no {split} split. Set --split. Found: {listing}.")
+    return unsplit
+
+
+def _entry_naming(pattern: str, path: Path, folder: Path) -> Path | None:
+    """The file, or the outermost folder around it, whose name holds `pattern`."""
+    for part in path.relative_to(folder).parts:
+        folder /= part
+        if re.search(pattern, part, re.I):
+            return folder
+    return None
+
+
+def _unsharded(entry: Path) -> str:
+    """`Train-00000-of-00002.jsonl.gz` becomes `train`."""
+    return _SHARD.sub("", entry.name.lower().removesuffix(".gz").removesuffix(suffix_of(entry)))
+
+
+def _data_files(folder: Path) -> list[Path]:
+    """Of a folder that `save_to_disk` wrote, only the shards that it lists."""
+    found = _walk(folder) if folder.is_dir() else []
+    files = [path for path in found if suffix_of(path) in SUFFIXES and not _METADATA.fullmatch(path.name)]
     for state in (path for path in found if path.name == "state.json"):
         shards = [state.parent / entry["filename"] for entry in read_json(state).get("_data_files", [])]
         for shard in shards:
             require(shard.exists(), f"{state.parent} is incomplete: {shard.name} is missing. Copy it again.")
         if shards:
             files = [path for path in files if path.parent != state.parent or path in shards]
-    if any(suffix_of(path) in (".arrow", ".parquet") for path in files):  # JSON beside tables describes them
-        files = [path for path in files if path.suffix != ".json"]
-    require(files, f"{folder} holds no {FORMATS} files. Found: {listing}.")
-
-    def names(path: Path, wanted: str) -> bool:
-        return bool(
-            re.search(rf"(?<![a-z]){re.escape(wanted)}(?![a-z])", str(path.relative_to(folder)), re.I)
-        )
-
-    if chosen := [path for path in files if names(path, split)]:
-        return chosen
-    unsplit = [path for path in files if not any(names(path, other) for other in _SPLITS)]
-    require(unsplit and split == "train", f"{folder} has no {split} split. Set --split. Found: {listing}.")
-    return unsplit
+    return files
 
 
-def _data_files(paths: Sequence[Path]) -> list[Path]:
-    return [path for path in paths if suffix_of(path) in SUFFIXES and not _METADATA.fullmatch(path.name)]
+def _without_descriptions(files: Collection[Path]) -> list[Path]:
+    """JSON beside tables describes them."""
+    has_tables = any(suffix_of(path) in (".arrow", ".parquet") for path in files)
+    return [path for path in files if not (has_tables and path.suffix == ".json")]
+
+
+def _say_left_out(others: Sequence[Path], folder: Path, split: str) -> None:
+    if others:
+        say(f"Reading the {split} split of {folder}, and leaving out {_listing(others, folder)}.")
 
 
 def _listing(paths: Sequence[Path], folder: Path) -> str:
@@ -122,13 +180,13 @@ def _listing(paths: Sequence[Path], folder: Path) -> str:
     return ", ".join(str(path.relative_to(folder)) for path in paths[:_LISTED]) + more or "nothing"
 
 
-def _walk(folder: Path, seen: frozenset[Path] = frozenset()) -> Iterator[Path]:
+def _walk(folder: Path, seen: frozenset[Path] = frozenset()) -> list[Path]:
     """Every file that is not hidden, following links."""
     if (real := folder.resolve()) in seen:
-        return
-    for path in folder.iterdir():
-        if not path.name.startswith((".", "__MACOSX")):
-            yield from _walk(path, seen | {real}) if path.is_dir() else [path]
+        return []
+    visible = (path for path in folder.iterdir() if not path.name.startswith((".", "__MACOSX")))
+    nested = (_walk(path, seen | {real}) if path.is_dir() else [path] for path in visible)
+    return in_natural_order(chain.from_iterable(nested))
 
 
 def _hub_source(name: str, split: str, flag: str) -> Source:

@@ -7,7 +7,7 @@ from typing import Any
 from rainbow_padding.console import warn
 from rainbow_padding.data.chat import ChatEncoder
 from rainbow_padding.data.collator import IGNORED
-from rainbow_padding.data.corpus.store import Row
+from rainbow_padding.data.corpus.store import TokenRow
 from rainbow_padding.data.readers.chats import Fields, as_list, is_blank
 from rainbow_padding.errors import UserError, require
 from rainbow_padding.models.spec import ModelSpec
@@ -41,7 +41,7 @@ class TokenizedRows:
         self._fillers = {spec.tokens.eos, spec.tokenizer.pad_token_id}
         self._end_of_turn = [] if spec.tokens.end_of_turn is None else [spec.tokens.end_of_turn]
 
-    def read(self, fields: Fields, max_length: int) -> Row:
+    def read(self, fields: Fields, max_length: int) -> TokenRow:
         """The row up to the end of its answer's text."""
         ids = read_ids(fields, self.spec)
         start, stop = _attended_span(fields, len(ids))
@@ -59,9 +59,9 @@ class TokenizedRows:
             truncated = len(answer) == len(padded) and stop - start in (max_length, AUTHORS_MAX_LENGTH)
         else:
             truncated = str(fields["truncated"]).strip().lower() in ("true", "1")
-        return Row(prompt + answer, len(prompt), truncated)
+        return TokenRow(prompt + answer, len(prompt), truncated)
 
-    def check_origin(self, rows: Sequence[Row], source: str) -> None:
+    def check_origin(self, rows: Sequence[TokenRow], source: str) -> None:
         """Ids in range can still be another tokenizer's. Their template and their spelling give them away."""
         prompts = {tuple(row.input_ids[: row.prompt_length]) for row in rows}
         ours = self.encoder.prompts([[{"role": "user", "content": text}] for text in ("a", "1")])

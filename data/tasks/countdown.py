@@ -60,7 +60,7 @@ class Countdown(Task):
             if split == "test":
                 warn_of_generated_test("Countdown")
             return generate(TEST_SIZE if split == "test" else GENERATED_SIZE, split)
-        items = read_items(source, split, COLUMNS, lambda numbers, target: self.item("", [numbers, target]))
+        items = read_items(source, COLUMNS, lambda numbers, target: self.item("", [numbers, target]))
         if split == "test":
             return items
         sizes = {len(item.ground_truth[0]) for item in self.items("test")}

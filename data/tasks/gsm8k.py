@@ -38,7 +38,7 @@ class GSM8K(Task):
     def read(self, split: Literal["train", "test"]) -> Iterable[Item]:
         source = find_source(self.settings, split, "gsm8k", "openai/gsm8k:main")
         assert source
-        return read_items(source, split, COLUMNS, self.item)
+        return read_items(source, COLUMNS, self.item)
 
     def item(self, question: str, ground_truth: Any) -> Item:
         """The ground truth is a number, or a solution that ends in `#### number`."""

@@ -75,7 +75,7 @@ class Math500(Task):
             return Item(as_text(problem, "the problem"), _gold(answer), as_text(solution, "the solution"))
 
         # A solution with an empty box has no answer to reward.
-        return [item for item in read_items(source, split, COLUMNS, build) if item.ground_truth]
+        return [item for item in read_items(source, COLUMNS, build) if item.ground_truth]
 
     def item(self, question: str, ground_truth: Any) -> Item:
         return Item(as_text(question, "the problem"), _gold(ground_truth))

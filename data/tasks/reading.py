@@ -1,14 +1,13 @@
 """Where the built-in tasks get their rows: --train_data, else --data_dir, else the hub."""
 
 import math
-from collections.abc import Callable, Iterable, Mapping, Sequence
-from pathlib import Path
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 from rainbow_padding.console import warn
 from rainbow_padding.data.readers.chats import is_blank
-from rainbow_padding.data.readers.files import SUFFIXES, Record, refuse, suffix_of
-from rainbow_padding.data.readers.sources import open_source
+from rainbow_padding.data.readers.files import refuse
+from rainbow_padding.data.readers.sources import Source, file_source, find_split, open_source
 from rainbow_padding.data.tasks.settings import TaskSettings
 from rainbow_padding.data.tasks.task import Item
 from rainbow_padding.errors import UserError, require
@@ -17,16 +16,17 @@ Columns = Sequence[Sequence[str]]
 """For each cell that a task needs, the names under which a file may have it."""
 
 
-def find_source(settings: TaskSettings, split: str, folder: str, hub_id: str | None = None) -> str | None:
-    """The path or hub id of a split. None means that the task should generate it."""
+def find_source(settings: TaskSettings, split: str, folder: str, hub_id: str | None = None) -> Source | None:
+    """The rows of a split. None means that the task should generate them."""
+    flag = "--train_data" if split == "train" else "The test set"
     if split == "train" and settings.train_data:
-        return settings.train_data
+        return open_source(settings.train_data, split, flag)
     if settings.data_dir is None:
-        return hub_id
+        return open_source(hub_id, split, flag) if hub_id else None
     root = settings.data_dir.expanduser()
     require(root.is_dir(), f"--data_dir {root} is not a folder.")
-    if any(_holds(path.relative_to(root / folder), split) for path in (root / folder).rglob("*")):
-        return str(root / folder)
+    if files := find_split(root / folder, split):
+        return file_source(str(root / folder), files)
     require(
         split == "train" and hub_id is None,
         f"--data_dir has no {split} file for this task. Expected a file such as {root / folder / split}.jsonl.",
@@ -41,22 +41,15 @@ def warn_of_generated_test(name: str) -> None:
     )
 
 
-def read_items(source: str, split: str, columns: Columns, build: Callable[..., Item]) -> list[Item]:
+def read_items(source: Source, columns: Columns, build: Callable[..., Item]) -> list[Item]:
     """Call `build` with the cells of every row."""
-    flag = "--train_data" if split == "train" else "The test set"
-    records = open_source(source, split, flag).records([name for names in columns for name in names], refuse)
-    items = build_items(records, columns, build)
-    require(items, f"{source} has no rows.")
-    return items
-
-
-def build_items(records: Iterable[Record], columns: Columns, build: Callable[..., Item]) -> list[Item]:
     items = []
-    for record in records:
+    for record in source.records([name for names in columns for name in names], refuse):
         try:
             items.append(build(*(cell(record.fields, names) for names in columns)))
         except ValueError as error:
             raise UserError(f"{record.where}: {error}.") from None
+    require(items, f"{source.name} has no rows.")
     return items
 
 
@@ -67,7 +60,3 @@ def cell(fields: Mapping[str, Any], names: Sequence[str]) -> Any:
         if not (is_blank(value) or (isinstance(value, float) and math.isnan(value))):
             return value
     raise ValueError(f"the row needs a value for {' or '.join(names)}. Its columns are {list(fields)[:20]}")
-
-
-def _holds(path: Path, split: str) -> bool:
-    return suffix_of(path) in SUFFIXES and split in str(path).lower()

@@ -9,8 +9,9 @@ from pathlib import Path
 from types import ModuleType
 
 from rainbow_padding.data.tasks.settings import BUILT_IN, TaskSettings, python_file
-from rainbow_padding.data.tasks.task import Reward, Task, stable_hash
+from rainbow_padding.data.tasks.task import Reward, Task
 from rainbow_padding.errors import UserError, require
+from rainbow_padding.files import digest
 
 
 def load_task(settings: TaskSettings) -> Task:
@@ -68,7 +69,7 @@ def _import(path: Path) -> ModuleType:
     """Run the file. As with a script, it may import the modules beside it."""
     require(path.is_file(), f"{path} does not exist.")
     path = path.resolve()
-    spec = importlib.util.spec_from_file_location(f"user_{stable_hash(str(path)).hex()[:12]}", path)
+    spec = importlib.util.spec_from_file_location(f"user_{digest(str(path), 12)}", path)
     assert spec and spec.loader
     module = sys.modules[spec.name] = importlib.util.module_from_spec(spec)
     if str(path.parent) not in sys.path:

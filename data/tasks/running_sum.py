@@ -10,13 +10,14 @@ and go. Some answers give the result alone. And a small model gets the result ri
 import random
 import re
 import zlib
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from itertools import islice
-from typing import Literal, NamedTuple
+from typing import Any, Literal, NamedTuple
 
-Split = Literal["train", "validation", "test"]
+from rainbow_padding.data.tasks.task import VALIDATION_SIZE, Grade, Item, Split, Task
 
 MODULUS = 5
+TEST_SIZE, TRAINING_SIZE = 256, 20_000
 OPENERS = ("Well", "Okay", "So", "Right", "Now", "Sure", "Fine", "Good")
 FILLERS = ("then", "and", "so", "next", "now", "well", "also", "plus")
 SHARE_OF_GAPS_WITH_FILLERS = 0.3
@@ -34,6 +35,38 @@ TEXTBOOK = Style(0.05, {count: count**-1.5 for count in range(1, 101)})
 """For pre-training: nearly always the steps, which teach the arithmetic, and fillers of every length."""
 CHAT = Style(0.25, dict.fromkeys(range(8, 25), 1))
 """For tuning. The result alone is likelier than the shortest worked answer, so overflow ends there."""
+
+
+class RunningSum(Task):
+    name = "running_sum"
+    gen_length = 64
+
+    def read(self, split: Literal["train", "test"]) -> Iterable[Item]:
+        if split == "test":
+            return map(self.item, held_out_questions(split, TEST_SIZE))
+        # Imported here, since the readers are slow to import and most users of this file only generate sums.
+        from rainbow_padding.data.tasks.reading import find_source, read_items
+
+        if self.settings.train_data and (source := find_source(self.settings, split, self.name)):
+            return read_items(source, [("question", "prompt")], self.item)
+        return map(self.item, islice(questions(split, random.Random(0)), TRAINING_SIZE))
+
+    def hold_out(self, pool: list[Item]) -> tuple[list[Item], list[Item]]:
+        """The splits that the embedded model was trained with."""
+        train = [item for item in pool if split_of(item.question) == "train"]
+        return train, list(map(self.item, held_out_questions("validation", VALIDATION_SIZE)))
+
+    def item(self, question: str, ground_truth: Any = None) -> Item:
+        if not (isinstance(question, str) and re.search(r"\+\d", question)):
+            raise ValueError(f"{question!r:.80} is not a running sum")
+        return Item(question, solution(question))
+
+    def solution(self, item: Item) -> str:
+        return write_answer(item.question, random.Random(item.question))
+
+    def grade(self, item: Item, text: str) -> Grade:
+        stated = re.findall(r"answer (\d+)", text)
+        return {"correct": is_correct(item.question, text), "extracted": stated[-1] if stated else None}
 
 
 def split_of(question: str) -> Split:

@@ -10,7 +10,7 @@ BUILT_IN = {
     "math500": "math500:Math500",
     "countdown": "countdown:Countdown",
     "sudoku": "sudoku:Sudoku",
-    "running_sum": "embedded:RunningSum",
+    "running_sum": "running_sum:RunningSum",
 }
 """Name -> `module:class` in this package."""
 

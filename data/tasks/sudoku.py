@@ -42,7 +42,7 @@ class Sudoku(Task):
             # d2's choice of 256 among its 500 rows.
             return [rows[i] for i in np.random.RandomState(42).choice(len(rows), TEST_SIZE, replace=False)]
         source = find_source(self.settings, split, "sudoku")
-        return read_items(source, split, COLUMNS, self.item) if source else generate(GENERATED_SIZE, split)
+        return read_items(source, COLUMNS, self.item) if source else generate(GENERATED_SIZE, split)
 
     def item(self, question: str, ground_truth: Any) -> Item:
         # A table may hold a grid as a number, without its leading zeros. One with an exponent may be rounded.
@@ -113,7 +113,7 @@ class Sudoku(Task):
     @cached_property
     def _test_rows(self) -> list[Item]:
         if source := find_source(self.settings, "test", "sudoku"):
-            return read_items(source, "test", COLUMNS, self.item)
+            return read_items(source, COLUMNS, self.item)
         warn_of_generated_test("Sudoku")
         return generate(TEST_SIZE, "test")
 

@@ -1,7 +1,5 @@
 """The benchmarks' files under --data_dir, in place of the hub's data sets."""
 
-import ast
-import json
 import re
 from collections.abc import Callable, Mapping
 from contextlib import suppress
@@ -11,7 +9,9 @@ from typing import Any
 
 from datasets import Dataset, DatasetDict
 
-from rainbow_padding.data.readers.files import SUFFIXES, Record, read_records, suffix_of
+from rainbow_padding.data.readers.chats import as_list
+from rainbow_padding.data.readers.files import Record, read_records
+from rainbow_padding.data.readers.sources import find_split
 from rainbow_padding.errors import UserError, require
 
 _CHOICES = 4
@@ -39,9 +39,8 @@ def _name(value: Any) -> str:
 
 
 def _choices(value: Any) -> list[str]:
-    for parse in (json.loads, ast.literal_eval):  # a CSV cell holds a list as text
-        with suppress(ValueError, SyntaxError):
-            value = parse(value) if isinstance(value, str) else value
+    with suppress(UserError):  # no list at all gets the same message as one of another length
+        value = as_list(value, "choices")
     require(isinstance(value, list) and len(value) == _CHOICES, f"must be a list of {_CHOICES} choices")
     return [_optional_text(choice) for choice in value]
 
@@ -117,13 +116,9 @@ def load(hub_name: str, splits: Mapping[str, tuple[list[str], int]], **_metadata
 
 
 def _find(folder: Path, split: str) -> list[str]:
-    """SPLIT.jsonl, the same in another format, or the hub's SPLIT-00000-of-00001.parquet."""
-    for pattern in (f"{split}.jsonl", f"{split}.*", f"{split}-*-of-*"):
-        found = sorted(str(path) for path in folder.glob(pattern) if suffix_of(path) in SUFFIXES)
-        if found:
-            require(len(found) == 1 or "-of-" in pattern, f"Keep only one of {' and '.join(found)}.")
-            return found
-    raise UserError(f"{folder / split}.jsonl is missing. docs/evaluation.md shows the layout of --data_dir.")
+    files = find_split(folder, split)
+    require(files, f"{folder / split}.jsonl is missing. docs/evaluation.md shows the layout of --data_dir.")
+    return list(map(str, files))
 
 
 def _row(record: Record, columns: Mapping[str, Callable[[Any], Any]]) -> dict[str, Any]:

@@ -7,7 +7,7 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
-from rainbow_padding.data.readers.text_files import read_chunks
+from rainbow_padding.data.readers.files import read_lines
 from rainbow_padding.errors import UserError, require
 from rainbow_padding.models.settings import MODEL_SOURCES
 
@@ -89,7 +89,7 @@ def read_grid(source: str, model_type: str | None) -> Grid:
     shipped = {path.stem: path for path in sorted(SHIPPED.glob("*.toml"))}
     path = shipped.get(source, Path(source).expanduser())
     require(path.is_file(), f"There is no grid {source!r}. Choose from {', '.join(shipped)}, or give a file.")
-    text = "".join(read_chunks(path))
+    text = "".join(read_lines(path))
     with within(source):
         try:
             return _grid(path.stem, tomllib.loads(text), model_type)

@@ -11,9 +11,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from pyarrow import feather, parquet
 
-from rainbow_padding.data.readers import text_files
 from rainbow_padding.data.readers.chats import known_columns, to_chat
-from rainbow_padding.data.readers.files import read_records
+from rainbow_padding.data.readers.files import MAX_JSON_BYTES, read_records
 from rainbow_padding.data.settings import DataSettings
 from rainbow_padding.errors import UserError
 
@@ -42,6 +41,7 @@ WRITERS = {
     "lines.json": as_jsonl,
     "list.json": lambda rows: json.dumps(rows, indent=1, ensure_ascii=False),
     "list.jsonl": json.dumps,
+    "last comma.json": lambda rows: "[\n" + as_jsonl(rows).replace("\n", ",\n") + "]",
     "pretty.jsonl": lambda rows: "\n".join(json.dumps(row, indent=2) for row in rows),
     "wrapped.json": lambda rows: json.dumps({"version": 1, "data": rows}),
     "pandas.json": lambda rows: json.dumps({k: dict(enumerate(row[k] for row in rows)) for k in rows[0]}),
@@ -67,36 +67,76 @@ def test_a_file_reads_the_same_however_it_was_saved(tmp_path, name, encoding):
     assert read(tmp_path / f"{name}.gz", gzip.compress(text.replace("\n", "\r\n").encode(encoding))) == ROWS
 
 
-cells = st.text("ab1 ,;\t|\"'\n\\{[é雨🌈\u2028", max_size=12).map(lambda text: text + "x")
+cells = st.text("ab1 ,;\t|\"'\n\\{[é雨🌈\u2028\u200b\x1b\x07Ã©", max_size=12).map(lambda text: text + "x")
 
 
 @seeded
 @given(
     st.lists(st.tuples(cells, cells), min_size=1, max_size=8),
     st.sampled_from(list(WRITERS)),
-    st.sampled_from(["utf-8", "utf-8-sig", "utf-16"]),
-    st.integers(100, 300),
+    st.sampled_from(["utf-8", "utf-8-sig", "utf-16", "utf-32"]),
+    st.sampled_from(["\n", "\r\n", "\r"]),
 )
-def test_any_rows_survive_any_format_and_chunk_size(tmp_path_factory, pairs, name, encoding, chunk):
+def test_any_rows_survive_any_format(tmp_path_factory, pairs, name, encoding, line_end):
     rows = [{"prompt": prompt, "response": response} for prompt, response in pairs]
-    with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(text_files, "_CHUNK_BYTES", 2 * chunk)
-        content = WRITERS[name](rows).replace("\n", "\r\n").encode(encoding)
-        assert read(tmp_path_factory.getbasetemp() / name, content) == rows
+    content = WRITERS[name](rows).replace("\n", line_end).encode(encoding)
+    assert read(tmp_path_factory.getbasetemp() / name, content) == rows
+
+
+@pytest.mark.parametrize(
+    "text", ["cafÃ© â€™", "ÀÁÂÃÄÅ", "½±¼°÷§¶", "\u200b\x7f\x01" * 20, "aЖbΩ雨ع", "a\0", "é # coding: cp1252"]
+)
+def test_valid_utf_8_is_read_as_that_however_odd_its_text(tmp_path, capsys, text):
+    rows = [{"prompt": text, "response": text}]
+    assert read(tmp_path / "a.csv", as_csv(rows)) == read(tmp_path / "a.jsonl", as_jsonl(rows)) == rows
+    assert not capsys.readouterr().err
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-16", "utf-16-le", "utf-16-be"])
+@pytest.mark.parametrize("shift", range(4))
+def test_a_long_line_is_read_wherever_its_characters_begin(tmp_path, encoding, shift):
+    rows = [{"prompt": "a" * shift + "🌈" * 40_000}]
+    assert read(tmp_path / "a.jsonl", as_jsonl(rows).encode(encoding)) == rows
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "cp1252"])
+@pytest.mark.parametrize("text", ["é", "été créée", "Hyvää päivää", "„groß“", "½ ± ¼ = 5 €"])
+def test_a_first_accent_may_come_late_and_only_windows_1252_gets_a_warning(tmp_path, capsys, encoding, text):
+    rows = [{"prompt": "a" * 100_000}] * 30 + [{"prompt": text}]
+    assert read(tmp_path / "a.jsonl", as_jsonl(rows).encode(encoding)) == rows
+    assert ("read as Windows-1252" in capsys.readouterr().err) == (encoding == "cp1252")
+
+
+@pytest.mark.parametrize("name", ["a.jsonl", "list.json", "pretty.jsonl", "wrapped.json", "pandas.json"])
+def test_a_json_file_that_was_cut_never_gives_part_of_a_row_or_of_a_list(tmp_path, name):
+    whole = WRITERS[name](ROWS).rstrip()
+    for length in range(1, len(whole)):
+        if whole[:length].rstrip() == WRITERS[name](ROWS[:1]).rstrip():
+            assert read(tmp_path / name, whole[:length]) == ROWS[:1]
+        else:
+            with pytest.raises(UserError, match=name):
+                read(tmp_path / name, whole[:length])
 
 
 @seeded
-@given(st.sampled_from(list(WRITERS)), st.integers(0, 120), st.integers(0, 9), st.binary(max_size=3))
-def test_a_damaged_file_is_read_or_refused_with_its_name(tmp_path_factory, name, start, length, noise):
-    content = WRITERS[name](ROWS).encode()
-    try:
-        rows = read(
-            tmp_path_factory.getbasetemp() / name, content[:start] + noise + content[start + length :]
-        )
-    except UserError as error:
-        assert name in str(error)
-    else:
-        assert all(isinstance(row, dict) for row in rows)
+@given(
+    st.sampled_from(["a.jsonl", "a.csv"]),
+    st.integers(0, 4),
+    st.integers(1, 6),
+    st.text(",{]\\:x", max_size=3),
+)
+def test_damage_to_one_line_costs_no_other_row(tmp_path_factory, name, damaged, start, noise):
+    rows = [{"prompt": f"Q{n}", "response": f"Answer {n}"} for n in range(5)]
+    lines = WRITERS[name](rows).splitlines()
+    lines[damaged - 5] = lines[damaged - 5][:start] + noise
+    path, broken = tmp_path_factory.getbasetemp() / name, []
+    path.write_text("\n".join(lines))
+    found = [record.fields for record in read_records(path, COLUMNS, lambda where, _: broken.append(where))]
+    if broken:
+        assert broken == [f"{path}, line {len(lines) - 4 + damaged}"]
+    else:  # what is left of a table's row can still be a row
+        del found[damaged]
+    assert found == rows[:damaged] + rows[damaged + 1 :]
 
 
 @pytest.mark.parametrize("write", [parquet.write_table, feather.write_feather])
@@ -122,17 +162,10 @@ def test_a_header_is_found_without_known_names_and_cells_stay_strings(tmp_path):
     assert read(tmp_path / "a.csv", content, columns=()) == expected
 
 
-def test_tables_written_by_hand(tmp_path):
-    unquoted = 'prompt\tresponse\n"Hi" in French?\tSalut\n'
-    assert read(tmp_path / "a.tsv", unquoted) == [{"prompt": '"Hi" in French?', "response": "Salut"}]
+def test_a_pasted_table_and_a_single_column_with_commas(tmp_path):
     pasted = '```csv\nprompt, response\nHi, "a, b"\n```\n'
     assert read(tmp_path / "a.csv", pasted) == [{"prompt": "Hi", "response": "a, b"}]
-
-
-def test_windows_1252_is_noticed_far_into_a_file(tmp_path, monkeypatch):
-    monkeypatch.setattr(text_files, "_CHUNK_BYTES", 256)
-    rows = [ROWS[1]] * 50 + ROWS
-    assert read(tmp_path / "a.jsonl", as_jsonl(rows).encode("cp1252")) == rows
+    assert read(tmp_path / "a.csv", "prompt\nHi, you\nBye\n") == [{"prompt": "Hi, you"}, {"prompt": "Bye"}]
 
 
 GOOD = '{"prompt": "é", "response": "b"}\n'
@@ -141,18 +174,21 @@ FAULTS = {
     "first": ("a.jsonl", '{"prompt": \n' + GOOD, "line 1: this is not valid JSON"),
     "scalar": ("a.jsonl", GOOD + "7\n", "line 2: a row must be an object"),
     "in a list": ("a.json", f"[\n{GOOD},\n{{broken}}]", "line 4: this is not valid JSON"),
-    "open list": ("a.json", f"[\n{GOOD}", "line 3: the file ends"),
+    "open list": ("a.json", f"[\n{GOOD}", "ends before its list is closed"),
     "cells": ("a.csv", 'prompt,response\n"a\nb",c\nd,e,f\n', "line 4: the row has 3 cells"),
     "quote": ("a.csv", 'prompt,response\na,b\nc,"d\ne,f\n', "line 3: .*unclosed quote"),
+    "unquoted": ("a.tsv", 'prompt\tresponse\n"Hi" in French?\tSalut\n', "line 2: .*starts with a quote"),
     "columns": ("a.csv", "prompt,Prompt,response\na,b,c\n", "line 1: two columns"),
     "keys": ("a.jsonl", GOOD + '{"prompt": 1, "Prompt": 2}', "line 2: two of the columns"),
     "mixed": ("a.jsonl", GOOD.encode() + GOOD.encode("cp1252"), "line 2: .*mixes encodings"),
+    "mixed late": ("a.json", f"[{GOOD * 999}".encode() + b"\xe9]", "line 1000: .*mixes encodings"),
+    "binary": ("a.csv", bytes(range(255, 0, -1)), "is not text"),
     "cyrillic": ("a.csv", "prompt,response\n привет , здравствуйте".encode("cp1251"), "Save it as UTF-8"),
     "gzip": ("a.jsonl.gz", gzip.compress(GOOD.encode())[:-6], "unfinished gzip"),
     "excel": ("a.xlsx", b"PK\x03\x04", "spreadsheet"),
     "pointer": ("a.parquet", "version 1\noid sha256:0", "Git LFS"),
-    "deep": ("a.jsonl", GOOD + '{"a":' + "[" * 100 + "]" * 100 + "}", "line 2: .*100 levels"),
-    "deeper": ("a.json", "[" * 100_000, "line 1: .*100 levels"),
+    "deep": ("a.jsonl", GOOD + '{"a":' + "[" * 50_000 + "]" * 50_000 + "}", "line 2: .*too deeply"),
+    "deeper": ("a.json", "[" * 100_000, "line 1: .*too deeply"),
 }
 
 
@@ -162,10 +198,18 @@ def test_a_fault_is_named_with_file_and_line(tmp_path, name, content, message):
         read(tmp_path / name, content)
 
 
-@pytest.mark.parametrize("start", [GOOD + '{"prompt": "', '[\n{"prompt": "', "prompt,response\n"])
+@pytest.mark.parametrize("start", [GOOD + '{"prompt": "', "prompt,response\n"])
 def test_an_oversized_row_is_refused(tmp_path, start):
     with pytest.raises(UserError, match=r"line 2: .*16,000,000 characters"):
         read(tmp_path / "a", start + "x" * 17_000_000)
+
+
+def test_an_oversized_json_list_is_refused(tmp_path):
+    path = tmp_path / "a.json"
+    path.write_text(f"[\n{GOOD}")
+    os.truncate(path, MAX_JSON_BYTES + 1)  # sparse, so it takes no room
+    with pytest.raises(UserError, match=r"a\.json is over the limit of 1,000,000,000 bytes.*JSON Lines"):
+        read(path)
 
 
 def turns(*pairs):

@@ -4,7 +4,7 @@ import datasets
 import pytest
 
 from helpers import read_jsonl, real_data, write_jsonl
-from rainbow_padding.data.tasks import countdown, embedded, sudoku
+from rainbow_padding.data.tasks import countdown, running_sum, sudoku
 from rainbow_padding.data.tasks.registry import load_task
 from rainbow_padding.data.tasks.settings import TaskSettings
 from rainbow_padding.data.tasks.task import Item
@@ -33,7 +33,7 @@ def one_argument(text): return 0
 def small_pools(monkeypatch):
     monkeypatch.setattr(sudoku, "GENERATED_SIZE", 3000)
     monkeypatch.setattr(countdown, "GENERATED_SIZE", 3000)
-    monkeypatch.setattr(embedded, "TRAINING_SIZE", 3000)
+    monkeypatch.setattr(running_sum, "TRAINING_SIZE", 3000)
 
 
 @pytest.fixture
