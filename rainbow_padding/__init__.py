@@ -5,6 +5,7 @@ command line starts without torch.
 """
 
 from importlib import import_module
+from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
@@ -26,6 +27,10 @@ __all__ = [
 ]
 
 _HOMES = {"Padding": "data.padding", "PaddingCollator": "data.collator", "UserError": "errors"}
+
+# A ZIP of the repository loses the links to data/, eval/, method/ and models/, which lie one folder up.
+if not (Path(__file__).parent / "models" / "__init__.py").exists():
+    __path__.append(str(Path(__file__).parents[1]))
 
 
 def __getattr__(name: str) -> Any:
