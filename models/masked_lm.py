@@ -61,7 +61,8 @@ class MaskedLM(Denoiser):
             self.network.supports_gradient_checkpointing,
             f"{self.spec.name} does not support --gradient_checkpointing.",
         )
-        self.network.activation_checkpointing_enable()
+        # Later releases of transformers 5 have the first name, and warn of the second.
+        getattr(self.network, "activation_checkpointing_enable", self.network.gradient_checkpointing_enable)()
 
 
 def build_masked_lm(spec: ModelSpec) -> MaskedLM:

@@ -78,7 +78,7 @@ def test_diagnose_tells_the_two_paddings_apart(rainbow, tmp_path, monkeypatch):
         "diagnose", "--runs", LLADA, LLADA / "adapter", "--model_path", LLADA, "--labels", 0, 7, "--pad_num=7",
         "--input=prompts.jsonl", "--gen_lengths", 40, 20,
     )  # fmt: skip
-    assert [line.partition(":")[0] for line in printed.splitlines()[-2:]] == [
+    assert [line.partition(":")[0] for line in printed.strip().splitlines()[-2:]] == [
         "OVERFLOW (0)",
         "NO OVERFLOW (7)",
     ]
