@@ -1,8 +1,18 @@
 """The `demo` command: two runs that differ in their padding alone, on canvases of growing length."""
 
+import io
+import multiprocessing
+import os
+import signal
+import sys
+import threading
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from functools import partial
 from pathlib import Path
 from shlex import join
+
+import torch
 
 from rainbow_padding.console import say
 from rainbow_padding.data.padding import PAPER_PAD_NUM
@@ -15,6 +25,7 @@ from rainbow_padding.method.processes import Processes
 from rainbow_padding.method.settings import SFTSettings
 from rainbow_padding.method.train.job import train_or_resume
 from rainbow_padding.method.train.settings import run_name
+from rainbow_padding.models.settings import EMBEDDED
 
 ARMS = {0: "<eos> padding", PAPER_PAD_NUM: "Rainbow Padding"}
 RESULTS_FILE = "results.json"
@@ -32,11 +43,16 @@ def run(settings: DemoSettings) -> None:
     scoring = override(SweepSettings(output_dir=folder), flags)
     sweep.Plan.of(scoring)  # a canvas that does not fit shows before the training
 
-    runs = []
-    for number, (label, training) in enumerate(zip(ARMS.values(), trainings, strict=True), start=1):
-        say(f"\n[{number}/3] Tuning with {label}")
-        runs.append(str(train_or_resume(sft.run, training, "The demo")))
-    say("\n[3/3] Answering test prompts that training never saw")
+    (first, first_label), (second, second_label) = zip(trainings, ARMS.values(), strict=True)
+    with _on_spare_cores(partial(_tune_and_score, second, second_label, scoring), processes) as is_parallel:
+        meanwhile = f", and in a second process with {second_label}" if is_parallel else ""
+        say(f"\n[1/3] Tuning with {first_label}{meanwhile}")
+        _tune_and_score(first, first_label, scoring)
+        say(f"\n[2/3] {'Waiting for' if is_parallel else 'Tuning with'} {second_label}")
+    _tune_and_score(second, second_label, scoring)
+
+    say("\n[3/3] Comparing their answers to test prompts that training never saw")
+    runs = [str(training.training.output_dir) for training in trainings]
     scoring = override(scoring, {"runs": runs, "labels": list(ARMS.values())})
     result = sweep.sweep(scoring, "Rainbow Padding against <eos> padding", REMARK)
     rows = [{key: cell[key] for key in RESULT_KEYS} for cell in result["cells"]]
@@ -46,7 +62,48 @@ def run(settings: DemoSettings) -> None:
 
 def _training(settings: DemoSettings, folder: Path, pad_num: int) -> SFTSettings:
     """The recipe of `sft`. Another seed or step count gets a run folder of its own."""
-    recipe, given = SFTSettings.recipe("tiny_base"), {"seed": settings.seed, "max_steps": settings.max_steps}
+    recipe, given = SFTSettings.recipe(EMBEDDED), {"seed": settings.seed, "max_steps": settings.max_steps}
     varied = override(recipe, {name: value for name, value in given.items() if value is not None})
     name = run_name(f"pad{pad_num}", varied, recipe)
     return override(varied, {"pad_num": pad_num, "output_dir": folder / name})
+
+
+def _tune_and_score(training: SFTSettings, label: str, scoring: SweepSettings) -> None:
+    """Work that is already in the folder is not done again."""
+    folder = train_or_resume(sft.run, training, "The demo")
+    plan = sweep.Plan.of(override(scoring, {"runs": [str(folder)], "labels": [label]}))
+    sweep.score_arm(plan.arms[0], plan.questions[0], plan.points, scoring.output_dir, Processes("auto"))
+
+
+@contextmanager
+def _on_spare_cores(work: Callable[[], None], processes: Processes) -> Iterator[bool]:
+    """Give half of the CPU's threads to a process that does `work`. Yields whether there was room for one.
+
+    The miniature's tensors are too small to keep several threads busy. Whatever that process leaves undone, the
+    caller does afterwards, and so meets and reports the same errors.
+    """
+    threads = torch.get_num_threads()
+    if threads < 2 or processes.count > 1 or torch.cuda.is_available():
+        yield False
+        return
+    child = multiprocessing.get_context("spawn").Process(target=_in_child, args=(work, threads // 2))
+    child.start()
+    torch.set_num_threads(threads - threads // 2)
+    try:
+        yield True
+        child.join()
+    finally:
+        torch.set_num_threads(threads)
+        child.terminate()  # it saves a checkpoint first
+        child.join()
+
+
+def _in_child(work: Callable[[], None], threads: int) -> None:
+    def end_with_parent() -> None:
+        multiprocessing.parent_process().join()  # type: ignore[union-attr]
+        os.kill(os.getpid(), signal.SIGTERM)
+
+    threading.Thread(target=end_with_parent, daemon=True).start()
+    torch.set_num_threads(threads)
+    sys.stdout = sys.stderr = io.StringIO()
+    work()

@@ -82,8 +82,10 @@ def train(
                 if log and scores:
                     log.add_to_last_row(scores)
             advance(note=f"{objective.headline} {row[objective.headline]:.3f}")
-            if stop and not is_last:
-                can_resume = "resume_dir" in run.record["settings"]
+            if is_last:  # a caller with more runs to go must stop too
+                stop = stop or max(signals, default=0)
+            if stop:
+                can_resume = not is_last and "resume_dir" in run.record["settings"]
                 how = f" Continue with --resume_dir {run.folder}" if can_resume else ""
                 say(f"Stopped after step {step}, which is saved.{how}")
                 raise SystemExit(128 + stop)

@@ -296,3 +296,9 @@ def test_rows_of_equal_length_get_a_new_random_canvas_in_each_step(rainbow, flag
     with torch.nn.modules.module.register_module_forward_pre_hook(note_width):
         rainbow(*flags(data=data, canvas=canvas, max_length=200, max_steps=6))
     assert len(widths) == 12 and len(set(widths[1::2])) > 3
+
+
+def test_a_signal_in_the_last_step_is_not_swallowed(rainbow, flags, monkeypatch):
+    at_step(monkeypatch, 1, lambda loss: signal.raise_signal(signal.SIGTERM) or loss)
+    rainbow(*flags(max_steps=1), status=128 + signal.SIGTERM)
+    assert "has finished" in rainbow("--resume_dir=run")
