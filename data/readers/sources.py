@@ -100,18 +100,16 @@ def find_split(folder: Path, split: str, *, pool: bool = False) -> list[Path]:
     """The files at any depth whose paths name `split`, if any.
 
     An exact name wins: test.jsonl is read without the test_socratic.jsonl beside it. A choice that remains is
-    refused, since it decides a score, unless the folder may `pool` several data sets, as a corpus does.
+    refused, since it decides a score, unless the folder may `pool` all its data sets, as a corpus does.
     """
     split = split.lower()
     # A task's training data may be training.jsonl or SudokuTrain.csv. latest.jsonl is no test set.
     pattern = split if split == "train" and not pool else _WORD.format(re.escape(split))
     entries = {path: entry for path in _data_files(folder) if (entry := _entry_naming(pattern, path, folder))}
     entries = {path: entries[path] for path in _without_descriptions(entries)}
+    if pool:
+        return list(entries)
     exact = {entry for entry in entries.values() if _unsharded(entry) == split}
-    if pool:  # train_2.jsonl is taken for more of train.jsonl
-        settled = {entry.parent for entry in exact}
-        exact |= {entry for entry in entries.values() if _unsharded(entry).rstrip("0123456789-_.") == split}
-        return [path for path, entry in entries.items() if entry in exact or entry.parent not in settled]
     if exact:
         nearest = min(len(entry.parts) for entry in exact)
         exact = {entry for entry in exact if len(entry.parts) == nearest}

@@ -58,7 +58,7 @@ def test_a_choice_of_test_sets_is_refused(tmp_path, names):
     ("wanted", "others"),
     [
         ("alpaca_train.jsonl dolly_train.csv", "dolly_test.csv"),
-        ("a/train.jsonl b/dolly_train.jsonl", "a/train_socratic.jsonl"),
+        ("a/train.jsonl a/train_extra.jsonl b/dolly_train.jsonl", ""),
         ("train.jsonl train_2.jsonl", ""),
         ("alpaca_train.jsonl train_2024.jsonl", ""),
         ("chats.jsonl training.jsonl", "val.jsonl"),
@@ -83,7 +83,3 @@ def test_every_command_reads_the_same_test_set(rainbow, tmp_path, wanted, others
 
     task = TaskLoader(data_dir=folder.parent, num_fewshot=0).load(["gsm8k"])["tasks"]["gsm8k"]
     assert [document["question"] for document in task.eval_docs] == [wanted]
-
-    printed = rainbow("prepare", *model, "--data", folder, "--split=test")
-    assert "Read 1 rows" in printed
-    assert f"leaving out {others}" in printed

@@ -9,7 +9,7 @@ from trials import memory
 from trials.published import describe
 from trials.small_runs import arguments
 
-from rainbow_padding.data.corpus import downloads
+from rainbow_padding.data.corpus import load
 from rainbow_padding.models.denoiser import Denoiser
 
 
@@ -47,7 +47,7 @@ def test_the_disk_estimate_is_that_of_the_checkpoints(rainbow, tmp_path):
 
 
 def test_an_8b_plan_needs_no_weights_and_no_corpus(rainbow, tmp_path, monkeypatch):
-    monkeypatch.setattr(downloads, "_download", lambda *_: pytest.fail("the corpus was fetched"))
+    monkeypatch.setattr(load, "_download", lambda *_: pytest.fail("the corpus was fetched"))
     folder = describe("llada", tmp_path / "llada")
     plan = rainbow("--model_type=llada_base", f"--model_path={folder}", "--dry_run")
     assert "known once the data is fetched" in plan and "6 x 1,024" in plan

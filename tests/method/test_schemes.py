@@ -16,6 +16,7 @@ from rainbow_padding.method.sampler.loop import Sampler
 from rainbow_padding.method.sampler.settings import SamplerSettings
 from rainbow_padding.method.sft import make_batch
 from rainbow_padding.method.trajectories import Trajectories
+from rainbow_padding.models.families import FAMILIES
 
 EOS, PADS = 449, (452, 453, 454)
 SCHEMES = [Padding(EOS), Padding(EOS, PADS), Padding(EOS, PADS, "random"), Padding(EOS, PADS[:1], "void")]
@@ -44,7 +45,15 @@ def test_an_always_masked_eos_weighs_one_and_changes_no_other_slot(padding):
     rows = [{"input_ids": [20] * 2 + [30] * (1 + i % 5), "prompt_length": 2} for i in range(30)]
     rows[0]["truncated"] = True
     plain, always = (
-        make_batch(rows, range(30), PaddingCollator(padding, 12, "fixed"), "llada", 0, 0, always_mask_eos=on)
+        make_batch(
+            rows,
+            range(30),
+            PaddingCollator(padding, 12, "fixed"),
+            FAMILIES["llada"],
+            seed=0,
+            step=0,
+            always_mask_eos=on,
+        )[0]
         for on in (False, True)
     )
     end = torch.zeros_like(plain.masked)
@@ -133,7 +142,7 @@ def test_flags_and_a_runs_record_choose_the_scheme(recorded, flags, training, de
     [
         ("void", 7, "--pad_num 1, not 7"),
         ("eos", 2, "--pad_num 0"),
-        ("random", 1, "two or more"),
+        ("random", 1, "2 or more"),
         ("x", 1, "one of"),
     ],
 )
