@@ -17,6 +17,7 @@ import torch
 from rainbow_padding.console import say
 from rainbow_padding.data.padding import PAPER_PAD_NUM
 from rainbow_padding.eval import sweep
+from rainbow_padding.eval.scoring.cells import score_arm
 from rainbow_padding.eval.settings import EMBEDDED_BATCH_SIZE, DemoSettings, SweepSettings
 from rainbow_padding.files import write_json
 from rainbow_padding.flags import override
@@ -41,7 +42,7 @@ def run(settings: DemoSettings) -> None:
     trainings = [_training(settings, folder, pad_num) for pad_num in ARMS]
     flags = {"gen_lengths": settings.gen_lengths, "limit": settings.limit, "batch_size": EMBEDDED_BATCH_SIZE}
     scoring = override(SweepSettings(output_dir=folder), flags)
-    sweep.Plan.of(scoring)  # a canvas that does not fit shows before the training
+    sweep.SweepPlan.of(scoring)  # a canvas that does not fit shows before the training
 
     (first, first_label), (second, second_label) = zip(trainings, ARMS.values(), strict=True)
     with _on_spare_cores(partial(_tune_and_score, second, second_label, scoring), processes) as is_parallel:
@@ -71,8 +72,8 @@ def _training(settings: DemoSettings, folder: Path, pad_num: int) -> SFTSettings
 def _tune_and_score(training: SFTSettings, label: str, scoring: SweepSettings) -> None:
     """Work that is already in the folder is not done again."""
     folder = train_or_resume(sft.run, training, "The demo")
-    plan = sweep.Plan.of(override(scoring, {"runs": [str(folder)], "labels": [label]}))
-    sweep.score_arm(plan.arms[0], plan.questions[0], plan.points, scoring.output_dir, Processes("auto"))
+    plan = sweep.SweepPlan.of(override(scoring, {"runs": [str(folder)], "labels": [label]}))
+    score_arm(plan.arms[0], plan.questions[0], plan.points, scoring.output_dir, Processes("auto"))
 
 
 @contextmanager

@@ -13,6 +13,7 @@ from rainbow_padding.method.sampler.orders import Order
 from rainbow_padding.method.sampler.settings import Cache, SamplerSettings
 from rainbow_padding.models.settings import ModelSettings
 
+D2_TASKS = ("gsm8k", "math500", "countdown", "sudoku")
 EMBEDDED_TASK = "running_sum"
 EMBEDDED_CANVASES = (24, 48, 96)
 EMBEDDED_PROMPTS = 200

@@ -1,48 +1,34 @@
 """The `sweep` command: every run on every canvas, under every way of decoding."""
 
-import gc
-import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
-from functools import cache, partial
+from functools import partial
 from itertools import product
 from pathlib import Path
 from typing import Any
 
-from rainbow_padding.console import say, warn
+from rainbow_padding.console import say
 from rainbow_padding.errors import require
-from rainbow_padding.eval.report.page import prepare_folder
-from rainbow_padding.eval.scoring import cells
+from rainbow_padding.eval.report import page
+from rainbow_padding.eval.report.page import Result, Section, Table, interval, number, percent
+from rainbow_padding.eval.report.plots import error_bar_chart
 from rainbow_padding.eval.scoring.arms import Arm, choose_canvases, read_arms
-from rainbow_padding.eval.scoring.questions import Item, Questions, check_fits, read_questions
+from rainbow_padding.eval.scoring.cells import Cell, Point, block_length, cell_label, compare, score_arm
+from rainbow_padding.eval.scoring.intervals import Interval
+from rainbow_padding.eval.scoring.questions import Questions, describe_protocol, read_questions
 from rainbow_padding.eval.settings import SweepSettings
-from rainbow_padding.eval.sweep_report import publish
 from rainbow_padding.files import write_json
-from rainbow_padding.flags import flatten, non_default_flags
+from rainbow_padding.flags import flatten
 from rainbow_padding.method.processes import Processes
-from rainbow_padding.method.sampler.loop import Sampler
 from rainbow_padding.method.sampler.orders import OFFICIAL_NAMES
-from rainbow_padding.method.sampler.settings import SamplerSettings
 
 FORMAT_VERSION = 1
-RESULT_FILE = "sweep.json"
+RESULT_FILE, FIGURE_FILE = "sweep.json", "sweep.png"
 _SET_BY_THE_GRID = ("gen_length", "steps", "full_trace")
 
-Cell = tuple[dict[str, Any], list[Item]]
-"""Its row of sweep.json, and its answers."""
-
 
 @dataclass(frozen=True)
-class Point:
-    """One place on the grid."""
-
-    decoding: str
-    """Names the block count and the order, where the sweep sets them."""
-    sampler: SamplerSettings
-
-
-@dataclass(frozen=True)
-class Plan:
+class SweepPlan:
     """A sweep whose flags and files have been checked. Making one loads no weights."""
 
     arms: list[Arm]
@@ -50,7 +36,7 @@ class Plan:
     points: list[Point]
 
     @classmethod
-    def of(cls, settings: SweepSettings) -> "Plan":
+    def of(cls, settings: SweepSettings) -> "SweepPlan":
         arms = read_arms(settings.arms)
         questions = [read_questions(settings.questions, arm.spec) for arm in arms]
         lengths = choose_canvases(
@@ -59,12 +45,8 @@ class Plan:
         points = list(grid(settings, lengths))
         for arm, some in zip(arms, questions, strict=True):
             settings.decoding.for_model(arm.spec, arm.padding)
-            check_fits(some, arm.spec, lengths[-1])
+            some.check_fits(arm.spec, lengths[-1])
         return cls(arms, questions, points)
-
-
-def run(settings: SweepSettings) -> None:
-    sweep(settings)
 
 
 def sweep(settings: SweepSettings, title: str = "Length sweep", remark: str = "") -> dict[str, Any]:
@@ -74,8 +56,8 @@ def sweep(settings: SweepSettings, title: str = "Length sweep", remark: str = ""
         processes.count == 1 or not settings.questions.is_benchmark,
         "A sweep of a benchmark runs in one process. Start it with `python main.py`, or use `eval`.",
     )
-    plan = Plan.of(settings)
-    processes.on_first(partial(prepare_folder, folder, RESULT_FILE))
+    plan = SweepPlan.of(settings)
+    processes.on_first(partial(page.prepare_folder, folder, RESULT_FILE))
     by_arm = [
         score_arm(arm, questions, plan.points, folder, processes)
         for arm, questions in zip(plan.arms, plan.questions, strict=True)
@@ -83,13 +65,15 @@ def sweep(settings: SweepSettings, title: str = "Length sweep", remark: str = ""
     result = {
         "format_version": FORMAT_VERSION,
         "task": plan.questions[0].name,
+        "protocol": plan.questions[0].protocol,
         "flags": {name: value for name, value in flatten(settings).items() if name not in _SET_BY_THE_GRID},
         "cells": [row for some in by_arm for row, _ in some],
-        "comparisons": [_compare(*pair) for some in by_arm[1:] for pair in zip(by_arm[0], some, strict=True)],
+        "comparisons": [compare(*pair) for some in by_arm[1:] for pair in zip(by_arm[0], some, strict=True)],
     }
-    answers = [items for some in by_arm for _, items in some]
     processes.on_first(partial(write_json, folder / RESULT_FILE, result))
-    processes.on_first(partial(publish, folder, result, answers, title, remark))
+    processes.on_first(
+        partial(publish, folder, result, [cell for some in by_arm for cell in some], title, remark)
+    )
     return result
 
 
@@ -106,45 +90,87 @@ def grid(settings: SweepSettings, lengths: Sequence[int]) -> Iterator[Point]:
         yield Point(", ".join(words), sampler)
 
 
-def block_length(length: int, blocks: int) -> int:
-    require(blocks <= length, f"--blocks {blocks} is more than the {length} slots of a canvas.")
-    size = math.ceil(length / blocks)
-    if (count := math.ceil(length / size)) != blocks:
-        warn(f"A canvas of {length} splits into {count} blocks of up to {size} slots, not {blocks}.")
-    return size
+def publish(folder: Path, result: Result, scored: Sequence[Cell], title: str, remark: str) -> None:
+    """Print the tables, and write the figure and the page."""
+    cells, comparisons = result["cells"], result["comparisons"]
+    subject = f"{result['task']}, {cells[0]['n']:,} prompts"
+    protocol = describe_protocol(result["protocol"])
+    scores = score_table(cells)
+    scores.show(f"{subject} (± one standard error)")
+    say(protocol)
+    plot(folder / FIGURE_FILE, cells)
+    note = (
+        "Bars and ± are one standard error. Length is the number of tokens before the first <eos>. An answer "
+        "is cut off when it reaches the end of the canvas without one. Passes are per answer."
+    )
+    sections = [Section("Scores", [note], folder / FIGURE_FILE, [scores])]
+    if comparisons:
+        heading, changes = f"Change from {comparisons[0]['baseline']}", comparison_table(comparisons)
+        changes.show(f"{heading} (95% intervals)")
+        note = (
+            "Runs are compared item by item, with 95% intervals. The intervals cover the choice of prompts, "
+            "not the training seed."
+        )
+        sections.append(Section(heading, [note], tables=[changes]))
+    samples = [(cell_label(row), page.answer_table(answers)) for row, answers in scored]
+    sections += [
+        Section("Answers", ["The first few of each cell. The folder cells/ has them all."], folded=samples),
+        Section("Settings", tables=[page.model_table(cells)], folded=[("Sampler", _sampler_table(cells))]),
+    ]
+    page.write_report(folder, title, [f"Task: {subject}. {protocol} {remark}"], sections)
 
 
-def score_arm(
-    arm: Arm, questions: Questions, points: Sequence[Point], folder: Path, processes: Processes
-) -> list[Cell]:
-    """One model's cells, in the order of `points`. Its weights are loaded only if `folder` lacks a cell."""
-    gc.collect()  # lm-eval's objects form cycles, which would keep the last model's weights alive
-    about, model, found, reused = arm.describe(), cache(arm.load), {}, 0
-    identity = [arm.identity(), about["device"], about["dtype"], questions.identity()]
-    # The longest canvas goes first, so that a lack of memory shows at once.
-    for point in sorted(points, key=lambda point: -point.sampler.gen_length):
-        sampler = point.sampler.for_model(arm.spec, arm.padding)
-        assert sampler.block_length
-        path = cells.cell_path(identity, non_default_flags(replace(sampler, batch_size=1)))
-        row = about | {
-            "decoding": point.decoding,
-            "gen_length": sampler.gen_length,
-            "blocks": math.ceil(sampler.gen_length / sampler.block_length),
-            "alg": sampler.alg,
+def score_table(cells: Sequence[Result]) -> Table:
+    grows = any(cell["canvas_used"] != cell["gen_length"] for cell in cells)
+    rows = [
+        _place(cell)
+        | {
+            "Used": number(cell["canvas_used"]) if grows else "",
+            "Accuracy %": percent(cell["accuracy"], cell["accuracy_stderr"]),
+            "Overlap %": percent(cell["overlap"]),
+            "Length": number(cell["mean_length"]),
+            "Empty %": percent(cell["empty_share"]),
+            "Cut off %": percent(cell["out_of_canvas_share"]),
+            "Passes": number(cell["forward_passes"]),
         }
-        items = processes.on_first(partial(cells.read_cell, folder / path))
-        reused += bool(items)
-        if not items:
-            label = ", ".join(filter(None, (arm.label, f"canvas {sampler.gen_length}", point.decoding)))
-            items = questions.answer(Sampler(model(), sampler, arm.padding), processes, label)
-            processes.on_first(partial(cells.write_cell, folder / path, row, items))
-        row |= cells.summarise(items) | {"settings": flatten(sampler), "items_file": path.as_posix()}
-        found[point] = row, items
-    if reused:
-        say(f"{arm.label}: reused {reused} of {len(points)} cells from {folder}.")
-    return [found[point] for point in points]
+        for cell in cells
+    ]
+    return Table.of(rows, text_columns=2)
 
 
-def _compare(baseline: Cell, other: Cell) -> dict[str, Any]:
-    place = {name: other[0][name] for name in ("run", "decoding", "gen_length")}
-    return place | {"baseline": baseline[0]["run"]} | cells.compare(baseline[1], other[1])
+def comparison_table(comparisons: Sequence[Result]) -> Table:
+    rows = [
+        _place(change)
+        | {
+            "Accuracy, points": interval(change["accuracy"], scale=100),
+            "Won/lost": f"{change['gained']}/{change['lost']}" if change["accuracy"] else "",
+            "Length, tokens": interval(change["length"]),
+        }
+        for change in comparisons
+    ]
+    return Table.of(rows, text_columns=2)
+
+
+def plot(path: Path, cells: Sequence[Result]) -> None:
+    def estimate(cell: Result, name: str) -> Interval:
+        mean, error = cell[name], cell.get(f"{name}_stderr") or 0
+        return Interval(mean=mean, low=mean - error, high=mean + error)
+
+    columns = {"accuracy": "accuracy", "length": "mean_length"}
+    if cells[0]["accuracy"] is None:
+        columns = {"length": "mean_length", "empty_share": "empty_share"}
+    rows = [
+        {**cell, "arm": cell["run"]} | {measure: estimate(cell, name) for measure, name in columns.items()}
+        for cell in cells
+    ]
+    error_bar_chart(path, rows, list(columns))
+
+
+def _sampler_table(cells: Sequence[Result]) -> Table:
+    settings = [cell["settings"] for cell in cells]
+    rows = [[name, ", ".join(map(str, page.distinct(settings, name)))] for name in settings[0]]
+    return Table(["Flag", "Resolved values"], rows, text_columns=2)
+
+
+def _place(row: Result) -> dict[str, str]:
+    return {"Run": row["run"], "Decoding": row["decoding"], "Canvas": str(row["gen_length"])}

@@ -5,6 +5,7 @@ import json
 import os
 import re
 import shutil
+import tempfile
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -82,6 +83,13 @@ def cache_folder() -> Path:
 def is_vacant(folder: Path) -> bool:
     """Whether `atomic` can put a folder here."""
     return not folder.exists() or (folder.is_dir() and not any(folder.iterdir()))
+
+
+def require_writable(folder: Path, flag: str) -> None:
+    """Create it and try a file in it, so that a bad path shows before the work that it would lose."""
+    require(not folder.is_file(), f"{flag} {folder} is a file. Name a folder.")
+    folder.mkdir(parents=True, exist_ok=True)
+    tempfile.TemporaryFile(dir=folder).close()
 
 
 def digest(value: object, length: int = 16) -> str:

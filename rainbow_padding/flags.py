@@ -53,7 +53,7 @@ def typed(kind: type, values: Mapping[str, Any]) -> dict[str, Any]:
     _require_known(values, types)
     for name, value in values.items():
         adapter = TypeAdapter(types[name] | None, config=ConfigDict(coerce_numbers_to_str=True))
-        words = _words(types[name], value) if isinstance(value, str) else [value]
+        words = _words(types[name], str(value)) if isinstance(value, str | Path) else [value]
         is_one_of_many = get_origin(types[name]) is tuple and not isinstance(value, list | tuple | None)
         try:
             found[name] = adapter.validate_python(words if is_one_of_many else words[0])

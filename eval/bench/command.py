@@ -13,14 +13,14 @@ from rainbow_padding.data.corpus.load import check_sources
 from rainbow_padding.data.settings import DataSettings
 from rainbow_padding.eval.bench import decoding, reinforcement, training
 from rainbow_padding.eval.bench.settings import BenchSettings
-from rainbow_padding.eval.bench.timing import Row
+from rainbow_padding.eval.bench.timing import Measures
 from rainbow_padding.eval.report import plots
 from rainbow_padding.files import write_json
 from rainbow_padding.flags import flatten
 from rainbow_padding.models.loading import choose_device
 
 FORMAT_VERSION = 1
-PARTS: dict[str, tuple[str, Callable[[BenchSettings], tuple[Row, dict[str, Row]]]]] = {
+PARTS: dict[str, tuple[str, Callable[[BenchSettings], tuple[Measures, dict[str, Measures]]]]] = {
     "decode": ("Decoding, trained miniature", decoding.trained),
     "cache": ("Caches, random model", decoding.cached),
     "memory": ("Memory of a training step", training.memory),
@@ -62,7 +62,7 @@ def run(settings: BenchSettings) -> None:
     say(f"Wrote {settings.output} and {picture}.")
 
 
-def _show(title: str, rows: Mapping[str, Row], ratios: Row) -> None:
+def _show(title: str, rows: Mapping[str, Measures], ratios: Measures) -> None:
     columns = [name for name in FORMATS if any(name in row for row in rows.values())]
     cells = [
         [label, *(format(row[name], FORMATS[name]) if name in row else "" for name in columns)]
@@ -73,7 +73,7 @@ def _show(title: str, rows: Mapping[str, Row], ratios: Row) -> None:
         say(f"{name}: {value:.2f}")
 
 
-def _plot(path: Path, raw: Mapping[str, Mapping[str, Row]]) -> None:
+def _plot(path: Path, raw: Mapping[str, Mapping[str, Measures]]) -> None:
     heights = [len(rows) + 1 for rows in raw.values()]
     with plots.figure(path, 8, 0.24 * sum(heights) + 0.8 * len(heights)) as figure:
         panels = figure.subplots(len(raw), squeeze=False, height_ratios=heights)[:, 0]

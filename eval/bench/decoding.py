@@ -6,6 +6,7 @@ from functools import partial
 from itertools import groupby, takewhile
 from pathlib import Path
 from tempfile import TemporaryDirectory
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -16,7 +17,7 @@ from rainbow_padding.errors import require
 from rainbow_padding.eval.bench.baselines import fast_dllm, official
 from rainbow_padding.eval.bench.plain import PlainLLaDA
 from rainbow_padding.eval.bench.settings import BenchSettings
-from rainbow_padding.eval.bench.timing import Row, random_llada, random_prompts, speedup, take_turns
+from rainbow_padding.eval.bench.timing import Measures, random_llada, random_prompts, speedup, take_turns
 from rainbow_padding.flags import override
 from rainbow_padding.method import sft
 from rainbow_padding.method.sampler.loop import Prompts, Sampler
@@ -24,18 +25,20 @@ from rainbow_padding.method.sampler.settings import FAST, SamplerSettings
 from rainbow_padding.method.settings import SFTSettings
 from rainbow_padding.models.denoiser import Denoiser
 from rainbow_padding.models.loading import choose_device, load_model
-from rainbow_padding.models.settings import ModelSettings
+from rainbow_padding.models.settings import EMBEDDED, ModelSettings
 from rainbow_padding.models.spec import read_spec
 
 BATCH_SIZE = 32
+PROMPT_LENGTH, CANVAS, BLOCK_LENGTH = 128, 256, 32
+"""On the random model."""
 FAST_DLLM_THRESHOLD = 0.9
 LONGER = "--fast, canvas x 8"
 
-Decoder = Callable[[Prompts], Row]
+Decoder = Callable[[Prompts], Measures]
 """Returns `answers` (ids before the first end token), and the mean `passes` and `tokens` of a prompt."""
 
 
-def ours(model: Denoiser, settings: SamplerSettings, prompts: Prompts) -> Row:
+def ours(model: Denoiser, settings: SamplerSettings, prompts: Prompts) -> Measures:
     answers = Sampler(model, settings)(prompts)
     return {
         "answers": [answer.output_ids for answer in answers],
@@ -44,7 +47,7 @@ def ours(model: Denoiser, settings: SamplerSettings, prompts: Prompts) -> Row:
     }
 
 
-def theirs(model: PlainLLaDA, sampler: Callable[[PlainLLaDA, Tensor], Tensor], prompts: Prompts) -> Row:
+def theirs(model: PlainLLaDA, sampler: Callable[[PlainLLaDA, Tensor], Tensor], prompts: Prompts) -> Measures:
     """Batches hold prompts of one length, so that the baselines never pay for padding."""
     model.passes = model.tokens_processed = 0
     canvases: dict[int, list[int]] = {}
@@ -63,7 +66,7 @@ def theirs(model: PlainLLaDA, sampler: Callable[[PlainLLaDA, Tensor], Tensor], p
     }
 
 
-def trained(settings: BenchSettings) -> tuple[Row, dict[str, Row]]:
+def trained(settings: BenchSettings) -> tuple[Measures, dict[str, Measures]]:
     """Each turn decodes another share of the prompts, so `seconds` is for one share and accuracy for all."""
     model, length = _trained_model(settings), settings.gen_length
     encoder, plain = ChatEncoder(model.spec), PlainLLaDA(model)
@@ -103,9 +106,9 @@ def trained(settings: BenchSettings) -> tuple[Row, dict[str, Row]]:
     decoders |= {name: partial(ours, model, variant) for name, variant in variants.items()}
 
     shares = [part.tolist() for part in torch.arange(len(prompts)).tensor_split(settings.repeats)]
-    turns: dict[str, list[Row]] = {name: [] for name in decoders}
+    turns: dict[str, list[Measures]] = {name: [] for name in decoders}
 
-    def next_share(name: str) -> Row:
+    def next_share(name: str) -> Measures:
         turns[name].append(decoders[name]([prompts[index] for index in shares[len(turns[name])]]))
         return {}
 
@@ -128,11 +131,11 @@ def trained(settings: BenchSettings) -> tuple[Row, dict[str, Row]]:
     }, rows
 
 
-def cached(settings: BenchSettings) -> tuple[Row, dict[str, Row]]:
+def cached(settings: BenchSettings) -> tuple[Measures, dict[str, Measures]]:
     """The same passes and the same tokens on both sides, so that only the cost of a pass differs."""
-    model, prompts = random_llada(choose_device(settings.device)), random_prompts(1, 128)
+    model, prompts = random_llada(choose_device(settings.device)), random_prompts(1, PROMPT_LENGTH)
     plain = PlainLLaDA(model)
-    sizes: Row = {"gen_length": 256, "steps": 256, "block_length": 32}
+    sizes: dict[str, Any] = {"gen_length": CANVAS, "steps": CANVAS, "block_length": BLOCK_LENGTH}
     decoders: dict[str, Decoder] = {"official": partial(theirs, plain, partial(official, **sizes))}
     for cache in ("prefix", "dual"):
         decoders[f"Fast-dLLM, {cache}"] = partial(
@@ -158,8 +161,8 @@ def cached(settings: BenchSettings) -> tuple[Row, dict[str, Row]]:
 def _trained_model(settings: BenchSettings) -> Denoiser:
     with TemporaryDirectory() as scratch:
         flags = {"output_dir": Path(scratch), "eval_steps": 0, "device": settings.device}
-        run = settings.lora_path or sft.run(override(SFTSettings.recipe("tiny_base"), flags))
-        chosen = ModelSettings(model_type="tiny_base", lora_path=str(run), device=settings.device)
+        run = settings.lora_path or sft.run(override(SFTSettings.recipe(EMBEDDED), flags))
+        chosen = ModelSettings(model_type=EMBEDDED, lora_path=str(run), device=settings.device)
         return load_model(read_spec(chosen), chosen)
 
 

@@ -3,6 +3,7 @@
 import zlib
 from collections.abc import Iterator
 from functools import partial
+from typing import Any
 
 import torch
 
@@ -10,11 +11,10 @@ from rainbow_padding.data.chat import ChatEncoder
 from rainbow_padding.data.padding import Padding
 from rainbow_padding.data.tasks.settings import TaskSettings
 from rainbow_padding.data.tasks.task import Grade, Item, Task
-from rainbow_padding.eval.bench import decoding, release
-from rainbow_padding.eval.bench.baselines import official
+from rainbow_padding.eval.bench import baselines, decoding
 from rainbow_padding.eval.bench.plain import PlainLLaDA
 from rainbow_padding.eval.bench.settings import BenchSettings
-from rainbow_padding.eval.bench.timing import Row, random_llada, random_prompts, speedup, take_turns
+from rainbow_padding.eval.bench.timing import Measures, random_llada, random_prompts, speedup, take_turns
 from rainbow_padding.flags import override
 from rainbow_padding.method.processes import Processes
 from rainbow_padding.method.rl.objective import GRPO, encode
@@ -25,20 +25,20 @@ from rainbow_padding.models.loading import choose_device
 from rainbow_padding.models.lora.tuning import Tuning, tune
 from rainbow_padding.models.settings import AdapterSettings
 
-G, PROMPT_LENGTH, BLOCK_LENGTH, TEMPERATURE = 6, 128, 32, 0.9
+G, PROMPT_LENGTH, CANVAS, BLOCK_LENGTH, TEMPERATURE = 6, 128, 256, 32, 0.9
 L, T, N, MU = 128, 64, 8, 8
 """Those of d2's Sudoku recipe with eight segments."""
 ADAPTER = AdapterSettings(lora_rank=8, lora_dropout=0, lora_targets=("q_proj", "k_proj", "v_proj", "up_proj"))
 """The release's targets, at its ratio of rank to width."""
 
 
-def any_order(settings: BenchSettings) -> tuple[Row, dict[str, Row]]:
+def any_order(settings: BenchSettings) -> tuple[Measures, dict[str, Measures]]:
     model, prompts = random_llada(choose_device(settings.device)), random_prompts(1, PROMPT_LENGTH) * G
-    shape: Row = {"gen_length": 256, "block_length": BLOCK_LENGTH, "temperature": TEMPERATURE}
-    sampler = override(SamplerSettings(), shape | {"steps": 128, "any_order": True})
+    shape: dict[str, Any] = {"gen_length": CANVAS, "block_length": BLOCK_LENGTH, "temperature": TEMPERATURE}
+    sampler = override(SamplerSettings(), shape | {"steps": CANVAS // 2, "any_order": True})
     contenders = {
         "d2's release": partial(
-            decoding.theirs, PlainLLaDA(model), partial(release.any_order_rollouts, **shape), prompts
+            decoding.theirs, PlainLLaDA(model), partial(baselines.any_order_rollouts, **shape), prompts
         ),
         "ours": partial(decoding.ours, model, sampler, prompts),
     }
@@ -48,11 +48,11 @@ def any_order(settings: BenchSettings) -> tuple[Row, dict[str, Row]]:
     return {"any_order_vs_d2": speedup(rows, "ours", "d2's release")}, rows
 
 
-def stepmerge(settings: BenchSettings) -> tuple[Row, dict[str, Row]]:
+def stepmerge(settings: BenchSettings) -> tuple[Measures, dict[str, Measures]]:
     """One timing each, since a round is hundreds of passes."""
     tuning = tune(random_llada(choose_device(settings.device)), ADAPTER, seed=0)
     task, processes = _Checksum(TaskSettings()), Processes(settings.device)
-    masked = release.PROMPT_MASK_RATE
+    masked = baselines.PROMPT_MASK_RATE
     contenders = {
         "d2's release": partial(_their_round, tuning, task),
         "ours": partial(_our_round, tuning, task, processes, prompt_mask_rate=0.0),
@@ -80,7 +80,7 @@ class _Checksum(Task):
         return {"checksum": zlib.crc32(text.encode()) / 2**32}
 
 
-def _our_round(tuning: Tuning, task: Task, processes: Processes, prompt_mask_rate: float) -> Row:
+def _our_round(tuning: Tuning, task: Task, processes: Processes, prompt_mask_rate: float) -> Measures:
     flags = {
         "method": "d2-stepmerge",
         "segments": N,
@@ -99,15 +99,15 @@ def _our_round(tuning: Tuning, task: Task, processes: Processes, prompt_mask_rat
     return {"passes": sum(rows for rows, _ in fed) / G, "tokens": sum(shape.numel() for shape in fed) / G}
 
 
-def _their_round(tuning: Tuning, task: Task) -> Row:
+def _their_round(tuning: Tuning, task: Task) -> Measures:
     model, encoder, item = PlainLLaDA(tuning.model), ChatEncoder(tuning.model.spec), task.items("train")[0]
     prompts = torch.tensor([encode(task, encoder, item, training=True)] * G, device=tuning.model.device)
     step = torch.zeros(G, L, dtype=torch.long, device=prompts.device)
-    x = official(model, prompts, L, T, BLOCK_LENGTH, TEMPERATURE, step)
+    x = baselines.official(model, prompts, L, T, BLOCK_LENGTH, TEMPERATURE, step)
     R = torch.tensor(
         [task.rewards(item, encoder.decode(row))["checksum"] for row in x.tolist()], device=x.device
     )
     trained = [weight for weight in tuning.model.parameters() if weight.requires_grad]
     optimizer = torch.optim.AdamW(trained, lr=RLSettings().training.learning_rate, fused=True)
-    release.stepmerge_updates(model, optimizer, torch.cat([prompts, x], dim=1), step * N // T, R, N, MU)
+    baselines.stepmerge_updates(model, optimizer, torch.cat([prompts, x], dim=1), step * N // T, R, N, MU)
     return {"passes": model.passes / G, "tokens": model.tokens_processed / G}

@@ -14,15 +14,17 @@ from rainbow_padding.models.denoiser import Denoiser, DiffusionLM
 from rainbow_padding.models.settings import ModelSettings
 from rainbow_padding.models.spec import read_spec
 
-Row = dict[str, Any]
+Measures = dict[str, Any]
 
 
-def take_turns(contenders: Mapping[str, Callable[[], Row]], repeats: int, label: str) -> dict[str, Row]:
+def take_turns(
+    contenders: Mapping[str, Callable[[], Measures]], repeats: int, label: str
+) -> dict[str, Measures]:
     """Each contender's own figures, with its `timings` and their median in `seconds`.
 
     They run in turns, so that a drift in the machine's speed touches all alike.
     """
-    rows: dict[str, Row] = {name: {"timings": []} for name in contenders}
+    rows: dict[str, Measures] = {name: {"timings": []} for name in contenders}
     with progress(label, repeats * len(contenders)) as advance:
         for _ in range(repeats):
             for name, contender in contenders.items():
@@ -33,7 +35,7 @@ def take_turns(contenders: Mapping[str, Callable[[], Row]], repeats: int, label:
     return {name: row | {"seconds": statistics.median(row["timings"])} for name, row in rows.items()}
 
 
-def speedup(rows: Mapping[str, Row], ours: str, baseline: str) -> float:
+def speedup(rows: Mapping[str, Measures], ours: str, baseline: str) -> float:
     return float(rows[baseline]["seconds"] / rows[ours]["seconds"])
 
 

@@ -3,6 +3,7 @@
 import threading
 from collections.abc import Callable, Sequence
 from functools import partial
+from typing import Any
 
 import psutil
 import torch
@@ -13,7 +14,7 @@ from rainbow_padding.data.corpus.load import load_corpus
 from rainbow_padding.data.padding import Padding, PaddingSettings
 from rainbow_padding.data.settings import DataSettings
 from rainbow_padding.eval.bench.settings import BenchSettings
-from rainbow_padding.eval.bench.timing import Row, random_llada, random_prompts, speedup, take_turns
+from rainbow_padding.eval.bench.timing import Measures, random_llada, random_prompts, speedup, take_turns
 from rainbow_padding.method.sft import denoising_loss, make_batch
 from rainbow_padding.method.train.epochs import Epochs
 from rainbow_padding.method.train.settings import TrainingSettings
@@ -23,14 +24,14 @@ from rainbow_padding.models.lora.tuning import tune
 from rainbow_padding.models.settings import AdapterSettings, ModelSettings
 from rainbow_padding.models.spec import read_spec
 
-LLADA_VOCABULARY = 126_464
+LLADA_VOCABULARY, ROW_LENGTH = 126_464, 1024
 TIMED_STEPS = 6
 
 
-def memory(settings: BenchSettings) -> tuple[Row, dict[str, Row]]:
+def memory(settings: BenchSettings) -> tuple[Measures, dict[str, Measures]]:
     """Four rows of 1,024 tokens with LLaDA's vocabulary. The baseline builds logits for all of them."""
     model, collator = _small_model(settings, LLADA_VOCABULARY)
-    rows = [{"input_ids": ids, "prompt_length": 64} for ids in random_prompts(4, 1024)]
+    rows = [{"input_ids": ids, "prompt_length": 64} for ids in random_prompts(4, ROW_LENGTH)]
     batch = make_batch(rows, range(4), collator, model.spec.family, seed=0, step=0)[0].select(
         range(4), model.device
     )
@@ -43,19 +44,20 @@ def memory(settings: BenchSettings) -> tuple[Row, dict[str, Row]]:
 
     losses = {"chunked": lambda: denoising_loss(model, batch)[0], "full logits": full_logits}
     found = take_turns(
-        {name: partial(_peak, loss, model.device) for name, loss in losses.items()}, 1, "Measuring"
+        {name: partial(peak_memory, loss, model.device) for name, loss in losses.items()}, 1, "Measuring"
     )
-    return {"training_memory_share": found["chunked"]["megabytes"] / found["full logits"]["megabytes"]}, found
+    share = found["chunked"]["megabytes"] / max(1, found["full logits"]["megabytes"])
+    return {"training_memory_share": share}, found
 
 
-def canvas(settings: BenchSettings) -> tuple[Row, dict[str, Row]]:
+def canvas(settings: BenchSettings) -> tuple[Measures, dict[str, Measures]]:
     """The same steps of 48 rows under both rules, so both train on the same answer tokens."""
     model, collator = _small_model(settings, 2048)
     corpus = load_corpus(
         DataSettings(data=settings.data), read_spec(ModelSettings(model_path=settings.tokenizer_path))
     )
     epochs = Epochs(len(corpus), 0, TrainingSettings())
-    steps: list[list[Row]] = [
+    steps: list[list[dict[str, Any]]] = [
         [
             row | {"input_ids": [token % model.spec.rows for token in row["input_ids"]]}
             for row in corpus.rows(epochs.rows(step))
@@ -82,7 +84,7 @@ def _small_model(settings: BenchSettings, vocabulary: int) -> tuple[Denoiser, Pa
     return model, PaddingCollator(Padding.for_model(model.spec, PaddingSettings()))
 
 
-def _train(model: Denoiser, collator: PaddingCollator, steps: Sequence[Sequence[Row]]) -> Row:
+def _train(model: Denoiser, collator: PaddingCollator, steps: Sequence[Sequence[dict[str, Any]]]) -> Measures:
     tokens = 0
     for step, rows in enumerate(steps):
         batch, groups = make_batch(rows, range(len(rows)), collator, model.spec.family, seed=0, step=step)
@@ -93,13 +95,13 @@ def _train(model: Denoiser, collator: PaddingCollator, steps: Sequence[Sequence[
     return {"tokens": tokens / len(steps)}
 
 
-def _peak(loss: Callable[[], torch.Tensor], device: torch.device) -> Row:
+def peak_memory(loss: Callable[[], torch.Tensor], device: torch.device) -> Measures:
     """What a forward and backward pass add to the memory in use. On a CPU, it is sampled every millisecond."""
     if device.type == "cuda":
         torch.cuda.reset_peak_memory_stats(device)
         before = torch.cuda.memory_allocated(device)
-        torch.autograd.backward(loss())
-        return {"megabytes": (torch.cuda.max_memory_allocated(device) - before) / 1e6}
+        torch.autograd.backward(value := loss())
+        return {"megabytes": (torch.cuda.max_memory_allocated(device) - before) / 1e6, "loss": value.item()}
     process, done = psutil.Process(), threading.Event()
     samples = [process.memory_info().rss]
 
@@ -109,7 +111,7 @@ def _peak(loss: Callable[[], torch.Tensor], device: torch.device) -> Row:
 
     threading.Thread(target=sample, daemon=True).start()
     try:
-        torch.autograd.backward(loss())
+        torch.autograd.backward(value := loss())
     finally:
         done.set()
-    return {"megabytes": (max(samples) - samples[0]) / 1e6}
+    return {"megabytes": (max(samples) - samples[0]) / 1e6, "loss": value.item()}

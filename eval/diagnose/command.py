@@ -5,13 +5,13 @@ from functools import partial
 from typing import Any
 
 from rainbow_padding.console import RAINBOW, progress, say, warn
-from rainbow_padding.eval.diagnose import analyses as diagnostics
+from rainbow_padding.eval.diagnose import analyses
 from rainbow_padding.eval.diagnose.report import publish, verdict_line
 from rainbow_padding.eval.report.page import prepare_folder
 from rainbow_padding.eval.scoring.arms import Arm, are_embedded, choose_canvases, read_arms
 from rainbow_padding.eval.scoring.cells import summarise
 from rainbow_padding.eval.scoring.intervals import paired_means
-from rainbow_padding.eval.scoring.questions import PromptList, as_item
+from rainbow_padding.eval.scoring.questions import PromptList, graded_row
 from rainbow_padding.eval.settings import DiagnoseSettings
 from rainbow_padding.files import write_json
 from rainbow_padding.flags import flatten
@@ -65,12 +65,10 @@ def examine(
         sampler = Sampler(model, settings.decoding.on_canvas(length), arm.padding)
         answers = prompts.generate(sampler, processes, f"{arm.label}, canvas {length}")
         items = [_trace(text, answer, sampler) for text, answer in zip(prompts.texts, answers, strict=True)]
-        share = diagnostics.early_share(
-            answers, stops, sampler.schedule.steps, bool(sampler.settings.ban_pads)
-        )
+        share = analyses.early_share(answers, stops, sampler.schedule.steps, bool(sampler.settings.ban_pads))
         about = {"gen_length": length, "steps": sampler.schedule.steps, "early_share": share}
         canvases.insert(0, about | summarise(items) | {"settings": flatten(sampler.settings), "items": items})
-        confidences += [p for answer in answers for p in diagnostics.early_confidences(answer, sampler.pads)]
+        confidences += [p for answer in answers for p in analyses.early_confidences(answer, sampler.pads)]
 
     if sampler.settings.any_order:
         warn(f"{arm.label} decodes with any-order attention, but its prior and cascade use full attention.")
@@ -79,17 +77,17 @@ def examine(
     slots = [min(max(some) // 2, lengths[-1] - 2) for some in zip(*by_canvas, strict=True)]
     with progress(f"{arm.label}, probing", len(canvases) + 1) as advance:
         for canvas in canvases:
-            canvas["prior"] = diagnostics.prior(model, prompts.ids, canvas["gen_length"])
+            canvas["prior"] = analyses.prior(model, prompts.ids, canvas["gen_length"])
             advance()
-        cascade = diagnostics.cascade(model, prompts.ids, slots, lengths[-1], settings.decoding.batch_size)
+        cascade = analyses.cascade(model, prompts.ids, slots, lengths[-1], settings.decoding.batch_size)
     change = paired_means(by_canvas[0], by_canvas[-1])
-    verdict, reason = diagnostics.judge(canvases[0], canvases[-1], change)
+    verdict, reason = analyses.judge(canvases[0], canvases[-1], change)
     return arm.describe() | {
         "verdict": verdict,
         "reason": reason,
         "length_change": change,
         "cascade": cascade,
-        "choice_of_k": diagnostics.choice_of_k(confidences),
+        "choice_of_k": analyses.choice_of_k(confidences),
         "canvases": canvases,
     }
 
@@ -99,7 +97,7 @@ def _trace(prompt: str, answer: Generation, sampler: Sampler) -> dict[str, Any]:
     letters = dict.fromkeys(sampler.pads, "0") | dict.fromkeys(sampler.spec.tokens.stops, "e")
     letters |= {pad: str(place % len(RAINBOW)) for place, pad in enumerate(sampler.padding.pad_ids)}
     kinds = "".join(letters.get(token, "c") for token in answer.canvas)
-    return as_item(prompt, None, answer) | {"kinds": kinds, "reveal_step": answer.reveal_step}
+    return graded_row(prompt, None, answer) | {"kinds": kinds, "reveal_step": answer.reveal_step}
 
 
 def _read_prompts(settings: DiagnoseSettings, spec: ModelSpec, is_embedded: bool) -> PromptList:

@@ -18,10 +18,6 @@ class Benchmark:
     likelihood: Mapping[str, Any] = field(default_factory=dict)
     """For multiple choice, the settings of LLaDA's own script."""
 
-    @property
-    def is_generative(self) -> bool:
-        return not self.likelihood
-
 
 BENCHMARKS = {
     "math500": Benchmark(

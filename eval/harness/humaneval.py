@@ -2,23 +2,29 @@
 
 Each answer is scored twice. `create_test` is the stock reading: the answer continues the prompt, up to a stop
 string. `flexible-extract` also accepts a chat model's whole function, bare or in a code fence.
+
+Programs run in a child process with limits. That contains accidents, not attacks: the child can still reach the
+user's files and the network.
 """
 
 import math
 import os
 import re
+import signal
+import subprocess
+import sys
+import tempfile
 from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
+from dataclasses import dataclass
 from functools import lru_cache, partial
+from pathlib import Path
 from typing import Any
-
-from rainbow_padding.eval.harness.sandbox import finishes
 
 Doc = Mapping[str, str]
 _FENCE = re.compile(r"[ \t]*```(?:[\w+]*[ \t]*(?:\r?\n|\Z))?")
 _DEMONSTRATION = re.compile(r"\n(?:if|print|assert)\b")
-
-_passes = lru_cache(maxsize=2**14)(finishes)  # both readings are mostly the same program
 
 
 def configure(stock: Mapping[str, Any]) -> dict[str, Any]:
@@ -65,7 +71,7 @@ def pass_at_k(references: list[str], predictions: list[list[str]], k: int | list
     """The unbiased estimate from one problem's n programs, of which c pass its tests."""
     (tests,), (programs,) = references, predictions
     with ThreadPoolExecutor(os.cpu_count()) as pool:
-        n, c = len(programs), sum(pool.map(_passes, [f"{program}\n{tests}" for program in programs]))
+        n, c = len(programs), sum(pool.map(finishes, [f"{program}\n{tests}" for program in programs]))
     sizes = [size for size in ([k] if isinstance(k, int) else k) if size <= n]
     return {f"pass@{size}": 1 - math.comb(n - c, size) / math.comb(n, size) for size in sizes}
 
@@ -74,3 +80,58 @@ def _programs(
     read: Callable[..., str], answers: Sequence[Sequence[str]], docs: Sequence[Doc], **options: Any
 ) -> list[list[str]]:
     return [[read(doc, text, **options) for text in texts] for texts, doc in zip(answers, docs, strict=True)]
+
+
+_FINISHED = 86
+"""Not 0, so that a program that exits before its tests does not pass."""
+
+_CHILD = f"""
+import os, resource, sys
+for name, limit in zip(("CPU", "AS", "FSIZE", "CORE"), map(int, sys.argv[1:])):
+    try:
+        resource.setrlimit(getattr(resource, "RLIMIT_" + name), (limit, limit))
+    except ValueError:  # the limit is already lower, or macOS does not have it
+        pass
+del sys.argv[1:]
+exec(sys.stdin.buffer.read().decode(), {{}})
+os._exit({_FINISHED})
+"""
+
+
+@dataclass(frozen=True)
+class Limits:
+    cpu_seconds: int = 3
+    """The stock limit, but in processor time, so that a busy machine fails no correct program."""
+    wall_seconds: float = 30
+    memory_bytes: int = 2**30
+    output_bytes: int = 2**22
+    """For what is printed, and for each file that is written."""
+
+
+LIMITS = Limits()
+
+
+@lru_cache(maxsize=2**14)  # both readings are mostly the same program
+def finishes(program: str, limits: Limits = LIMITS) -> bool:
+    """Whether `program` runs to its end without an error and within the limits."""
+    numbers = limits.cpu_seconds, limits.memory_bytes, limits.output_bytes, 0
+    with (
+        tempfile.TemporaryDirectory(prefix="rainbow-program-", ignore_cleanup_errors=True) as scratch,
+        (Path(scratch) / ".output").open("wb") as output,
+        subprocess.Popen(
+            [sys.executable, "-I", "-X", "utf8", "-c", _CHILD, *map(str, numbers)],
+            stdin=subprocess.PIPE,
+            stdout=output,
+            stderr=output,
+            cwd=scratch,
+            env={"HOME": scratch, "TMPDIR": scratch, "OMP_NUM_THREADS": "1"},
+            start_new_session=True,
+        ) as child,
+    ):
+        try:
+            with suppress(subprocess.TimeoutExpired):
+                child.communicate(program.encode(errors="replace"), timeout=limits.wall_seconds)
+            return child.poll() == _FINISHED
+        finally:
+            with suppress(ProcessLookupError, PermissionError):
+                os.killpg(child.pid, signal.SIGKILL)  # the child, and whatever it started

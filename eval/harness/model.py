@@ -22,10 +22,12 @@ from lm_eval.utils import simple_parse_args_string
 from rainbow_padding.console import progress, say
 from rainbow_padding.data.padding import Padding
 from rainbow_padding.errors import UserError, require
-from rainbow_padding.eval.harness.jobs import Job, JobMaker, digest
+from rainbow_padding.eval.harness.requests import Query, QueryMaker, Reply, Store
 from rainbow_padding.eval.harness.settings import MODEL_NAMES, HarnessSettings, combine
-from rainbow_padding.eval.harness.store import Answer, Store, fingerprint
-from rainbow_padding.flags import flatten, override
+from rainbow_padding.eval.scoring import old_keys
+from rainbow_padding.eval.scoring.keys import model_key
+from rainbow_padding.files import digest
+from rainbow_padding.flags import flatten, override, precedence
 from rainbow_padding.method.likelihood import Likelihood, Pair
 from rainbow_padding.method.processes import Processes
 from rainbow_padding.method.sampler.loop import Sampler
@@ -33,7 +35,7 @@ from rainbow_padding.models.denoiser import Denoiser
 from rainbow_padding.models.loading import load_model
 from rainbow_padding.models.spec import read_spec
 
-Worker = Callable[[list[Job]], Iterator[tuple[Job, Answer]]]
+Worker = Callable[[list[Query]], Iterator[tuple[Query, Reply]]]
 
 
 @register_model(*MODEL_NAMES)
@@ -58,20 +60,21 @@ class HarnessModel(LM):  # type: ignore[misc]
         )
         self.padding = padding = padding or Padding.for_decoding(spec, settings.padding)
         self._load = load = cache(lambda: denoiser or load_model(spec, settings.model))
-        self._fingerprint = cache(lambda: fingerprint(load(), padding, settings.model))
+        self._key = cache(lambda: model_key(spec, padding, settings.model, load().dtype))
+        self._old_cache_name = cache(lambda: old_keys.cache_name(load(), padding, settings.model))
         self._configure(given)
 
     def _configure(self, given: Mapping[str, Any]) -> None:
         self.given, self.settings = given, override(HarnessSettings(), given)
-        self.make_jobs = JobMaker(self.spec, self.padding, self.settings, given)
-        self.jobs: dict[tuple[str, str], list[Job]] = {}
-        self.answers: dict[str, dict[int, list[Answer]]] = defaultdict(lambda: defaultdict(list))
-        """Task -> document -> the answers to its requests, each with its length and cost."""
+        self.make_queries = QueryMaker(self.spec, self.padding, self.settings, given)
+        self._made: dict[tuple[str, str], list[Query]] = {}
+        self.replies: dict[str, dict[int, list[Reply]]] = defaultdict(lambda: defaultdict(list))
+        """Task -> document -> the replies to its requests, each with its length and cost."""
 
     def with_defaults(self, **model_args: Any) -> Self:
         """A model on the same weights, with `model_args` for the settings that were not given."""
         other = copy.copy(self)
-        other._configure(combine(model_args) | dict(self.given))
+        other._configure(precedence(given=self.given, run={}, recipe=combine(model_args)))
         return other
 
     @classmethod
@@ -96,7 +99,7 @@ class HarnessModel(LM):  # type: ignore[misc]
 
     @property
     def tokenizer_name(self) -> str:
-        return self.make_jobs.encoder.fingerprint
+        return self.make_queries.encoder.fingerprint
 
     def chat_template(self, chat_template: bool | str = False) -> str:
         return str(self.spec.tokenizer.chat_template or "")
@@ -105,8 +108,8 @@ class HarnessModel(LM):  # type: ignore[misc]
         self, chat_history: list[dict[str, str]], add_generation_prompt: bool = True
     ) -> str:
         if add_generation_prompt:
-            return self.make_jobs.encoder.render(chat_history)
-        return self.make_jobs.encoder.render(chat_history[:-1], prefill=chat_history[-1]["content"])
+            return self.make_queries.encoder.render(chat_history)
+        return self.make_queries.encoder.render(chat_history[:-1], prefill=chat_history[-1]["content"])
 
     def get_model_info(self) -> dict[str, Any]:
         model = self._load()
@@ -125,7 +128,7 @@ class HarnessModel(LM):  # type: ignore[misc]
     def resolved(self, request: Instance) -> dict[str, Any]:
         """The settings that decide the answer to `request`."""
         if request.request_type == "generate_until":
-            return flatten(self._jobs(request)[0].sampler)
+            return flatten(self.queries(request)[0].sampler)
         settings, sampler = self.settings, self.settings.sampler
         greedy = settings.is_check_greedy is not False and request.request_type == "loglikelihood"
         return {
@@ -137,105 +140,113 @@ class HarnessModel(LM):  # type: ignore[misc]
 
     def check(self, requests: Iterable[Instance]) -> None:
         """Refuse requests that do not fit, naming the longest. It needs no weights."""
-        jobs = [(job, request) for request in requests for job in self._jobs(request)]
-        if jobs:
-            job, request = max(jobs, key=lambda entry: self.make_jobs.length(entry[0]))
-            self.make_jobs.check_fits(job, f"{request.task_name}, document {request.doc_id}")
+        queries = [(query, request) for request in requests for query in self.queries(request)]
+        if queries:
+            query, request = max(queries, key=lambda entry: self.make_queries.length(entry[0]))
+            self.make_queries.check_fits(query, f"{request.task_name}, document {request.doc_id}")
 
     def generate_until(self, requests: list[Instance]) -> list[str]:
         texts = []
-        for request, (answer,) in zip(requests, self._answer(requests, self._generate), strict=True):
-            until, text = request.args[1].get("until") or [], answer["generation"]["text"]
+        for request, (reply,) in zip(requests, self._reply(requests, self._generate), strict=True):
+            until, text = request.args[1].get("until") or [], reply["generation"]["text"]
             stops = filter(None, [until] if isinstance(until, str) else until)
             texts.append(text[: min((text.find(stop) for stop in stops if stop in text), default=None)])
-            answer["is_empty"] = not texts[-1].strip()
+            reply["text"] = texts[-1]  # what is graded
         return texts
 
     def loglikelihood(self, requests: list[Instance]) -> list[tuple[float, bool]]:
-        return [(answer["log_likelihood"], answer["is_greedy"]) for (answer,) in self._likelihoods(requests)]
+        return [(reply["log_likelihood"], reply["is_greedy"]) for (reply,) in self._likelihoods(requests)]
 
     def loglikelihood_rolling(self, requests: list[Instance]) -> list[float]:
         return [
             sum(window["log_likelihood"] for window in windows) for windows in self._likelihoods(requests)
         ]
 
-    def _generate(self, jobs: list[Job]) -> Iterator[tuple[Job, Answer]]:
-        for settings in dict.fromkeys(job.sampler for job in jobs):
+    def _generate(self, queries: list[Query]) -> Iterator[tuple[Query, Reply]]:
+        for settings in dict.fromkeys(query.sampler for query in queries):
             assert settings
-            alike = [job for job in jobs if job.sampler == settings]
+            alike = [query for query in queries if query.sampler == settings]
             sampler = Sampler(self._load(), settings, self.padding)
-            for index, found in sampler.stream([job.prompt for job in alike], [job.key for job in alike]):
+            for index, found in sampler.stream(
+                [query.prompt for query in alike], [query.key for query in alike]
+            ):
                 yield alike[index], {"generation": asdict(found), "forward_passes": found.forward_passes}
 
-    def _likelihoods(self, requests: list[Instance]) -> list[list[Answer]]:
+    def _likelihoods(self, requests: list[Instance]) -> list[list[Reply]]:
         if not requests:
             return []
         resolved = self.resolved(requests[0])
 
-        def score(jobs: list[Job]) -> Iterator[tuple[Job, Answer]]:
-            flags, pairs = self.settings.sampler, [Pair(job.prompt, job.answer, job.key) for job in jobs]
+        def score(queries: list[Query]) -> Iterator[tuple[Query, Reply]]:
+            flags, pairs = (
+                self.settings.sampler,
+                [Pair(query.prompt, query.answer, query.key) for query in queries],
+            )
             model = Likelihood(
                 self._load(), self.settings.mc_num, flags.cfg_scale, flags.batch_size, flags.seed
             )
             for index, (value, passes) in model.stream(pairs):
                 greedy, more = model.is_greedy(pairs[index]) if resolved["is_check_greedy"] else (False, 0)
-                yield (
-                    jobs[index],
-                    {"log_likelihood": value, "is_greedy": greedy, "forward_passes": passes + more},
-                )
+                reply = {"log_likelihood": value, "is_greedy": greedy, "forward_passes": passes + more}
+                yield queries[index], reply
 
-        return self._answer(requests, score, resolved)
+        return self._reply(requests, score, resolved)
 
-    def _jobs(self, request: Instance) -> list[Job]:
-        name = request.request_type, digest(request.args)
-        if name not in self.jobs:
-            self.jobs[name] = self.make_jobs(request.request_type, request.args)
-        return self.jobs[name]
+    def queries(self, request: Instance) -> list[Query]:
+        name = request.request_type, digest(repr(request.args), 32)
+        if name not in self._made:
+            self._made[name] = self.make_queries(request.request_type, request.args)
+        return self._made[name]
 
-    def _answer(self, requests: list[Instance], work: Worker, settings: object = None) -> list[list[Answer]]:
-        """For each request, the answers to its jobs."""
+    def _reply(self, requests: list[Instance], work: Worker, scoring: object = None) -> list[list[Reply]]:
+        """For each request, the replies to its queries."""
         self.check(requests)
         repeats: Counter[int] = Counter()  # lm-eval asks for several samples by repeating a request
-        jobs = []
+        queries = []
         for request in requests:
-            jobs.append([replace(job, repeat=repeats[id(request)]) for job in self._jobs(request)])
+            queries.append([replace(query, repeat=repeats[id(request)]) for query in self.queries(request)])
             repeats[id(request)] += 1
-        names = {
-            job: digest(job.prompt, job.answer, job.repeat, _without_batch_size(job), settings)
-            for some in jobs
-            for job in some
-        }
-        found = self._run(names, work) if names else {}
-        answers = [[dict(found[names[job]]) for job in some] for some in jobs]
-        for request, some in zip(requests, answers, strict=True):
-            self.answers[request.task_name][request.doc_id] += some
-        return answers
+        names = {query: query.name(scoring) for some in queries for query in some}
+        found = self._run(names, work, scoring) if names else {}
+        replies = [[dict(found[names[query]]) for query in some] for some in queries]
+        for request, some in zip(requests, replies, strict=True):
+            self.replies[request.task_name][request.doc_id] += some
+        return replies
 
-    def _run(self, names: Mapping[Job, str], work: Worker) -> dict[str, Answer]:
-        """Look each job up in the store, and share out the rest between the processes."""
+    def _run(self, names: Mapping[Query, str], work: Worker, scoring: object) -> dict[str, Reply]:
+        """Look each query up in the store, and share out the rest between the processes."""
         folder = self.settings.use_cache
-        self._load()  # before the progress bar, since loading shows its own
-        store = Store(Path(folder).expanduser() / self._fingerprint()) if folder else None
-        found = self._gather(store.find(set(names.values())) if store else {})
+        device = self._load().device.type  # before the progress bar, since loading shows its own
+        store = Store(Path(folder).expanduser() / digest([self._key(), device])) if folder else None
+        found = self._gather(self._look_up(store, names, scoring) if store else {})
         if found:
             say(f"Resuming: {len(found):,} of {len(names):,} answers are already in {folder}.")
-        waiting = [job for job, name in names.items() if name not in found]
-        # The jobs of one prompt stay together, since they can share passes.
-        prompts = sorted(dict.fromkeys(job.prompt for job in waiting), key=len)
+        waiting = [query for query, name in names.items() if name not in found]
+        # The queries of one prompt stay together, since they can share passes.
+        prompts = sorted(dict.fromkeys(query.prompt for query in waiting), key=len)
         my_prompts = set(self.processes.share(prompts) if self.processes else prompts)
-        mine, done = [job for job in waiting if job.prompt in my_prompts], {}
+        mine, done = [query for query in waiting if query.prompt in my_prompts], {}
         with progress("Evaluating", len(mine)) as advance:
-            for job, answer in work(mine):
-                done[names[job]] = answer
+            for query, reply in work(mine):
+                done[names[query]] = reply
                 if store:
-                    store.add(names[job], answer)
+                    store.add(names[query], reply)
                 advance()
         return found | self._gather(done)
 
-    def _gather(self, mine: dict[str, Answer]) -> dict[str, Answer]:
-        parts: Sequence[dict[str, Answer]] = self.processes.gather(mine) if self.processes else [mine]
-        return {name: answer for part in parts for name, answer in part.items()}
+    def _look_up(self, store: Store, names: Mapping[Query, str], scoring: object) -> dict[str, Reply]:
+        """Replies that are found under their old names are stored under the new ones too."""
+        found, folder = store.find(set(names.values())), store.folder.parent
+        missing = [query for query, name in names.items() if name not in found]
+        if missing and any(folder.glob(old_keys.CACHE_PATTERN)):
+            renamed = {
+                old_keys.reply_name(query.tokens, query.sampler, scoring): names[query] for query in missing
+            }
+            for old_name, reply in Store(folder / self._old_cache_name()).find(renamed).items():
+                found[renamed[old_name]] = reply
+                store.add(renamed[old_name], reply)
+        return found
 
-
-def _without_batch_size(job: Job) -> object:
-    return job.sampler and replace(job.sampler, batch_size=1)
+    def _gather(self, mine: dict[str, Reply]) -> dict[str, Reply]:
+        parts: Sequence[dict[str, Reply]] = self.processes.gather(mine) if self.processes else [mine]
+        return {name: reply for part in parts for name, reply in part.items()}

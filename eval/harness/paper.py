@@ -9,20 +9,21 @@ from lm_eval.utils import setup_logging
 
 from rainbow_padding.console import say, show_table, warn
 from rainbow_padding.data.padding import PaddingSettings
-from rainbow_padding.eval.harness import results as output
+from rainbow_padding.eval.harness import evaluation as output
 from rainbow_padding.eval.harness.benchmarks import BENCHMARKS, PAPER_FIGURES, Benchmark
-from rainbow_padding.eval.harness.commands import PaperSettings
 from rainbow_padding.eval.harness.evaluation import Evaluation, Prompting
 from rainbow_padding.eval.harness.model import HarnessModel
 from rainbow_padding.eval.harness.run import is_chat_tuned, resumable
+from rainbow_padding.eval.harness.settings import PaperSettings
 from rainbow_padding.eval.harness.tasks import TaskLoader
+from rainbow_padding.eval.settings import EMBEDDED_TASK
 from rainbow_padding.method.train.run_folder import STARTING_ADAPTER
 from rainbow_padding.models.lora.adapters import WEIGHTS_FILE
 from rainbow_padding.models.record import CHECKPOINTS, RUN_FILE
 from rainbow_padding.models.settings import PUBLISHED_ADAPTER
 
 _REPOSITORY = Path(__file__).resolve().parents[2]
-_PAPER_BENCHMARKS = tuple(name for name in BENCHMARKS if name != "running_sum")
+_PAPER_BENCHMARKS = tuple(name for name in BENCHMARKS if name != EMBEDDED_TASK)
 _LEAVE_SCORES_ALONE = frozenset({
     "model_type", "model_path", "lora_path", "device", "batch_size", "use_cache", "pad_num", "pad_ids",
     "wandb_log", "wandb_project", "wandb_entity",
@@ -35,7 +36,7 @@ def run(settings: PaperSettings) -> None:
     model.spec.announce()
     is_embedded = model.spec.is_embedded
     names = list(
-        dict.fromkeys(settings.benchmarks or (("running_sum",) if is_embedded else _PAPER_BENCHMARKS))
+        dict.fromkeys(settings.benchmarks or ((EMBEDDED_TASK,) if is_embedded else _PAPER_BENCHMARKS))
     )
     skipped = {"humaneval"} if not (settings.benchmarks or settings.confirm_run_unsafe_code) else set()
     if skipped.intersection(names):
@@ -58,9 +59,8 @@ def run(settings: PaperSettings) -> None:
         with output.wandb_logger(model, {"step": 0} if model.settings.wandb_log else {}, {}) as logger:
             for name, evaluation in evaluations.items():
                 say(f"Running {BENCHMARKS[name].title}.")
-                results = evaluation.run()
+                parts[name] = evaluation.run()
                 if model.is_first:
-                    parts[name] = output.describe(results, evaluation)
                     output.save(parts[name], evaluation, tracker, log_samples=True)
                     if logger:
                         output.log(logger, parts[name], log_samples=False)
@@ -143,7 +143,7 @@ def _rows(name: str, results: output.Results | None, figure: float | None) -> It
         yield [benchmark.title, "", "", "needs --confirm_run_unsafe_code", "not run", paper]
         return
     for index, metric in enumerate(benchmark.metrics):
-        shots, items, *cells = output.cells(results, benchmark.task, metric)
+        shots, items, *cells = output.table_row(results, benchmark.task, metric)
         shots = shots or str(max(results["n-shot"].values()))  # a group has none of its own
         yield (
             ["", "", "", *cells[:2]]

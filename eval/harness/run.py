@@ -16,14 +16,13 @@ from lm_eval.utils import setup_logging
 
 from rainbow_padding.console import say, warn
 from rainbow_padding.errors import UserError, require, require_at_least
-from rainbow_padding.eval.harness import results as output
-from rainbow_padding.eval.harness.commands import EvalFlags
+from rainbow_padding.eval.harness import evaluation as output
 from rainbow_padding.eval.harness.evaluation import Evaluation, Prompting
 from rainbow_padding.eval.harness.model import HarnessModel
-from rainbow_padding.eval.harness.settings import MODEL_NAMES, combine
-from rainbow_padding.eval.harness.store import resume_folder
+from rainbow_padding.eval.harness.settings import MODEL_NAMES, EvalFlags, combine
 from rainbow_padding.eval.harness.tasks import TaskLoader
-from rainbow_padding.files import remove
+from rainbow_padding.eval.settings import EMBEDDED_TASK
+from rainbow_padding.files import cache_folder, digest, remove
 from rainbow_padding.flags import TRUTH
 from rainbow_padding.models.spec import ModelSpec
 
@@ -37,7 +36,7 @@ def run(flags: EvalFlags) -> None:
     model.spec.announce()
     names = [name for word in np.ravel(config.tasks) for name in str(word).split(",") if name]
     require(names or model.spec.is_embedded, "Give --tasks, such as --tasks gsm8k.")
-    names = names or ["running_sum"]
+    names = names or [EMBEDDED_TASK]
     prompting = _prompting(config, spelled_out, model.spec, names)
     loader = TaskLoader(
         data_dir=flags.data_dir,
@@ -62,7 +61,6 @@ def run(flags: EvalFlags) -> None:
             loggers.append(stack.enter_context(_trackio(config.trackio_args)))
         results = evaluation.run(write_out=config.write_out)
         if model.is_first:
-            results = output.describe(results, evaluation)
             if config.show_config:
                 say(json.dumps(output.without_samples(results), indent=2, default=str))
             output.show(results)
@@ -75,7 +73,8 @@ def run(flags: EvalFlags) -> None:
 def resumable(model: HarnessModel, *identity: object) -> Iterator[HarnessModel]:
     """Without use_cache, answers are kept only until the work is done: they would not notice edited code."""
     ignored = ("batch_size", "device", "wandb_log", "wandb_project", "wandb_entity")
-    folder = resume_folder(sorted(item for item in model.given.items() if item[0] not in ignored), *identity)
+    given = sorted(item for item in model.given.items() if item[0] not in ignored)
+    folder = cache_folder() / "eval" / digest(repr((given, *identity)), 32)
     yield model.with_defaults(use_cache=str(folder))
     if model.is_first:
         remove(folder)
@@ -131,7 +130,7 @@ def _prompting(
 ) -> Prompting:
     is_chat = bool(config.apply_chat_template)
     if "apply_chat_template" not in spelled_out:
-        is_chat = names == ["running_sum"]
+        is_chat = names == [EMBEDDED_TASK]
         if is_chat_tuned(spec) and not is_chat:
             warn("This model was tuned on chats, but gets plain prompts. Add --apply_chat_template.")
     return Prompting(

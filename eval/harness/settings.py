@@ -1,13 +1,17 @@
-"""The lm-eval model's settings, as flags or `model_args`. Importing this file does not import torch."""
+"""Flags of `eval` and `eval-paper`, and the lm-eval `model_args`. Importing this file does not import torch."""
 
-import difflib
+import argparse
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
-from typing import Any, Literal, get_args, get_origin
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+from typing import Any, Literal, NoReturn, Self
+
+from lm_eval._cli.run import Run
+from tyro.conf import Suppress
 
 from rainbow_padding.data.padding import PaddingSettings
 from rainbow_padding.errors import UserError, require, require_at_least
-from rainbow_padding.flags import flag_types, flatten, override
+from rainbow_padding.flags import flag_types, override, parse, parse_with_given, typed
 from rainbow_padding.method.sampler.settings import SamplerSettings
 from rainbow_padding.models.settings import ModelSettings
 
@@ -22,6 +26,15 @@ ALIASES = {
     "diffusion_steps": "steps",
 } | dict.fromkeys(LENGTH_NAMES, "gen_length")
 """The names that LLaDA's, Dream's and lm-eval's own models use."""
+_OUR_HELP = {
+    "model": f"{' or '.join(MODEL_NAMES)}, which are the same model (the default)",
+    "tasks": "Task names, patterns or YAML files; see `lm-eval ls tasks`. The embedded model's is running_sum",
+    "apply_chat_template": "Put prompts in the model's chat template; takes true or false",
+    "batch_size": "Sequences in a forward pass (default: 8). Results do not depend on it",
+    "device": "cpu, cuda or cuda:N (default: this process's GPU, if there is one)",
+    "use_cache": "A folder that keeps answers for later evaluations, by model, adapter and settings",
+}
+_WITHOUT_EFFECT = ("max_batch_size", "cache_requests", "check_integrity")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -60,14 +73,13 @@ class HarnessSettings:
 
 def combine(*sources: Mapping[str, Any]) -> dict[str, Any]:
     """Settings from several places, checked and under their own names. Places may not disagree."""
-    hints, given = flag_types(HarnessSettings), dict[str, Any]()
+    given: dict[str, Any] = {}
     for spelling, raw in (item for source in sources for item in source.items()):
         name = ALIASES.get(spelling, spelling)
-        if name not in hints:
-            near = difflib.get_close_matches(name, [*hints, *ALIASES], n=1)
-            fix = f"Did you mean {near[0]}?" if near else f"Known: {', '.join(hints)}."
-            raise UserError(f"The model has no setting {spelling!r}. {fix}")
-        if (value := _convert(name, raw, hints[name])) is not None:
+        if name == "cache" and raw is None:  # lm-eval's reading of cache=none
+            raw = "none"
+        is_automatic = name == "batch_size" and str(raw).startswith("auto")
+        if not is_automatic and (value := typed(HarnessSettings, {name: raw})[name]) is not None:
             require(
                 given.setdefault(name, value) == value,
                 f"{name} is given twice, as {given[name]} and as {value}. Keep one.",
@@ -76,29 +88,79 @@ def combine(*sources: Mapping[str, Any]) -> dict[str, Any]:
     return given
 
 
-def given_flags(settings: HarnessSettings, arguments: Sequence[str]) -> dict[str, Any]:
-    """Those of `settings` that `arguments` spell out. Only they override a task's own."""
-    names = {word[2:].partition("=")[0].replace("-", "_") for word in arguments if word.startswith("--")}
-    return {name: value for name, value in flatten(settings).items() if name in names}
+class _Parser(argparse.ArgumentParser):
+    def error(self, message: str) -> NoReturn:
+        raise UserError(f"{message}. See `{self.prog} --help`.")
 
 
-def _convert(name: str, value: Any, hint: Any) -> Any:
-    """lm-eval guesses a value's type from its spelling. Give it the type that the setting has."""
-    if name == "batch_size" and isinstance(value, str):
-        value = None if value.startswith("auto") else int(value) if value.isdigit() else value
-    if value is None:
-        return "none" if name == "cache" else None
-    if get_origin(hint) is tuple:
-        return tuple(map(str, value if isinstance(value, list | tuple) else [value]))
-    kind = hint if isinstance(hint, type) or get_origin(hint) is Literal else get_args(hint)[0]
-    if kind is bool:
-        require(value in (True, False), f"{name} must be true or false, not {value!r}.")
-    elif kind in (int, float):
-        is_number = isinstance(value, int | float) and not isinstance(value, bool)
-        require(
-            is_number and (kind is float or value % 1 == 0),
-            f"{name} must be a {'whole ' if kind is int else ''}number, not {value!r}.",
+@dataclass(frozen=True)
+class EvalFlags:
+    """lm-eval's flags, read by its own parser, and the model's."""
+
+    lm_eval: argparse.Namespace
+    data_dir: Path | None
+    given: Mapping[str, Any]
+
+    @classmethod
+    def from_arguments(cls, arguments: Sequence[str], program: str) -> Self:
+        parser = _lm_eval_parser(program)
+        if {"--help", "-h"}.intersection(arguments):
+            parser.print_help()
+            parse(HarnessSettings, ["--help"], program)
+        namespace, rest = parser.parse_known_args(arguments)
+        data_dir = vars(namespace).pop("data_dir")
+        return cls(namespace, data_dir, parse_with_given(HarnessSettings, rest, program)[1])
+
+
+@dataclass(frozen=True, kw_only=True)
+class PaperSettings:
+    """Run the Rainbow Padding paper's benchmarks with its settings, and print the scores beside its figures.
+
+    Without a model it takes the newest run under model/, or else the published adapter.
+    """
+
+    benchmarks: tuple[Literal["math500", "gsm8k", "humaneval", "mmlu", "hellaswag", "running_sum"], ...] = ()
+    """Default: the paper's five; for the embedded model, running_sum."""
+    data_dir: Path | None = None
+    """Read the benchmarks from this folder instead of the hub."""
+    output_path: Path = Path("results/eval")
+    """Receives the results and the samples, in a folder named after the model."""
+    limit: int | None = None
+    """Score only this many items of each task."""
+    num_fewshot: int | None = None
+    """Examples in each prompt, instead of each benchmark's own number."""
+    apply_chat_template: bool | None = None
+    """Default: on, except for an untuned base model."""
+    confirm_run_unsafe_code: bool = False
+    """Let HumanEval run the code that the model writes. Without this it is left out."""
+    harness: HarnessSettings = field(default_factory=HarnessSettings)
+    given: Suppress[Mapping[str, Any]] = field(default_factory=dict)
+    """Those of `harness` that the command line spells out. Only they override a task's own."""
+
+    def __post_init__(self) -> None:
+        require_at_least(1, limit=self.limit)
+        require_at_least(0, num_fewshot=self.num_fewshot)
+
+    @classmethod
+    def from_arguments(cls, arguments: Sequence[str], program: str) -> Self:
+        settings, given = parse_with_given(cls, arguments, program)
+        return replace(
+            settings, given={name: given[name] for name in flag_types(HarnessSettings) if name in given}
         )
-    else:
-        return str(value)
-    return kind(value)
+
+
+def _lm_eval_parser(program: str) -> argparse.ArgumentParser:
+    commands = _Parser().add_subparsers()
+    Run.create(commands)
+    parser = commands.choices["run"]
+    parser.prog, parser.usage, parser.epilog = program, f"{program} --tasks TASK... [FLAGS]", None
+    parser.description = "Score a model with lm-eval. Its flags come first, then the model's."
+    parser.allow_abbrev = False  # or --cache would be read as --cache_requests
+    parser.add_argument(
+        "--data_dir", type=Path, metavar="<path>", help="Read benchmarks from this folder instead of the hub"
+    )
+    for action in parser._actions:
+        action.help = (
+            "Has no effect" if action.dest in _WITHOUT_EFFECT else _OUR_HELP.get(action.dest, action.help)
+        )
+    return parser

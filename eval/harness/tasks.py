@@ -1,6 +1,7 @@
-"""Find and load lm-eval's tasks, with local files and HumanEval's runner in place of the hub's."""
+"""Find and load lm-eval's tasks, with local files and HumanEval's runner, and add the embedded model's task."""
 
 import difflib
+import random
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
@@ -8,14 +9,18 @@ from typing import Any
 
 import datasets
 import lm_eval.tasks
+from datasets import Dataset, DatasetDict
 from lm_eval.tasks import TaskManager
 from lm_eval.tasks._index import Entry, Kind, TaskIndex
 from lm_eval.tasks._yaml_loader import load_yaml
 
 from rainbow_padding.console import warn
+from rainbow_padding.data.tasks.running_sum import held_out_questions, is_correct, write_answer
 from rainbow_padding.errors import UserError, require
-from rainbow_padding.eval.harness import humaneval, local_data, running_sum
+from rainbow_padding.eval.harness import humaneval, local_data
+from rainbow_padding.eval.settings import EMBEDDED_CANVASES
 
+RUNNING_SUM_QUESTIONS = 500
 _STOCK = Path(lm_eval.tasks.__file__).parent
 _USUAL_FOLDERS = ("gsm8k", "minerva_math", "humaneval", "hellaswag", "mmlu/default")
 
@@ -69,7 +74,7 @@ class TaskLoader:
 
     def _manager(self, folders: list[Path]) -> TaskManager:
         manager = TaskManager(include_path=folders, include_defaults=False, metadata=dict(self.metadata))
-        manager.task_index["running_sum"] = Entry("running_sum", Kind.TASK, None, running_sum.CONFIG)
+        manager.task_index["running_sum"] = Entry("running_sum", Kind.TASK, None, _RUNNING_SUM)
         return manager
 
     def _adapt(self, name: str, index: dict[str, Entry]) -> bool:
@@ -123,3 +128,32 @@ def _match(name: str, manager: TaskManager) -> list[str]:
         )
     manager.task_index.update(own)
     return list(own)
+
+
+def _running_sums(**_metadata: Any) -> DatasetDict:
+    rng, splits = random.Random(0), DatasetDict()
+    for split in ("train", "test"):
+        questions = held_out_questions(split, RUNNING_SUM_QUESTIONS)
+        splits[split] = Dataset.from_list(
+            [{"question": q, "answer": write_answer(q, rng)} for q in questions]
+        )
+    return splits
+
+
+def _grade_sum(doc: Mapping[str, str], answers: Sequence[str]) -> dict[str, int]:
+    return {"acc": int(is_correct(doc["question"], answers[0]))}
+
+
+_RUNNING_SUM = {
+    "task": "running_sum",
+    "custom_dataset": _running_sums,
+    "test_split": "test",
+    "fewshot_split": "train",
+    "output_type": "generate_until",
+    "doc_to_text": "question",
+    "doc_to_target": "answer",
+    "generation_kwargs": {"until": [], "max_gen_toks": max(EMBEDDED_CANVASES)},
+    "process_results": _grade_sum,
+    "metric_list": [{"metric": "acc", "aggregation": "mean", "higher_is_better": True}],
+    "metadata": {"version": 1},
+}

@@ -1,41 +1,51 @@
 """The `eval-tasks` command. Unlike d2, it chooses a checkpoint on validation data and tests only that one."""
 
-from collections.abc import Mapping, Sequence
-from dataclasses import asdict, replace
+import gc
+import re
+import time
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass, replace
 from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
+from matplotlib.ticker import MaxNLocator, PercentFormatter
+
 from rainbow_padding.console import say, warn
+from rainbow_padding.data.chat import ChatEncoder
 from rainbow_padding.data.tasks.registry import load_task
 from rainbow_padding.data.tasks.settings import BUILT_IN, TaskSettings, identity
-from rainbow_padding.data.tasks.task import Split, Task
+from rainbow_padding.data.tasks.task import Item, Split, Task
 from rainbow_padding.errors import require
-from rainbow_padding.eval.reasoning.figures import plot_candidates
-from rainbow_padding.eval.reasoning.generations import FORMAT_VERSION, Evaluation, label_of
-from rainbow_padding.eval.reasoning.score import show_summaries
+from rainbow_padding.eval.reasoning.score import SUFFIX, answer_text, show_summaries
 from rainbow_padding.eval.reasoning.settings import EvalTasksSettings, TaskSamplerSettings
-from rainbow_padding.files import in_natural_order, write_json
-from rainbow_padding.flags import override
+from rainbow_padding.eval.report import plots
+from rainbow_padding.eval.scoring import old_keys
+from rainbow_padding.eval.scoring.answers import answer_row, length_statistics
+from rainbow_padding.eval.scoring.arms import Arm
+from rainbow_padding.eval.scoring.keys import settings_key
+from rainbow_padding.eval.scoring.questions import describe_protocol, protocol_of
+from rainbow_padding.eval.settings import D2_TASKS, EMBEDDED_TASK
+from rainbow_padding.files import digest, in_natural_order, read_json, require_writable, write_json
+from rainbow_padding.flags import flatten, override, precedence
 from rainbow_padding.method.processes import Processes
+from rainbow_padding.method.sampler.loop import Prompts, Sampler, check_prompts, decode
 from rainbow_padding.method.sampler.settings import SamplerSettings, d2_decoding
 from rainbow_padding.models.record import CHECKPOINTS, trained_in_4bit
 from rainbow_padding.models.settings import ModelSettings
 from rainbow_padding.models.spec import ModelSpec, read_spec
 
-D2_TASKS = ("gsm8k", "math500", "countdown", "sudoku")
+FORMAT_VERSION = 1
 
 
 def run(settings: EvalTasksSettings) -> None:
-    processes = Processes(settings.model.device)
-    models = (
-        find_checkpoints(settings.checkpoints, settings.model) if settings.checkpoints else [settings.model]
-    )
+    processes, model = Processes(settings.model.device), settings.model
+    models = find_checkpoints(settings.checkpoints, model) if settings.checkpoints else [model]
     spec = read_spec(models[-1])
     spec.announce()
-    if settings.model.load_in_4bit is None:
-        in_4bit = spec.adapter and trained_in_4bit(spec.run) and find_spec("bitsandbytes")
-        settings = override(settings, {"load_in_4bit": bool(in_4bit)})
+    if model.load_in_4bit is None:
+        in_4bit = bool(spec.adapter and trained_in_4bit(spec.run) and find_spec("bitsandbytes"))
+        models = [replace(one, load_in_4bit=in_4bit) for one in models]
         if in_4bit:
             say("The base is loaded in 4 bits, as in training. --load_in_4bit false turns that off.")
     splits: list[Split] = [settings.split]
@@ -45,45 +55,113 @@ def run(settings: EvalTasksSettings) -> None:
     for evaluation in evaluations:  # a missing file shows before the first hour of decoding
         for split in splits:
             evaluation.task.items(split)
-    results = [evaluate(evaluation, models, splits) for evaluation in evaluations]
+    results = [evaluation.run(models, splits) for evaluation in evaluations]
     finals = [(f"{result['task']}, {result['model']}", result[settings.split]) for result in results]
     show_summaries(f"{settings.split} set", [(label, final["n"], final["scores"]) for label, final in finals])
+    for result in results:
+        say(f"{result['task']}. {describe_protocol(result['protocol'])}")
     say(f"Generations and results are in {settings.output_dir}.")
 
 
-def evaluate(
-    evaluation: Evaluation, models: Sequence[ModelSettings], splits: Sequence[Split]
-) -> dict[str, Any]:
-    task, settings = evaluation.task, evaluation.settings
+@dataclass(frozen=True)
+class TaskEvaluation:
+    task: Task
+    decoding: SamplerSettings
+    settings: EvalTasksSettings
+    processes: Processes
 
-    def score(model: ModelSettings, split: Split) -> dict[str, Any]:
-        spec = read_spec(model)
-        names = {"model": label_of(spec), "path": str(spec.adapter or spec.source)}
-        return names | evaluation.score(spec, split, task.items(split)[: settings.limit])
+    def run(self, models: Sequence[ModelSettings], splits: Sequence[Split]) -> dict[str, Any]:
+        """Score each model on validation and the best on the test set, as far as `splits` has them."""
+        name, on_first = self.task.name, self.processes.on_first
+        result: dict[str, Any] = {"format_version": FORMAT_VERSION, "task": name}
+        candidates, best = [], 0
+        if "validation" in splits:
+            candidates = [self.score(model, "validation") for model in models]
+            best = choose([candidate["scores"] for candidate in candidates])
+            result |= {"candidates": candidates, "validation": candidates[best]}
+        if len(models) > 1:
+            show_summaries(
+                f"{name} validation", [(one["model"], one["n"], one["scores"]) for one in candidates]
+            )
+            say(f"Best on validation: {candidates[best]['path']}.")
+        if "test" in splits:
+            result["test"] = self.score(models[best], "test")
+        result |= {"model": result[splits[-1]]["model"], "protocol": protocol_of(self.task)}
+        stem = self._stem(result["model"], splits[-1]) + ("_chosen" if len(models) > 1 else "")
+        on_first(lambda: write_json(Path(f"{stem}_results.json"), result))
+        if len(models) > 1:
+            on_first(lambda: plot_candidates(candidates, best, name, Path(f"{stem}.png")))
+        return result
 
-    result: dict[str, Any] = {"format_version": FORMAT_VERSION, "task": task.name}
-    candidates, best = [], 0
-    if "validation" in splits:
-        candidates = [score(model, "validation") for model in models]
-        best = choose([candidate["scores"] for candidate in candidates])
-        result |= {"candidates": candidates, "validation": candidates[best]}
-    if len(candidates) > 1:
-        show_summaries(
-            f"{task.name} validation", [(one["model"], one["n"], one["scores"]) for one in candidates]
+    def score(self, model: ModelSettings, split: Split) -> dict[str, Any]:
+        """Decode, unless the very same generations are on disk, and grade. Every process gets the result."""
+        arm, items = Arm.of("", model, self.settings.padding), self.task.items(split)[: self.settings.limit]
+        spec, label, on_first = arm.spec, label_of(arm.spec), self.processes.on_first
+        path = Path(f"{self._stem(label, split)}_0{SUFFIX}")
+        encoder, prefill = ChatEncoder(spec), self.task.prefill(training=False)
+        rendered = [encoder.render(self.task.messages(item, training=False), prefill) for item in items]
+        prompts = [encoder.encode_rendered(text) for text in rendered]
+        check_prompts(spec, prompts, self.decoding.gen_length)
+        header = self._header(arm, split, prompts)
+        if not on_first(lambda: self._is_done(path, header["fingerprint"], arm, prompts)):
+            gc.collect()  # the last checkpoint's weights may be held by a cycle
+            sampler, start = Sampler(arm.load(), self.decoding, arm.padding), time.monotonic()
+            answers = map(
+                answer_row, decode(sampler, prompts, self.processes, f"{self.task.name} {split}, {label}")
+            )
+            batches = max(1, len(self.processes.share(prompts)) / self.decoding.batch_size)
+            metrics = {"wall_time": (time.monotonic() - start) / batches, "total_processed": len(items)}
+            rows = [  # in d2's format
+                {"question": item.question, "prompt_input": prompt, "ground_truth": item.ground_truth}
+                | {"generations": answer.pop("text"), **answer}
+                for item, prompt, answer in zip(items, rendered, answers, strict=True)
+            ]
+            on_first(lambda: write_json(path, header | {"metrics": metrics, "generations": rows}))
+        return {"model": label, "path": str(spec.adapter or spec.source)} | on_first(
+            lambda: self._grade(path, items)
         )
-        say(f"Best on validation: {candidates[best]['path']}.")
-    if "test" in splits:
-        result["test"] = score(models[best], "test")
-    result["model"] = result[splits[-1]]["model"]
-    # Beside the generations, and named after the same model.
-    stem = evaluation.stem(result["model"]) + ("_chosen" if len(models) > 1 else "")
-    folder = Path(result[splits[-1]]["file"]).parent
-    evaluation.processes.on_first(lambda: write_json(folder / f"{stem}_results.json", result))
-    if len(candidates) > 1:
-        evaluation.processes.on_first(
-            lambda: plot_candidates(candidates, best, task.name, folder / f"{stem}.png")
+
+    def _stem(self, label: str, split: Split) -> str:
+        """How the paths of a model's files begin. It is d2's pattern: task, model, canvas, steps, block."""
+        sizes = self.decoding.gen_length, self.decoding.steps, self.decoding.block_length
+        name = re.sub(r"[^\w.-]+", "-", "_".join([self.task.name, label, *map(str, sizes)]))
+        return str(self.settings.output_dir.expanduser() / ("" if split == "test" else split) / name)
+
+    def _header(self, arm: Arm, split: Split, prompts: Prompts) -> dict[str, Any]:
+        sampler = self.decoding.for_model(arm.spec, arm.padding)
+        return {
+            "format_version": FORMAT_VERSION,
+            "model_path": arm.spec.source,
+            "checkpoint_path": str(arm.spec.adapter or ""),
+            "gen_length": self.decoding.gen_length,
+            "diffusion_steps": self.decoding.steps,
+            "block_length": self.decoding.block_length,
+            "task": self.task.name,
+            "protocol": protocol_of(self.task),
+            "split": split,
+            "settings": flatten(sampler) | flatten(self.settings.padding) | flatten(arm.settings),
+            "fingerprint": digest([arm.key(), settings_key(sampler), prompts]),
+        }
+
+    def _is_done(self, path: Path, fingerprint: str, arm: Arm, prompts: Prompts) -> bool:
+        require_writable(path.parent, "--output_dir")
+        if not path.exists():
+            return False
+        old = old_keys.generations_fingerprint(path, arm, self.decoding, self.settings.padding, prompts)
+        require(
+            read_json(path).get("fingerprint", "") in (fingerprint, old),
+            f"{path} holds generations of other weights, items or settings. Delete it, or give another --output_dir.",
         )
-    return result
+        say(f"Reusing {path}.")
+        return True
+
+    def _grade(self, path: Path, items: Sequence[Item]) -> dict[str, Any]:
+        rows = [row | {"text": answer_text(row["generations"])} for row in read_json(path)["generations"]]
+        grades = [self.task.checked_grade(item, row["text"]) for item, row in zip(items, rows, strict=True)]
+        lengths = length_statistics(rows)
+        if (share := lengths["out_of_canvas_share"]) > 0.5:
+            warn(f"{share:.0%} of the answers in {path.name} ran out of canvas. See --gen_length.")
+        return {"n": len(rows), "scores": self.task.summarize(grades), **lengths, "file": str(path)}
 
 
 def choose(summaries: Sequence[Mapping[str, float]]) -> int:
@@ -113,45 +191,71 @@ def default_tasks(spec: ModelSpec) -> Sequence[str]:
     require(
         trained_on in (None, *BUILT_IN), f"This run was trained on its own task. Add --task {trained_on}."
     )
-    return [trained_on] if trained_on else ["running_sum"] if spec.is_embedded else D2_TASKS
+    return [trained_on] if trained_on else [EMBEDDED_TASK] if spec.is_embedded else D2_TASKS
 
 
-def plan(name: str, spec: ModelSpec, settings: EvalTasksSettings, processes: Processes) -> Evaluation:
+def plan(name: str, spec: ModelSpec, settings: EvalTasksSettings, processes: Processes) -> TaskEvaluation:
     """Flags win over what an RL run on this task recorded, which wins over d2's settings."""
     recorded = spec.run.get("settings", {})
     if identity(name) != identity(recorded.get("task") or ""):
         recorded = {}
-    given = {
-        flag: getattr(settings, flag) for flag in ("data_dir", "train_data", "bare_prompt", "split_by_grid")
-    }
-    if name in BUILT_IN and name != "sudoku":
-        del given["split_by_grid"]
-    flags = {flag: recorded.get(flag) if value is None else value for flag, value in given.items()}
-    task = load_task(
-        override(TaskSettings(task=name), {flag: value for flag, value in flags.items() if value})
-    )
+    names = ["data_dir", "train_data", "bare_prompt"]
+    if name == "sudoku" or name not in BUILT_IN:
+        names.append("split_by_grid")
+    flags = precedence(given=_set(vars(settings), names), run=_set(recorded, names), recipe={})
+    task = load_task(override(TaskSettings(task=name), flags))
     if name in ("countdown", "sudoku") and settings.data_dir and recorded.get("data_dir", "unknown") is None:
         warn(
             f"This run was trained without --data_dir, so nothing kept these {name} test puzzles out of its "
             "training data, and its score may be too high. For a clean score, train with --data_dir."
         )
-    return Evaluation(task, decoding_for(task, settings.sampler, recorded, spec), settings, processes)
+    return TaskEvaluation(task, decoding_for(task, settings.sampler, recorded, spec), settings, processes)
 
 
 def decoding_for(
     task: Task, given: TaskSamplerSettings, recorded: Mapping[str, Any], spec: ModelSpec
 ) -> SamplerSettings:
-    rules: dict[str, Any] = {
-        name: recorded.get(name) for name in ("alg", "ban_pads") if getattr(given, name) is None
-    }
-    if given.gen_length not in (None, recorded.get("gen_length")):  # its steps and blocks fit its own canvas
-        recorded = {}
-    length = given.gen_length or recorded.get("gen_length") or task.gen_length
-    decoding = override(SamplerSettings(), asdict(given) | rules | {"gen_length": length})
-    d2 = d2_decoding(length, spec if decoding.is_any_order(spec) else None)
-    return replace(
-        decoding,
-        steps=given.steps or recorded.get("steps") or d2["steps"],
-        block_length=min(length, given.block_length or recorded.get("block_length") or d2["block_length"]),
-        alg=decoding.alg or d2["alg"],
-    )
+    names = ["alg", "ban_pads"]
+    if given.gen_length in (None, recorded.get("gen_length")):  # a run's steps and blocks fit its own canvas
+        names += "gen_length", "steps", "block_length"
+    flags, run = _set(vars(given), vars(given)), _set(recorded, names)
+    length = given.gen_length or run.get("gen_length", task.gen_length)
+    d2 = d2_decoding(length, spec if given.is_any_order(spec) else None)
+    decoding = override(SamplerSettings(), precedence(given=flags, run=run, recipe=d2))
+    return replace(decoding, block_length=decoding.slots_per_block)
+
+
+def _set(values: Mapping[str, Any], names: Iterable[str]) -> dict[str, Any]:
+    return {name: values[name] for name in names if values.get(name) is not None}
+
+
+def label_of(spec: ModelSpec) -> str:
+    """The base's name or the run's, and for a checkpoint its own as well."""
+    if spec.adapter is None:
+        return spec.name
+    folder = spec.adapter.resolve()
+    if folder.parent.name == "snapshots":  # the hub's cache: models--owner--name/snapshots/revision
+        return folder.parents[1].name.rpartition("--")[2]
+    if not re.fullmatch(r"(step|checkpoint)-\d+", folder.name):
+        return folder.name
+    run = folder.parents[1] if folder.parent.name == CHECKPOINTS else folder.parent
+    return f"{run.name}-{folder.name}"
+
+
+def plot_candidates(candidates: Sequence[Mapping[str, Any]], best: int, task: str, path: Path) -> None:
+    """Each validation score against the step, or against the checkpoint's place if names give no step."""
+    numbers = [re.search(r"(?:step|checkpoint)-(\d+)$", candidate["model"]) for candidate in candidates]
+    steps = [int(number[1]) for number in numbers if number]
+    has_steps = len(steps) == len(candidates)
+    x = steps if has_steps else list(range(1, len(candidates) + 1))
+    with plots.figure(path, 6.4, 3.8) as figure:
+        axes = figure.subplots()
+        for index, name in enumerate(candidates[0]["scores"]):
+            scores = [candidate["scores"][name] for candidate in candidates]
+            axes.plot(x, scores, label=name, **plots.line_style(index))
+        axes.axvline(x[best], color=plots.GREY, linestyle=":", label="chosen")
+        axes.set_title(f"{task}: {candidates[0]['n']} validation items")
+        axes.set(xlabel="step" if has_steps else "checkpoint", ylim=(-0.02, 1.02))
+        axes.xaxis.set_major_locator(MaxNLocator(integer=True))
+        axes.yaxis.set_major_formatter(PercentFormatter(1))
+        plots.legend(figure, *axes.get_legend_handles_labels())

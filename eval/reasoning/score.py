@@ -1,6 +1,5 @@
 """The `score` command: grade saved generations with the graders that RL uses."""
 
-import json
 import re
 from collections.abc import Iterator, Mapping, Sequence
 from functools import cache
@@ -15,7 +14,7 @@ from rainbow_padding.data.tasks.settings import BUILT_IN, TaskSettings
 from rainbow_padding.data.tasks.task import Grade, Item, Task
 from rainbow_padding.errors import UserError, require
 from rainbow_padding.eval.reasoning.settings import ScoreSettings
-from rainbow_padding.files import atomic
+from rainbow_padding.files import write_jsonl
 
 SUFFIX = "_generations.json"
 QUESTION, TRUTH = ("question", "problem", "puzzle"), ("gold", "ground_truth", "answer")
@@ -45,8 +44,7 @@ def run(settings: ScoreSettings) -> None:
         summaries.append((label, len(graded), task.summarize(graded)))
     show_summaries("file", summaries)
     if settings.output:
-        with atomic(settings.output) as scratch, scratch.open("w", encoding="utf-8") as file:
-            file.writelines(json.dumps(row, default=str) + "\n" for row in rows)
+        write_jsonl(settings.output, rows)
         say(f"Wrote {len(rows):,} rows to {settings.output}.")
 
 
@@ -91,14 +89,13 @@ def grade_records(task: Task, records: Sequence[Record]) -> Iterator[Grade]:
                 # d2 writes null for GSM8K's negative answers.
                 require(task.name == "gsm8k", f"{record.where}: the ground truth is missing. Add --data_dir.")
                 unknown.append(record.where)
-                grade = task.checked_grade(Item(question, float("nan")), answer_text(text))
-            else:
-                grade = task.checked_grade(item, answer_text(text))
+            grade = task.checked_grade(item or Item(question, float("nan")), answer_text(text))
             yield {
                 "question": question,
                 "generations": text,
                 "ground_truth": item and item.ground_truth,
-            } | grade
+                **grade,
+            }
             advance()
     if unknown:
         warn(

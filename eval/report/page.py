@@ -1,21 +1,25 @@
 """One self-contained HTML page of notes, figures and tables. Every string on it is escaped."""
 
 import base64
-import tempfile
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 from jinja2 import Environment, StrictUndefined
 
 from rainbow_padding.console import printable, say, show_table
 from rainbow_padding.errors import require
 from rainbow_padding.eval.scoring.intervals import Interval
-from rainbow_padding.files import atomic
+from rainbow_padding.files import atomic, require_writable
 
 REPORT_FILE = "report.html"
+SHOWN_ANSWERS = 5
 _RESULT_FILES = ("sweep.json", "diagnose.json", "study.json")
 _TEMPLATE = Path(__file__).with_name("report.html.jinja")
+
+Result = Mapping[str, Any]
+"""A command's JSON file, or any object within it."""
 
 
 @dataclass(frozen=True)
@@ -49,14 +53,12 @@ class Section:
 
 def prepare_folder(folder: Path, result_file: str) -> None:
     """Find out before any long work that `folder` can take this command's report."""
-    require(not folder.is_file(), f"--output_dir {folder} is a file. Name a folder.")
     for other in set(_RESULT_FILES) - {result_file}:
         require(
             not (folder / other).exists(),
             f"{folder} holds {other}, whose report would be replaced. Choose another --output_dir.",
         )
-    folder.mkdir(parents=True, exist_ok=True)
-    tempfile.TemporaryFile(dir=folder).close()
+    require_writable(folder, "--output_dir")
     if (folder / REPORT_FILE).exists():
         say(f"The report in {folder} will be replaced. Another --output_dir keeps it.")
 
@@ -71,6 +73,34 @@ def write_report(folder: Path, title: str, lead: Sequence[str], sections: Sequen
     with atomic(folder / REPORT_FILE) as scratch:
         scratch.write_text(page, encoding="utf-8", errors="replace")
     say(f"Wrote {folder / REPORT_FILE}, with its figures and JSON beside it.")
+
+
+def answer_table(items: Sequence[Result]) -> Table:
+    rows = [
+        {
+            "Prompt": clip(item["prompt"]),
+            "Answer": clip(item["text"], 4000) if item["text"].strip() else "(empty)",
+            "Length": str(item["length"]),
+            "Correct": {True: "yes", False: "no", None: ""}[item["correct"]],
+        }
+        for item in items[:SHOWN_ANSWERS]
+    ]
+    return Table.of(rows, text_columns=2)
+
+
+def model_table(rows: Sequence[Result]) -> Table:
+    """One line for each run among `rows`, which hold what `Arm.describe` gives."""
+    columns = {"Run": "run", "Model": "model", "Adapter": "adapter", "Device": "device", "Dtype": "dtype"}
+    lines = {
+        row["run"]: {name: row[key] or "" for name, key in columns.items()}
+        | {"Scheme": row["scheme"], "Pads": str(row["pad_num"])}
+        for row in rows
+    }
+    return Table.of(list(lines.values()), text_columns=len(columns) + 1)
+
+
+def distinct(rows: Sequence[Result], key: str) -> list[Any]:
+    return list(dict.fromkeys(row[key] for row in rows))
 
 
 def number(value: float | None, error: float | None = None, scale: float = 1) -> str:

@@ -1,4 +1,4 @@
-"""The look that all figures share. It leaves pyplot and its global state alone, and needs no screen."""
+"""The look that all figures share, and the chart of scores. They leave pyplot alone, and need no screen."""
 
 import warnings
 from collections.abc import Iterator, Sequence
@@ -12,9 +12,18 @@ from matplotlib.figure import Figure
 from matplotlib.layout_engine import ConstrainedLayoutEngine
 
 from rainbow_padding.console import RAINBOW, printable
+from rainbow_padding.eval.report.page import Result, distinct
 from rainbow_padding.files import atomic
 
 INK, GREY = "#1c2024", "#8b8d98"
+MEASURES = {
+    "accuracy": ("Accuracy (%)", 100),
+    "overlap": ("Word overlap (%)", 100),
+    "length": ("Length (tokens)", 1),
+    "empty_share": ("Empty answers (%)", 100),
+    "forward_passes": ("Forward passes", 1),
+}
+"""Name -> heading and scale."""
 _COLOURS = tuple(RAINBOW[index] for index in (0, 4, 3, 6, 2, 5, 1))
 _MARKERS = "osD^v"
 _STYLE: Any = {
@@ -36,6 +45,9 @@ _STYLE: Any = {
     "lines.markersize": 5,
 }
 
+Series = Sequence[Sequence[Result]]
+"""The rows of each line."""
+
 
 @contextmanager
 def figure(path: Path, width: float, height: float) -> Iterator[Figure]:
@@ -46,6 +58,72 @@ def figure(path: Path, width: float, height: float) -> Iterator[Figure]:
         yield canvas
         with atomic(path) as scratch:
             canvas.savefig(scratch, format="png", dpi=150)
+
+
+def error_bar_chart(path: Path, rows: Sequence[Result], measures: Sequence[str]) -> None:
+    """A panel for each measure. A row has an `arm`, a `decoding`, a `gen_length` and an Interval for each.
+
+    Lines run across the canvases: one for each arm, in a row of panels for each decoding, or for a lone arm one
+    for each decoding. On a lone canvas, the decodings stand one below the other.
+    """
+    arms, ways, lengths = (distinct(rows, key) for key in ("arm", "decoding", "gen_length"))
+    line, facet = ("decoding", "arm") if len(arms) == 1 < len(ways) else ("arm", "decoding")
+    draw, height = _against_canvas, 0.6 + 3 * len(distinct(rows, facet))
+    if len(lengths) == 1:
+        line, facet = "arm", "gen_length"
+        draw, height = _by_decoding, 1.6 + len(ways) * (0.15 + 0.13 * len(arms))
+    lines, facets = distinct(rows, line), distinct(rows, facet)
+    with figure(path, 9, height) as canvas:
+        panels = canvas.subplots(len(facets), len(measures), squeeze=False, sharey=len(lengths) == 1 or "col")
+        for some, value in zip(panels, facets, strict=True):
+            series = [[row for row in rows if (row[facet], row[line]) == (value, name)] for name in lines]
+            for axes, measure in zip(some, measures, strict=True):
+                axes.set_title(MEASURES[measure][0] + (f": {one_line(value, 25)}" if len(facets) > 1 else ""))
+                draw(axes, series, measure, _axis_limits(rows, measure))
+        legend(canvas, [bars[0] for bars in panels[0, 0].containers], lines)
+
+
+def _against_canvas(axes: Axes, series: Series, measure: str, limits: tuple[float, float]) -> None:
+    for index, rows in enumerate(series):
+        nudge = 2 ** (0.08 * _offset(index, len(series)))  # so that equal scores do not hide each other
+        places = [row["gen_length"] * nudge for row in rows]
+        axes.errorbar(places, *_bars(rows, measure), elinewidth=1, **line_style(index))
+    log_axis(axes, distinct(series[0], "gen_length"), "Canvas length (tokens)")
+    axes.set_ylim(limits)
+
+
+def _by_decoding(axes: Axes, series: Series, measure: str, limits: tuple[float, float]) -> None:
+    ways = [one_line(row["decoding"], 40) for row in series[0]]
+    for index, rows in enumerate(series):
+        places = [way + 0.8 * _offset(index, len(series)) for way in range(len(ways))]
+        means, errors = _bars(rows, measure)
+        axes.errorbar(means, places, xerr=errors, elinewidth=1, linestyle="", **line_style(index))
+    axes.set_yticks(range(len(ways)), ways)
+    axes.set_yticks([way + 0.5 for way in range(len(ways) - 1)], minor=True)
+    axes.set(xlim=limits, ylim=(len(ways) - 0.5, -0.5), xlabel=f"on a canvas of {series[0][0]['gen_length']}")
+    axes.grid(False)
+    axes.grid(axis="y", which="minor")
+    axes.tick_params(axis="y", which="both", length=0)
+
+
+def _offset(index: int, count: int) -> float:
+    return (index + 0.5) / count - 0.5
+
+
+def _bars(rows: Sequence[Result], measure: str) -> tuple[list[float], list[list[float]]]:
+    """The means, and how far each interval reaches below and above."""
+    scale, estimates = MEASURES[measure][1], [row[measure] for row in rows]
+    reach = [
+        [0 if one[end] is None else scale * abs(one[end] - one["mean"]) for one in estimates]
+        for end in ("low", "high")
+    ]
+    return [scale * one["mean"] for one in estimates], reach
+
+
+def _axis_limits(rows: Sequence[Result], measure: str) -> tuple[float, float]:
+    highest = MEASURES[measure][1] * max(row[measure]["high"] or row[measure]["mean"] for row in rows)
+    top = 100 if measure in ("accuracy", "empty_share") else max(1, 1.08 * highest)
+    return -0.03 * top, 1.03 * top
 
 
 def line_style(index: int) -> dict[str, Any]:

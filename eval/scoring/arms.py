@@ -1,4 +1,4 @@
-"""The models that a sweep or a diagnosis sets side by side. Naming them loads no weights."""
+"""The models that are measured side by side. Naming them loads no weights."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
@@ -7,11 +7,12 @@ from typing import Any
 
 from rainbow_padding.console import say
 from rainbow_padding.data.padding import Padding, PaddingSettings
+from rainbow_padding.eval.scoring.keys import model_key
 from rainbow_padding.eval.settings import EMBEDDED_CANVASES, PAPER_CANVASES, ArmSettings
-from rainbow_padding.files import checksum, stamps
 from rainbow_padding.flags import override
 from rainbow_padding.models.denoiser import Denoiser
 from rainbow_padding.models.loading import choose_device, choose_dtype, load_model, skeleton
+from rainbow_padding.models.lora.adapters import load_adapter
 from rainbow_padding.models.settings import MODEL_SOURCES, ModelSettings
 from rainbow_padding.models.spec import ModelSpec, read_spec
 
@@ -43,13 +44,13 @@ class Arm:
             "dtype": str(choose_dtype(skeleton(self.spec), self.settings.dtype)).removeprefix("torch."),
         }
 
-    def identity(self) -> list[object]:
+    def key(self) -> list[object]:
         """Changes whenever the weights do, as when a run is trained further in the same folder."""
-        files = sorted(self.spec.adapter.glob("adapter_*")) if self.spec.adapter else []
-        adapter = [checksum(path) for path in files]
-        # A hub model's folder is named after its revision, and may not hold the weights yet.
-        base = stamps(self.spec.folder.iterdir()) if Path(self.spec.source).is_dir() else []
-        return [str(self.spec.folder), base, adapter, self.padding.pad_ids, self.settings.load_in_4bit]
+        model = skeleton(self.spec)
+        dtype = choose_dtype(model, self.settings.dtype)
+        if self.spec.adapter:  # a misfit shows before gigabytes are fetched
+            load_adapter(model, self.spec.adapter)
+        return model_key(self.spec, self.padding, self.settings, dtype)
 
 
 def read_arms(settings: ArmSettings) -> list[Arm]:

@@ -1,27 +1,97 @@
 """A cell is one model's answers under one set of sampler settings. Each is stored as soon as it is done."""
 
-import hashlib
-import json
+import gc
+import math
 from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import cache, partial
 from pathlib import Path
 from statistics import fmean
 from typing import Any
 
-from rainbow_padding.console import warn
-from rainbow_padding.errors import UserError
+from rainbow_padding.console import say, warn
+from rainbow_padding.errors import UserError, require
+from rainbow_padding.eval.scoring import old_keys
+from rainbow_padding.eval.scoring.answers import Answer, length_statistics
+from rainbow_padding.eval.scoring.arms import Arm
 from rainbow_padding.eval.scoring.intervals import paired_means, paired_shares, standard_error
-from rainbow_padding.eval.scoring.questions import Item
-from rainbow_padding.files import read_json, write_json
+from rainbow_padding.eval.scoring.keys import settings_key
+from rainbow_padding.eval.scoring.questions import Questions
+from rainbow_padding.files import digest, read_json, write_json
+from rainbow_padding.flags import flatten
+from rainbow_padding.method.processes import Processes
+from rainbow_padding.method.sampler.loop import Sampler
+from rainbow_padding.method.sampler.settings import SamplerSettings
 
 FORMAT_VERSION = 1
+CELLS = Path("cells")
+
+Cell = tuple[dict[str, Any], list[Answer]]
+"""Its row of sweep.json, and its answers."""
 
 
-def cell_path(*inputs: object) -> Path:
-    """Within a sweep's folder. The name is a digest of everything that decides the answers."""
-    return Path("cells", hashlib.sha256(json.dumps(inputs).encode()).hexdigest()[:16] + ".json")
+@dataclass(frozen=True)
+class Point:
+    """One place on the grid."""
+
+    decoding: str
+    """Names the block count and the order, where the sweep sets them."""
+    sampler: SamplerSettings
 
 
-def read_cell(path: Path) -> list[Item] | None:
+def block_length(length: int, blocks: int) -> int:
+    require(blocks <= length, f"--blocks {blocks} is more than the {length} slots of a canvas.")
+    size = math.ceil(length / blocks)
+    if (count := math.ceil(length / size)) != blocks:
+        warn(f"A canvas of {length} splits into {count} blocks of up to {size} slots, not {blocks}.")
+    return size
+
+
+def score_arm(
+    arm: Arm, questions: Questions, points: Sequence[Point], folder: Path, processes: Processes
+) -> list[Cell]:
+    """One model's cells, in the order of `points`. Its weights are loaded only if `folder` lacks a cell."""
+    gc.collect()  # lm-eval's objects form cycles, which would keep the last model's weights alive
+    about, model, found, reused = arm.describe(), cache(arm.load), {}, 0
+    key = [arm.key(), about["device"], questions.key()]
+
+    def stored(path: Path, sampler: SamplerSettings) -> list[Answer] | None:
+        if not path.exists() and any(path.parent.glob(old_keys.CELL_PATTERN)):
+            path = path.with_name(
+                old_keys.cell_name(arm, questions, sampler, about["device"], about["dtype"])
+            )
+        return read_cell(path)
+
+    # The longest canvas goes first, so that a lack of memory shows at once.
+    for point in sorted(points, key=lambda point: -point.sampler.gen_length):
+        sampler = point.sampler.for_model(arm.spec, arm.padding)
+        path = CELLS / f"{digest([key, settings_key(sampler)], 20)}.json"
+        row = about | {
+            "decoding": point.decoding,
+            "gen_length": sampler.gen_length,
+            "blocks": math.ceil(sampler.gen_length / sampler.slots_per_block),
+            "alg": sampler.alg,
+        }
+        answers = processes.on_first(partial(stored, folder / path, sampler))
+        reused += bool(answers)
+        if not answers:
+            answers = questions.answer(Sampler(model(), sampler, arm.padding), processes, cell_label(row))
+        # Also when it is reused, since it may have been found under its old name.
+        processes.on_first(
+            partial(write_cell, folder / path, row | {"protocol": questions.protocol}, answers)
+        )
+        row |= summarise(answers) | {"settings": flatten(sampler), "items_file": path.as_posix()}
+        found[point] = row, answers
+    if reused:
+        say(f"{arm.label}: reused {reused} of {len(points)} cells from {folder}.")
+    return [found[point] for point in points]
+
+
+def cell_label(row: dict[str, Any]) -> str:
+    return ", ".join(filter(None, (row["run"], row["decoding"], f"canvas {row['gen_length']}")))
+
+
+def read_cell(path: Path) -> list[Answer] | None:
     if not path.exists():
         return None
     try:
@@ -31,38 +101,37 @@ def read_cell(path: Path) -> list[Item] | None:
         return None
 
 
-def write_cell(path: Path, about: dict[str, Any], items: Sequence[Item]) -> None:
-    write_json(path, {"format_version": FORMAT_VERSION, **about, "items": items})
+def write_cell(path: Path, about: dict[str, Any], answers: Sequence[Answer]) -> None:
+    write_json(path, {"format_version": FORMAT_VERSION, **about, "items": answers})
 
 
-def summarise(items: Sequence[Item]) -> dict[str, Any]:
+def summarise(answers: Sequence[Answer]) -> dict[str, Any]:
     """Shares are from 0 to 1, and costs are means per answer."""
-    grades, lengths = _column(items, "correct"), _column(items, "length")
-    is_graded, overlaps = None not in grades, [item.get("overlap") for item in items]
+    grades, overlaps = _column(answers, "correct"), _column(answers, "overlap")
     return {
-        "n": len(items),
-        "accuracy": fmean(grades) if is_graded else None,
-        "accuracy_stderr": standard_error(grades) if is_graded else None,
-        "overlap": None if None in overlaps else fmean(_column(items, "overlap")),
-        "mean_length": fmean(lengths),
-        "mean_length_stderr": standard_error(lengths),
-        "empty_share": fmean(not item["text"].strip() for item in items),
-        "out_of_canvas_share": fmean(not item["ended"] for item in items),
-        "forward_passes": fmean(_column(items, "forward_passes")),
-        "tokens_processed": fmean(_column(items, "tokens_processed")),
-        "canvas_used": fmean(_column(items, "canvas_length")),
+        "n": len(answers),
+        "accuracy": None if None in grades else fmean(grades),
+        "accuracy_stderr": None if None in grades else standard_error(grades),
+        "overlap": None if None in overlaps else fmean(overlaps),
+        **length_statistics(answers),
+        "mean_length_stderr": standard_error(_column(answers, "length")),
+        "forward_passes": fmean(_column(answers, "forward_passes")),
+        "tokens_processed": fmean(_column(answers, "tokens_processed")),
+        "canvas_used": fmean(_column(answers, "canvas_length")),
     }
 
 
-def compare(baseline: Sequence[Item], other: Sequence[Item]) -> dict[str, Any]:
+def compare(baseline: Cell, other: Cell) -> dict[str, Any]:
     """`other` minus `baseline`, item by item."""
-    changes: dict[str, Any] = {"n": len(baseline), "accuracy": None, "gained": None, "lost": None}
-    pairs = list(zip(_column(baseline, "correct"), _column(other, "correct"), strict=True))
+    (first, before), (row, after) = baseline, other
+    changes = {name: row[name] for name in ("run", "decoding", "gen_length", "n")}
+    changes |= {"baseline": first["run"], "accuracy": None, "gained": None, "lost": None}
+    pairs = list(zip(_column(before, "correct"), _column(after, "correct"), strict=True))
     if None not in pairs[0]:
         gained, lost = pairs.count((False, True)), pairs.count((True, False))
         changes |= {"accuracy": paired_shares(gained, lost, len(pairs)), "gained": gained, "lost": lost}
-    return changes | {"length": paired_means(_column(baseline, "length"), _column(other, "length"))}
+    return changes | {"length": paired_means(_column(before, "length"), _column(after, "length"))}
 
 
-def _column(items: Sequence[Item], name: str) -> list[Any]:
-    return [item[name] for item in items]
+def _column(answers: Sequence[Answer], name: str) -> list[Any]:
+    return [answer.get(name) for answer in answers]

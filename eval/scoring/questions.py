@@ -1,27 +1,54 @@
 """What a sweep or a study asks: a task, a file of prompts or a benchmark."""
 
+import logging
 import re
 from collections import Counter
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any, TypedDict
 
 from rainbow_padding.console import warn
 from rainbow_padding.data.chat import ChatEncoder
 from rainbow_padding.data.readers.prompts import read_exchanges
 from rainbow_padding.data.tasks import running_sum
+from rainbow_padding.data.tasks.registry import load_task
+from rainbow_padding.data.tasks.settings import BUILT_IN, TaskSettings, identity
 from rainbow_padding.data.tasks.task import Split, Task
 from rainbow_padding.errors import UserError, require
-from rainbow_padding.eval.settings import EMBEDDED_PROMPTS, EMBEDDED_TASK, QuestionSettings
-from rainbow_padding.files import stamps
+from rainbow_padding.eval.harness.benchmarks import BENCHMARKS
+from rainbow_padding.eval.scoring.answers import Answer, answer_row
+from rainbow_padding.eval.settings import D2_TASKS, EMBEDDED_PROMPTS, EMBEDDED_TASK, QuestionSettings
+from rainbow_padding.files import digest
+from rainbow_padding.flags import flatten
 from rainbow_padding.method.processes import Processes
 from rainbow_padding.method.rl.objective import encode
 from rainbow_padding.method.sampler.loop import Generation, Sampler, check_prompts, decode
+from rainbow_padding.models.loading import skeleton
 from rainbow_padding.models.spec import ModelSpec
 
-Item = dict[str, Any]
-"""One answer as a cell stores it. `correct` is None with no grader, and `overlap` with no reference answer."""
+if TYPE_CHECKING:
+    from rainbow_padding.eval.harness.evaluation import Evaluation
+
+
+class TaskProtocol(TypedDict):
+    """What stands behind a task's name. Scores under different protocols do not compare."""
+
+    prompt: str
+    grader: str | None
+    shots: int
+
+
+def protocol_of(task: Task) -> TaskProtocol:
+    """As `rl` and `eval-tasks` ask and grade it."""
+    name, is_bare = task.settings.task, task.settings.bare_prompt
+    owner = f"rainbow-padding {name}" if name in BUILT_IN else identity(name).removesuffix(":")
+    prompt = "bare question" if is_bare else f"d2 {name}" if name in D2_TASKS else owner
+    return TaskProtocol(prompt=prompt, grader=owner, shots=0)
+
+
+def describe_protocol(protocol: TaskProtocol) -> str:
+    return f"Prompt: {protocol['prompt']}, {protocol['shots']}-shot. Grader: {protocol['grader'] or 'none'}."
 
 
 @dataclass(frozen=True)
@@ -29,6 +56,7 @@ class PromptList:
     """Prompts as one model reads them. `grade` takes a prompt and its answer."""
 
     name: str
+    protocol: TaskProtocol
     texts: list[str]
     ids: list[list[int]]
     grade: Callable[[str, str], bool] | None = None
@@ -36,11 +64,9 @@ class PromptList:
     """An answer to each prompt to compare the wording with, or none at all."""
 
     @classmethod
-    def of_texts(
-        cls, name: str, texts: Sequence[str], spec: ModelSpec, grade: Callable[[str, str], bool] | None = None
-    ) -> "PromptList":
+    def of_texts(cls, name: str, texts: Sequence[str], spec: ModelSpec) -> "PromptList":
         ids = ChatEncoder(spec).prompts([[{"role": "user", "content": text}] for text in texts])
-        return cls(name, list(texts), ids, grade)
+        return cls(name, TaskProtocol(prompt="as given", grader=None, shots=0), list(texts), ids)
 
     @classmethod
     def of_file(cls, path: Path, spec: ModelSpec, limit: int | None) -> "PromptList":
@@ -48,17 +74,21 @@ class PromptList:
         encoder, references = ChatEncoder(spec), [answer for answer in answers if answer is not None]
         if 0 < len(references) < len(ids):
             warn(f"Only {len(references)} of {len(ids)} rows of {path} have an answer, so none is compared.")
+            references = []
         texts = [encoder.decode(prompt, keep_special=True) for prompt in ids]
-        return cls(path.name, texts, list(ids), references=references if len(references) == len(ids) else ())
+        protocol = TaskProtocol(prompt="as given", grader=None, shots=0)
+        return cls(path.name, protocol, texts, list(ids), references=references)
 
     @classmethod
     def of_task(cls, task: Task, split: Split, spec: ModelSpec, limit: int | None) -> "PromptList":
         """Asked and graded as in `eval-tasks`."""
         items, encoder = {item.question: item for item in task.items(split)[:limit]}, ChatEncoder(spec)
         ids = [encode(task, encoder, item, training=False) for item in items.values()]
-        return cls(
-            task.name, [*items], ids, lambda q, text: bool(task.checked_grade(items[q], text)["correct"])
-        )
+
+        def grade(question: str, text: str) -> bool:
+            return bool(task.checked_grade(items[question], text)["correct"])
+
+        return cls(task.name, protocol_of(task), [*items], ids, grade)
 
     @classmethod
     def embedded(cls, spec: ModelSpec, count: int, split: Split = "test") -> "PromptList":
@@ -66,7 +96,10 @@ class PromptList:
         require(
             len(texts) == count, f"--limit {count} is more than the {len(texts):,} {split} prompts on hand."
         )
-        return cls.of_texts(EMBEDDED_TASK, texts, spec, running_sum.is_correct)
+        protocol = protocol_of(load_task(TaskSettings(task=EMBEDDED_TASK)))
+        return replace(
+            cls.of_texts(EMBEDDED_TASK, texts, spec), protocol=protocol, grade=running_sum.is_correct
+        )
 
     @property
     def longest(self) -> int:
@@ -78,53 +111,75 @@ class PromptList:
         except UserError as error:
             raise UserError(str(error).replace("--gen_length", "--gen_lengths")) from None
 
-    def identity(self) -> object:
+    def key(self) -> object:
         """Changes whenever the items do."""
         return [self.ids, self.grade is not None, *self.references]
 
     def generate(self, sampler: Sampler, processes: Processes, label: str) -> list[Generation]:
         return decode(sampler, self.ids, processes, label)
 
-    def answer(self, sampler: Sampler, processes: Processes, label: str) -> list[Item]:
-        items = [
-            as_item(text, self.grade(text, answer.text) if self.grade else None, answer)
+    def answer(self, sampler: Sampler, processes: Processes, label: str) -> list[Answer]:
+        rows = [
+            graded_row(text, self.grade(text, answer.text) if self.grade else None, answer)
             for text, answer in zip(self.texts, self.generate(sampler, processes, label), strict=True)
         ]
-        for item, reference in zip(items, self.references, strict=False):
-            item["overlap"] = overlap(item["text"], reference)
-        return items
+        for row, reference in zip(rows, self.references, strict=False):
+            row["overlap"] = overlap(row["text"], reference)
+        return rows
 
 
-@dataclass(frozen=True)
-class Benchmark:
-    """Prompts and grades are lm-eval's, which takes seconds to import and so is imported late."""
+class HarnessQuestions:
+    """A benchmark, asked and graded as by `eval --apply_chat_template`, in one process. Making it needs no weights."""
 
-    name: str
-    settings: QuestionSettings
-    longest: int
-    """Tokens in the longest prompt, as one model reads it."""
+    def __init__(self, settings: QuestionSettings, spec: ModelSpec) -> None:
+        self.name, self.settings = str(settings.task), settings
+        self.benchmark = BENCHMARKS[self.name]
+        evaluation = self._evaluation(skeleton(spec), gen_length=1)
+        task = evaluation.tasks[self.benchmark.task]
+        ids = [evaluation.model.queries(request)[0].prompt for request in task.instances]
+        self.longest = max(map(len, ids))
+        self.protocol = TaskProtocol(
+            prompt=f"lm-eval {self.benchmark.task}",
+            grader=f"lm-eval {self.benchmark.metrics[0]}",
+            shots=task.get_config("num_fewshot"),
+        )
+        self._key = digest([self.name, ids, [request.doc for request in task.instances]])
 
-    @classmethod
-    def of(cls, settings: QuestionSettings, spec: ModelSpec) -> "Benchmark":
-        from rainbow_padding.eval.harness.items import longest_prompt
+    def check_fits(self, spec: ModelSpec, gen_length: int) -> None:
+        what = f"The longest prompt of {self.name} ({self.longest} tokens) plus the canvas ({gen_length})"
+        spec.check_fits(self.longest + gen_length, what, "Lower --gen_lengths or --num_fewshot.")
 
-        name = str(settings.task)
-        return cls(name, settings, longest_prompt(spec, name, **_harness_options(settings)))
+    def key(self) -> object:
+        return self._key
 
-    def identity(self) -> object:
-        folder = self.settings.data_dir and self.settings.data_dir.expanduser()
-        files = stamps([*folder.glob("*"), *folder.glob(f"{self.name}/*")]) if folder else None
-        return [self.name, self.settings.limit, self.settings.num_fewshot, files]
+    def answer(self, sampler: Sampler, processes: Processes, label: str) -> list[Answer]:
+        evaluation = self._evaluation(sampler.model, sampler.padding, **flatten(sampler.settings))
+        name, (metric, _, reading) = self.benchmark.task, self.benchmark.metrics[0].partition(",")
+        return [
+            graded_row(
+                evaluation.tasks[name].doc_to_text(sample["doc"]),
+                bool(sample[metric]),
+                Generation(**evaluation.model.replies[name][sample["doc_id"]][0]["generation"]),
+            )
+            for sample in evaluation.run()["samples"][name]
+            if sample["filter"] == reading
+        ]
 
-    def answer(self, sampler: Sampler, processes: Processes, label: str) -> list[Item]:
-        from rainbow_padding.eval.harness.items import score_items
+    def _evaluation(self, *model: Any, **model_args: Any) -> "Evaluation":
+        # lm-eval takes seconds to import.
+        from rainbow_padding.eval.harness.evaluation import Evaluation, Prompting
+        from rainbow_padding.eval.harness.model import HarnessModel
+        from rainbow_padding.eval.harness.tasks import TaskLoader
 
-        options = _harness_options(self.settings)
-        scored = score_items(sampler.model, sampler.settings, self.name, padding=sampler.padding, **options)
-        return [as_item(item.prompt, bool(item.correct), item.generation) for item in scored]
+        logging.getLogger("lm_eval").setLevel(logging.ERROR)
+        names = ("data_dir", "num_fewshot", "confirm_run_unsafe_code")
+        loaded = TaskLoader(**{name: getattr(self.settings, name) for name in names}).load(
+            [self.benchmark.task]
+        )
+        return Evaluation(HarnessModel(*model, **model_args), loaded, Prompting(limit=self.settings.limit))
 
 
-Questions = PromptList | Benchmark
+Questions = PromptList | HarnessQuestions
 
 
 def read_questions(settings: QuestionSettings, spec: ModelSpec) -> Questions:
@@ -135,20 +190,12 @@ def read_questions(settings: QuestionSettings, spec: ModelSpec) -> Questions:
     if settings.input:
         return PromptList.of_file(settings.input, spec, settings.limit)
     if settings.is_benchmark:
-        return Benchmark.of(settings, spec)
+        return HarnessQuestions(settings, spec)
     require(
         settings.task or spec.is_embedded,
         f"Say what to ask {spec.name}: --task gsm8k, math500 or humaneval, or a file of prompts as --input.",
     )
     return PromptList.embedded(spec, settings.limit or EMBEDDED_PROMPTS, settings.split)
-
-
-def check_fits(questions: Questions, spec: ModelSpec, gen_length: int) -> None:
-    if isinstance(questions, PromptList):
-        questions.check_fits(spec, gen_length)
-    else:
-        what = f"The longest prompt of {questions.name} ({questions.longest} tokens) plus the canvas ({gen_length})"
-        spec.check_fits(questions.longest + gen_length, what, "Lower --gen_lengths or --num_fewshot.")
 
 
 def overlap(text: str, reference: str) -> float:
@@ -157,22 +204,6 @@ def overlap(text: str, reference: str) -> float:
     return 2 * (ours & theirs).total() / max(1, ours.total() + theirs.total())
 
 
-def as_item(prompt: str, correct: bool | None, answer: Generation) -> Item:
-    return {
-        "prompt": prompt,
-        "text": answer.text,
-        "correct": correct,
-        "overlap": None,
-        "length": answer.length,
-        "ended": answer.ended,
-        "forward_passes": answer.forward_passes,
-        "tokens_processed": answer.tokens_processed,
-        "canvas_length": len(answer.canvas),
-    }
-
-
-def _harness_options(settings: QuestionSettings) -> dict[str, Any]:
-    return {
-        name: getattr(settings, name)
-        for name in ("limit", "data_dir", "num_fewshot", "confirm_run_unsafe_code")
-    }
+def graded_row(prompt: str, correct: bool | None, answer: Generation) -> Answer:
+    """As a cell stores it. `correct` is None with no grader, and `overlap` with no reference answer."""
+    return {"prompt": prompt, **answer_row(answer), "correct": correct, "overlap": None}

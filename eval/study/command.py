@@ -1,10 +1,11 @@
 """The `study` command: train and score each run of a plan, sharing the work with other copies of itself."""
 
 import gc
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
+from typing import Any
 
 from filelock import FileLock, Timeout
 
@@ -12,49 +13,49 @@ from rainbow_padding.console import say
 from rainbow_padding.errors import require
 from rainbow_padding.eval.report.page import prepare_folder
 from rainbow_padding.eval.scoring.arms import Arm
-from rainbow_padding.eval.scoring.questions import Benchmark
-from rainbow_padding.eval.study.plan import Plan, Run
-from rainbow_padding.eval.study.report import publish
+from rainbow_padding.eval.scoring.cells import score_arm
+from rainbow_padding.eval.scoring.questions import HarnessQuestions
+from rainbow_padding.eval.study.plan import ArmRun, StudyPlan
+from rainbow_padding.eval.study.report import RESULT_FILE, Cells, publish, summarise
 from rainbow_padding.eval.study.settings import StudySettings
-from rainbow_padding.eval.study.summary import RESULT_FILE, Cells, summarise
-from rainbow_padding.eval.sweep import score_arm
-from rainbow_padding.files import checksum
 from rainbow_padding.method import sft
 from rainbow_padding.method.processes import Processes
 from rainbow_padding.method.rl import train as rl
 from rainbow_padding.method.settings import SFTSettings
 from rainbow_padding.method.train.job import train_or_resume
 from rainbow_padding.method.train.run_folder import STARTING_ADAPTER
+from rainbow_padding.models.identity import model_identity
 from rainbow_padding.models.record import read_run
+from rainbow_padding.models.spec import ModelSpec
 
 
 def run(settings: StudySettings) -> None:
-    processes, plan = Processes(settings.model.device), Plan.of(settings)
+    processes, plan = Processes(settings.model.device), StudyPlan.of(settings)
     require(
-        processes.count == 1 or settings.train_only or not isinstance(plan.questions, Benchmark),
+        processes.count == 1 or settings.train_only or not isinstance(plan.questions, HarnessQuestions),
         "A benchmark is scored in one process. Add --train_only here, then start `python main.py study` "
         "once for each GPU.",
     )
     count = sum(len(plan.points_of(one)) for one in plan.runs)
     say(f"{plan.grid.title}: {len(plan.runs)} runs and {count} cells, in {plan.folder}.")
     for one in plan.runs:
-        _check_stored(one, plan.spec.adapter)
+        _check_stored(one, plan.spec)
     if settings.dry_run:
         for one in plan.runs:
             say(f"{one.arm}, seed {one.seed}: {one.command_line}")
         return
-    report = plan.folder / plan.grid.name
+    report = plan.folder / Path(settings.grid).stem
     processes.on_first(partial(prepare_folder, report, RESULT_FILE))
     cells: Cells = {}
     for number, one in enumerate(claim_in_turn(plan.runs, processes), start=1):
         label = f"{one.arm}, seed {one.seed}"
         say(f"\n[{number}/{len(plan.runs)}] {label}")
-        _train(one)
+        gc.collect()  # the last model's weights may be held by a cycle
+        train: Callable[[Any], Path] = sft.run if isinstance(one.settings, SFTSettings) else rl.run
+        train_or_resume(train, one.settings, "The study")
         if not settings.train_only:
-            arm, points = (
-                Arm.of(label, replace(one.settings.model, lora_path=str(one.folder))),
-                plan.points_of(one),
-            )
+            arm = Arm.of(label, replace(one.settings.model, lora_path=str(one.folder)))
+            points = plan.points_of(one)
             scored = score_arm(arm, plan.questions, list(points.values()), plan.folder, processes)
             cells |= {(one.arm, one.seed, *place): cell for place, cell in zip(points, scored, strict=True)}
     if settings.train_only:
@@ -63,7 +64,7 @@ def run(settings: StudySettings) -> None:
         processes.on_first(lambda: publish(report, summarise(plan, settings, cells), cells))
 
 
-def claim_in_turn(runs: Sequence[Run], processes: Processes) -> Iterator[Run]:
+def claim_in_turn(runs: Sequence[ArmRun], processes: Processes) -> Iterator[ArmRun]:
     """Yield each run after its parent, holding its lock. Those that another copy is busy with are put off."""
     pending, done = list(runs), set()
     while pending:
@@ -90,7 +91,7 @@ def _acquire(lock: FileLock, waits: bool) -> bool:
     return True
 
 
-def _check_stored(one: Run, start: Path | None) -> None:
+def _check_stored(one: ArmRun, start: ModelSpec) -> None:
     """Refuse what `--resume_dir` would allow: another budget, or a --lora_path that has since changed."""
     if not (record := read_run(one.folder)):
         return
@@ -99,15 +100,9 @@ def _check_stored(one: Run, start: Path | None) -> None:
     for name in ("epochs", "max_steps"):
         found, planned = record["settings"][name], getattr(one.settings.training, name)
         require(found == planned, f"{what} was trained on with --{name} {found}, outside the study. {fix}")
-    if start and not one.parent:
-        copies = (one.folder / STARTING_ADAPTER, start)
-        then, now = ([checksum(path) for path in sorted(copy.glob("adapter_model.*"))] for copy in copies)
+    if start.adapter and not one.parent:
+        then, now = (
+            model_identity(replace(start, adapter=one.folder / STARTING_ADAPTER)),
+            model_identity(start),
+        )
         require(then == now, f"{what} started from other contents of --lora_path. {fix}")
-
-
-def _train(one: Run) -> None:
-    gc.collect()  # the last model's weights may be held by a cycle
-    if isinstance(one.settings, SFTSettings):
-        train_or_resume(sft.run, one.settings, "The study")
-    else:
-        train_or_resume(rl.run, one.settings, "The study")

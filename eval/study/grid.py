@@ -3,9 +3,10 @@
 import tomllib
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any
+from typing import Annotated, Any, Literal
+
+from pydantic import BaseModel, BeforeValidator, ConfigDict, ValidationError, ValidationInfo
 
 from rainbow_padding.data.readers.files import read_lines
 from rainbow_padding.errors import UserError, require
@@ -13,46 +14,64 @@ from rainbow_padding.models.settings import MODEL_SOURCES
 
 FORMAT_VERSION = 1
 SHIPPED = Path(__file__).with_name("grids")
-COMMANDS = ("sft", "rl")
-DEFAULT_SEEDS = [1, 2, 3]
-
-Flags = Mapping[str, Any]
+_PLACES = {"arms": "arm {!r}", "decodings": "decoding {!r}", "tables": "table {}"}
 
 
-@dataclass(frozen=True)
-class Treatment:
-    """How one arm is trained."""
+def _for_model(entry: object, info: ValidationInfo) -> dict[str, Any]:
+    """Flags that are listed under the study's model type join their neighbours."""
+    if not isinstance(entry, dict):
+        raise UserError(f"expected flags, such as {{ name = 1 }}, not {entry!r}.")
+    own = {name: _for_model(value, info) for name, value in entry.items() if name in MODEL_SOURCES}
+    common = {name: value for name, value in entry.items() if name not in own}
+    for name, value in common.items():
+        require(
+            not isinstance(value, dict),
+            f"{name} holds a table, which only a model type may: {', '.join(MODEL_SOURCES)}.",
+        )
+    return common | own.get(str(info.context), {})
 
-    command: str
-    start: str | None
+
+Flags = Annotated[dict[str, Any], BeforeValidator(_for_model)]
+
+
+class Treatment(BaseModel):
+    """How one arm is trained. Its other keys are flags of its command, which checks them."""
+
+    model_config = ConfigDict(extra="allow", strict=True)
+    command: Literal["sft", "rl"] = "sft"
+    start: str | None = None
     """The arm whose run, of the same seed, this one is trained on top of."""
-    flags: Flags
+
+    @property
+    def flags(self) -> Flags:
+        return self.model_extra or {}
 
 
-@dataclass(frozen=True)
-class Comparison:
-    """One of the report's tables: each of its arms under each of its decodings."""
+class Comparison(BaseModel):
+    """One of the report's tables: each of its arms under each of its decodings. The default is all of them."""
 
-    title: str
-    arms: Sequence[str]
-    decodings: Sequence[str]
-    all_canvases: bool
+    model_config = ConfigDict(extra="forbid", strict=True)
+    title: str = "Scores"
+    arms: list[str] = []
+    decodings: list[str] = []
+    all_canvases: bool = False
     """Otherwise the longest alone."""
-    baseline_decoding: str | None
+    baseline_decoding: str | None = None
     """Changes are from the first arm: under this decoding, or else under each row's own."""
 
 
-@dataclass(frozen=True)
-class Grid:
-    name: str
+class Grid(BaseModel):
+    model_config = ConfigDict(extra="forbid", strict=True)
+    format_version: int = FORMAT_VERSION
     title: str
-    seeds: Sequence[int]
-    shared: Mapping[str, Flags]
-    """By command: the flags of all its arms."""
-    arms: Mapping[str, Treatment]
+    seeds: list[int] = [1, 2, 3]
+    sft: Flags = {}
+    """For all arms of that command, as is `rl`."""
+    rl: Flags = {}
+    arms: dict[str, Annotated[Treatment, BeforeValidator(_for_model)]] = {}
     """An arm comes after the one that it starts from."""
-    decodings: Mapping[str, Flags]
-    tables: Sequence[Comparison]
+    decodings: dict[str, Flags] = {}
+    tables: list[Comparison] = []
 
     def only(self, arms: Sequence[str], decodings: Sequence[str]) -> "Grid":
         """Narrow the tables to these names, where any are given. An arm that they start from is still trained."""
@@ -63,16 +82,16 @@ class Grid:
             some_arms = [name for name in table.arms if name in (arms or self.arms)]
             ways = [name for name in table.decodings if name in (decodings or self.decodings)]
             baseline = table.baseline_decoding if table.baseline_decoding in ways else None
+            narrowed = {"arms": some_arms, "decodings": ways, "baseline_decoding": baseline}
             if some_arms and ways:
-                tables.append(replace(table, arms=some_arms, decodings=ways, baseline_decoding=baseline))
-        require(tables, f"No table of {self.name} has one of those --arms with one of those --decodings.")
+                tables.append(table.model_copy(update=narrowed))
+        require(tables, "No table of the grid has one of those --arms with one of those --decodings.")
         needed = {name for table in tables for name in table.arms}
         for name, arm in reversed(list(self.arms.items())):
             if name in needed and arm.start:
                 needed.add(arm.start)
-        return replace(
-            self, tables=tables, arms={name: arm for name, arm in self.arms.items() if name in needed}
-        )
+        kept = {name: arm for name, arm in self.arms.items() if name in needed}
+        return self.model_copy(update={"tables": tables, "arms": kept})
 
 
 @contextmanager
@@ -85,89 +104,58 @@ def within(place: str) -> Iterator[None]:
 
 
 def read_grid(source: str, model_type: str | None) -> Grid:
-    """`source` is a shipped grid's name or a path. Flags listed under `model_type` join their neighbours."""
+    """`source` is a shipped grid's name or a path."""
     shipped = {path.stem: path for path in sorted(SHIPPED.glob("*.toml"))}
     path = shipped.get(source, Path(source).expanduser())
     require(path.is_file(), f"There is no grid {source!r}. Choose from {', '.join(shipped)}, or give a file.")
     text = "".join(read_lines(path))
     with within(source):
         try:
-            return _grid(path.stem, tomllib.loads(text), model_type)
+            document = {"title": path.stem} | tomllib.loads(text)
+            version = document.get("format_version")
+            is_newer = isinstance(version, int) and version > FORMAT_VERSION
+            require(not is_newer, f"its format version is {version}. Upgrade rainbow-padding.")
+            return _link(Grid.model_validate(document, context=model_type))
         except tomllib.TOMLDecodeError as error:
             raise UserError(f"this is not valid TOML: {error}.") from None
+        except ValidationError as error:
+            raise UserError(_explain(error.errors()[0])) from None
 
 
-def _grid(name: str, document: Flags, model_type: str | None) -> Grid:
-    kinds = {"format_version": int, "title": str, "seeds": list, "tables": list}
-    _check_keys(document, kinds | dict.fromkeys(("arms", "decodings", *COMMANDS), dict))
-    version, seeds = document.get("format_version", 1), document.get("seeds", DEFAULT_SEEDS)
-    require(version <= FORMAT_VERSION, f"its format version is {version}. Upgrade rainbow-padding.")
-    are_numbers = all(type(seed) is int for seed in seeds)
-    require(seeds and are_numbers and len(set(seeds)) == len(seeds), "seeds must be distinct whole numbers.")
-    require(document.get("arms"), "it has no [arms].")
-    arms: dict[str, Treatment] = {}
-    for label, entry in document["arms"].items():
-        with within(f"arm {label!r}"):
-            require(label, "it needs a name.")
-            flags = _flags(entry, model_type)
-            command, start = flags.pop("command", "sft"), flags.pop("start", None)
-            require(command in COMMANDS, f"command is {command!r}, not one of {', '.join(COMMANDS)}.")
-            require(
-                start in (None, *arms), f"it starts from {start!r}, which is not an arm listed before it."
-            )
-            arms[label] = Treatment(command, start, flags)
-    decodings = {}
-    for label, entry in (document.get("decodings") or {"default": {}}).items():
-        with within(f"decoding {label!r}"):
-            decodings[label] = _flags(entry, model_type)
-    tables = []
-    for number, entry in enumerate(document.get("tables") or [{"all_canvases": True}], start=1):
-        with within(f"table {number}"):
-            tables.append(_table(entry, arms, decodings))
-    shared = {}
-    for command in COMMANDS:
-        with within(f"[{command}]"):
-            shared[command] = _flags(document.get(command, {}), model_type)
-    return Grid(name, document.get("title", name), seeds, shared, arms, decodings, tables)
-
-
-def _flags(entry: object, model_type: str | None) -> dict[str, Any]:
-    if not isinstance(entry, dict):
-        raise UserError(f"expected flags, such as {{ name = 1 }}, not {entry!r}.")
-    own = {name: _flags(value, None) for name, value in entry.items() if name in MODEL_SOURCES}
-    common = {name: value for name, value in entry.items() if name not in own}
-    for name, value in common.items():
+def _link(grid: Grid) -> Grid:
+    """Check the names by which the parts refer to each other, and fill in those that are left out."""
+    require(grid.seeds and len(set(grid.seeds)) == len(grid.seeds), "seeds must be distinct whole numbers.")
+    require(grid.arms, "it has no [arms].")
+    for place, (label, arm) in enumerate(grid.arms.items()):
+        require(label, "arm '': it needs a name.")
         require(
-            not isinstance(value, dict),
-            f"{name} holds a table, which only a model type may: {', '.join(MODEL_SOURCES)}.",
+            arm.start in (None, *list(grid.arms)[:place]),
+            f"arm {label!r}: it starts from {arm.start!r}, which is not an arm listed before it.",
         )
-    return common | own.get(str(model_type), {})
+    grid.decodings = grid.decodings or {"default": {}}
+    grid.tables = grid.tables or [Comparison(all_canvases=True)]
+    for number, table in enumerate(grid.tables, start=1):
+        table.arms, table.decodings = table.arms or list(grid.arms), table.decodings or list(grid.decodings)
+        _check_names(table.arms, grid.arms, f"table {number}: arms")
+        _check_names(table.decodings, grid.decodings, f"table {number}: decodings")
+        if table.baseline_decoding is not None:
+            _check_names([table.baseline_decoding], table.decodings, f"table {number}: baseline_decoding")
+    return grid
 
 
-def _table(entry: Flags, arms: Collection[str], decodings: Collection[str]) -> Comparison:
-    require(isinstance(entry, dict), "start each table with [[tables]].")
-    kinds = {"title": str, "arms": list, "decodings": list, "all_canvases": bool, "baseline_decoding": str}
-    _check_keys(entry, kinds)
-    table = Comparison(
-        title=entry.get("title", "Scores"),
-        arms=entry.get("arms") or list(arms),
-        decodings=entry.get("decodings") or list(decodings),
-        all_canvases=entry.get("all_canvases", False),
-        baseline_decoding=entry.get("baseline_decoding"),
-    )
-    _check_names(table.arms, arms, "arms")
-    _check_names(table.decodings, decodings, "decodings")
-    if table.baseline_decoding is not None:
-        _check_names([table.baseline_decoding], table.decodings, "baseline_decoding")
-    return table
-
-
-def _check_keys(entry: Flags, kinds: Mapping[str, type]) -> None:
-    for key, value in entry.items():
-        require(key in kinds, f"{key} is not one of {', '.join(kinds)}.")
-        require(
-            isinstance(value, kinds[key]), f"{key} must be of type {kinds[key].__name__}, not {value!r:.60}."
-        )
+def _explain(error: Mapping[str, Any]) -> str:
+    """One of pydantic's errors, in the grid's own words."""
+    words = [part + 1 if isinstance(part, int) else part for part in error["loc"]]
+    if len(words) > 1 and words[0] in _PLACES:
+        words[:2] = [_PLACES[words[0]].format(words[1])]
+    elif words[0] in ("sft", "rl"):
+        words[0] = f"[{words[0]}]"
+    where = ": ".join(map(str, words))
+    if error["type"] == "extra_forbidden":
+        return f"{where} is not one of {', '.join((Comparison if words[1:] else Grid).model_fields)}."
+    if error["type"] == "value_error":
+        return f"{where}: {error['ctx']['error']}"
+    return f"{where} cannot be {error['input']!r:.60}: {error['msg']}."
 
 
 def _check_names(names: Sequence[str], known: Collection[str], what: str) -> None:

@@ -1,12 +1,10 @@
 """From a grid to checked runs and cells. Making a plan loads no weights."""
 
-import hashlib
-import json
 import shlex
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any
 
 from rainbow_padding.data.corpus.load import check_max_length, check_sources
 from rainbow_padding.data.padding import Padding
@@ -15,12 +13,13 @@ from rainbow_padding.data.tasks.settings import TaskSettings
 from rainbow_padding.data.tasks.task import Task
 from rainbow_padding.errors import UserError, require
 from rainbow_padding.eval.scoring.arms import choose_canvases
-from rainbow_padding.eval.scoring.questions import PromptList, Questions, check_fits, read_questions
+from rainbow_padding.eval.scoring.cells import Point, block_length
+from rainbow_padding.eval.scoring.questions import PromptList, Questions, read_questions
 from rainbow_padding.eval.settings import EMBEDDED_TASK, DecodingSettings
 from rainbow_padding.eval.study.grid import Comparison, Flags, Grid, Treatment, read_grid, within
 from rainbow_padding.eval.study.settings import StudySettings
-from rainbow_padding.eval.sweep import Point, block_length
-from rainbow_padding.flags import flag_types, flatten, non_default_flags, override, parse
+from rainbow_padding.files import digest
+from rainbow_padding.flags import flag_types, from_values, non_default_flags, override
 from rainbow_padding.method.rl import train as rl
 from rainbow_padding.method.rl.settings import RLSettings
 from rainbow_padding.method.settings import SFTSettings
@@ -29,8 +28,6 @@ from rainbow_padding.models.loading import skeleton
 from rainbow_padding.models.lora.tuning import tune
 from rainbow_padding.models.settings import absolute
 from rainbow_padding.models.spec import ModelSpec, read_spec
-
-Settings = TypeVar("Settings")
 
 _SET_BY_THE_STUDY = {
     "seed": "--seeds", "model_type": "--model_type", "model_path": "--model_path", "lora_path": "start",
@@ -41,7 +38,7 @@ _SET_BY_THE_CANVAS = {"gen_length": "--gen_lengths", "steps": "tokens_per_step",
 
 
 @dataclass(frozen=True)
-class Run:
+class ArmRun:
     """One arm with one seed."""
 
     arm: str
@@ -54,20 +51,20 @@ class Run:
 
 
 @dataclass(frozen=True)
-class Plan:
+class StudyPlan:
     grid: Grid
     spec: ModelSpec
     folder: Path
     seeds: list[int]
     canvases: list[int]
     questions: Questions
-    runs: list[Run]
+    runs: list[ArmRun]
     """A run comes after its parent."""
     points: Mapping[tuple[str, int], Point]
     """By decoding and canvas."""
 
     @classmethod
-    def of(cls, settings: StudySettings) -> "Plan":
+    def of(cls, settings: StudySettings) -> "StudyPlan":
         spec = read_spec(settings.model)
         spec.announce()
         whole = read_grid(settings.grid, spec.model_type).only((), ())
@@ -84,7 +81,7 @@ class Plan:
         else:
             questions = read_questions(asked, spec)
         canvases = choose_canvases(lengths, [spec], questions.longest)
-        check_fits(questions, spec, canvases[-1])
+        questions.check_fits(spec, canvases[-1])
         points = {
             (decoding, length): planner.point(decoding, length)
             for table in grid.tables
@@ -92,7 +89,7 @@ class Plan:
         }
         return cls(grid, spec, folder, seeds, canvases, questions, runs, points)
 
-    def points_of(self, run: Run) -> dict[tuple[str, int], Point]:
+    def points_of(self, run: ArmRun) -> dict[tuple[str, int], Point]:
         """Those that any table needs of this run."""
         tables = [table for table in self.grid.tables if run.arm in table.arms]
         wanted = {place: self.points[place] for table in tables for place in places(table, self.canvases)}
@@ -107,7 +104,7 @@ def places(table: Comparison, canvases: list[int]) -> list[tuple[str, int]]:
 
 
 class _Planner:
-    """Turns the grid's entries into settings, through the parsers of the commands themselves."""
+    """Turns the grid's entries into settings, as the commands themselves would read them."""
 
     def __init__(self, settings: StudySettings, grid: Grid, spec: ModelSpec, folder: Path) -> None:
         self.settings, self.grid, self.spec, self.folder = settings, grid, spec, folder
@@ -116,15 +113,16 @@ class _Planner:
         self.task_flags = {"task": asked.task or EMBEDDED_TASK, "data_dir": asked.data_dir}
         self.has_reward = not asked.input and asked.task != "humaneval" and (asked.task or spec.is_embedded)
 
-    def run(self, label: str, seed: int) -> Run:
+    def run(self, label: str, seed: int) -> ArmRun:
         arm, study = self.grid.arms[label], self.settings
         own, parent = self._own_flags(arm), self.folders.get((arm.start, seed))
         start = parent.resolve() if parent else study.model.lora_path
-        flags = non_default_flags(study.model) | {
-            "model_type": self.spec.model_type,
+        flags = non_default_flags(study.model) | {"model_type": self.spec.model_type}
+        flags |= {
             "model_path": self.spec.model_path,
+            "lora_path": start and absolute(str(start)),
+            "seed": seed,
         }
-        flags |= {"lora_path": start and absolute(str(start)), "seed": seed}
         with within(f"{study.grid}: arm {label!r}"):
             _refuse(own, _SET_BY_THE_STUDY)
             flags, settings = self._sft(flags, own) if arm.command == "sft" else self._rl(flags, own)
@@ -132,15 +130,14 @@ class _Planner:
                 tune(skeleton(self.spec).requires_grad_(False), settings.adapter, seed=seed)
         folder = self.folders[label, seed] = self.folder / "runs" / _name(arm.command, settings, parent)
         line = shlex.join(["rainbow", arm.command, *_arguments(flags), f"--output_dir={folder}"])
-        return Run(label, seed, override(settings, {"output_dir": folder}), folder, line, parent)
+        return ArmRun(label, seed, override(settings, {"output_dir": folder}), folder, line, parent)
 
     def point(self, label: str, length: int) -> Point:
-        flags, shared = dict(self.grid.decodings[label]), flatten(self.settings.decoding)
+        flags = self.grid.decodings[label]
         with within(f"{self.settings.grid}: decoding {label!r}"):
             _refuse(flags, _SET_BY_THE_STUDY | _SET_BY_THE_CANVAS)
-            flags = _split_into_blocks(flags, length)
-            parsed = flatten(_parse(DecodingSettings, flags))
-            decoding = override(DecodingSettings(), shared | {name: parsed[name] for name in flags})
+            shared = non_default_flags(self.settings.decoding)
+            decoding = from_values(DecodingSettings, shared | _split_into_blocks(flags, length))
             decoding.for_model(self.spec, Padding.for_decoding(self.spec))
         return Point(label, decoding.on_canvas(length))
 
@@ -151,7 +148,7 @@ class _Planner:
         names, problems = flag_types(TaskSettings), []
         for own in (self._own_flags(arm) for arm in grid.arms.values() if arm.command == "rl"):
             flags = {name: own[name] for name in own if name in names}
-            problems.append(_parse(TaskSettings, self.task_flags | flags))
+            problems.append(from_values(TaskSettings, self.task_flags | flags))
         require(
             len({problem.bare_prompt for problem in problems}) < 2,
             "The arms of `rl` differ in bare_prompt, but a study asks every arm the same prompts. "
@@ -162,11 +159,11 @@ class _Planner:
     def _own_flags(self, arm: Treatment) -> Flags:
         pairs = self.settings.sft_flags if arm.command == "sft" else self.settings.rl_flags
         given = {name.replace("-", "_"): value for name, _, value in (pair.partition("=") for pair in pairs)}
-        return {**self.grid.shared[arm.command], **given, **arm.flags}
+        return {**getattr(self.grid, arm.command), **given, **arm.flags}
 
     def _sft(self, study: Flags, own: Flags) -> tuple[dict[str, Any], SFTSettings]:
         flags = {**study, "data": list(self.settings.data) or None, **own}
-        settings = _parse(SFTSettings, flags)
+        settings = from_values(SFTSettings, flags)
         check_sources(settings.corpus)
         check_max_length(settings.corpus, self.spec)
         Padding.for_model(self.spec, settings.padding)
@@ -180,10 +177,10 @@ class _Planner:
         )
         require(asked.num_fewshot is None, "`rl` trains on d2's prompts, which take no --num_fewshot.")
         flags = {**study, **self.task_flags, **own}
-        settings = _parse(RLSettings, {name: value for name, value in flags.items() if name != "blocks"})
+        settings = from_values(RLSettings, {name: value for name, value in flags.items() if name != "blocks"})
         task = load_task(settings.problem)
         flags = _split_into_blocks(flags, settings.rollouts.gen_length or task.gen_length)
-        settings = _parse(RLSettings, flags)
+        settings = from_values(RLSettings, flags)
         rl.resolve(settings, self.spec, task)
         return flags, settings
 
@@ -194,8 +191,7 @@ def _name(command: str, settings: SFTSettings | RLSettings, parent: Path | None)
     flags = {name: value for name, value in non_default_flags(settings).items() if name not in free}
     if parent:
         flags["lora_path"] = parent.name
-    digest = hashlib.sha256(json.dumps(flags, sort_keys=True).encode()).hexdigest()
-    return f"{command}_{digest[:10]}_seed{settings.training.seed}"
+    return f"{command}_{digest(dict(sorted(flags.items())), 10)}_seed{settings.training.seed}"
 
 
 def _refuse(flags: Flags, reserved: Mapping[str, str]) -> None:
@@ -219,12 +215,3 @@ def _arguments(flags: Flags) -> list[str]:
         if value is not None:
             words += [f"--{name}", *map(str, value)] if isinstance(value, list) else [f"--{name}={value}"]
     return words
-
-
-def _parse(kind: type[Settings], flags: Flags) -> Settings:
-    for name in flags:
-        require(name in flag_types(kind), f"there is no flag {name}. The command's --help lists them.")
-    try:
-        return parse(kind, _arguments(flags), "rainbow")
-    except SystemExit:
-        raise UserError("a flag has a value that it cannot take, as shown above.") from None

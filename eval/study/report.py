@@ -1,28 +1,112 @@
-"""A study's tables, figures and page."""
+"""A study's report: study.json, with 95% intervals over seeds and prompts, and its tables, figures and page."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-from matplotlib.axes import Axes
+import numpy as np
+from numpy.typing import NDArray
 
-from rainbow_padding.eval.report import plots
-from rainbow_padding.eval.report.page import Section, Table, interval, number, percent, write_report
-from rainbow_padding.eval.study.summary import RESULT_FILE, Cells
-from rainbow_padding.eval.sweep_report import answer_table
+from rainbow_padding.console import say
+from rainbow_padding.eval.report import page
+from rainbow_padding.eval.report.page import Result, Section, Table, interval, number, percent
+from rainbow_padding.eval.report.plots import MEASURES, error_bar_chart
+from rainbow_padding.eval.scoring.cells import Cell
+from rainbow_padding.eval.scoring.intervals import Interval, crossed_mean, crossed_share, crossed_share_change
+from rainbow_padding.eval.scoring.questions import describe_protocol
+from rainbow_padding.eval.study.grid import Comparison
+from rainbow_padding.eval.study.plan import ArmRun, StudyPlan, places
+from rainbow_padding.eval.study.settings import StudySettings
 from rainbow_padding.files import write_json
+from rainbow_padding.flags import flatten
+from rainbow_padding.method.train.metrics import read_metrics
 
-Row = Mapping[str, Any]
-
-_HEADINGS = {
-    "accuracy": ("Accuracy (%)", 100),
-    "overlap": ("Word overlap (%)", 100),
-    "length": ("Length (tokens)", 1),
-    "forward_passes": ("Forward passes", 1),
+FORMAT_VERSION = 1
+RESULT_FILE = "study.json"
+_COLUMNS = {
+    "accuracy": "correct",
+    "overlap": "overlap",
+    "length": "length",
+    "forward_passes": "forward_passes",
+    "tokens_processed": "tokens_processed",
 }
+"""A measure's name in the result -> its name in an answer."""
+
+Cells = dict[tuple[str, int, str, int], Cell]
+"""By arm, seed, decoding and canvas."""
 
 
-def publish(folder: Path, result: Row, cells: Cells) -> None:
+def summarise(plan: StudyPlan, settings: StudySettings, cells: Cells) -> dict[str, Any]:
+    first, _ = next(iter(cells.values()))
+    return {
+        "format_version": FORMAT_VERSION,
+        "title": plan.grid.title,
+        "task": plan.questions.name,
+        "protocol": plan.questions.protocol,
+        "seeds": plan.seeds,
+        **{name: first[name] for name in ("n", "model", "device", "dtype")},
+        "flags": flatten(settings),
+        "tables": [_table(plan, table, cells) for table in plan.grid.tables],
+        "runs": [_run(one) for one in plan.runs],
+    }
+
+
+def _table(plan: StudyPlan, table: Comparison, cells: Cells) -> dict[str, Any]:
+    rows = []
+    for decoding, length in places(table, plan.canvases):
+        baseline = table.arms[0], table.baseline_decoding or decoding
+        before = [cells[baseline[0], seed, baseline[1], length] for seed in plan.seeds]
+        for arm in table.arms:
+            after = [cells[arm, seed, decoding, length] for seed in plan.seeds]
+            row: dict[str, Any] = {"arm": arm, "decoding": decoding, "gen_length": length}
+            for name in _COLUMNS:
+                row[name] = _measure(name, after, None if (arm, decoding) == baseline else before)
+            for name in ("empty_share", "out_of_canvas_share"):
+                row[name] = np.mean([cell[name] for cell, _ in after])
+            files = [cell["items_file"] for cell, _ in after]
+            rows.append(row | {"settings": after[0][0]["settings"], "items_files": files})
+    return {
+        "title": table.title,
+        "baseline_arm": table.arms[0],
+        "baseline_decoding": table.baseline_decoding,
+        "rows": rows,
+    }
+
+
+def _measure(name: str, seeds: list[Cell], baseline: list[Cell] | None) -> dict[str, Any] | None:
+    """A change is paired: the same seed on the same prompt."""
+    values = _values(name, seeds)
+    if np.isnan(values).any():
+        return None
+    is_share = name == "accuracy"
+    level = crossed_share(values) if is_share else crossed_mean(values)
+    change: Interval | None = None
+    if baseline:
+        before = _values(name, baseline)
+        change = crossed_share_change(before, values) if is_share else crossed_mean(values - before)
+    low = level["low"] and max(0.0, level["low"])
+    return {**level, "low": low, "by_seed": values.mean(axis=1).tolist(), "change": change}
+
+
+def _values(name: str, seeds: list[Cell]) -> NDArray[np.float64]:
+    """[seeds, items], NaN where there is no such measure."""
+    return np.array([[item[_COLUMNS[name]] for item in items] for _, items in seeds], dtype=float)
+
+
+def _run(one: ArmRun) -> dict[str, Any]:
+    steps = read_metrics(one.folder)
+    return {
+        "arm": one.arm,
+        "seed": one.seed,
+        "folder": str(one.folder),
+        "command": one.command_line,
+        "steps": steps[-1]["step"],
+        # The mean of the logged steps stands for those between them.
+        "training_seconds": np.mean([row["seconds"] for row in steps]) * steps[-1]["step"],
+    }
+
+
+def publish(folder: Path, result: Result, cells: Cells) -> None:
     write_json(folder / RESULT_FILE, result)
     sections, seeds = [], result["seeds"]
     for place, table in enumerate(result["tables"], start=1):
@@ -32,10 +116,10 @@ def publish(folder: Path, result: Row, cells: Cells) -> None:
         )
         note = f"Changes are from {table['baseline_arm']}, {how}."
         scores.show(f"{table['title']}. {note}")
-        _plot(figure, table["rows"])
+        error_bar_chart(figure, table["rows"], _measures(table["rows"]))
         sections.append(Section(table["title"], [note], figure, [scores]))
     samples = [
-        (f"{arm}, {decoding}, canvas {length}", answer_table(items))
+        (f"{arm}, {decoding}, canvas {length}", page.answer_table(items))
         for (arm, seed, decoding, length), (_, items) in sorted(cells.items())
         if seed == seeds[0]
     ]
@@ -49,26 +133,26 @@ def publish(folder: Path, result: Row, cells: Cells) -> None:
     lead = [
         f"{result['model']} on {result['n']:,} prompts of {result['task']}, in {result['dtype']} on "
         f"{result['device']}. Seeds: {', '.join(map(str, seeds))}.",
+        describe_protocol(result["protocol"]),
         f"Brackets and bars are 95% intervals, which cover {covers}. None is corrected for the number of "
         "comparisons. Passes and tokens are what one answer costs.",
     ]
-    write_report(folder, result["title"], lead, sections)
+    say(lead[1])
+    page.write_report(folder, result["title"], lead, sections)
 
 
-def _scores(rows: Sequence[Row]) -> Table:
+def _scores(rows: Sequence[Result]) -> Table:
     score = _measures(rows)[0]
-    (heading, scale), lines = _HEADINGS[score], []
+    (heading, scale), lines = MEASURES[score], []
     for row in rows:
-        by_seed = row[score]["by_seed"]
+        by_seed = [f"{scale * value:.0f}" for value in row[score]["by_seed"]]
         lines.append(
             {
                 "Arm": row["arm"],
                 "Decoding": row["decoding"],
                 "Canvas": str(row["gen_length"]),
                 heading: interval(row[score], scale, ".1f"),
-                "By seed": " / ".join(f"{scale * value:.0f}" for value in by_seed)
-                if len(by_seed) > 1
-                else "",
+                "By seed": " / ".join(by_seed) if len(by_seed) > 1 else "",
                 "Change": interval(row[score]["change"], scale),
                 "Length": "" if score == "length" else number(row["length"]["mean"]),
                 "Empty %": percent(row["empty_share"]),
@@ -80,7 +164,7 @@ def _scores(rows: Sequence[Row]) -> Table:
     return Table.of(lines, text_columns=2)
 
 
-def _runs(runs: Sequence[Row]) -> Table:
+def _runs(runs: Sequence[Result]) -> Table:
     rows = [
         [run["arm"], run["command"], str(run["seed"]), f"{run['steps']:,}", f"{run['training_seconds']:,.0f}"]
         for run in runs
@@ -88,67 +172,5 @@ def _runs(runs: Sequence[Row]) -> Table:
     return Table(["Arm", "Command", "Seed", "Steps", "Seconds"], rows, text_columns=2)
 
 
-def _measures(rows: Sequence[Row]) -> list[str]:
-    return [name for name in _HEADINGS if rows[0][name]]
-
-
-def _plot(path: Path, rows: Sequence[Row]) -> None:
-    """A panel for each measure: against the canvas if there are several, or else a row for each decoding."""
-    measures = _measures(rows)
-    lengths, ways = (list(dict.fromkeys(row[key] for row in rows)) for key in ("gen_length", "decoding"))
-    series: dict[str, list[Row]] = {}
-    for row in rows:
-        named_by_both = len(lengths) > 1 and len(ways) > 1
-        series.setdefault(f"{row['arm']}, {row['decoding']}" if named_by_both else row["arm"], []).append(row)
-    height = 3.8 if len(lengths) > 1 else 1.6 + len(ways) * (0.15 + 0.13 * len(series))
-    with plots.figure(path, 10, height) as figure:
-        for axes, measure in zip(
-            figure.subplots(1, len(measures), sharey=len(lengths) == 1), measures, strict=True
-        ):
-            axes.set_title(_HEADINGS[measure][0])
-            draw = _against_canvas if len(lengths) > 1 else _by_decoding
-            handles = draw(axes, list(series.values()), measure)
-        plots.legend(figure, handles, list(series))
-
-
-def _against_canvas(axes: Axes, series: Sequence[Sequence[Row]], measure: str) -> list[Any]:
-    lengths, handles = [row["gen_length"] for row in series[0]], []
-    for index, rows in enumerate(series):
-        nudge = 2 ** (0.25 * _offset(index, len(series)))  # so that equal scores do not hide each other
-        means, errors = _bars(rows, measure)
-        places = [length * nudge for length in lengths]
-        handles.append(axes.errorbar(places, means, errors, elinewidth=0.8, **plots.line_style(index))[0])
-    plots.log_axis(axes, lengths, "Canvas length (tokens)")
-    axes.set_ylim(bottom=0)
-    return handles
-
-
-def _by_decoding(axes: Axes, series: Sequence[Sequence[Row]], measure: str) -> list[Any]:
-    ways, handles = [plots.one_line(row["decoding"], 40) for row in series[0]], []
-    for index, rows in enumerate(series):
-        places = [way + 0.8 * _offset(index, len(series)) for way in range(len(ways))]
-        means, errors = _bars(rows, measure)
-        style = plots.line_style(index)
-        handles.append(axes.errorbar(means, places, xerr=errors, elinewidth=1, linestyle="", **style)[0])
-    axes.set_yticks(range(len(ways)), ways)
-    axes.set_yticks([way + 0.5 for way in range(len(ways) - 1)], minor=True)
-    axes.set_ylim(len(ways) - 0.5, -0.5)
-    axes.set_xlim(left=0)
-    axes.grid(False)
-    axes.grid(axis="y", which="minor")
-    axes.tick_params(axis="y", which="both", length=0)
-    return handles
-
-
-def _offset(index: int, count: int) -> float:
-    return (index + 0.5) / count - 0.5
-
-
-def _bars(rows: Sequence[Row], measure: str) -> tuple[list[float], list[list[float]]]:
-    """The means, and how far each interval reaches below and above."""
-    scale, estimates = _HEADINGS[measure][1], [row[measure] for row in rows]
-    reach = [
-        [0 if one[end] is None else scale * abs(one[end] - one["mean"]) for one in estimates]
-        for end in ("low", "high")
-    ]
-    return [scale * one["mean"] for one in estimates], reach
+def _measures(rows: Sequence[Result]) -> list[str]:
+    return [name for name in MEASURES if name in _COLUMNS and rows[0][name]]

@@ -11,7 +11,7 @@ from rainbow_padding.errors import require, require_at_least
 from rainbow_padding.eval.settings import EMBEDDED_BATCH_SIZE, DecodingSettings, QuestionSettings
 from rainbow_padding.flags import override
 from rainbow_padding.method.train.settings import model_type_of
-from rainbow_padding.models.settings import ModelSettings
+from rainbow_padding.models.settings import EMBEDDED, ModelSettings
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -64,5 +64,5 @@ class StudySettings:
 
     @classmethod
     def defaults(cls, given: Mapping[str, str]) -> "StudySettings":
-        is_embedded = model_type_of(given) == "tiny_base"
+        is_embedded = model_type_of(given) == EMBEDDED
         return override(cls(grid=MISSING), {"batch_size": EMBEDDED_BATCH_SIZE} if is_embedded else {})

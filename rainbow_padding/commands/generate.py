@@ -5,7 +5,6 @@ import time
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from itertools import groupby
-from typing import Any
 
 from rich.live import Live
 from rich.text import Text
@@ -15,12 +14,15 @@ from rainbow_padding.console import RAINBOW, console, printable, say, warn
 from rainbow_padding.data.chat import ChatEncoder
 from rainbow_padding.data.padding import Padding
 from rainbow_padding.data.readers.prompts import read_prompts
+from rainbow_padding.eval.scoring.answers import answer_row
 from rainbow_padding.files import atomic
 from rainbow_padding.method.processes import Processes
 from rainbow_padding.method.sampler.batch import Batch
-from rainbow_padding.method.sampler.loop import Generation, Sampler, check_prompts, decode
+from rainbow_padding.method.sampler.loop import Sampler, check_prompts, decode
 from rainbow_padding.models.loading import load_model
 from rainbow_padding.models.spec import read_spec
+
+SECONDS_PER_FRAME = 0.04
 
 
 def run(settings: GenerateSettings) -> None:
@@ -47,7 +49,7 @@ def run(settings: GenerateSettings) -> None:
             answers = decode(sampler, prompts, processes, "Generating")
         for number, answer in enumerate(answers, start=1):
             if output:
-                output.write(json.dumps(as_row(answer)) + "\n")
+                output.write(json.dumps(answer_row(answer) | {"output_ids": answer.output_ids}) + "\n")
             else:
                 say(f"[{number}] {answer.text}" if settings.input else answer.text)
     if settings.output:
@@ -56,14 +58,6 @@ def run(settings: GenerateSettings) -> None:
         warn(
             f"{unfinished} of {len(answers)} answers ran out of canvas. A larger --gen_length gives them room."
         )
-
-
-def as_row(answer: Generation) -> dict[str, Any]:
-    names = ("text", "output_ids", "length", "forward_passes", "ended", "pad_count", "tokens_processed")
-    return {name: getattr(answer, name) for name in names} | {"canvas_length": len(answer.canvas)}
-
-
-SECONDS_PER_FRAME = 0.04
 
 
 @contextmanager

@@ -1,13 +1,17 @@
 """The benchmark's baselines must be the published algorithms. Nothing here asserts a speed."""
 
 import json
+import time
+from functools import partial
+from itertools import count
+from types import SimpleNamespace
 
 import pytest
 import torch
 from safetensors.torch import load_file
 
 from helpers import LLADA, load, reference_cases
-from rainbow_padding.eval.bench import reinforcement, release, training
+from rainbow_padding.eval.bench import baselines, decoding, reinforcement, timing, training
 from rainbow_padding.eval.bench.baselines import fast_dllm, official
 from rainbow_padding.eval.bench.plain import PlainLLaDA
 from rainbow_padding.eval.bench.settings import BenchSettings
@@ -34,7 +38,9 @@ def test_the_any_order_baseline_gives_the_reference_output():
         p.values[1] for p in reference_cases("any_order") if p.values[1]["name"] == "any_order_left_first"
     ]
     sizes = case["settings"]["gen_length"], case["settings"]["block_length"]
-    canvas = release.any_order_rollouts(PlainLLaDA(load(LLADA)), torch.tensor(case["prompt_ids"]), *sizes, 0)
+    canvas = baselines.any_order_rollouts(
+        PlainLLaDA(load(LLADA)), torch.tensor(case["prompt_ids"]), *sizes, 0
+    )
     assert canvas.tolist() == case["output_ids"]
 
 
@@ -56,23 +62,80 @@ def test_a_stepmerge_round_takes_the_passes_that_the_docs_count(monkeypatch):
     assert [row["tokens"] for row in rows] == pytest.approx([count * (16 + 8) for count in passes])
 
 
-def test_bench_writes_ratios_that_follow_from_its_timings(rainbow, tmp_path, monkeypatch):
+@pytest.fixture
+def clock(monkeypatch):
+    """Every contender takes a second longer than the one before it: 1, 2, 3 and so on."""
+    ticks = (now for turn in count(1) for now in (0, turn))
+    monkeypatch.setattr(timing, "time", SimpleNamespace(perf_counter=lambda: next(ticks)))
+
+
+@pytest.fixture
+def toy(monkeypatch):
+    """Small models and canvases, in place of those that are large enough to time."""
+    small = partial(timing.random_llada, width=64, layers=1)
+    for module in (decoding, reinforcement):
+        monkeypatch.setattr(module, "random_llada", small)
+        monkeypatch.setattr(module, "PROMPT_LENGTH", 8)
+        monkeypatch.setattr(module, "CANVAS", 16)
+        monkeypatch.setattr(module, "BLOCK_LENGTH", 8)
+    return BenchSettings(device="cpu", repeats=1)
+
+
+def test_contenders_take_turns_and_the_median_counts(clock):
+    rows = timing.take_turns({"a": dict, "b": dict}, 3, "Timing")
+    assert [(row["timings"], row["seconds"]) for row in rows.values()] == [([1, 3, 5], 3), ([2, 4, 6], 4)]
+
+
+def test_each_cache_writes_its_baselines_text(toy, clock):
+    ratios, rows = decoding.cached(toy)
+    assert [rows[f"--cache {cache}"]["same_text"] for cache in ("none", "prefix", "dual")] == [1, 1, 1]
+    assert {row["passes"] for row in rows.values()} == {16}
+    # Each of two blocks runs all 24 tokens once, and then its own 8 seven times.
+    assert (rows["official"]["tokens"], rows["Fast-dLLM, dual"]["tokens"]) == (16 * 24, 2 * (24 + 7 * 8))
+    assert ratios == {"dual_cache_vs_fast_dllm": 3 / 6}
+
+
+def test_any_order_rollouts_fill_the_canvas_on_both_sides(toy, clock):
+    ratios, rows = reinforcement.any_order(toy)
+    assert [(row["mean_length"], row["passes"]) for row in rows.values()] == [(16, 8)] * 2
+    assert rows["ours"]["tokens"] < rows["d2's release"]["tokens"] == 4 * 16 + 4 * 24
+    assert ratios == {"any_order_vs_d2": 1 / 2}
+
+
+def test_both_sides_of_the_memory_comparison_compute_the_same_loss(toy, monkeypatch):
+    monkeypatch.setattr(training, "LLADA_VOCABULARY", 2048)
+    monkeypatch.setattr(training, "ROW_LENGTH", 96)
+    ratios, rows = training.memory(toy)
+    assert (
+        rows["chunked"]["loss"] == pytest.approx(rows["full logits"]["loss"]) and rows["chunked"]["loss"] > 0
+    )
+    assert ratios.keys() == {"training_memory_share"}
+
+
+def test_the_peak_of_memory_is_seen_though_it_is_freed_again():
+    def loss():
+        held = torch.ones(50_000_000)
+        time.sleep(0.1)  # lets the sampling thread run
+        return held[:1].sum() * torch.ones((), requires_grad=True)
+
+    assert training.peak_memory(loss, torch.device("cpu"))["megabytes"] == pytest.approx(200, rel=0.1)
+
+
+def test_bench_compares_the_right_contenders(rainbow, tmp_path, monkeypatch, clock):
     monkeypatch.setattr(training, "TIMED_STEPS", 1)
     rainbow("--max_steps=1", "--eval_steps=0", "--output_dir=run")
-    rainbow(
-        "bench",
-        "--parts",
-        "decode",
-        "canvas",
-        "--lora_path=run",
-        "--gen_length=8",
-        "--limit=2",
-        "--repeats=1",
-        "--output=b.json",
-    )
+    flags = "--parts decode canvas --lora_path=run --gen_length=8 --limit=2 --repeats=1 --output=b.json"
+    rainbow("bench", *flags.split())
     result = json.loads((tmp_path / "b.json").read_text())
     rows = result["raw"]["decode"]
-    assert result["decode_vs_official"] == rows["official"]["timings"][0] / rows["--fast"]["timings"][0]
+    # The official sampler is timed first, Fast-dLLM second, --fast ninth and its long canvas eleventh.
+    names = (
+        "decode_vs_official",
+        "decode_vs_fast_dllm",
+        "decode_time_at_8x_canvas",
+        "grouped_vs_paper_canvas",
+    )
+    assert [result[name] for name in names] == [1 / 9, 2 / 9, 11 / 9, 12 / 13]
     assert (rows["official"]["passes"], rows["exact"]["same_text"]) == (8, 1)
     assert result["raw"]["canvas"]["grouped"]["tokens"] < result["raw"]["canvas"]["paper"]["tokens"]
     assert (tmp_path / "b.png").exists()

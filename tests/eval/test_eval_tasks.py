@@ -2,6 +2,7 @@
 
 import json
 import shutil
+from dataclasses import replace
 
 import pytest
 
@@ -10,12 +11,16 @@ from rainbow_padding.data.chat import ChatEncoder
 from rainbow_padding.data.tasks import sudoku
 from rainbow_padding.data.tasks.registry import load_task
 from rainbow_padding.data.tasks.settings import TaskSettings
-from rainbow_padding.eval.reasoning import evaluate, generations
+from rainbow_padding.eval.reasoning import evaluate
 from rainbow_padding.eval.reasoning.settings import TaskSamplerSettings
-from rainbow_padding.method.sampler.loop import Sampler
+from rainbow_padding.method.sampler.loop import Generation, Sampler
 from rainbow_padding.method.sampler.settings import SamplerSettings
+from rainbow_padding.models.settings import ModelSettings
+from rainbow_padding.models.spec import read_spec
 
 SMALL = ("--gen_length=8", "--limit=3", "--device=cpu", "--output_dir=out")
+SPLITS = ("validation", "test")
+SPEC = read_spec(ModelSettings())
 
 
 @pytest.fixture(autouse=True)
@@ -27,7 +32,7 @@ def small_pool(monkeypatch):
     ("name", "length"), [("gsm8k", 256), ("math500", 512), ("countdown", 128), ("sudoku", 128)]
 )
 def test_defaults_are_d2s(name, length):
-    found = evaluate.decoding_for(load_task(TaskSettings(task=name)), TaskSamplerSettings(), {}, {})
+    found = evaluate.decoding_for(load_task(TaskSettings(task=name)), TaskSamplerSettings(), {}, SPEC)
     assert found == SamplerSettings(
         gen_length=length, steps=length // 2, block_length=32, alg="confidence", seed=42
     )
@@ -35,8 +40,8 @@ def test_defaults_are_d2s(name, length):
 
 def test_an_any_order_run_keeps_its_blocks():
     task, run = load_task(TaskSettings(task="gsm8k")), {"any_order": {"block_length": 8}}
-    found = evaluate.decoding_for(task, TaskSamplerSettings(), {}, run)
-    assert (found.any_order, found.block_length) == (True, 8)
+    found = evaluate.decoding_for(task, TaskSamplerSettings(), {}, spec := replace(SPEC, run=run))
+    assert (found.is_any_order(spec), found.block_length) == (True, 8)
 
 
 @pytest.mark.parametrize("folder", [LLADA, DREAM], ids=lambda folder: folder.name)
@@ -64,15 +69,22 @@ def decoded(tmp_path, monkeypatch):
         (folder / "run.json").write_text(json.dumps({"format_version": 1, "settings": settings}))
     calls = []
 
-    def decode(self, spec, prompts, label):
-        split = "validation" if "validation" in label else "test"
-        calls.append((spec.name, split))
-        right = {"checkpoint-20": 2, "checkpoint-100": 1 if split == "validation" else 4}.get(spec.name, 0)
-        items = self.task.items(split)[: len(prompts)]
-        texts = [item.ground_truth if index < right else "" for index, item in enumerate(items)]
-        return [{"generations": text, "length": len(text), "ended": True} for text in texts], 1.0
+    task = load_task(TaskSettings(task="sudoku"))
+    items = {
+        sudoku.puzzle_of(item): (split, n, item)
+        for split in SPLITS
+        for n, item in enumerate(task.items(split))
+    }
 
-    monkeypatch.setattr(generations.Evaluation, "_decode", decode)
+    def stream(self, prompts, *_):
+        name, asked = self.spec.name, [self.encoder.decode(prompt) for prompt in prompts]
+        found = [next(value for puzzle, value in items.items() if puzzle in text) for text in asked]
+        calls.append((name, found[0][0]))
+        for index, (split, place, item) in enumerate(found):
+            right = {"checkpoint-20": 2, "checkpoint-100": 1 if split == "validation" else 4}.get(name, 0)
+            yield index, Generation(item.ground_truth if place < right else "", [], True, 0, 1, 1, [], [], [])
+
+    monkeypatch.setattr(Sampler, "stream", stream)
     return calls
 
 
@@ -84,7 +96,7 @@ def test_only_the_best_on_validation_sees_the_test_set(rainbow, tmp_path, decode
     ]
     result = json.loads((tmp_path / "out/sudoku_checkpoint-20_16_16_16_chosen_results.json").read_text())
     assert [candidate["scores"]["accuracy"] for candidate in result["candidates"]] == [0, 0.5, 0.25]
-    assert result["test"]["scores"]["accuracy"] == 0.5
+    assert (result["test"]["scores"]["accuracy"], result["test"]["empty_share"]) == (0.5, 0.5)
     assert (tmp_path / "out/sudoku_checkpoint-20_16_16_16_chosen.png").read_bytes().startswith(b"\x89PNG")
     rainbow("score", "--input=out", "--output=rows.jsonl")
     assert [row["correct"] for row in read_jsonl(tmp_path / "rows.jsonl")] == [True, True, False, False]
@@ -142,7 +154,7 @@ def test_test_puzzles_that_training_did_not_know_of_are_warned_of(rainbow, tmp_p
 )
 def test_an_rl_run_is_decoded_as_it_was_trained_unless_flags_say_otherwise(given, expected):
     recorded = {"gen_length": 16, "steps": 16, "alg": "margin", "ban_pads": True}
-    found = evaluate.decoding_for(load_task(TaskSettings()), TaskSamplerSettings(**given), recorded, {})
+    found = evaluate.decoding_for(load_task(TaskSettings()), TaskSamplerSettings(**given), recorded, SPEC)
     assert (found.alg, found.ban_pads, found.steps) == expected
 
 

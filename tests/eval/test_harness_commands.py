@@ -13,7 +13,7 @@ from benchmark_tools import read_output, write_benchmarks
 from helpers import DREAM, LLADA, ROOT, finish, launch
 from rainbow_padding.cli import main
 from rainbow_padding.data.padding import PaddingSettings
-from rainbow_padding.eval.harness import model, paper, results, store
+from rainbow_padding.eval.harness import evaluation, model, paper, requests
 from rainbow_padding.models import settings
 
 
@@ -64,7 +64,7 @@ def test_two_processes_change_nothing(command, unbroken, tmp_path):
 
 def test_an_interrupted_evaluation_resumes(rainbow, command, unbroken, tmp_path, monkeypatch):
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "cache"))
-    add, added = store.Store.add, []
+    add, added = requests.Store.add, []
 
     def add_until_killed(self, name, answer):
         add(self, name, answer)
@@ -72,7 +72,7 @@ def test_an_interrupted_evaluation_resumes(rainbow, command, unbroken, tmp_path,
         if len(added) == 9:
             raise KeyboardInterrupt
 
-    monkeypatch.setattr(store.Store, "add", add_until_killed)
+    monkeypatch.setattr(requests.Store, "add", add_until_killed)
     rainbow(*command, "--output_path", "out", status=130)
     for path in (tmp_path / "cache").rglob("*.jsonl"):
         path.write_bytes(path.read_bytes()[:-9])
@@ -86,7 +86,7 @@ def test_an_interrupted_evaluation_resumes(rainbow, command, unbroken, tmp_path,
 def test_the_authors_command(switch, data, tmp_path, monkeypatch):
     for name in ("WANDB_DIR", "WANDB_DATA_DIR", "WANDB_CACHE_DIR", "WANDB_CONFIG_DIR"):
         monkeypatch.setenv(name, str(tmp_path))
-    log, logged = results.log, []
+    log, logged = evaluation.log, []
 
     def log_and_look(logger, *arguments):
         log(logger, *arguments)
@@ -94,7 +94,7 @@ def test_the_authors_command(switch, data, tmp_path, monkeypatch):
             (logger.run.project, logger.run.entity, "humaneval_instruct/empty_share" in logger.wandb_results)
         )
 
-    monkeypatch.setattr(results, "log", log_and_look)
+    monkeypatch.setattr(evaluation, "log", log_and_look)
     line = (
         "--tasks humaneval_instruct --model llada_dist --batch_size 1 --log_samples --confirm_run_unsafe_code"
     )
@@ -143,7 +143,7 @@ def test_sampler_flags_and_model_args_mix(rainbow, data, tmp_path):
     ("flags", "message"),
     [
         ("--model_args gen_lenght=8", "Did you mean gen_length"),
-        ("--model_args steps=many", "steps must be a whole number"),
+        ("--model_args steps=many", "steps cannot be 'many'"),
         ("--model_args steps=4 --steps 8", "steps is given twice"),
         ("--model_args mask_id=7", "mask_id is 7"),
         ("--model hf", "run lm-eval itself"),
@@ -228,7 +228,7 @@ def test_eval_sh_works_from_any_folder(arguments, expected, tmp_path):
 
 
 def test_help_imports_nothing_heavy():
-    code = "import sys, rainbow_padding.eval.harness.commands; print({'torch', 'datasets'} & {*sys.modules})"
+    code = "import sys, rainbow_padding.eval.harness.settings; print({'torch', 'datasets'} & {*sys.modules})"
     assert subprocess.check_output([sys.executable, "-c", code], cwd=ROOT, text=True) == "set()\n"
 
 

@@ -33,8 +33,8 @@ def test_chats_get_the_tokens_of_training_and_the_text_of_generate(folder):
     assert model.generate_until([request("generate_until", context, {})]) == [
         generate(denoiser, [CHAT], gen_length=8)[0].text
     ]
-    (job,) = model.make_jobs("loglikelihood", (context, "A"))
-    assert (list(job.prompt), list(job.answer)) == (encoder.prompt(CHAT), encoder.text("A"))
+    (query,) = model.make_queries("loglikelihood", (context, "A"))
+    assert (list(query.prompt), list(query.answer)) == (encoder.prompt(CHAT), encoder.text("A"))
     prefilled = model.apply_chat_template([*CHAT, {"role": "assistant", "content": "It is\n"}], False)
     assert prefilled == context + "It is\n"
 
@@ -43,20 +43,20 @@ def test_plain_text_follows_llada_s_rule_and_stays_text():
     denoiser = load(LLADA)
     encoder, bos = ChatEncoder(denoiser.spec), denoiser.spec.tokenizer.bos_token_id
     for start in ([], [bos]):
-        make = HarnessModel(denoiser, add_bos_token=bool(start)).make_jobs
-        (job,) = make("loglikelihood", ("A <|eot_id|> is ", "the end"))
-        assert list(job.prompt) == start + encoder.text("A <|eot_id|> is")
-        assert list(job.answer) == encoder.text(" the end")
-        (job,) = make("loglikelihood", ("", "the end"))
-        assert (list(job.prompt), list(job.answer)) == ([bos], encoder.text("the end"))
+        make = HarnessModel(denoiser, add_bos_token=bool(start)).make_queries
+        (query,) = make("loglikelihood", ("A <|eot_id|> is ", "the end"))
+        assert list(query.prompt) == start + encoder.text("A <|eot_id|> is")
+        assert list(query.answer) == encoder.text(" the end")
+        (query,) = make("loglikelihood", ("", "the end"))
+        assert (list(query.prompt), list(query.answer)) == ([bos], encoder.text("the end"))
 
 
 @pytest.mark.parametrize("folder", [LLADA, DREAM], ids=lambda folder: folder.name)
 def test_rolling_likelihood_scores_each_token_once(folder):
     model, text = HarnessModel(load(folder), max_length=16, mc_num=2), "One, two, three and four. " * 3
-    jobs = model.make_jobs("loglikelihood_rolling", (text,))
-    assert [token for job in jobs for token in job.answer] == model.make_jobs.encoder.text(text)
-    assert max(map(model.make_jobs.length, jobs)) == 16
+    queries = model.make_queries("loglikelihood_rolling", (text,))
+    assert [token for query in queries for token in query.answer] == model.make_queries.encoder.text(text)
+    assert max(map(model.make_queries.length, queries)) == 16
     texts = [request("loglikelihood_rolling", some) for some in (text, "One, two", "")]
     long, short, empty = model.loglikelihood_rolling(texts)
     assert long < short < empty == 0

@@ -12,10 +12,11 @@ from benchmark_tools import HUMANEVAL_STYLES, scripted, write_benchmarks
 from helpers import read_jsonl, real_data, write_jsonl
 from rainbow_padding.data.tasks.running_sum import held_out_questions
 from rainbow_padding.errors import UserError
-from rainbow_padding.eval.harness.humaneval import pass_at_k
-from rainbow_padding.eval.harness.items import longest_prompt, score_items
-from rainbow_padding.eval.harness.sandbox import LIMITS, finishes
+from rainbow_padding.eval.harness.humaneval import LIMITS, finishes, pass_at_k
 from rainbow_padding.eval.harness.tasks import TaskLoader
+from rainbow_padding.eval.scoring.questions import HarnessQuestions
+from rainbow_padding.eval.settings import QuestionSettings
+from rainbow_padding.method.sampler.loop import Sampler
 from rainbow_padding.method.sampler.settings import SamplerSettings
 from rainbow_padding.models.settings import ModelSettings
 from rainbow_padding.models.spec import read_spec
@@ -55,11 +56,11 @@ def test_a_memory_hog_or_an_early_exit_fails_its_own_problem(data):
         return faults.get(int(doc["canonical_solution"][-2]), "") + doc["canonical_solution"]
 
     _, model = scripted("humaneval_instruct", data, write)
-    settings = SamplerSettings(steps=1)
-    items = score_items(model, settings, "humaneval", data_dir=data, confirm_run_unsafe_code=True)
-    assert [item.correct for item in items] == [True, False, True, False, True]
-    assert "Add 4." in items[4].prompt
-    assert items[4].generation.text == "    return math.floor(x) + 4\n"
+    asked = QuestionSettings(task="humaneval", data_dir=data, confirm_run_unsafe_code=True)
+    rows = HarnessQuestions(asked, model.spec).answer(Sampler(model, SamplerSettings(steps=1)), None, "")
+    assert [row["correct"] for row in rows] == [True, False, True, False, True]
+    assert "Add 4." in rows[4]["prompt"]
+    assert rows[4]["text"] == "    return math.floor(x) + 4\n"
 
 
 def test_the_runner_s_limits():
@@ -152,10 +153,14 @@ def test_mmlu_takes_the_subjects_that_are_there(data):
 
 
 def test_prompts_are_measured_and_checked_without_weights(data):
-    spec = read_spec(ModelSettings())
-    with_example = longest_prompt(spec, "gsm8k", data_dir=data, num_fewshot=1)
+    def longest(task, **flags):
+        return HarnessQuestions(
+            QuestionSettings(task=task, data_dir=data, **flags), read_spec(ModelSettings())
+        ).longest
+
+    with_example = longest("gsm8k", num_fewshot=1)
     (data / "gsm8k/train.jsonl").unlink()
-    assert 0 < longest_prompt(spec, "gsm8k", data_dir=data, num_fewshot=0) < with_example
-    for task, message in {"gsm8k": "is missing", "humaneval": "--confirm_run", "mmlu": "Choose from"}.items():
+    assert 0 < longest("gsm8k", num_fewshot=0) < with_example
+    for task, message in {"gsm8k": "is missing", "humaneval": "--confirm_run"}.items():
         with pytest.raises(UserError, match=message):
-            longest_prompt(spec, task, data_dir=data)
+            longest(task)

@@ -5,7 +5,7 @@ import pytest
 from matplotlib.figure import Figure
 
 from helpers import LLADA
-from rainbow_padding.eval import sweep_report
+from rainbow_padding.eval import sweep
 from rainbow_padding.eval.report.page import Section, Table, write_report
 
 MARKUP = '</td><script>x = "1"</script><img src=x> &amp; {{ 7 * 7 }} $\\frac{$ 日本'
@@ -64,9 +64,7 @@ def test_every_cell_is_drawn_once_on_the_right_line(tmp_path, monkeypatch, runs,
     ]
     figures = []
     monkeypatch.setattr(Figure, "savefig", lambda figure, path, **_: (figures.append(figure), path.touch()))
-    sweep_report.plot(tmp_path / "sweep.png", cells)
+    sweep.plot(tmp_path / "sweep.png", cells)
     series = [some for axes in figures[0].axes[1::2] for some in axes.containers]
-    drawn = [some.datavalues for some in series if hasattr(some, "datavalues")] or [
-        some[0].get_ydata() for some in series
-    ]
+    drawn = [some[0].get_ydata() if len(lengths) > 1 else some[0].get_xdata() for some in series]
     assert [["".join(map(str, places[int(index)])) for index in line] for line in drawn] == lines

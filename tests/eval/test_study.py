@@ -17,7 +17,7 @@ from rainbow_padding.eval.scoring.intervals import crossed_mean, crossed_share, 
 from rainbow_padding.eval.scoring.questions import PromptList, overlap
 from rainbow_padding.eval.study import command
 from rainbow_padding.eval.study.grid import SHIPPED, read_grid
-from rainbow_padding.eval.study.plan import Plan
+from rainbow_padding.eval.study.plan import StudyPlan
 from rainbow_padding.eval.study.settings import StudySettings
 from rainbow_padding.method.processes import Processes
 
@@ -116,9 +116,9 @@ def test_rl_starts_from_its_own_seeds_arm_and_is_graded_by_its_task(rainbow, tmp
 
 
 def test_the_starts_of_rl_are_asked_the_same_alone_as_in_their_grid():
-    whole, part = (Plan.of(StudySettings(grid="rl", seeds=(1,), arms=arms)) for arms in ((), ("<eos>",)))
+    whole, part = (StudyPlan.of(StudySettings(grid="rl", seeds=(1,), arms=arms)) for arms in ((), ("<eos>",)))
     assert [one.arm for one in part.runs] == ["<eos>"]
-    assert (part.canvases, part.questions.identity()) == (whole.canvases, whole.questions.identity())
+    assert (part.canvases, part.questions.key()) == (whole.canvases, whole.questions.key())
 
 
 def test_arms_of_rl_that_read_other_prompts_are_refused(rainbow, tmp_path):
@@ -202,10 +202,10 @@ def test_a_grid_may_be_saved_as_windows_saves_it(tmp_path, encoding):
     [
         ("[arms]", "[arms", "not valid TOML"),
         ("[arms]", "[arm]", "arm is not one of"),
-        ("seeds = [1, 2]", "seeds = 3", "seeds must be of type list"),
+        ("seeds = [1, 2]", "seeds = 3", "seeds cannot be 3: Input should be a valid list"),
         ("seeds = [1, 2]", "format_version = 2", "Upgrade"),
-        ('scheme = "eos"', "pad_nums = 3", "arm 'plain': there is no flag pad_nums"),
-        ('scheme = "eos"', 'pad_num = "many"', "arm 'plain': a flag has a value"),
+        ('scheme = "eos"', "pad_nums = 3", "arm 'plain': Unknown setting pad_nums. Did you mean pad_num?"),
+        ('scheme = "eos"', 'pad_num = "many"', "arm 'plain': pad_num cannot be 'many'"),
         ('scheme = "eos"', "pad_num = 99", "needs more pad ids"),
         ('scheme = "void"', 'lora_targets = ["q_prj"]', "has no linear module q_prj"),
         ("eval_steps = 0", "llada = { epochs = 1 }", "[sft]: llada holds a table"),
@@ -215,6 +215,9 @@ def test_a_grid_may_be_saved_as_windows_saves_it(tmp_path, encoding):
         ('start = "plain"', 'start = "later"', "not an arm listed before it"),
         ("blocks = 2", "blocks = 0", "decoding 'halves': blocks must be 1 or more"),
         ("blocks = 2", "steps = 2", "Use tokens_per_step"),
+        ('scheme = "eos"', 'command = "dpo"', "arm 'plain': command cannot be 'dpo'"),
+        ('{ scheme = "eos" }', "7", "arm 'plain': expected flags"),
+        ("[decodings]", "[[tables]]\narm = []\n[decodings]", "table 1: arm is not one of title, arms"),
         ("[decodings]", '[[tables]]\narms = ["plane"]\n[decodings]', "table 1: arms has 'plane'"),
     ],
 )

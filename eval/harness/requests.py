@@ -1,9 +1,12 @@
-"""lm-eval's requests as tokens. A job holds all that its answer depends on, apart from the model."""
+"""lm-eval's requests as tokens, and the replies on disk. A query holds all that decides a reply but the model."""
 
-import hashlib
-from collections.abc import Mapping
+import json
+import uuid
+from collections.abc import Collection, Mapping
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import cached_property
+from pathlib import Path
 from typing import Any
 
 from lm_eval.utils import get_rolling_token_windows, make_disjoint_window
@@ -12,17 +15,20 @@ from rainbow_padding.data.chat import ChatEncoder
 from rainbow_padding.data.padding import Padding
 from rainbow_padding.errors import require
 from rainbow_padding.eval.harness.settings import LENGTH_NAMES, HarnessSettings
+from rainbow_padding.eval.scoring.keys import settings_key
+from rainbow_padding.files import digest
+from rainbow_padding.flags import precedence
 from rainbow_padding.method.likelihood import Tokens, closing
 from rainbow_padding.method.sampler.settings import SamplerSettings
 from rainbow_padding.models.spec import ModelSpec
 
-
-def digest(*values: object) -> str:
-    return hashlib.sha256(repr(values).encode(errors="backslashreplace")).hexdigest()[:32]
+FORMAT_VERSION = 1
+Reply = dict[str, Any]
+"""A `generation`, or a `log_likelihood` and `is_greedy`; and the `forward_passes` that it took."""
 
 
 @dataclass(frozen=True)
-class Job:
+class Query:
     """A prompt to answer with `sampler`, or else an `answer` to score."""
 
     prompt: Tokens
@@ -30,13 +36,21 @@ class Job:
     sampler: SamplerSettings | None = None
     repeat: int = 0
 
+    @property
+    def tokens(self) -> tuple[Tokens, Tokens, int]:
+        return self.prompt, self.answer, self.repeat
+
     @cached_property
     def key(self) -> int:
         """Fixes the random draws by content, so that batches, processes and a resume do not change them."""
-        return int(digest(self.prompt, self.answer, self.repeat)[:15], 16)
+        return int(digest(repr(self.tokens), 15), 16)
+
+    def name(self, scoring: object) -> str:
+        """In the store. `scoring` are the settings of a likelihood."""
+        return digest([self.tokens, self.sampler and settings_key(self.sampler), scoring], 32)
 
 
-class JobMaker:
+class QueryMaker:
     def __init__(
         self, spec: ModelSpec, padding: Padding, settings: HarnessSettings, given: Mapping[str, Any]
     ) -> None:
@@ -51,25 +65,25 @@ class JobMaker:
         self._opening = self.encoder.decode([first], keep_special=True) if is_marked else ""
         self._prompts: dict[str, Tokens] = {}
 
-    def __call__(self, kind: str, arguments: tuple[Any, ...]) -> list[Job]:
-        """The jobs of one request. Only a rolling likelihood has more than one."""
+    def __call__(self, kind: str, arguments: tuple[Any, ...]) -> list[Query]:
+        """The queries of one request. Only a rolling likelihood has more than one."""
         if kind == "generate_until":
-            return [Job(self._prompt(arguments[0]), sampler=self._sampler(arguments[1]))]
+            return [Query(self._prompt(arguments[0]), sampler=self._sampler(arguments[1]))]
         if kind == "loglikelihood":
             return [self._pair(*arguments[:2])]
         size = self.limit - 1 - len(closing(self.spec))
         windows = get_rolling_token_windows(self.encoder.text(arguments[0]), self._start[0], size, size // 2)
-        return [Job(tuple(prompt), tuple(answer)) for prompt, answer in map(make_disjoint_window, windows)]
+        return [Query(tuple(prompt), tuple(answer)) for prompt, answer in map(make_disjoint_window, windows)]
 
-    def length(self, job: Job) -> int:
-        rest = job.sampler.gen_length if job.sampler else len(job.answer) + len(closing(self.spec))
-        return len(job.prompt) + rest
+    def length(self, query: Query) -> int:
+        rest = query.sampler.gen_length if query.sampler else len(query.answer) + len(closing(self.spec))
+        return len(query.prompt) + rest
 
-    def check_fits(self, job: Job, name: str) -> None:
-        length = self.length(job)
-        rest = "the canvas" if job.sampler else "the answer"
-        what = f"{name}: the prompt ({len(job.prompt)} tokens) plus {rest} ({length - len(job.prompt)})"
-        fix = f"No prompt is cut. Lower --num_fewshot{' or --gen_length' if job.sampler else ''}."
+    def check_fits(self, query: Query, name: str) -> None:
+        length = self.length(query)
+        rest = "the canvas" if query.sampler else "the answer"
+        what = f"{name}: the prompt ({len(query.prompt)} tokens) plus {rest} ({length - len(query.prompt)})"
+        fix = f"No prompt is cut. Lower --num_fewshot{' or --gen_length' if query.sampler else ''}."
         self.spec.check_fits(length, what, fix)
         require(length <= self.limit, f"{what} is {length} tokens, over max_length ({self.limit}). {fix}")
 
@@ -86,14 +100,14 @@ class JobMaker:
             self._prompts[context] = tokens or self._start
         return self._prompts[context]
 
-    def _pair(self, context: str, continuation: str) -> Job:
+    def _pair(self, context: str, continuation: str) -> Query:
         if self._is_chat(context):  # as in training, the answer is tokenized on its own
-            return Job(self._prompt(context), tuple(self.encoder.text(continuation)))
+            return Query(self._prompt(context), tuple(self.encoder.text(continuation)))
         # LLaDA's rule: trailing white space belongs to the answer, which is tokenized in its context.
         prompt = self._prompt(context.rstrip())
         known = len(prompt) - self.settings.add_bos_token if context.strip() else 0
         answer = self.encoder.text(context + continuation)[known:] or self.encoder.text(continuation)
-        return Job(prompt, tuple(answer))
+        return Query(prompt, tuple(answer))
 
     def _sampler(self, options: Mapping[str, Any]) -> SamplerSettings:
         """A task's generation options fill in what the user did not set."""
@@ -102,5 +116,31 @@ class JobMaker:
             wanted["temperature"] = float(options.get("temperature", bool(options.get("do_sample"))))
         if lengths := [options[name] for name in LENGTH_NAMES if options.get(name)]:
             wanted["gen_length"] = int(lengths[0])
-        unset = {name: value for name, value in wanted.items() if name not in self.given}
-        return replace(self.settings.sampler, **unset).for_model(self.spec, self.padding)
+        flags = precedence(given=self.given, run={}, recipe=wanted)
+        return replace(self.settings.sampler, **{name: flags[name] for name in wanted}).for_model(
+            self.spec, self.padding
+        )
+
+
+class Store:
+    """A folder of JSON Lines files. Each process appends to its own as replies finish, and reads everyone's."""
+
+    def __init__(self, folder: Path) -> None:
+        self.folder = folder
+        self._path = folder / f"{uuid.uuid4().hex}.jsonl"
+
+    def find(self, names: Collection[str]) -> dict[str, Reply]:
+        found = {}
+        for path in sorted(self.folder.glob("*.jsonl")):
+            with path.open("rb") as lines:
+                for line in lines:
+                    with suppress(ValueError, KeyError, TypeError):  # a kill can cut a line short
+                        row = json.loads(line)
+                        if row["format_version"] == FORMAT_VERSION and row["name"] in names:
+                            found[row["name"]] = row["answer"]
+        return found
+
+    def add(self, name: str, reply: Reply) -> None:
+        self.folder.mkdir(parents=True, exist_ok=True)
+        with self._path.open("a", encoding="utf-8") as file:
+            file.write(json.dumps({"format_version": FORMAT_VERSION, "name": name, "answer": reply}) + "\n")

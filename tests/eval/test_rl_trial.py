@@ -1,0 +1,34 @@
+"""The RL trial, at a size that shows only that its parts fit together."""
+
+import json
+
+import pytest
+
+from rainbow_padding.data.tasks import sudoku
+from rainbow_padding.eval import rl_trial
+
+
+def test_a_careless_answer_keeps_the_givens_and_completes_each_row():
+    assert rl_trial.careless("0234001200004320") == "1234341212344321"
+
+
+def test_the_trial_runs_every_method(tmp_path, monkeypatch):
+    (tmp_path / "sudoku").mkdir()
+    (tmp_path / "sudoku/4x4_test_sudoku.csv").write_text(
+        "Puzzle,Solution\n0234341221434320,1234341221434321\n"
+    )
+    monkeypatch.setattr(sudoku, "GENERATED_SIZE", 40)
+    monkeypatch.setattr(rl_trial, "SMOOTHING", 1)
+    shorter = dict.fromkeys(("STANDARD", "ANY_ORDER"), "--max_steps=1")
+    for name, flags in (shorter | {"RL": "--max_steps=2 --rows_per_step=4 --eval_steps=2"}).items():
+        monkeypatch.setattr(rl_trial, name, f"{getattr(rl_trial, name)} {flags}")
+    rl_trial.run(rl_trial.TrialSettings(data_dir=tmp_path, output_dir=tmp_path / "out", seeds=(1,)))
+    result = json.loads((tmp_path / "out/results.json").read_text())
+    assert [row.get("method") for row in result["runs"]] == [None, None, *rl_trial.METHODS]
+    # With a segment for every step, StepMerge is the sampler's own likelihood.
+    errors = result["likelihood_error"]
+    assert errors[str(rl_trial.T)] == pytest.approx(0, abs=1e-5) and errors["1"] > 1e-4
+    assert {path.name for path in (tmp_path / "out").glob("*.png")} == {
+        "rl_reward.png",
+        "stepmerge_error.png",
+    }
