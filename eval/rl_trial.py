@@ -19,6 +19,7 @@ import numpy as np
 import torch
 from matplotlib.ticker import EngFormatter, PercentFormatter
 
+from rainbow_padding.api import load
 from rainbow_padding.cli import COMMANDS
 from rainbow_padding.console import show_table
 from rainbow_padding.data.tasks.registry import load_task
@@ -38,7 +39,6 @@ from rainbow_padding.method.train.metrics import read_metrics
 from rainbow_padding.method.trajectories import Trajectories
 from rainbow_padding.models.backbone import Backbone
 from rainbow_padding.models.denoiser import DiffusionLM
-from rainbow_padding.models.loading import load_model
 from rainbow_padding.models.miniature import SIZES, write_description, write_weights
 from rainbow_padding.models.settings import ModelSettings
 from rainbow_padding.models.spec import read_spec
@@ -161,9 +161,8 @@ def improve(method: str, flags: str, origin: Path, seed: int, settings: TrialSet
 def answer(
     task: Task, adapter: Path, split: Split, temperature: float
 ) -> tuple[Sampler, list[list[int]], list[Generation]]:
-    model = ModelSettings(lora_path=str(adapter), device="cpu")
     decoding = SamplerSettings(gen_length=CANVAS, steps=T, temperature=temperature, batch_size=128)
-    sampler = Sampler(load_model(read_spec(model), model), decoding)
+    sampler = Sampler(load(lora_path=str(adapter), device="cpu"), decoding)
     prompts = [encode(task, sampler.encoder, item, training=False) for item in task.items(split)]
     return sampler, prompts, sampler(prompts)
 

@@ -39,14 +39,10 @@ class SweepPlan:
     def of(cls, settings: SweepSettings) -> "SweepPlan":
         arms = read_arms(settings.arms)
         questions = [read_questions(settings.questions, arm.spec) for arm in arms]
-        lengths = choose_canvases(
-            settings.gen_lengths, [arm.spec for arm in arms], max(some.longest for some in questions)
-        )
-        points = list(grid(settings, lengths))
-        for arm, some in zip(arms, questions, strict=True):
+        lengths = choose_canvases(settings.gen_lengths, [arm.spec for arm in arms], questions)
+        for arm in arms:
             settings.decoding.for_model(arm.spec, arm.padding)
-            some.check_fits(arm.spec, lengths[-1])
-        return cls(arms, questions, points)
+        return cls(arms, questions, list(grid(settings, lengths)))
 
 
 def sweep(settings: SweepSettings, title: str = "Length sweep", remark: str = "") -> dict[str, Any]:
@@ -62,18 +58,17 @@ def sweep(settings: SweepSettings, title: str = "Length sweep", remark: str = ""
         score_arm(arm, questions, plan.points, folder, processes)
         for arm, questions in zip(plan.arms, plan.questions, strict=True)
     ]
+    cells = [cell for some in by_arm for cell in some]
     result = {
         "format_version": FORMAT_VERSION,
         "task": plan.questions[0].name,
         "protocol": plan.questions[0].protocol,
         "flags": {name: value for name, value in flatten(settings).items() if name not in _SET_BY_THE_GRID},
-        "cells": [row for some in by_arm for row, _ in some],
+        "cells": [row for row, _ in cells],
         "comparisons": [compare(*pair) for some in by_arm[1:] for pair in zip(by_arm[0], some, strict=True)],
     }
     processes.on_first(partial(write_json, folder / RESULT_FILE, result))
-    processes.on_first(
-        partial(publish, folder, result, [cell for some in by_arm for cell in some], title, remark)
-    )
+    processes.on_first(partial(publish, folder, result, cells, title, remark))
     return result
 
 
@@ -123,8 +118,8 @@ def publish(folder: Path, result: Result, scored: Sequence[Cell], title: str, re
 def score_table(cells: Sequence[Result]) -> Table:
     grows = any(cell["canvas_used"] != cell["gen_length"] for cell in cells)
     rows = [
-        _place(cell)
-        | {
+        {
+            **_place(cell),
             "Used": number(cell["canvas_used"]) if grows else "",
             "Accuracy %": percent(cell["accuracy"], cell["accuracy_stderr"]),
             "Overlap %": percent(cell["overlap"]),
@@ -140,8 +135,8 @@ def score_table(cells: Sequence[Result]) -> Table:
 
 def comparison_table(comparisons: Sequence[Result]) -> Table:
     rows = [
-        _place(change)
-        | {
+        {
+            **_place(change),
             "Accuracy, points": interval(change["accuracy"], scale=100),
             "Won/lost": f"{change['gained']}/{change['lost']}" if change["accuracy"] else "",
             "Length, tokens": interval(change["length"]),

@@ -3,7 +3,6 @@
 import zlib
 from collections.abc import Iterator
 from functools import partial
-from typing import Any
 
 import torch
 
@@ -11,7 +10,8 @@ from rainbow_padding.data.chat import ChatEncoder
 from rainbow_padding.data.padding import Padding
 from rainbow_padding.data.tasks.settings import TaskSettings
 from rainbow_padding.data.tasks.task import Grade, Item, Task
-from rainbow_padding.eval.bench import baselines, decoding
+from rainbow_padding.eval.bench import baselines
+from rainbow_padding.eval.bench.decoding import ours, theirs
 from rainbow_padding.eval.bench.plain import PlainLLaDA
 from rainbow_padding.eval.bench.settings import BenchSettings
 from rainbow_padding.eval.bench.timing import Measures, random_llada, random_prompts, speedup, take_turns
@@ -34,13 +34,11 @@ ADAPTER = AdapterSettings(lora_rank=8, lora_dropout=0, lora_targets=("q_proj", "
 
 def any_order(settings: BenchSettings) -> tuple[Measures, dict[str, Measures]]:
     model, prompts = random_llada(choose_device(settings.device)), random_prompts(1, PROMPT_LENGTH) * G
-    shape: dict[str, Any] = {"gen_length": CANVAS, "block_length": BLOCK_LENGTH, "temperature": TEMPERATURE}
+    shape = {"gen_length": CANVAS, "block_length": BLOCK_LENGTH, "temperature": TEMPERATURE}
     sampler = override(SamplerSettings(), shape | {"steps": CANVAS // 2, "any_order": True})
     contenders = {
-        "d2's release": partial(
-            decoding.theirs, PlainLLaDA(model), partial(baselines.any_order_rollouts, **shape), prompts
-        ),
-        "ours": partial(decoding.ours, model, sampler, prompts),
+        "d2's release": partial(theirs, PlainLLaDA(model), baselines.any_order_rollouts, prompts, **shape),
+        "ours": partial(ours, model, sampler, prompts),
     }
     rows = take_turns(contenders, settings.repeats, "Timing")
     for row in rows.values():
@@ -55,10 +53,8 @@ def stepmerge(settings: BenchSettings) -> tuple[Measures, dict[str, Measures]]:
     masked = baselines.PROMPT_MASK_RATE
     contenders = {
         "d2's release": partial(_their_round, tuning, task),
-        "ours": partial(_our_round, tuning, task, processes, prompt_mask_rate=0.0),
-        f"ours, --prompt_mask_rate {masked}": partial(
-            _our_round, tuning, task, processes, prompt_mask_rate=masked
-        ),
+        "ours": partial(_our_round, tuning, task, processes, 0.0),
+        f"ours, --prompt_mask_rate {masked}": partial(_our_round, tuning, task, processes, masked),
     }
     rows = take_turns(contenders, 1, "Timing")
     return {"stepmerge_vs_d2": speedup(rows, "ours", "d2's release")}, rows
@@ -80,13 +76,8 @@ class _Checksum(Task):
         return {"checksum": zlib.crc32(text.encode()) / 2**32}
 
 
-def _our_round(tuning: Tuning, task: Task, processes: Processes, prompt_mask_rate: float) -> Measures:
-    flags = {
-        "method": "d2-stepmerge",
-        "segments": N,
-        "inner_iterations": MU,
-        "prompt_mask_rate": prompt_mask_rate,
-    }
+def _our_round(tuning: Tuning, task: Task, processes: Processes, rate: float) -> Measures:
+    flags = {"method": "d2-stepmerge", "segments": N, "inner_iterations": MU, "prompt_mask_rate": rate}
     flags |= {"gen_length": L, "steps": T, "block_length": BLOCK_LENGTH, "temperature": TEMPERATURE}
     settings = override(RLSettings(), flags | {"group_size": G, "rows_per_step": G, "batch_size": G})
     objective = GRPO(tuning, task, Padding(tuning.model.spec.tokens.eos), settings, processes)

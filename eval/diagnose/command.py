@@ -8,7 +8,7 @@ from rainbow_padding.console import RAINBOW, progress, say, warn
 from rainbow_padding.eval.diagnose import analyses
 from rainbow_padding.eval.diagnose.report import publish, verdict_line
 from rainbow_padding.eval.report.page import prepare_folder
-from rainbow_padding.eval.scoring.arms import Arm, are_embedded, choose_canvases, read_arms
+from rainbow_padding.eval.scoring.arms import Arm, choose_canvases, read_arms
 from rainbow_padding.eval.scoring.cells import summarise
 from rainbow_padding.eval.scoring.intervals import paired_means
 from rainbow_padding.eval.scoring.questions import PromptList, graded_row
@@ -41,10 +41,8 @@ def run(settings: DiagnoseSettings) -> None:
     processes, folder = Processes(settings.arms.model.device), settings.output_dir.expanduser()
     arms = read_arms(settings.arms)
     specs = [arm.spec for arm in arms]
-    prompts = [_read_prompts(settings, spec, are_embedded(specs)) for spec in specs]
-    lengths = choose_canvases(settings.gen_lengths, specs, max(some.longest for some in prompts))
-    for arm, some in zip(arms, prompts, strict=True):
-        some.check_fits(arm.spec, lengths[-1])
+    prompts = [_read_prompts(settings, spec, all(one.is_embedded for one in specs)) for spec in specs]
+    lengths = choose_canvases(settings.gen_lengths, specs, prompts)
     processes.on_first(partial(prepare_folder, folder, RESULT_FILE))
     runs = [examine(arm, some, lengths, settings, processes) for arm, some in zip(arms, prompts, strict=True)]
     result = {"format_version": FORMAT_VERSION, "prompts": prompts[0].name, "runs": runs}

@@ -95,7 +95,7 @@ class TaskEvaluation:
 
     def score(self, model: ModelSettings, split: Split) -> dict[str, Any]:
         """Decode, unless the very same generations are on disk, and grade. Every process gets the result."""
-        arm, items = Arm.of("", model, self.settings.padding), self.task.items(split)[: self.settings.limit]
+        arm, items = Arm.of(model, self.settings.padding), self.task.items(split)[: self.settings.limit]
         spec, label, on_first = arm.spec, label_of(arm.spec), self.processes.on_first
         path = Path(f"{self._stem(label, split)}_0{SUFFIX}")
         encoder, prefill = ChatEncoder(spec), self.task.prefill(training=False)

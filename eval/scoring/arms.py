@@ -8,6 +8,7 @@ from typing import Any
 from rainbow_padding.console import say
 from rainbow_padding.data.padding import Padding, PaddingSettings
 from rainbow_padding.eval.scoring.keys import model_key
+from rainbow_padding.eval.scoring.questions import Questions
 from rainbow_padding.eval.settings import EMBEDDED_CANVASES, PAPER_CANVASES, ArmSettings
 from rainbow_padding.flags import override
 from rainbow_padding.models.denoiser import Denoiser
@@ -25,7 +26,7 @@ class Arm:
     padding: Padding
 
     @classmethod
-    def of(cls, label: str, settings: ModelSettings, padding: PaddingSettings | None = None) -> "Arm":
+    def of(cls, settings: ModelSettings, padding: PaddingSettings | None = None, label: str = "") -> "Arm":
         spec = read_spec(settings)
         return cls(label, settings, spec, Padding.for_decoding(spec, padding))
 
@@ -48,21 +49,18 @@ class Arm:
         """Changes whenever the weights do, as when a run is trained further in the same folder."""
         model = skeleton(self.spec)
         dtype = choose_dtype(model, self.settings.dtype)
-        if self.spec.adapter:  # a misfit shows before gigabytes are fetched
-            load_adapter(model, self.spec.adapter)
+        if self.spec.adapter and not Path(self.spec.source).is_dir():
+            load_adapter(model, self.spec.adapter)  # a misfit shows before gigabytes are fetched
         return model_key(self.spec, self.padding, self.settings, dtype)
 
 
 def read_arms(settings: ArmSettings) -> list[Arm]:
     models = [_model(run, settings.model) for run in settings.runs] or [settings.model]
-    arms = [Arm.of("", model, settings.padding) for model in models]
-    names = settings.runs or [settings.model.lora_path or arms[0].spec.name]
+    arms = [Arm.of(model, settings.padding) for model in models]
     for arm in arms:
         arm.spec.announce()
-    return [
-        replace(arm, label=label)
-        for arm, label in zip(arms, settings.labels or short_names(names), strict=True)
-    ]
+    labels = settings.labels or short_names(settings.runs or [settings.model.lora_path or arms[0].spec.name])
+    return [replace(arm, label=label) for arm, label in zip(arms, labels, strict=True)]
 
 
 def short_names(paths: Sequence[str]) -> list[str]:
@@ -75,22 +73,24 @@ def short_names(paths: Sequence[str]) -> list[str]:
     return list(paths)
 
 
-def are_embedded(specs: Sequence[ModelSpec]) -> bool:
-    return all(spec.is_embedded for spec in specs)
-
-
-def choose_canvases(asked: Sequence[int], specs: Sequence[ModelSpec], longest_prompt: int) -> list[int]:
-    """The lengths asked for, in rising order, or else the usual ones that fit."""
-    if asked:
-        return sorted(set(asked))
-    usual = EMBEDDED_CANVASES if are_embedded(specs) else PAPER_CANVASES
-    room = min(spec.context for spec in specs) - longest_prompt
-    fitting = [length for length in usual if length <= room]
-    if len(fitting) < 2:
-        fitting = sorted({max(2, room // 4), max(2, room // 2), max(2, room)})
-    if fitting != list(usual):
-        say(f"The context leaves room for {room} slots, so the canvases are {', '.join(map(str, fitting))}.")
-    return fitting
+def choose_canvases(
+    asked: Sequence[int], specs: Sequence[ModelSpec], questions: Sequence[Questions]
+) -> list[int]:
+    """The lengths asked for, or else the usual ones that fit, in rising order. Each model has its own `questions`."""
+    lengths = sorted(set(asked))
+    if not lengths:
+        usual = EMBEDDED_CANVASES if all(spec.is_embedded for spec in specs) else PAPER_CANVASES
+        room = min(spec.context for spec in specs) - max(some.longest for some in questions)
+        lengths = [length for length in usual if length <= room]
+        if len(lengths) < 2:
+            lengths = sorted({max(2, room // 4), max(2, room // 2), max(2, room)})
+        if lengths != list(usual):
+            say(
+                f"The context leaves room for {room} slots, so the canvases are {', '.join(map(str, lengths))}."
+            )
+    for spec, some in zip(specs, questions, strict=True):
+        some.check_fits(spec, lengths[-1])
+    return lengths
 
 
 def _model(run: str, flags: ModelSettings) -> ModelSettings:

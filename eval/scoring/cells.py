@@ -53,13 +53,13 @@ def score_arm(
     """One model's cells, in the order of `points`. Its weights are loaded only if `folder` lacks a cell."""
     gc.collect()  # lm-eval's objects form cycles, which would keep the last model's weights alive
     about, model, found, reused = arm.describe(), cache(arm.load), {}, 0
-    key = [arm.key(), about["device"], questions.key()]
+    key = [arm.key(), about["device"], questions.key]
 
-    def stored(path: Path, sampler: SamplerSettings) -> list[Answer] | None:
+    def stored(path: Path, sampler: SamplerSettings, row: dict[str, Any]) -> list[Answer] | None:
         if not path.exists() and any(path.parent.glob(old_keys.CELL_PATTERN)):
-            path = path.with_name(
-                old_keys.cell_name(arm, questions, sampler, about["device"], about["dtype"])
-            )
+            old_name = old_keys.cell_name(arm, questions, sampler, about["device"], about["dtype"])
+            if answers := read_cell(path.with_name(old_name)):
+                write_cell(path, row, answers)
         return read_cell(path)
 
     # The longest canvas goes first, so that a lack of memory shows at once.
@@ -71,15 +71,13 @@ def score_arm(
             "gen_length": sampler.gen_length,
             "blocks": math.ceil(sampler.gen_length / sampler.slots_per_block),
             "alg": sampler.alg,
+            "protocol": questions.protocol,
         }
-        answers = processes.on_first(partial(stored, folder / path, sampler))
+        answers = processes.on_first(partial(stored, folder / path, sampler, row))
         reused += bool(answers)
         if not answers:
             answers = questions.answer(Sampler(model(), sampler, arm.padding), processes, cell_label(row))
-        # Also when it is reused, since it may have been found under its old name.
-        processes.on_first(
-            partial(write_cell, folder / path, row | {"protocol": questions.protocol}, answers)
-        )
+            processes.on_first(partial(write_cell, folder / path, row, answers))
         row |= summarise(answers) | {"settings": flatten(sampler), "items_file": path.as_posix()}
         found[point] = row, answers
     if reused:

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Sequence
-from statistics import NormalDist, fmean, stdev
+from statistics import NormalDist, stdev
 from typing import TypedDict
 
 import numpy as np
@@ -27,12 +27,7 @@ def standard_error(values: Sequence[float]) -> float | None:
 
 def paired_means(before: Sequence[float], after: Sequence[float]) -> Interval:
     """Student's interval for the mean of after - before."""
-    changes = [b - a for a, b in zip(before, after, strict=True)]
-    mean, error = fmean(changes), standard_error(changes)
-    if error is None:
-        return Interval(mean=mean, low=None, high=None)
-    margin = float(stdtrit(len(changes) - 1, UPPER_QUANTILE)) * error
-    return Interval(mean=mean, low=mean - margin, high=mean + margin)
+    return crossed_mean([[b - a for a, b in zip(before, after, strict=True)]])
 
 
 def paired_shares(gained: float, lost: float, n: int) -> Interval:

@@ -4,7 +4,7 @@ import logging
 import re
 from collections import Counter
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, TypedDict
 
@@ -56,17 +56,19 @@ class PromptList:
     """Prompts as one model reads them. `grade` takes a prompt and its answer."""
 
     name: str
-    protocol: TaskProtocol
     texts: list[str]
     ids: list[list[int]]
     grade: Callable[[str, str], bool] | None = None
     references: Sequence[str] = ()
     """An answer to each prompt to compare the wording with, or none at all."""
+    protocol: TaskProtocol = field(
+        default_factory=lambda: TaskProtocol(prompt="as given", grader=None, shots=0)
+    )
 
     @classmethod
     def of_texts(cls, name: str, texts: Sequence[str], spec: ModelSpec) -> "PromptList":
         ids = ChatEncoder(spec).prompts([[{"role": "user", "content": text}] for text in texts])
-        return cls(name, TaskProtocol(prompt="as given", grader=None, shots=0), list(texts), ids)
+        return cls(name, list(texts), ids)
 
     @classmethod
     def of_file(cls, path: Path, spec: ModelSpec, limit: int | None) -> "PromptList":
@@ -76,8 +78,7 @@ class PromptList:
             warn(f"Only {len(references)} of {len(ids)} rows of {path} have an answer, so none is compared.")
             references = []
         texts = [encoder.decode(prompt, keep_special=True) for prompt in ids]
-        protocol = TaskProtocol(prompt="as given", grader=None, shots=0)
-        return cls(path.name, protocol, texts, list(ids), references=references)
+        return cls(path.name, texts, list(ids), references=references)
 
     @classmethod
     def of_task(cls, task: Task, split: Split, spec: ModelSpec, limit: int | None) -> "PromptList":
@@ -88,7 +89,7 @@ class PromptList:
         def grade(question: str, text: str) -> bool:
             return bool(task.checked_grade(items[question], text)["correct"])
 
-        return cls(task.name, protocol_of(task), [*items], ids, grade)
+        return cls(task.name, [*items], ids, grade, protocol=protocol_of(task))
 
     @classmethod
     def embedded(cls, spec: ModelSpec, count: int, split: Split = "test") -> "PromptList":
@@ -111,6 +112,7 @@ class PromptList:
         except UserError as error:
             raise UserError(str(error).replace("--gen_length", "--gen_lengths")) from None
 
+    @property
     def key(self) -> object:
         """Changes whenever the items do."""
         return [self.ids, self.grade is not None, *self.references]
@@ -143,14 +145,11 @@ class HarnessQuestions:
             grader=f"lm-eval {self.benchmark.metrics[0]}",
             shots=task.get_config("num_fewshot"),
         )
-        self._key = digest([self.name, ids, [request.doc for request in task.instances]])
+        self.key = digest([self.name, ids, [request.doc for request in task.instances]])
 
     def check_fits(self, spec: ModelSpec, gen_length: int) -> None:
         what = f"The longest prompt of {self.name} ({self.longest} tokens) plus the canvas ({gen_length})"
         spec.check_fits(self.longest + gen_length, what, "Lower --gen_lengths or --num_fewshot.")
-
-    def key(self) -> object:
-        return self._key
 
     def answer(self, sampler: Sampler, processes: Processes, label: str) -> list[Answer]:
         evaluation = self._evaluation(sampler.model, sampler.padding, **flatten(sampler.settings))

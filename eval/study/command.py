@@ -54,7 +54,7 @@ def run(settings: StudySettings) -> None:
         train: Callable[[Any], Path] = sft.run if isinstance(one.settings, SFTSettings) else rl.run
         train_or_resume(train, one.settings, "The study")
         if not settings.train_only:
-            arm = Arm.of(label, replace(one.settings.model, lora_path=str(one.folder)))
+            arm = Arm.of(replace(one.settings.model, lora_path=str(one.folder)), label=label)
             points = plan.points_of(one)
             scored = score_arm(arm, plan.questions, list(points.values()), plan.folder, processes)
             cells |= {(one.arm, one.seed, *place): cell for place, cell in zip(points, scored, strict=True)}

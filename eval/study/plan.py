@@ -80,8 +80,7 @@ class StudyPlan:
             lengths = lengths or (task.gen_length,)
         else:
             questions = read_questions(asked, spec)
-        canvases = choose_canvases(lengths, [spec], questions.longest)
-        questions.check_fits(spec, canvases[-1])
+        canvases = choose_canvases(lengths, [spec], [questions])
         points = {
             (decoding, length): planner.point(decoding, length)
             for table in grid.tables

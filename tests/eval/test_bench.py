@@ -10,7 +10,7 @@ import pytest
 import torch
 from safetensors.torch import load_file
 
-from helpers import LLADA, load, reference_cases
+from helpers import LLADA, load, reference_cases, write_jsonl
 from rainbow_padding.eval.bench import baselines, decoding, reinforcement, timing, training
 from rainbow_padding.eval.bench.baselines import fast_dllm, official
 from rainbow_padding.eval.bench.plain import PlainLLaDA
@@ -123,7 +123,10 @@ def test_the_peak_of_memory_is_seen_though_it_is_freed_again():
 
 def test_bench_compares_the_right_contenders(rainbow, tmp_path, monkeypatch, clock):
     monkeypatch.setattr(training, "TIMED_STEPS", 1)
-    rainbow("--max_steps=1", "--eval_steps=0", "--output_dir=run")
+    write_jsonl(
+        tmp_path / "chats.jsonl", [{"prompt": f"Say {n}", "response": "so " * (n % 9 + 1)} for n in range(60)]
+    )
+    rainbow("--data=chats.jsonl", "--max_steps=1", "--eval_steps=0", "--output_dir=run")
     flags = "--parts decode canvas --lora_path=run --gen_length=8 --limit=2 --repeats=1 --output=b.json"
     rainbow("bench", *flags.split())
     result = json.loads((tmp_path / "b.json").read_text())

@@ -26,7 +26,7 @@ def with_new_field(value, new):
 
 @pytest.mark.parametrize("part", ["sampler", "settings", "padding", "tokens"])
 def test_a_new_field_counts_only_away_from_its_default(part):
-    arm, model = Arm.of("", ModelSettings(model_path=str(LLADA))), load(LLADA)
+    arm, model = Arm.of(ModelSettings(model_path=str(LLADA))), load(LLADA)
     questions = PromptList.of_texts("one", ["Hi"], arm.spec)
     parts = {"sampler": SamplerSettings(), "tokens": arm.spec.tokens}
     parts |= {"settings": arm.settings, "padding": arm.padding}
@@ -51,7 +51,7 @@ def test_a_new_field_counts_only_away_from_its_default(part):
 
 def test_an_old_fingerprint_counts_only_where_it_covers_the_adapter(tmp_path):
     run, stored = shutil.copytree(LLADA / "adapter", tmp_path / "run"), tmp_path / "generations.json"
-    arm = Arm.of("", ModelSettings(model_path=str(LLADA), lora_path=str(run)))
+    arm = Arm.of(ModelSettings(model_path=str(LLADA), lora_path=str(run)))
 
     def fingerprint(config_written_at):
         stored.touch()

@@ -19,7 +19,10 @@ from rainbow_padding.eval.study import command
 from rainbow_padding.eval.study.grid import SHIPPED, read_grid
 from rainbow_padding.eval.study.plan import StudyPlan
 from rainbow_padding.eval.study.settings import StudySettings
+from rainbow_padding.flags import from_values, parse
 from rainbow_padding.method.processes import Processes
+from rainbow_padding.method.rl.settings import RLSettings
+from rainbow_padding.method.settings import SFTSettings
 
 GRID = """
 title = "Two schemes"
@@ -118,7 +121,7 @@ def test_rl_starts_from_its_own_seeds_arm_and_is_graded_by_its_task(rainbow, tmp
 def test_the_starts_of_rl_are_asked_the_same_alone_as_in_their_grid():
     whole, part = (StudyPlan.of(StudySettings(grid="rl", seeds=(1,), arms=arms)) for arms in ((), ("<eos>",)))
     assert [one.arm for one in part.runs] == ["<eos>"]
-    assert (part.canvases, part.questions.key()) == (whole.canvases, whole.questions.key())
+    assert (part.canvases, part.questions.key) == (whole.canvases, whole.questions.key)
 
 
 def test_arms_of_rl_that_read_other_prompts_are_refused(rainbow, tmp_path):
@@ -260,3 +263,28 @@ def test_overlap_is_rouge_1():
         RougeScorer(["rouge1"]).score(reference, text)["rouge1"].fmeasure
     )
     assert (overlap("", ""), overlap("", reference), overlap("Привет", "привет")) == (0, 0, 1)
+
+
+@pytest.mark.parametrize(
+    ("kind", "values", "line"),
+    [
+        (
+            SFTSettings,
+            {"lora_alpha": 16, "epochs": 2, "learning_rate": "1e-4"},
+            "--lora_alpha=16 --epochs=2 --learning_rate=1e-4",
+        ),
+        (
+            SFTSettings,
+            {"pad_ids": [1, 2], "lora_targets": "q_proj,k_proj"},
+            "--pad_ids 1 2 --lora_targets q_proj k_proj",
+        ),
+        (
+            RLSettings,
+            {"task": "gsm8k", "kl_weight": 0, "bare_prompt": "yes"},
+            "--task=gsm8k --kl_weight=0 --bare_prompt",
+        ),
+    ],
+)
+def test_a_grids_values_mean_what_the_same_flags_do(kind, values, line):
+    """Down to 16 against 16.0, since a run's folder is a digest of them."""
+    assert repr(from_values(kind, values)) == repr(parse(kind, line.split(), "rainbow"))
