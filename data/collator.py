@@ -2,7 +2,7 @@
 
 One departure from the paper: its canvas is the longest row of a micro-batch, so that row never gets an <eos>
 and batch size 1 trains no tail at all. Here the canvas has room for <eos> and one cycle after the longest row,
-and belongs to a group of six rows however they are later split into micro-batches.
+and belongs to a group of rows however they are later split into micro-batches.
 """
 
 import random
@@ -14,7 +14,7 @@ import torch
 from torch import Tensor
 
 from rainbow_padding.data.padding import Canvas, Padding
-from rainbow_padding.errors import require
+from rainbow_padding.errors import require, require_at_least
 
 GROUP_SIZE = 6
 LONGEST_SHORT_TAIL = 32
@@ -38,9 +38,12 @@ class PaddingCollator:
     padding: Padding
     max_length: int = 1024
     canvas: Canvas = "paper"
+    group_size: int = GROUP_SIZE
+    """Rows that share a canvas. Dream's recipe has 4."""
 
     def __post_init__(self) -> None:
         require(self.canvas in get_args(Canvas), f"canvas {self.canvas!r} is not one of {get_args(Canvas)}.")
+        require_at_least(1, group_size=self.group_size)
 
     def __call__(self, rows: Sequence[Row], key: str | None = None) -> dict[str, Tensor]:
         """`key`, such as the step, fixes the random widths and pads. Without one, the rows' tokens do."""
@@ -68,13 +71,13 @@ class PaddingCollator:
         """The indices of the rows that share a canvas.
 
         `grouped` puts rows of like length together, which shortens their tails. Its first group is the longest
-        row and five others as drawn, so that the model still meets short answers on a long canvas.
+        row and others as drawn, so that the model still meets short answers on a long canvas.
         """
-        order = list(range(len(lengths)))
+        order, size = list(range(len(lengths))), self.group_size
         if self.canvas == "grouped" and order:
             order.insert(0, order.pop(max(order, key=lengths.__getitem__)))
-            order[GROUP_SIZE:] = sorted(order[GROUP_SIZE:], key=lengths.__getitem__)
-        return [order[start : start + GROUP_SIZE] for start in range(0, len(order), GROUP_SIZE)]
+            order[size:] = sorted(order[size:], key=lengths.__getitem__)
+        return [order[start : start + size] for start in range(0, len(order), size)]
 
     def widths(self, lengths: Sequence[int], prompt_lengths: Sequence[int], key: str = "") -> list[int]:
         """Each row's canvas, prompt included. Random choices depend on `key` and the lengths alone."""
@@ -86,6 +89,8 @@ class PaddingCollator:
             elif self.canvas == "random":  # even on a log scale; a row that does not fit is cut
                 least = max(prompt_lengths[index] for index in group) + FEWEST_RANDOM_SLOTS
                 width = round(least * (self.max_length / least) ** rng.random())
+            elif self.canvas == "void":  # the longest row has its <eos> and no pad
+                width = longest + 1
             elif self.canvas == "grouped" and number > 0:
                 # Among rows of like length, a tail of fixed size would give the answer's length away.
                 width = longest + rng.randint(1, LONGEST_SHORT_TAIL)

@@ -49,7 +49,7 @@ if TYPE_CHECKING:
     Scheme = str
 else:
     Scheme = Literal[tuple(SCHEMES)]
-Canvas = Literal["paper", "fixed", "grouped", "random"]
+Canvas = Literal["paper", "fixed", "grouped", "random", "void"]
 """The rule for how far a tail goes. `PaddingCollator.widths` applies it."""
 
 PAPER_PAD_NUM = 7

@@ -47,8 +47,9 @@ class SFTSettings:
     adapter: AdapterSettings = field(default_factory=AdapterSettings)
     training: TrainingSettings = field(default_factory=TrainingSettings)
     canvas: Canvas = "paper"
-    """paper: the longest of six rows, plus <eos> and one cycle. fixed: --max_length. grouped: as paper, but
-    most groups hold rows of like length, which wastes fewer tokens. random: any size up to --max_length."""
+    """paper: the longest row of a group of six (on Dream, four), plus <eos> and one cycle. void: plus <eos> alone,
+    as VoidPadding trains. fixed: --max_length. grouped: as paper, but most groups hold rows of like length, which
+    wastes fewer tokens. random: any size up to --max_length."""
     fully_masked: float = 0.0
     """Share of rows whose whole answer is masked. Decoding starts there, but uniform noise almost never does."""
     always_mask_eos: bool | None = None

@@ -15,7 +15,7 @@ import torch
 from torch import Tensor
 
 from rainbow_padding.console import say
-from rainbow_padding.data.collator import IGNORED, PaddingCollator
+from rainbow_padding.data.collator import GROUP_SIZE, IGNORED, PaddingCollator
 from rainbow_padding.data.corpus.load import check_max_length, check_sources, load_corpus
 from rainbow_padding.data.corpus.store import Corpus
 from rainbow_padding.data.padding import Padding
@@ -50,7 +50,7 @@ def run(flags: SFTSettings) -> Path:
     with job.claim() as claimed:
         corpus = load_corpus(settings.corpus, start.spec)
         epochs = Epochs(len(corpus), settings.validation_rows, settings.training)
-        collator = PaddingCollator(padding, corpus.max_length, settings.canvas)
+        collator = _collator(settings, start, padding, corpus.max_length)
         say(
             f"{len(epochs.training):,} rows to train on and {len(epochs.validation)} to validate. "
             f"Padding: {padding.describe()}."
@@ -157,6 +157,11 @@ def default_name(settings: SFTSettings, padding: Padding) -> str:
     return f"{name}_warm" if training.resume_dir else name
 
 
+def _collator(settings: SFTSettings, start: Start, padding: Padding, max_length: int) -> PaddingCollator:
+    group_size = start.spec.family.group_size if "family_group_size" in start.rules else GROUP_SIZE
+    return PaddingCollator(padding, max_length, settings.canvas, group_size)
+
+
 def _canvas_key(rules: Sequence[str], seed: int, step: int) -> str:
     """Without the step in the key, rows of equal length get the same random canvas every time."""
     return f"{seed} {step} " if "canvas_keyed_by_step" in rules else ""
@@ -172,7 +177,7 @@ def _widths(
     step: int,
 ) -> list[int]:
     key = _canvas_key(start.rules, settings.training.seed, step)
-    return PaddingCollator(padding, most, settings.canvas).widths(lengths, prompts, key)
+    return _collator(settings, start, padding, most).widths(lengths, prompts, key)
 
 
 def _sample_lengths(

@@ -38,6 +38,8 @@ class Family:
     # Training
     loss_weights: Literal["answer_length", "mask_count"] = "answer_length"
     """What a masked token's 1/p is divided by: a key of `losses.LOSS_WEIGHTS`."""
+    group_size: int = 6
+    """Rows that share a canvas and a loss's denominator: the micro-batch of the authors' trainer."""
     paper_pad_ids: tuple[int, ...] = ()
     corpus_drive_id: str | None = None
     """The Google Drive folder with the Rainbow Padding authors' corpus for this tokenizer."""
@@ -48,6 +50,8 @@ class Family:
     default_order: str = "confidence"
     ranks_as_it_draws: bool = False
     """Slots are scored by the tempered and truncated distribution, not by the model's own."""
+    void_limits: tuple[float, float] = (0.09, -0.45)
+    """c_max and g_min of VoidPadding's scripts, by which its decoder accepts a canvas."""
 
     # Evaluation
     likelihood_masks: Literal["count", "rate"] = "count"
@@ -157,12 +161,14 @@ DREAM = Family(
     shifted=True,
     usable_context=2048,
     loss_weights="mask_count",
+    group_size=4,
     paper_pad_ids=(56940, 86766, 79871, 65271, 51475, 95429, 97417, 39484, 81221, 58591,
                    55799, 14642, 41056, 46145, 37144, 22335, 46771, 42708, 51068, 19273),
     corpus_drive_id="1-oei1KRTFADMRljPqX5rPuTGcJ7fpHdI",
     schedule="linear_time",
     default_order="entropy",
     ranks_as_it_draws=True,
+    void_limits=(0.15, 0.55),
     likelihood_masks="rate",
     likelihood_adds_eos=True,
     tuned_likelihood=False,

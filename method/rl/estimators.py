@@ -13,6 +13,7 @@ from torch import Tensor
 
 from rainbow_padding.method.any_order import attention
 from rainbow_padding.method.losses import cross_entropy
+from rainbow_padding.method.sampler.score import temper
 from rainbow_padding.method.trajectories import Trajectories, pack
 from rainbow_padding.models.denoiser import Denoiser
 
@@ -50,7 +51,7 @@ class Estimator(ABC):
         states, never_drawn = self.states(model, some, n, slots), [model.spec.tokens.mask, *self.banned]
 
         def policy(hidden: Tensor) -> Tensor:
-            logits = model.head(hidden) / self.temperature
+            logits = temper(model.head(hidden), self.temperature)
             logits[:, never_drawn] = -torch.inf
             return logits
 

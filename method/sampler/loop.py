@@ -7,6 +7,7 @@ skipped, a row stops once its text is final, the mask token is never drawn, and 
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import nullcontext
 from dataclasses import dataclass, field
+from functools import cache, partial
 
 import torch
 from torch import Tensor
@@ -16,6 +17,7 @@ from rainbow_padding.data.chat import ChatEncoder
 from rainbow_padding.data.padding import Padding
 from rainbow_padding.errors import require
 from rainbow_padding.method.processes import Processes
+from rainbow_padding.method.randomness import Stream, uniform
 from rainbow_padding.method.sampler import tail
 from rainbow_padding.method.sampler.any_order import AnyOrderPredictor
 from rainbow_padding.method.sampler.batch import Batch
@@ -23,6 +25,7 @@ from rainbow_padding.method.sampler.predict import CachedPredictor, Predictor
 from rainbow_padding.method.sampler.schedule import Schedule
 from rainbow_padding.method.sampler.score import Proposal, guide, propose
 from rainbow_padding.method.sampler.settings import SamplerSettings
+from rainbow_padding.method.sampler.void import choose_canvas
 from rainbow_padding.models.denoiser import Denoiser
 from rainbow_padding.models.spec import ModelSpec
 
@@ -78,9 +81,14 @@ class Sampler:
         self.settings = settings.for_model(self.spec, self.padding)
         self.schedule = Schedule(self.settings, self.spec.family)
         self.encoder = ChatEncoder(self.spec)
-        self.stops = torch.tensor(self.spec.tokens.stops, device=model.device)
         self.pads = {*self.padding.pad_ids, *self.spec.tokens.free}
-        self.banned = tuple(sorted(self.pads)) if self.settings.ban_pads else ()
+        self.is_void = self.settings.decoder == "void"
+        stops, banned = self.spec.tokens.stops, self.pads
+        if self.is_void:
+            stops, banned = (self.spec.tokens.eos,), {*self.padding.pad_ids}
+        self.stops = torch.tensor(stops, device=model.device)
+        self.banned = tuple(sorted(banned)) if self.settings.ban_pads else ()
+        self.is_sized_to_answer = self.settings.start_length != self.settings.gen_length
 
     def __call__(self, prompts: Prompts, keys: Sequence[int] | None = None) -> list[Generation]:
         """Answers in the order of `prompts`."""
@@ -132,7 +140,11 @@ class Sampler:
         batch = Batch.start(
             torch.tensor(index), keys, prompts, width=width, reveal_schedule=steps, size=size, mask=mask
         )
-        return batch.to(self.model.device)
+        batch = batch.to(self.model.device)
+        if self.is_void and self.is_sized_to_answer:
+            with torch.no_grad():
+                choose_canvas(batch, Predictor(self.model, self.settings), self.padding.filler)
+        return batch
 
     def _step(self, batch: Batch, predictor: Predictor) -> Tensor:
         """Advance by one forward pass, and return which rows [B] have finished."""
@@ -141,14 +153,16 @@ class Sampler:
         states = predictor.predict(batch, block, active, slots)
         batch.step, batch.passes = torch.where(active, step, batch.step), batch.passes + active
         proposal, stop = self._score(batch, states, slots), self._first_stop(batch)
-        if self.settings.ban_pads:
+        if self.settings.ban_pads and not self.is_void:
             proposal = tail.deprioritize(proposal, batch.slot > stop[:, None])
-        if self.settings.start_length != self.settings.gen_length:
+        grows, mask = self.is_sized_to_answer and not self.is_void, self.spec.tokens.mask
+        if grows:
             cramped = tail.needs_longer_canvas(batch, proposal.unbanned_token, slots, stop, self.padding)
-            tail.grow(batch, cramped, self.padding, self.spec.tokens.mask)
             slots = slots & ~cramped[:, None]
         self._commit(batch, proposal, self._choose(proposal, slots, count))
         stop = self._first_stop(batch)
+        if grows:
+            tail.grow(batch, cramped | tail.is_full_without_end(batch, stop, mask), self.padding, mask)
         if self.settings.fill_tail:
             tail.fill_tail(batch, stop, self.padding)
         return self._finished(batch, stop)
@@ -173,12 +187,20 @@ class Sampler:
         """Proposals for `slots`, laid out on the canvas as [B, L]."""
         rows, places = slots.nonzero(as_tuple=True)
         parts = []
+
+        @cache
+        def draws(stream: Stream, *more: int) -> Tensor:
+            return uniform(self.settings.seed, stream, batch.key[rows], batch.step[rows], places, *more)
+
+        def of_chunk(chunk: slice, *keys: int) -> Tensor:
+            return draws(*keys)[chunk]
+
         for chunk in self.model.chunks(len(rows)):
             logits, *unconditional = (self.model.head(view[chunk]) for view in states)
             if unconditional:
                 logits = guide(logits, unconditional[0], self.settings.cfg_scale)
-            keys = batch.key[rows[chunk]], batch.step[rows[chunk]], places[chunk]
-            parts.append(propose(logits, keys, self.settings, self.spec, self.banned))
+            own = partial(of_chunk, chunk)
+            parts.append(propose(logits, places[chunk], own, self.settings, self.spec, self.banned))
         flat = Proposal(*map(torch.cat, zip(*parts, strict=True)))
         require(
             not flat.log_prob.isnan().any(), "The model's logits are not finite. Its weights may be damaged."
@@ -189,7 +211,7 @@ class Sampler:
 
     def _choose(self, proposal: Proposal, slots: Tensor, count: Tensor) -> Tensor:
         """Each row's `count` best slots, and all that pass the threshold."""
-        score = proposal.score.masked_fill(~slots, -torch.inf)
+        score = proposal.score.nan_to_num().masked_fill(~slots, -torch.inf)
         slot = torch.arange(slots.shape[1], device=slots.device)
         if self.settings.threshold is not None:
             best = slot == score.argmax(dim=1, keepdim=True)
@@ -222,7 +244,7 @@ class Sampler:
             answer = Generation(
                 text=self.encoder.decode(words),
                 output_ids=canvas[:length],
-                ended=length < size,
+                ended=length < size or canvas[-1] in self.padding.pad_ids,
                 pad_count=length - len(words),
                 forward_passes=int(batch.passes[row]),
                 tokens_processed=int(batch.tokens_processed[row]),

@@ -1,12 +1,12 @@
 """From logits to a token and a score for each masked slot. All of it is in float32."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
-from rainbow_padding.method.randomness import Stream, uniform
+from rainbow_padding.method.randomness import Stream
 from rainbow_padding.method.sampler.orders import ORDERS, Slots
 from rainbow_padding.method.sampler.settings import SamplerSettings
 from rainbow_padding.models.spec import ModelSpec
@@ -32,50 +32,63 @@ def guide(conditional: Tensor, unconditional: Tensor, w: float) -> Tensor:
 
 def propose(
     logits: Tensor,
-    keys: tuple[Tensor, Tensor, Tensor],
+    places: Tensor,
+    uniform: Callable[..., Tensor],
     settings: SamplerSettings,
     spec: ModelSpec,
     banned: Sequence[int] = (),
 ) -> Proposal:
-    """`logits` [N, V] are overwritten. `keys` are each slot's row key, step and place on the canvas."""
-    logits[:, spec.tokens.mask] = -torch.inf
+    """`logits` [N, V] are overwritten. `uniform(stream)` gives each slot's keyed draw."""
     if settings.logits_eos_inf:
         logits[:, spec.tokens.eos] = -torch.inf
+    ranked = logits
+    if settings.decoder == "void":
+        # On LLaDA the pads stay in the denominator, so a slot that wants one scores near 0 and goes last.
+        ranked = logits.clone()
+        if spec.family.ranks_as_it_draws:
+            ranked[:, list(banned)] = -torch.inf
+    logits[:, spec.tokens.mask] = -torch.inf
     if banned:
         unbanned_token = logits.max(dim=-1).indices
         logits[:, list(banned)] = -torch.inf
     if settings.temperature:
-        drawn_from = truncate(logits / settings.temperature, settings).softmax(dim=-1)
-        token = draw(drawn_from, uniform(settings.seed, Stream.TOKEN, *keys))
+        drawn_from = truncate(temper(logits, settings.temperature), settings).softmax(dim=-1)
+        token = draw(drawn_from, uniform(Stream.TOKEN))
     else:
         drawn_from = logits.softmax(dim=-1)
         token = logits.max(dim=-1).indices
 
-    is_truncated = spec.family.ranks_as_it_draws and (settings.top_p or settings.top_k)
-    if (
-        settings.temperature
-        or settings.rank_temperature != 1
-        or is_truncated
-        or settings.confidence_eos_eot_inf
-    ):
-        logits = logits / (settings.rank_temperature or 1)
-        if settings.confidence_eos_eot_inf:
-            logits[:, list(spec.tokens.stops)] = -torch.inf
-        p = (truncate(logits, settings) if is_truncated else logits).softmax(dim=-1)
-    else:
+    is_own = ranked is logits and not settings.confidence_eos_eot_inf
+    if is_own and _ranks_by_what_is_drawn_from(settings, spec):
         p = drawn_from
+    else:
+        ranked = temper(ranked, settings.rank_temperature or 1)
+        if settings.confidence_eos_eot_inf:
+            ranked[:, list(spec.tokens.stops)] = -torch.inf
+        p = (truncate(ranked, settings) if spec.family.ranks_as_it_draws else ranked).softmax(dim=-1)
     confidence = _at(p, token)
-    slots = Slots(p, confidence, keys[2], lambda: uniform(settings.seed, Stream.ORDER, *keys).float())
-    score = ORDERS[str(settings.alg)](slots)
-    if settings.alg_temp:  # the top k under Gumbel noise are k draws without replacement
-        gumbel = -(-uniform(settings.seed, Stream.ORDER, *keys, 1).log()).log().float()
-        score = score / settings.alg_temp + gumbel
+    score = ORDERS[str(settings.alg)](Slots(p, confidence, places, lambda: uniform(Stream.ORDER).float()))
+    if t := settings.alg_temp:
+        # The top k of score / t under Gumbel noise are k draws without replacement. No factor is above 1, so that
+        # nothing overflows.
+        gumbel = -(-uniform(Stream.ORDER, 1).log()).log().float()
+        score = score * min(1, 1 / t) + gumbel * min(1, t)
     if settings.confidence_eos_eot_inf:
         is_stop = torch.isin(token, token.new_tensor(spec.tokens.stops))
         score = score.masked_fill(is_stop, torch.finfo(score.dtype).min)
-    return Proposal(
-        token, _at(drawn_from, token).log(), confidence, score, unbanned_token if banned else token
-    )
+    log_prob = _at(drawn_from, token).log()
+    return Proposal(token, log_prob, confidence, score, unbanned_token if banned else token)
+
+
+def _ranks_by_what_is_drawn_from(settings: SamplerSettings, spec: ModelSpec) -> bool:
+    is_truncated = bool(settings.top_p or settings.top_k)
+    is_cut_alike = not is_truncated or spec.family.ranks_as_it_draws == bool(settings.temperature)
+    return is_cut_alike and settings.rank_temperature == (settings.temperature or 1)
+
+
+def temper(logits: Tensor, temperature: float) -> Tensor:
+    """Beyond these bounds float32 would overflow, and the distribution has long stopped changing."""
+    return logits / min(max(temperature, 1e-30), 1e30)
 
 
 def truncate(logits: Tensor, settings: SamplerSettings) -> Tensor:
@@ -93,7 +106,7 @@ def truncate(logits: Tensor, settings: SamplerSettings) -> Tensor:
 
 def draw(p: Tensor, u: Tensor) -> Tensor:
     """Invert the cumulative distribution: one random number a slot, where Gumbel noise needs V of them."""
-    cumulative = p.cumsum(dim=-1, dtype=torch.float64)
+    cumulative = p.cumsum(dim=-1, dtype=u.dtype)
     token = torch.searchsorted(cumulative, u[:, None] * cumulative[:, -1:], right=True)[:, 0]
     return token.clamp(max=p.shape[-1] - 1)
 

@@ -12,6 +12,8 @@ if TYPE_CHECKING:
     from rainbow_padding.models.spec import ModelSpec
 
 Cache = Literal["none", "prefix", "dual"]
+LARGEST = 10**6
+VOID_BLOCK_LENGTH = 32
 FAST: dict[str, Any] = {"threshold": 0.9, "fill_tail": True, "start_length": 32, "block_length": 32}
 """There is no cache in it: on the embedded model, a cache costs most of the accuracy."""
 
@@ -47,6 +49,11 @@ class SamplerSettings:
     """Reveal <eos> and end-of-turn tokens last."""
     ban_pads: bool | None = None
     """Never write a pad, and reveal nothing after an <eos> until the text is final. Default: on for Void."""
+    decoder: Literal["standard", "void"] = "standard"
+    """void: VoidPadding's released decoder, for any scheme. It has its own ban on pads and stops at <eos> alone.
+    With --start_length it chooses the canvas before it reveals anything."""
+    void_limits: tuple[float, float] | None = None
+    """c_max and g_min, by which --decoder void accepts a canvas. Default: its authors' for the model's family."""
     threshold: float | None = None
     """Instead of --steps: reveal the best slot, and every other whose token is at least this likely."""
     cache: Cache = "none"
@@ -70,7 +77,13 @@ class SamplerSettings:
         require_at_least(1, gen_length=self.gen_length, steps=self.steps, block_length=self.block_length)
         require_at_least(1, top_k=self.top_k, start_length=self.start_length, batch_size=self.batch_size)
         require_at_least(0, temperature=self.temperature, cfg_scale=self.cfg_scale, alg_temp=self.alg_temp)
-        require_at_least(1e-6, rank_temperature=self.rank_temperature)
+        require_at_least(0, rank_temperature=self.rank_temperature)
+        require(self.rank_temperature != 0, "--rank_temperature must be above 0.")
+        for name in ("gen_length", "steps", "cfg_scale"):
+            require((getattr(self, name) or 0) <= LARGEST, f"--{name} must be at most {LARGEST:,}.")
+        require(
+            self.decoder in ("standard", "void"), f"--decoder must be standard or void, not {self.decoder}."
+        )
         require(0 <= self.seed < 2**63, f"--seed must be from 0 to 2**63 - 1, not {self.seed}.")
         for name, value in (("top_p", self.top_p), ("threshold", self.threshold)):
             require(value is None or 0 < value <= 1, f"--{name} must be above 0 and at most 1, not {value}.")
@@ -82,6 +95,8 @@ class SamplerSettings:
         idle = dict.fromkeys(
             ("cache", "fill_tail", "start_length") if self.any_order else (), "with --any_order"
         )
+        if self.decoder != "void" or not (self.start_length or self.fast):
+            idle["void_limits"] = "without --decoder void and --start_length"
         if self.threshold is not None or self.fast:
             idle |= dict.fromkeys(("steps", "tokens_per_step"), "with --threshold or --fast")
         return idle
@@ -111,6 +126,12 @@ class SamplerSettings:
             flags.setdefault("block_length", spec.any_order_block_length or D2_BLOCK_LENGTH)
             flags |= {"any_order": True, "cache": "none", "fill_tail": False, "start_length": self.gen_length}
         own = replace(self, **(FAST if self.fast else {}) | flags)
+        if own.decoder == "void" and own.slots_at_start < own.gen_length:
+            own = replace(
+                own,
+                block_length=own.block_length or VOID_BLOCK_LENGTH,
+                void_limits=own.void_limits or spec.family.void_limits,
+            )
         order = own.alg or (spec.family.default_order if own.threshold is None else "confidence")
         return replace(
             own,
@@ -121,7 +142,7 @@ class SamplerSettings:
             rank_temperature=own.rank_temperature
             or (spec.family.ranks_as_it_draws and own.temperature)
             or 1.0,
-            ban_pads=padding.is_void if own.ban_pads is None else own.ban_pads,
+            ban_pads=(padding.is_void or own.decoder == "void") if own.ban_pads is None else own.ban_pads,
             fill_tail=bool(own.fill_tail),
         )
 

@@ -43,6 +43,12 @@ def needs_longer_canvas(
     return (near_end & is_content).any(dim=1) & (batch.size < ceiling) & (stop == ceiling)
 
 
+def is_full_without_end(batch: Batch, stop: Tensor, mask: int) -> Tensor:
+    """[B] rows that can still grow, and have filled their canvas with no end token, as with pads alone."""
+    ceiling = batch.canvas.shape[1]
+    return (batch.first(batch.canvas == mask) >= batch.size) & (batch.size < ceiling) & (stop == ceiling)
+
+
 def grow(batch: Batch, rows: Tensor, padding: Padding, mask: int) -> None:
     """Double the canvas of `rows` [B], and take back the pads that they placed for the old end."""
     batch.size = torch.where(rows, (2 * batch.size).clamp(max=batch.canvas.shape[1]), batch.size)

@@ -34,7 +34,7 @@ from rainbow_padding.models.record import read_run
 from rainbow_padding.models.settings import AdapterSettings, ModelSettings
 from rainbow_padding.models.spec import ModelSpec, read_spec
 
-RULES = ("canvas_keyed_by_step",)
+RULES = ("canvas_keyed_by_step", "family_group_size")
 """Corrections that no flag turns on. run.json lists those that a run began with, and it resumes under them alone."""
 
 

@@ -14,7 +14,7 @@ from rich.text import Text
 from rainbow_padding.commands.settings import PrepareSettings
 from rainbow_padding.console import RAINBOW, console, is_first_process, printable, say, warn
 from rainbow_padding.data.chat import ChatEncoder
-from rainbow_padding.data.collator import GROUP_SIZE, PaddingCollator
+from rainbow_padding.data.collator import PaddingCollator
 from rainbow_padding.data.corpus.build import Pipeline, Selection, describe_drops
 from rainbow_padding.data.corpus.load import (
     check_max_length,
@@ -65,7 +65,10 @@ def run(settings: PrepareSettings) -> None:
     with tempfile.TemporaryDirectory() as scratch:
         folder = output or Path(scratch) / "corpus"
         Pipeline(data, spec, encoder, max_length, keep).write(sources, folder)
-        corpus, collator = Corpus(folder), PaddingCollator(padding, max_length=max_length)
+        corpus, collator = (
+            Corpus(folder),
+            PaddingCollator(padding, max_length, group_size=spec.family.group_size),
+        )
         show_counts(corpus)
         show_lengths(corpus, collator)
         show_rows(corpus, encoder, collator, settings.preview)
@@ -130,7 +133,7 @@ def padding_share(corpus: Corpus, collator: PaddingCollator) -> float:
 
 def show_rows(corpus: Corpus, encoder: ChatEncoder, collator: PaddingCollator, count: int) -> None:
     """Print the first rows as the collator lays them out. Only a long tail is abridged."""
-    whole_groups = math.ceil(count / GROUP_SIZE) * GROUP_SIZE
+    whole_groups = math.ceil(count / collator.group_size) * collator.group_size
     rows = corpus.rows(range(min(whole_groups, len(corpus))))
     if not rows:
         return

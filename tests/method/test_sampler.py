@@ -197,3 +197,32 @@ def test_an_order_is_one_entry_in_the_table(monkeypatch):
     monkeypatch.setitem(ORDERS, "right_to_left", lambda slots: slots.place.float())
     (answer,) = decode(load(LLADA), PROMPTS[:1], gen_length=4, alg="right_to_left", full_trace=True)
     assert answer.reveal_step == [3, 2, 1, 0]
+
+
+@pytest.mark.parametrize("flags", [{"threshold": 0.9}, {}])
+def test_a_canvas_that_fills_with_pads_and_no_end_grows(flags):
+    def script(_, slot, canvas):
+        return answering(5, slot, canvas) if canvas > 32 else logits({452: 0.95, 70: 0.05})
+
+    (answer,) = decode(Scripted(script), [[1]], PADDING, gen_length=96, start_length=16, **flags)
+    assert (answer.output_ids, answer.ended, len(answer.canvas)) == ([70] * 5, True, 64)
+
+
+def test_an_answer_that_is_followed_by_pads_did_not_run_out_of_canvas():
+    model = Scripted(lambda _, slot, __: logits({70 if slot < 3 else 452: 1.0}))
+    assert [decode(model, [[1]], PADDING, gen_length=n)[0].ended for n in (3, 8)] == [False, True]
+
+
+@families
+@pytest.mark.parametrize("name", ["alg_temp", "temperature"])
+def test_a_vanishing_temperature_is_greedy_and_a_huge_one_ends(folder, name):
+    model, flags = load(folder), {"gen_length": 6, "alg": "entropy", "rank_temperature": 1.0}
+    greedy, tiny, _ = (decode(model, PROMPTS[:2], **flags, **{name: value}) for value in (0, 1e-50, 1e50))
+    assert [answer.canvas for answer in tiny] == [answer.canvas for answer in greedy]
+    assert decode(model, PROMPTS[:1], gen_length=2, **{name: 1e-7})
+
+
+@pytest.mark.parametrize("name", ["steps", "gen_length", "cfg_scale"])
+def test_an_absurd_size_is_refused_by_name(name):
+    with pytest.raises(UserError, match=f"--{name} must be at most"):
+        SamplerSettings(**{name: 10**12})

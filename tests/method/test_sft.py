@@ -302,3 +302,18 @@ def test_a_signal_in_the_last_step_is_not_swallowed(rainbow, flags, monkeypatch)
     at_step(monkeypatch, 1, lambda loss: signal.raise_signal(signal.SIGTERM) or loss)
     rainbow(*flags(max_steps=1), status=128 + signal.SIGTERM)
     assert "has finished" in rainbow("--resume_dir=run")
+
+
+@pytest.mark.parametrize(("folder", "sizes"), [(LLADA, [6, 6]), (DREAM, [4, 4, 4])], ids=["llada", "dream"])
+def test_a_canvas_is_shared_by_the_familys_group(rainbow, flags, tmp_path, folder, sizes):
+    rows = [{"input_ids": [5] * (3 + n), "prompt_length": 2} for n in range(12)]
+    widths = []
+
+    def note_width(module, inputs):
+        if isinstance(module, torch.nn.Embedding):
+            widths.append(inputs[0].shape[1])
+
+    data = write_jsonl(tmp_path / "rising.jsonl", rows)
+    with torch.nn.modules.module.register_module_forward_pre_hook(note_width):
+        rainbow(*flags(folder=folder, data=data, batch_size=1, max_steps=1, train_pad_rows="off"))
+    assert [widths.count(width) for width in set(widths)] == sizes
