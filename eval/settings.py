@@ -69,7 +69,11 @@ class TracingSettings(DecodingSettings):
 
     full_trace: Suppress[bool] = True
     threshold: Suppress[float | None] = None
-    cache: Suppress[Cache] = "none"
+    entropy_bound: Suppress[float | None] = None
+    defer_pads: Suppress[bool | None] = None
+    cache: Suppress[Cache | None] = None
+    live_length: Suppress[int] = SamplerSettings.live_length
+    void_limits: Suppress[tuple[float, float] | None] = None
     fill_tail: Suppress[bool | None] = None
     start_length: Suppress[int | None] = None
     fast: Suppress[bool] = False

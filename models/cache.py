@@ -12,6 +12,7 @@ class LayerCache:
     def __init__(self) -> None:
         self.stored: tuple[Tensor, ...] = ()
         self.columns: Tensor | None = None
+        self.rows: Tensor | None = None
         self.length = 0
 
     def update(self, k: Tensor, v: Tensor) -> tuple[Tensor, Tensor]:
@@ -19,9 +20,16 @@ class LayerCache:
         if self.columns is None:
             self.stored = k, v
             return k, v
-        index, (keys, values) = self.columns.expand_as(k), self.stored
-        keys, values = keys.scatter_(2, index, k), values.scatter_(2, index, v)
-        return keys[:, :, : self.length], values[:, :, : self.length]
+        keys, values = (
+            self._write(old, new, self.columns) for old, new in zip(self.stored, (k, v), strict=True)
+        )
+        return keys, values
+
+    def _write(self, stored: Tensor, new: Tensor, columns: Tensor) -> Tensor:
+        if self.rows is None:
+            return stored.scatter_(2, columns[:, None, :, None].expand_as(new), new)[:, :, : self.length]
+        stored[self.rows[:, None], :, columns] = new.transpose(1, 2)
+        return stored[self.rows, :, : self.length]
 
 
 class KVCache:
@@ -31,14 +39,15 @@ class KVCache:
     def __init__(self) -> None:
         self.layers: defaultdict[int, LayerCache] = defaultdict(LayerCache)
 
-    def set_write_positions(self, columns: Tensor, length: int) -> None:
-        """The next pass feeds the tokens at `columns` [B, T] and attends to the first `length` columns.
+    def set_write_positions(self, columns: Tensor, length: int, rows: Tensor | None = None) -> None:
+        """The next pass feeds the tokens at `columns` [B, T] of `rows` [B], or of all, and attends to the first
+        `length` columns.
 
         Columns from `length` on are filler. They land in a spare column, which nothing reads.
         """
-        columns = columns.clamp(max=length)[:, None, :, None]
+        columns = columns.clamp(max=length)
         for layer in self.layers.values():
-            layer.columns, layer.length = columns, length
+            layer.columns, layer.rows, layer.length = columns, rows, length
             layer.stored = tuple(_at_least(old, len(columns), length + 1) for old in layer.stored)
 
     def store(self, rows: Tensor, record: "KVCache", batch_size: int) -> None:
@@ -56,5 +65,5 @@ class KVCache:
 
 
 def _at_least(stored: Tensor, rows: int, length: int) -> Tensor:
-    more_rows, more_columns = rows - len(stored), max(0, length - stored.shape[2])
+    more_rows, more_columns = max(0, rows - len(stored)), max(0, length - stored.shape[2])
     return F.pad(stored, (0, 0, 0, more_columns, 0, 0, 0, more_rows)) if more_rows or more_columns else stored

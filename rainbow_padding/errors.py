@@ -29,6 +29,10 @@ def in_brief(error: Exception) -> str:
     return " ".join(str(error).split())[:300]
 
 
+def is_out_of_memory(error: BaseException) -> bool:
+    return isinstance(error, MemoryError) or any(phrase in str(error).lower() for phrase in _OUT_OF_MEMORY)
+
+
 def explain(error: Exception) -> str | None:
     """The message for a failure that a user can fix, or None for a bug, which keeps its traceback."""
     if isinstance(error, UserError):
@@ -41,7 +45,7 @@ def explain(error: Exception) -> str | None:
         )
     if isinstance(error, OSError) and error.filename:
         return f"{error.filename}: {error.strerror}."
-    if isinstance(error, MemoryError) or any(phrase in text for phrase in _OUT_OF_MEMORY):
+    if is_out_of_memory(error):
         return (
             "Out of memory. Lower --batch_size (in `rl`, --decode_batch_size too) or add "
             "--gradient_checkpointing: at equal --rows_per_step, results do not change. Or use --dtype "

@@ -17,6 +17,7 @@ from rainbow_padding.files import write_json
 from rainbow_padding.flags import flatten
 from rainbow_padding.method.processes import Processes
 from rainbow_padding.method.sampler.loop import Generation, Sampler
+from rainbow_padding.method.sampler.settings import rows_per_batch
 from rainbow_padding.models.spec import ModelSpec
 
 FORMAT_VERSION = 1
@@ -73,11 +74,12 @@ def examine(
     by_canvas = [[item["length"] for item in canvas["items"]] for canvas in canvases]
     # Probe the middle of each prompt's longest answer: a slot that the model would rather fill with content.
     slots = [min(max(some) // 2, lengths[-1] - 2) for some in zip(*by_canvas, strict=True)]
+    rows = rows_per_batch(settings.decoding, prompts.longest + lengths[-1], model.device.type)
     with progress(f"{arm.label}, probing", len(canvases) + 1) as advance:
         for canvas in canvases:
             canvas["prior"] = analyses.prior(model, prompts.ids, canvas["gen_length"])
             advance()
-        cascade = analyses.cascade(model, prompts.ids, slots, lengths[-1], settings.decoding.batch_size)
+        cascade = analyses.cascade(model, prompts.ids, slots, lengths[-1], rows)
     change = paired_means(by_canvas[0], by_canvas[-1])
     verdict, reason = analyses.judge(canvases[0], canvases[-1], change)
     return arm.describe() | {

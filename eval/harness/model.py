@@ -31,6 +31,7 @@ from rainbow_padding.flags import flatten, override, precedence
 from rainbow_padding.method.likelihood import Likelihood, Pair
 from rainbow_padding.method.processes import Processes
 from rainbow_padding.method.sampler.loop import Sampler
+from rainbow_padding.method.sampler.settings import rows_per_batch
 from rainbow_padding.models.denoiser import Denoiser
 from rainbow_padding.models.loading import load_model
 from rainbow_padding.models.spec import read_spec
@@ -178,13 +179,11 @@ class HarnessModel(LM):  # type: ignore[misc]
         resolved = self.resolved(requests[0])
 
         def score(queries: list[Query]) -> Iterator[tuple[Query, Reply]]:
-            flags, pairs = (
-                self.settings.sampler,
-                [Pair(query.prompt, query.answer, query.key) for query in queries],
-            )
-            model = Likelihood(
-                self._load(), self.settings.mc_num, flags.cfg_scale, flags.batch_size, flags.seed
-            )
+            flags, denoiser = self.settings.sampler, self._load()
+            pairs = [Pair(query.prompt, query.answer, query.key) for query in queries]
+            width = max((len(pair.prompt) + len(pair.answer) for pair in pairs), default=1)
+            rows = rows_per_batch(replace(flags, cache="none"), width, denoiser.device.type)
+            model = Likelihood(denoiser, self.settings.mc_num, flags.cfg_scale, rows, flags.seed)
             for index, (value, passes) in model.stream(pairs):
                 greedy, more = model.is_greedy(pairs[index]) if resolved["is_check_greedy"] else (False, 0)
                 reply = {"log_likelihood": value, "is_greedy": greedy, "forward_passes": passes + more}
@@ -240,7 +239,9 @@ class HarnessModel(LM):  # type: ignore[misc]
         missing = [query for query, name in names.items() if name not in found]
         if missing and any(folder.glob(old_keys.CACHE_PATTERN)):
             renamed = {
-                old_keys.reply_name(query.tokens, query.sampler, scoring): names[query] for query in missing
+                old: names[query]
+                for query in missing
+                for old in old_keys.reply_names(query.tokens, query.sampler, scoring)
             }
             for old_name, reply in Store(folder / self._old_cache_name()).find(renamed).items():
                 found[renamed[old_name]] = reply

@@ -30,7 +30,7 @@ _OUR_HELP = {
     "model": f"{' or '.join(MODEL_NAMES)}, which are the same model (the default)",
     "tasks": "Task names, patterns or YAML files; see `lm-eval ls tasks`. The embedded model's is running_sum",
     "apply_chat_template": "Put prompts in the model's chat template; takes true or false",
-    "batch_size": "Sequences in a forward pass (default: 8). Results do not depend on it",
+    "batch_size": "Sequences in a pass (default: 8, or by tokens on a GPU). Results do not depend on it",
     "device": "cpu, cuda or cuda:N (default: this process's GPU, if there is one)",
     "use_cache": "A folder that keeps answers for later evaluations, by model, adapter and settings",
 }

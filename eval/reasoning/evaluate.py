@@ -109,7 +109,7 @@ class TaskEvaluation:
             answers = map(
                 answer_row, decode(sampler, prompts, self.processes, f"{self.task.name} {split}, {label}")
             )
-            batches = max(1, len(self.processes.share(prompts)) / self.decoding.batch_size)
+            batches = max(1, len(self.processes.share(prompts)) / sampler.rows_at_once(prompts))
             metrics = {"wall_time": (time.monotonic() - start) / batches, "total_processed": len(items)}
             rows = [  # in d2's format
                 {"question": item.question, "prompt_input": prompt, "ground_truth": item.ground_truth}
@@ -147,9 +147,9 @@ class TaskEvaluation:
         require_writable(path.parent, "--output_dir")
         if not path.exists():
             return False
-        old = old_keys.generations_fingerprint(path, arm, self.decoding, self.settings.padding, prompts)
+        old = old_keys.generations_fingerprints(path, arm, self.decoding, self.settings.padding, prompts)
         require(
-            read_json(path).get("fingerprint", "") in (fingerprint, old),
+            read_json(path).get("fingerprint", "") in (fingerprint, *old),
             f"{path} holds generations of other weights, items or settings. Delete it, or give another --output_dir.",
         )
         say(f"Reusing {path}.")

@@ -57,9 +57,10 @@ def score_arm(
 
     def stored(path: Path, sampler: SamplerSettings, row: dict[str, Any]) -> list[Answer] | None:
         if not path.exists() and any(path.parent.glob(old_keys.CELL_PATTERN)):
-            old_name = old_keys.cell_name(arm, questions, sampler, about["device"], about["dtype"])
-            if answers := read_cell(path.with_name(old_name)):
-                write_cell(path, row, answers)
+            for spelling in old_keys.spellings(sampler):
+                old_name = old_keys.cell_name(arm, questions, spelling, about["device"], about["dtype"])
+                if answers := read_cell(path.with_name(old_name)):
+                    write_cell(path, row, answers)
         return read_cell(path)
 
     # The longest canvas goes first, so that a lack of memory shows at once.

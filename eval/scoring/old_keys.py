@@ -3,7 +3,7 @@
 A field that 0.1.0 did not have enters a key unless it is at its default, and then that key matches nothing.
 """
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -31,6 +31,11 @@ _FIELDS: dict[type, str] = {
 }
 
 
+def spellings(sampler: SamplerSettings) -> list[SamplerSettings]:
+    """An old key holds `fast` beside all that it resolved to. So what --fast wrote is found under those flags too."""
+    return [replace(sampler, fast=fast) for fast in (False, True)]
+
+
 def cell_name(arm: Arm, questions: Questions, sampler: SamplerSettings, device: str, dtype: str) -> str:
     spec, sampler = arm.spec, replace(sampler, batch_size=1)
     base = stamps(spec.folder.iterdir()) if Path(spec.source).is_dir() else []
@@ -43,26 +48,27 @@ def cell_name(arm: Arm, questions: Questions, sampler: SamplerSettings, device: 
         folder = questions.settings.data_dir and questions.settings.data_dir.expanduser()
         files = stamps([*folder.glob("*"), *folder.glob(f"{questions.name}/*")]) if folder else None
         asked = [questions.name, questions.settings.limit, questions.settings.num_fewshot, files]
-    flags = {name: value for name, value in _fields(sampler).items() if name in non_default_fields(sampler)}
+    named = non_default_fields(sampler).keys() - ({"cache"} if sampler.cache == "none" else set())
+    flags = {name: value for name, value in _fields(sampler).items() if name in named}
     return digest([[model, device, dtype, asked], flags]) + ".json"
 
 
-def generations_fingerprint(
+def generations_fingerprints(
     path: Path, arm: Arm, sampler: SamplerSettings, padding: PaddingSettings, prompts: Sequence[Sequence[int]]
-) -> str | None:
+) -> Iterator[str]:
     """None where it proves nothing: it misses .bin weights, and a config edited after `path` was written."""
     spec = arm.spec
     if spec.adapter:
         is_edited = (spec.adapter / "adapter_config.json").stat().st_mtime > path.stat().st_mtime
         if is_edited or not (spec.adapter / "adapter_model.safetensors").exists():
-            return None
-    sampler = replace(sampler.for_model(spec, arm.padding), ban_pads=sampler.ban_pads)
-    flags = _fields(sampler) | _fields(padding) | _fields(arm.settings)
-    for name in ("batch_size", "device", "model_type", "model_path", "lora_path"):
-        del flags[name]
+            return
     folders = filter(None, [spec.adapter, Path(spec.source)])
     versions = stamps(file for folder in folders for file in folder.glob("*.safetensors"))
-    return digest([flags, spec.folder.name, versions, prompts, *_newer_fields(arm.padding, spec.tokens)])
+    for spelling in spellings(replace(sampler.for_model(spec, arm.padding), ban_pads=sampler.ban_pads)):
+        flags = _fields(spelling) | _fields(padding) | _fields(arm.settings)
+        for name in ("batch_size", "device", "model_type", "model_path", "lora_path"):
+            del flags[name]
+        yield digest([flags, spec.folder.name, versions, prompts, *_newer_fields(arm.padding, spec.tokens)])
 
 
 def cache_name(model: Denoiser, padding: Padding, settings: ModelSettings) -> str:
@@ -74,8 +80,9 @@ def cache_name(model: Denoiser, padding: Padding, settings: ModelSettings) -> st
     return _repr_digest(contents, spec.tokens, padding, model.dtype, precision)
 
 
-def reply_name(tokens: Sequence[object], sampler: SamplerSettings | None, scoring: object) -> str:
-    return _repr_digest(*tokens, sampler and replace(sampler, batch_size=1), scoring)
+def reply_names(tokens: Sequence[object], sampler: SamplerSettings | None, scoring: object) -> list[str]:
+    samplers = spellings(replace(sampler, batch_size=1)) if sampler else [None]
+    return [_repr_digest(*tokens, one, scoring) for one in samplers]
 
 
 def _adapter_files(adapter: Path | None) -> list[Path]:

@@ -36,6 +36,8 @@ class Batch:
     """[B, L] of each revealed token, under the distribution it was drawn from."""
     cached_block: Tensor
     """[B] first slot of the block for which the cache was filled."""
+    cached_prompt: Tensor
+    """[B] the same, for the last pass that ran the whole prompt."""
     passes: Tensor
     tokens_processed: Tensor
 
@@ -66,6 +68,7 @@ class Batch:
             reveal_step=torch.full(slots, NOT_YET),
             log_prob=torch.zeros(slots),
             cached_block=torch.full(rows, NOT_YET),
+            cached_prompt=torch.full(rows, NOT_YET),
             passes=torch.zeros(rows, dtype=torch.long),
             tokens_processed=torch.zeros(rows, dtype=torch.long),
         )
@@ -86,6 +89,14 @@ class Batch:
     def slot(self) -> Tensor:
         """[L] 0, 1, 2, ..."""
         return torch.arange(self.canvas.shape[1], device=self.canvas.device)
+
+    def tokens_at(self, slot: Tensor, hidden_prompt: int | None = None) -> Tensor:
+        """The tokens at `slot` [B, T], where -1 is the prompt's last. `hidden_prompt` stands in for its tokens."""
+        on_canvas = self.canvas.gather(1, slot.clamp(0, self.canvas.shape[1] - 1))
+        if hidden_prompt is not None:
+            return on_canvas.masked_fill(slot < 0, hidden_prompt)
+        column = (slot + self.prompt_length[:, None]).clamp(max=self.prompt.shape[1] - 1)
+        return torch.where(slot < 0, self.prompt.gather(1, column), on_canvas)
 
     def first(self, where: Tensor) -> Tensor:
         """[B] the first slot at which `where` [B, L] holds, or L."""

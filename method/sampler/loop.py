@@ -4,6 +4,7 @@ Greedy text is that of the official samplers. The departures cost nothing: a pas
 skipped, a row stops once its text is final, the mask token is never drawn, and equal scores go left first.
 """
 
+import sys
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import nullcontext
 from dataclasses import dataclass, field
@@ -12,24 +13,26 @@ from functools import cache, partial
 import torch
 from torch import Tensor
 
-from rainbow_padding.console import progress
+from rainbow_padding.console import progress, warn
 from rainbow_padding.data.chat import ChatEncoder
 from rainbow_padding.data.padding import Padding
-from rainbow_padding.errors import require
+from rainbow_padding.errors import is_out_of_memory, require
 from rainbow_padding.method.processes import Processes
 from rainbow_padding.method.randomness import Stream, uniform
 from rainbow_padding.method.sampler import tail
 from rainbow_padding.method.sampler.any_order import AnyOrderPredictor
 from rainbow_padding.method.sampler.batch import Batch
-from rainbow_padding.method.sampler.predict import CachedPredictor, Predictor
+from rainbow_padding.method.sampler.predict import CachedPredictor, LivePredictor, Predictor
 from rainbow_padding.method.sampler.schedule import Schedule
-from rainbow_padding.method.sampler.score import Proposal, guide, propose
-from rainbow_padding.method.sampler.settings import SamplerSettings
+from rainbow_padding.method.sampler.score import Proposal, entropy_beyond_largest, guide, propose
+from rainbow_padding.method.sampler.settings import SamplerSettings, rows_per_batch
 from rainbow_padding.method.sampler.void import choose_canvas
+from rainbow_padding.models import sharding
 from rainbow_padding.models.denoiser import Denoiser
 from rainbow_padding.models.spec import ModelSpec
 
 Prompts = Sequence[Sequence[int]]
+PREDICTORS = {"none": Predictor, "prefix": CachedPredictor, "dual": CachedPredictor, "live": LivePredictor}
 
 
 @dataclass(frozen=True)
@@ -87,7 +90,10 @@ class Sampler:
         if self.is_void:
             stops, banned = (self.spec.tokens.eos,), {*self.padding.pad_ids}
         self.stops = torch.tensor(stops, device=model.device)
+        self.pad_ids = self.stops.new_tensor(self.padding.pad_ids)
         self.banned = tuple(sorted(banned)) if self.settings.ban_pads else ()
+        self.most_rows = sys.maxsize
+        """Lowered for good when memory runs out."""
         self.is_sized_to_answer = self.settings.start_length != self.settings.gen_length
 
     def __call__(self, prompts: Prompts, keys: Sequence[int] | None = None) -> list[Generation]:
@@ -109,14 +115,41 @@ class Sampler:
         if not prompts:
             return
         waiting = sorted(range(len(prompts)), key=lambda index: -len(prompts[index]))
-        width = len(prompts[waiting[0]])
         all_keys = torch.tensor(range(len(prompts)) if keys is None else keys)
+        while waiting:
+            rows = self.rows_at_once([prompts[index] for index in waiting])
+            finished = set()
+            try:
+                for index, answer in self._stream(prompts, all_keys, [*waiting], rows, watch):
+                    finished.add(index)
+                    yield index, answer
+            except (RuntimeError, MemoryError) as error:
+                # Under FSDP, the other processes are in the middle of this very pass.
+                if rows == 1 or not is_out_of_memory(error) or sharding.shard_count() > 1:
+                    raise
+                self.most_rows = rows // 2
+                warn(f"Out of memory with {rows} prompts at once. Going on with {self.most_rows}.")
+            waiting = [index for index in waiting if index not in finished]
+
+    def rows_at_once(self, prompts: Prompts) -> int:
+        width = max(map(len, prompts)) + self.settings.gen_length
+        return min(self.most_rows, len(prompts), rows_per_batch(self.settings, width, self.model.device.type))
+
+    def _stream(
+        self,
+        prompts: Prompts,
+        keys: Tensor,
+        waiting: list[int],
+        rows: int,
+        watch: Callable[[Batch], None] | None,
+    ) -> Iterator[tuple[int, Generation]]:
+        width = len(prompts[waiting[0]])
 
         def admit(count: int) -> Batch:
             index, waiting[:count] = waiting[:count], []
-            return self._start(index, all_keys[index], [prompts[i] for i in index], width)
+            return self._start(index, keys[index], [prompts[i] for i in index], width)
 
-        predictor, batch = self._predictor(), admit(self.settings.batch_size)
+        predictor, batch = self._predictor(), admit(rows)
         while len(batch):
             with torch.inference_mode(self.model.allows_inference_mode), torch.no_grad():
                 finished = self._step(batch, predictor)
@@ -128,12 +161,11 @@ class Sampler:
                 predictor.keep(staying)
                 batch = batch[staying]
                 if waiting:
-                    batch += admit(self.settings.batch_size - len(batch))
+                    batch += admit(rows - len(batch))
 
     def _predictor(self) -> Predictor:
-        if self.settings.any_order:
-            return AnyOrderPredictor(self.model, self.settings)
-        return (Predictor if self.settings.cache == "none" else CachedPredictor)(self.model, self.settings)
+        kind = AnyOrderPredictor if self.settings.any_order else PREDICTORS[str(self.settings.cache)]
+        return kind(self.model, self.settings)
 
     def _start(self, index: list[int], keys: Tensor, prompts: Prompts, width: int) -> Batch:
         size, mask, steps = self.settings.slots_at_start, self.spec.tokens.mask, self.schedule.for_rows(keys)
@@ -155,6 +187,8 @@ class Sampler:
         proposal, stop = self._score(batch, states, slots), self._first_stop(batch)
         if self.settings.ban_pads and not self.is_void:
             proposal = tail.deprioritize(proposal, batch.slot > stop[:, None])
+        if self.settings.defer_pads:
+            proposal = tail.rank_last(proposal, torch.isin(proposal.token, self.pad_ids))
         grows, mask = self.is_sized_to_answer and not self.is_void, self.spec.tokens.mask
         if grows:
             cramped = tail.needs_longer_canvas(batch, proposal.unbanned_token, slots, stop, self.padding)
@@ -173,7 +207,7 @@ class Sampler:
         block = batch.first(masked).minimum(batch.end - 1) // size * size
         reached = batch.slot < (block + size)[:, None]
         step = batch.step + 1
-        if self.settings.threshold is not None:
+        if self.settings.is_adaptive:
             count = torch.ones_like(step)
         else:
             revealed = (reached & ~masked).sum(dim=1)
@@ -210,14 +244,16 @@ class Sampler:
         )
 
     def _choose(self, proposal: Proposal, slots: Tensor, count: Tensor) -> Tensor:
-        """Each row's `count` best slots, and all that pass the threshold."""
+        """Each row's `count` best slots, all that pass the threshold, and all within the entropy bound."""
         score = proposal.score.nan_to_num().masked_fill(~slots, -torch.inf)
-        slot = torch.arange(slots.shape[1], device=slots.device)
-        if self.settings.threshold is not None:
-            best = slot == score.argmax(dim=1, keepdim=True)
-            return slots & (best | (proposal.confidence >= self.settings.threshold))
         order = score.argsort(dim=1, descending=True, stable=True)
-        return slots & torch.empty_like(slots).scatter_(1, order, slot < count[:, None])
+        taken = torch.arange(slots.shape[1], device=slots.device) < count[:, None]
+        if self.settings.entropy_bound is not None:
+            taken |= entropy_beyond_largest(proposal.entropy.gather(1, order)) <= self.settings.entropy_bound
+        chosen = torch.empty_like(slots).scatter_(1, order, taken)
+        if self.settings.threshold is not None:
+            chosen |= proposal.confidence >= self.settings.threshold
+        return slots & chosen
 
     def _commit(self, batch: Batch, proposal: Proposal, chosen: Tensor) -> None:
         batch.canvas = torch.where(chosen, proposal.token, batch.canvas)
@@ -231,7 +267,7 @@ class Sampler:
         first_mask = batch.first(batch.canvas == self.spec.tokens.mask)
         if not self.settings.full_trace:
             return first_mask >= stop.minimum(batch.end)
-        follows_schedule = self.settings.threshold is None
+        follows_schedule = not self.settings.is_adaptive
         return (first_mask >= batch.end) & (batch.step + 1 >= follows_schedule * self.schedule.steps)
 
     def _answers(self, batch: Batch) -> Iterator[tuple[int, Generation]]:

@@ -1,12 +1,29 @@
-"""Forward passes: over the whole sequence, or over a window against Fast-dLLM's caches."""
+"""Forward passes: over the whole sequence, or over a window of it against stored keys and values."""
+
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
-from rainbow_padding.method.sampler.batch import Batch
+from rainbow_padding.method.sampler.batch import NOT_YET, Batch
 from rainbow_padding.method.sampler.settings import SamplerSettings
 from rainbow_padding.models.cache import KVCache
 from rainbow_padding.models.denoiser import Denoiser
+
+SLOTS_BETWEEN_WHOLE_PASSES = 128
+
+
+class Window(NamedTuple):
+    """What a cached pass feeds of each row: the last `live` [B] tokens of its prompt, then the slots from `start` [B]
+    up to `stop` [B]."""
+
+    live: Tensor
+    start: Tensor
+    stop: Tensor
+
+    @property
+    def size(self) -> Tensor:
+        return self.live + self.stop - self.start
 
 
 class Predictor:
@@ -34,25 +51,22 @@ class Predictor:
         slots: Tensor,
         hide_prompt: bool,
         cache: KVCache | None = None,
-        window: tuple[Tensor, Tensor] | None = None,
+        window: Window | None = None,
+        rows: Tensor | None = None,
     ) -> Tensor:
-        """One forward pass over whole sequences, or over the slots from `window[0]` up to `window[1]`."""
+        """One forward pass over whole sequences, or over a `window`. `rows` are those of `batch` in the `cache`."""
         length = batch.prompt_length + batch.end
-        start, stop = window or (-batch.prompt_length, batch.end)
-        shortest, longest, width = torch.stack([length.min(), length.max(), (stop - start).max()]).tolist()
-        slot = start[:, None] + torch.arange(width, device=start.device)
-        column = slot + batch.prompt_length[:, None]
-        on_canvas = slot.clamp(0, batch.canvas.shape[1] - 1)
-        tokens = batch.canvas.gather(1, on_canvas)
-        if window is None:
-            prompt = batch.prompt.gather(1, column.clamp(max=batch.prompt.shape[1] - 1))
-            tokens = torch.where(slot >= 0, tokens, self.model.spec.tokens.mask if hide_prompt else prompt)
-        elif cache is not None:
-            cache.set_write_positions(column, longest)
+        fed = window or Window(batch.prompt_length, torch.zeros_like(length), batch.end)
+        shortest, longest, width = torch.stack([length.min(), length.max(), fed.size.max()]).tolist()
+        offset = torch.arange(width, device=length.device) - fed.live[:, None]
+        slot = torch.where(offset < 0, offset, offset + fed.start[:, None])
+        is_fed, column = slot < fed.stop[:, None], slot + batch.prompt_length[:, None]
+        if window and cache is not None:
+            cache.set_write_positions(column.masked_fill(~is_fed, longest), longest, rows)
         visible = None if shortest == longest else torch.arange(longest, device=slot.device) < length[:, None]
         return self.model.hidden(
-            tokens,
-            slots.gather(1, on_canvas) & (slot >= 0) & (slot < stop[:, None]),
+            batch.tokens_at(slot, self.model.spec.tokens.mask if hide_prompt else None),
+            slots.gather(1, slot.clamp(0, slots.shape[1] - 1)) & (slot >= 0) & is_fed,
             positions=column if window else None,
             visible=visible,
             cache=cache,
@@ -60,18 +74,20 @@ class Predictor:
 
 
 class CachedPredictor(Predictor):
-    """A block's first pass runs the whole sequence and stores its keys and values. Later passes run the block
-    (dual cache), or the block and all after it (prefix cache). Rows that enter a block run on their own."""
+    """Fast-dLLM's caches. A block's first pass runs the whole sequence and stores its keys and values. Later passes
+    run the block (dual cache), or the block and all after it (prefix cache). Rows that enter a block run on their own.
+    """
 
     def __init__(self, model: Denoiser, settings: SamplerSettings) -> None:
         super().__init__(model, settings)
         self.caches = [KVCache() for _ in self.views]
-        self.refreshing = True
+        self.opening = self.whole = True
+        """Whether the next pass is a block's first, and whether it runs whole sequences."""
 
     def narrow(self, batch: Batch, block: Tensor, count: Tensor, slots: Tensor) -> tuple[Tensor, Tensor]:
         stale = batch.cached_block != block
-        self.refreshing = bool(stale.any())
-        if not self.refreshing:
+        self.opening = self.whole = bool(stale.any())
+        if not self.opening:
             return ~stale, slots
         if self.model.shifted:
             # The block's first slot is predicted from outside the window, so it is now or never.
@@ -81,26 +97,59 @@ class CachedPredictor(Predictor):
             )
         return stale, slots & stale[:, None]
 
-    def predict(self, batch: Batch, block: Tensor, active: Tensor, slots: Tensor) -> list[Tensor]:
-        if self.refreshing:
-            return self._refresh(batch, block, active, slots)
+    def window(self, batch: Batch, block: Tensor) -> Window:
         is_dual = self.settings.cache == "dual"
         stop = batch.end.minimum(block + self.settings.slots_per_block) if is_dual else batch.end
-        batch.tokens_processed += (stop - block) * len(self.views)
+        return Window(torch.zeros_like(block), block, stop)
+
+    def predict(self, batch: Batch, block: Tensor, active: Tensor, slots: Tensor) -> list[Tensor]:
+        if self.opening:  # a step that reveals nothing does not open the block
+            batch.cached_block = torch.where(slots.any(dim=1), block, batch.cached_block)
+        if self.whole:
+            return self._run_whole(batch, block, active, slots)
+        window, rows = self.window(batch, block), None
+        batch.tokens_processed += active * window.size * len(self.views)
+        if self.opening:
+            rows = active.nonzero()[:, 0]
+            batch, slots, window = batch[rows], slots[rows], Window(*(part[rows] for part in window))
         views = zip(self.views, self.caches, strict=True)
-        return [self.run(batch, slots, hide_prompt, cache, (block, stop)) for hide_prompt, cache in views]
+        return [self.run(batch, slots, hide_prompt, cache, window, rows) for hide_prompt, cache in views]
 
     def keep(self, rows: Tensor) -> None:
         for cache in self.caches:
             cache.keep(rows)
 
-    def _refresh(self, batch: Batch, block: Tensor, active: Tensor, slots: Tensor) -> list[Tensor]:
+    def _run_whole(self, batch: Batch, block: Tensor, active: Tensor, slots: Tensor) -> list[Tensor]:
         rows, states = active.nonzero()[:, 0], []
         for hide_prompt, cache in zip(self.views, self.caches, strict=True):
             fresh = KVCache()
             states.append(self.run(batch[rows], slots[rows], hide_prompt, fresh))
             cache.store(rows, fresh, len(batch))
-        # A step that reveals nothing does not open the block.
-        batch.cached_block = torch.where(slots.any(dim=1), block, batch.cached_block)
+        batch.cached_prompt = torch.where(active, block, batch.cached_prompt)
         batch.tokens_processed += active * (batch.prompt_length + batch.end) * len(self.views)
         return states
+
+
+class LivePredictor(CachedPredictor):
+    """A dual cache that never freezes the question: every pass also runs the prompt's last `live_length` tokens.
+
+    A block's first pass runs those and the whole canvas. What lies further back, such as few-shot examples, runs
+    in the very first pass and then once in `SLOTS_BETWEEN_WHOLE_PASSES`.
+    """
+
+    def narrow(self, batch: Batch, block: Tensor, count: Tensor, slots: Tensor) -> tuple[Tensor, Tensor]:
+        stale = batch.cached_block != block
+        is_due = (batch.cached_prompt == NOT_YET) | (
+            block - batch.cached_prompt >= SLOTS_BETWEEN_WHOLE_PASSES
+        )
+        self.opening, self.whole = torch.stack([stale.any(), is_due.any()]).tolist()
+        active = is_due if self.whole else stale if self.opening else ~stale
+        return active, slots & active[:, None]
+
+    def window(self, batch: Batch, block: Tensor) -> Window:
+        live = batch.prompt_length.clamp(max=self.settings.live_length)
+        if self.opening:
+            return Window(live, torch.zeros_like(block), batch.end)
+        # Dream reads a slot from the column before it, so that column is fed too.
+        start = (block - 1).clamp(min=0) if self.model.shifted else block
+        return Window(live, start, batch.end.minimum(block + self.settings.slots_per_block))

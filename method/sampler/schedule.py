@@ -17,8 +17,10 @@ class Schedule:
         self.settings = settings
         self.blocks = list(_blocks(settings))
         self.steps = sum(steps for _, steps in self.blocks)
-        tokens_per_step, is_cached = SCHEDULES[family.schedule], settings.cache != "none"
-        counts = [count for slots, steps in self.blocks for count in tokens_per_step(slots, steps, is_cached)]
+        tokens_per_step, first_alone = SCHEDULES[family.schedule], settings.cache in ("prefix", "dual")
+        counts = [
+            count for slots, steps in self.blocks for count in tokens_per_step(slots, steps, first_alone)
+        ]
         self._steps = torch.arange(self.steps).repeat_interleave(torch.tensor(counts))
 
     def for_rows(self, keys: Tensor) -> Tensor:
@@ -33,20 +35,20 @@ class Schedule:
         return drawn.sort(dim=1).values
 
 
-def even_tokens_per_step(slots: int, steps: int, is_cached: bool = False) -> list[int]:
+def even_tokens_per_step(slots: int, steps: int, first_alone: bool = False) -> list[int]:
     """LLaDA's: an even split, with the remainder in the first steps."""
     return [slots // steps + (step < slots % steps) for step in range(steps)]
 
 
-def linear_time_tokens_per_step(slots: int, steps: int, is_cached: bool = False) -> list[int]:
+def linear_time_tokens_per_step(slots: int, steps: int, first_alone: bool = False) -> list[int]:
     """Dream's: floor(masks left x (1 - s/t)), in float32 as in the official code.
 
-    Under a cache, the first step reveals the block's first slot alone: later passes cannot predict it.
+    Under Fast-dLLM's caches, the first step reveals the block's first slot alone: later passes cannot predict it.
     """
     times = torch.linspace(1, DREAM_FINAL_TIME, steps + 1)
     counts = []
     for step, share in enumerate((1 - times[1:-1] / times[:-2]).numpy()):
-        counts.append(1 if is_cached and step == 0 else int(slots * share))
+        counts.append(1 if first_alone and step == 0 else int(slots * share))
         slots -= counts[-1]
     return [*counts, slots]
 

@@ -4,12 +4,15 @@ from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from rainbow_padding.method.randomness import Stream
 from rainbow_padding.method.sampler.orders import ORDERS, Slots
 from rainbow_padding.method.sampler.settings import SamplerSettings
 from rainbow_padding.models.spec import ModelSpec
+
+NUCLEUS_CANDIDATES = 1024
 
 
 class Proposal(NamedTuple):
@@ -21,6 +24,8 @@ class Proposal(NamedTuple):
     confidence: Tensor
     """The token's probability, which a threshold is compared with."""
     score: Tensor
+    entropy: Tensor
+    """In nats, for --entropy_bound; without that flag, 0."""
     unbanned_token: Tensor
     """The argmax before pads are banned; without a ban, `token`."""
 
@@ -77,7 +82,8 @@ def propose(
         is_stop = torch.isin(token, token.new_tensor(spec.tokens.stops))
         score = score.masked_fill(is_stop, torch.finfo(score.dtype).min)
     log_prob = _at(drawn_from, token).log()
-    return Proposal(token, log_prob, confidence, score, unbanned_token if banned else token)
+    entropy = torch.zeros_like(score) if settings.entropy_bound is None else torch.special.entr(p).sum(dim=-1)
+    return Proposal(token, log_prob, confidence, score, entropy, unbanned_token if banned else token)
 
 
 def _ranks_by_what_is_drawn_from(settings: SamplerSettings, spec: ModelSpec) -> bool:
@@ -94,14 +100,30 @@ def temper(logits: Tensor, temperature: float) -> Tensor:
 def truncate(logits: Tensor, settings: SamplerSettings) -> Tensor:
     """Top-p, which keeps the token that crosses p, and then top-k, which keeps ties."""
     if settings.top_p is not None and settings.top_p < 1:
-        ordered, index = logits.sort(dim=-1, descending=True)
-        beyond = (ordered.softmax(dim=-1).cumsum(dim=-1) > settings.top_p).roll(1, dims=-1)
-        beyond[:, 0] = False
-        logits = logits.masked_fill(beyond.scatter(-1, index, beyond), -torch.inf)
+        logits = _nucleus(logits, settings.top_p)
     if settings.top_k is not None:
         least = logits.topk(min(settings.top_k, logits.shape[-1])).values[:, -1:]
         logits = logits.masked_fill(logits < least, -torch.inf)
     return logits
+
+
+def _nucleus(logits: Tensor, top_p: float) -> Tensor:
+    """Sorting a whole vocabulary is slow, and only a slot whose likeliest tokens hold too little needs it."""
+    if logits.shape[-1] <= NUCLEUS_CANDIDATES:
+        return _keep_mass(logits, *logits.sort(dim=-1, descending=True), top_p)[0]
+    kept, mass = _keep_mass(logits, *logits.topk(NUCLEUS_CANDIDATES), top_p)
+    if len(flat := (mass <= top_p).nonzero()[:, 0]):
+        kept[flat] = _keep_mass(logits[flat], *logits[flat].sort(dim=-1, descending=True), top_p)[0]
+    return kept
+
+
+def _keep_mass(logits: Tensor, best: Tensor, index: Tensor, top_p: float) -> tuple[Tensor, Tensor]:
+    """The logits of the `best` tokens up to `top_p`, with -inf elsewhere; and the mass [N] of all of `best`."""
+    mass = (best - logits.logsumexp(dim=-1, keepdim=True)).exp().cumsum(dim=-1)
+    beyond = F.pad(mass[:, :-1] > top_p, (1, 0))
+    return torch.full_like(logits, -torch.inf).scatter_(
+        -1, index, best.masked_fill(beyond, -torch.inf)
+    ), mass[:, -1]
 
 
 def draw(p: Tensor, u: Tensor) -> Tensor:
@@ -109,6 +131,12 @@ def draw(p: Tensor, u: Tensor) -> Tensor:
     cumulative = p.cumsum(dim=-1, dtype=u.dtype)
     token = torch.searchsorted(cumulative, u[:, None] * cumulative[:, -1:], right=True)[:, 0]
     return token.clamp(max=p.shape[-1] - 1)
+
+
+def entropy_beyond_largest(H: Tensor) -> Tensor:
+    """[B, L] sum(H_1..H_k) - max(H_1..H_k) for each k, summed so that nothing cancels."""
+    largest_before = F.pad(H.cummax(dim=1).values[:, :-1], (1, 0))
+    return H.minimum(largest_before).cumsum(dim=1)
 
 
 def _at(p: Tensor, token: Tensor) -> Tensor:

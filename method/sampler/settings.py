@@ -11,17 +11,20 @@ from rainbow_padding.models.settings import D2_BLOCK_LENGTH
 if TYPE_CHECKING:
     from rainbow_padding.models.spec import ModelSpec
 
-Cache = Literal["none", "prefix", "dual"]
+Cache = Literal["none", "prefix", "dual", "live"]
 LARGEST = 10**6
 VOID_BLOCK_LENGTH = 32
-FAST: dict[str, Any] = {"threshold": 0.9, "fill_tail": True, "start_length": 32, "block_length": 32}
-"""There is no cache in it: on the embedded model, a cache costs most of the accuracy."""
+FAST: dict[str, Any] = {
+    "threshold": 0.9, "defer_pads": True, "cache": "live", "fill_tail": True, "start_length": 32, "block_length": 32,
+}  # fmt: skip
+CPU_ROWS, MOST_ROWS = 8, 64
+TOKENS_PER_BATCH, CACHED_TOKENS_PER_BATCH = 2**14, 3 * 2**14
+"""On a GPU. The second takes 26 GB of LLaDA-8B's keys and values, for passes that feed a small part of it."""
 
 
 @dataclass(frozen=True, kw_only=True)
 class SamplerSettings:
-    """How to decode. Without --threshold, --cache, --fill_tail, --start_length or --fast, the text is that of
-    the model's official sampler."""
+    """How to decode. Without --fast or its parts, the text is that of the model's official sampler."""
 
     gen_length: int = 128
     """Slots on the canvas."""
@@ -56,20 +59,29 @@ class SamplerSettings:
     """c_max and g_min, by which --decoder void accepts a canvas. Default: its authors' for the model's family."""
     threshold: float | None = None
     """Instead of --steps: reveal the best slot, and every other whose token is at least this likely."""
-    cache: Cache = "none"
-    """Reuse keys and values within a block: of the text before it (prefix), or on both sides (dual)."""
+    entropy_bound: float | None = None
+    """Instead of --steps: reveal the best slots whose entropies, less the largest, add up to at most this (nats).
+    With --threshold, those that pass it too."""
+    defer_pads: bool | None = None
+    """Rank the slots that would get a pad last, so that no pass is spent on one while text remains."""
+    cache: Cache | None = None
+    """Reuse keys and values within a block: of the text before it (prefix), on both sides (dual), or on both sides
+    but not of the prompt's end (live). Default: none."""
+    live_length: int = 128
+    """Tokens at the prompt's end that --cache live runs in every pass. They should hold the question."""
     fill_tail: bool | None = None
     """Once <eos> is placed, write the padding after it at once and crop it from later passes."""
     start_length: int | None = None
     """Start on a canvas of this size, and double it up to --gen_length while the answer has no room."""
     fast: bool = False
-    """--threshold 0.9, --fill_tail, --start_length 32 and --block_length 32. A flag that is given still wins."""
+    """--threshold 0.9, --defer_pads, --cache live, --fill_tail, --start_length 32 and --block_length 32. A flag that
+    is given still wins."""
     any_order: bool | None = None
     """Decode with any-order causal attention, as d2's published checkpoints need. Default: as the run says."""
     full_trace: bool = False
     """Run every step to the end of the canvas, even when the text is already final."""
-    batch_size: int = 8
-    """Prompts decoded at once."""
+    batch_size: int | None = None
+    """Prompts decoded at once. Default: 8 on a CPU; on a GPU, by their tokens. Out of memory, it is halved."""
     seed: int = 0
     """With a prompt's place in the input, fixes every random choice."""
 
@@ -77,6 +89,8 @@ class SamplerSettings:
         require_at_least(1, gen_length=self.gen_length, steps=self.steps, block_length=self.block_length)
         require_at_least(1, top_k=self.top_k, start_length=self.start_length, batch_size=self.batch_size)
         require_at_least(0, temperature=self.temperature, cfg_scale=self.cfg_scale, alg_temp=self.alg_temp)
+        require_at_least(0, entropy_bound=self.entropy_bound)
+        require_at_least(1, live_length=self.live_length)
         require_at_least(0, rank_temperature=self.rank_temperature)
         require(self.rank_temperature != 0, "--rank_temperature must be above 0.")
         for name in ("gen_length", "steps", "cfg_scale"):
@@ -89,7 +103,9 @@ class SamplerSettings:
             require(value is None or 0 < value <= 1, f"--{name} must be above 0 and at most 1, not {value}.")
         orders = (*ORDERS, *OFFICIAL_NAMES)
         require(self.alg in (None, *orders), f"--alg {self.alg} is not one of {orders}.")
-        require(self.cache in get_args(Cache), f"--cache {self.cache} is not one of {get_args(Cache)}.")
+        require(
+            self.cache in (None, *get_args(Cache)), f"--cache {self.cache} is not one of {get_args(Cache)}."
+        )
 
     def unused(self) -> dict[str, str]:
         idle = dict.fromkeys(
@@ -97,9 +113,20 @@ class SamplerSettings:
         )
         if self.decoder != "void" or not (self.start_length or self.fast):
             idle["void_limits"] = "without --decoder void and --start_length"
-        if self.threshold is not None or self.fast:
-            idle |= dict.fromkeys(("steps", "tokens_per_step"), "with --threshold or --fast")
+        if self.cache != "live" and (self.cache or not self.fast):
+            idle["live_length"] = "without --cache live"
+        if self.is_adaptive or self.fast:
+            idle |= dict.fromkeys(("steps", "tokens_per_step"), "with --threshold, --entropy_bound or --fast")
         return idle
+
+    @property
+    def is_adaptive(self) -> bool:
+        """The predictions, not a schedule, decide how many slots a step reveals."""
+        return self.threshold is not None or self.entropy_bound is not None
+
+    @property
+    def is_cached(self) -> bool:
+        return self.cache not in (None, "none")
 
     @property
     def slots_per_block(self) -> int:
@@ -114,7 +141,7 @@ class SamplerSettings:
         any_order = bool(spec.any_order_block_length) if self.any_order is None else self.any_order
         if spec.family.is_masked_lm:
             require(not any_order, "Any-order attention needs a LLaDA or Dream model.")
-            require(self.cache == "none", "--cache needs a LLaDA or Dream model.")
+            require(not self.is_cached, "--cache needs a LLaDA or Dream model.")
         return any_order
 
     def for_model(self, spec: "ModelSpec", padding: Padding) -> "SamplerSettings":
@@ -125,6 +152,8 @@ class SamplerSettings:
             # not see the rest of the canvas, so three of the shortcuts have nothing to save.
             flags.setdefault("block_length", spec.any_order_block_length or D2_BLOCK_LENGTH)
             flags |= {"any_order": True, "cache": "none", "fill_tail": False, "start_length": self.gen_length}
+        if spec.family.is_masked_lm:
+            flags["cache"] = "none"
         own = replace(self, **(FAST if self.fast else {}) | flags)
         if own.decoder == "void" and own.slots_at_start < own.gen_length:
             own = replace(
@@ -144,7 +173,17 @@ class SamplerSettings:
             or 1.0,
             ban_pads=(padding.is_void or own.decoder == "void") if own.ban_pads is None else own.ban_pads,
             fill_tail=bool(own.fill_tail),
+            cache=own.cache or "none",
+            defer_pads=own.defer_pads or None,  # off and unset must be one key of stored answers
         )
+
+
+def rows_per_batch(settings: SamplerSettings, width: int, device_type: str) -> int:
+    """How many sequences of up to `width` tokens to run at once."""
+    if settings.batch_size or device_type == "cpu":
+        return settings.batch_size or CPU_ROWS
+    tokens = CACHED_TOKENS_PER_BATCH if settings.is_cached or settings.any_order else TOKENS_PER_BATCH
+    return max(1, min(MOST_ROWS, tokens // (width * (2 if settings.cfg_scale else 1))))
 
 
 def d2_decoding(gen_length: int, any_order_model: "ModelSpec | None") -> dict[str, Any]:

@@ -10,8 +10,14 @@ from rainbow_padding.method.sampler.score import Proposal
 
 def deprioritize(proposal: Proposal, slots: Tensor) -> Proposal:
     """`slots` [B, L] rank below all others, and pass no threshold."""
-    score = proposal.score.masked_fill(slots, torch.finfo(proposal.score.dtype).min)
-    return proposal._replace(score=score, confidence=proposal.confidence.masked_fill(slots, 0))
+    return rank_last(proposal, slots)._replace(
+        confidence=proposal.confidence.masked_fill(slots, 0), entropy=proposal.entropy.masked_fill(slots, 1e9)
+    )
+
+
+def rank_last(proposal: Proposal, slots: Tensor) -> Proposal:
+    """`slots` [B, L] rank below all others. Those that are sure still go along with them."""
+    return proposal._replace(score=proposal.score.masked_fill(slots, torch.finfo(proposal.score.dtype).min))
 
 
 def fill_tail(batch: Batch, stop: Tensor, padding: Padding) -> None:

@@ -8,6 +8,7 @@ import pytest
 
 import rainbow_padding as rp
 from compat import probes
+from rainbow_padding.method.sampler.settings import SamplerSettings, rows_per_batch
 
 
 def frozen(file):
@@ -18,6 +19,16 @@ def frozen(file):
     ]
 
 
+def as_then(values, then):
+    """Two of the sampler's flags are now left unset, so that a preset or the device can choose. Without --fast and
+    on a CPU, they must still come to their old values."""
+    if "fast" in values:
+        sampler = SamplerSettings(cache=values["cache"], batch_size=values["batch_size"])
+        values = values | {"cache": "none" if not sampler.is_cached else sampler.cache}
+        values["batch_size"] = rows_per_batch(sampler, 2048, "cpu")
+    return {name: values.get(name, "<gone>") for name in then}
+
+
 def test_there_is_a_release_to_compare_with():
     assert probes.RELEASES
 
@@ -25,7 +36,7 @@ def test_there_is_a_release_to_compare_with():
 @pytest.mark.parametrize(("release", "command", "then"), frozen("flags.json"))
 def test_flags_keep_their_defaults_and_choices(release, command, then):
     values, choices = probes.parse(command, then["required"])
-    assert {name: values.get(name, "<gone>") for name in then["defaults"]} == then["defaults"]
+    assert as_then(values, then["defaults"]) == then["defaults"]
     for name, old in then["choices"].items():  # a flag that has become free text still takes them
         assert set(old) <= set(choices.get(name, old)), name
     listed = re.findall(r"--(\w+)", probes.full_help(command))
@@ -37,7 +48,7 @@ def test_recipes_keep_their_values(release, line, changes):
     command, *arguments = line.split()
     then = probes.read(release / "flags.json")[command]["defaults"] | changes
     values, _ = probes.parse(command, arguments)
-    assert {name: values.get(name, "<gone>") for name in then} == then
+    assert as_then(values, then) == then
 
 
 @pytest.mark.parametrize(("release", "line", "folder"), frozen("run-names.json"))

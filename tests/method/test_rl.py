@@ -367,3 +367,11 @@ def test_an_estimator_is_one_entry_in_the_table(rainbow, monkeypatch):
     monkeypatch.setitem(ESTIMATORS, "counted", Method(standard=Counted, is_segmented=True))
     rainbow(*line.split(), "--eval_steps=0")
     assert set(calls) == {3}
+
+
+def test_rollouts_with_a_live_cache_and_one_block_are_the_uncached_ones(rainbow):
+    line = "rl --max_steps=1 --group_size=2 --rows_per_step=4 --gen_length=16 --eval_steps=0"
+    for cache in ("none", "live"):
+        rainbow(*line.split(), f"--cache={cache}", f"--output_dir={cache}")
+    assert column("live", "sample") == column("none", "sample")
+    assert column("live", "loss") == pytest.approx(column("none", "loss"), abs=1e-5)

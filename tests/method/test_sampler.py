@@ -13,7 +13,8 @@ from rainbow_padding.commands.generate import draw
 from rainbow_padding.method.sampler.loop import Sampler
 from rainbow_padding.method.sampler.orders import ORDERS
 from rainbow_padding.method.sampler.schedule import Schedule
-from rainbow_padding.method.sampler.settings import SamplerSettings
+from rainbow_padding.method.sampler.score import truncate
+from rainbow_padding.method.sampler.settings import SamplerSettings, rows_per_batch
 from rainbow_padding.models.backbone import Block
 from rainbow_padding.models.families import FAMILIES
 
@@ -226,3 +227,63 @@ def test_a_vanishing_temperature_is_greedy_and_a_huge_one_ends(folder, name):
 def test_an_absurd_size_is_refused_by_name(name):
     with pytest.raises(UserError, match=f"--{name} must be at most"):
         SamplerSettings(**{name: 10**12})
+
+
+def test_the_entropy_bound_takes_the_longest_run_of_best_slots_that_it_allows():
+    tops = [0.5, 0.999, 0.99, 0.9, 0.995, 0.6]  # entropies: 0.693, 0.008, 0.056, 0.325, 0.031, 0.673
+    model = Scripted(lambda _, slot, __: logits({1: tops[slot], 2: 1 - tops[slot]}))
+
+    def steps(**flags):
+        return decode(model, [[1]], gen_length=6, **flags)[0].reveal_step
+
+    assert steps(entropy_bound=0.0) == [5, 0, 2, 3, 1, 4]
+    assert steps(entropy_bound=0.05) == [3, 0, 0, 1, 0, 2]
+    assert steps(entropy_bound=0.1) == [2, 0, 0, 0, 0, 1]  # one unsure slot goes along with three sure ones
+    assert steps(entropy_bound=100.0) == [0] * 6
+    assert steps(entropy_bound=0.0, threshold=0.98) == [3, 0, 0, 1, 0, 2]
+
+
+def test_deferred_pads_cost_no_pass():
+    tail = PADDING.tail(13)
+    model = Scripted(
+        lambda _, slot, __: logits(
+            {70: 0.4, 71: 0.3, 72: 0.3} if slot < 3 else {tail[slot - 3]: 0.8, 70: 0.2}
+        )
+    )
+    plain, deferred = (decode(model, [[1]], PADDING, gen_length=16, defer_pads=on)[0] for on in (False, True))
+    assert (plain.text, plain.forward_passes, deferred.forward_passes) == (deferred.text, 16, 4)
+
+
+def test_top_p_over_a_large_vocabulary_equals_a_full_sort():
+    scales = torch.tensor([0.1, 1.0, 3.0, 8.0])[:, None]  # from flat, which needs the full sort, to peaked
+    scores = torch.randn(4, 2000, generator=torch.Generator().manual_seed(0)) * scales
+    p = scores.double().softmax(dim=-1)
+    likelier = torch.stack([(row > row[:, None]).double() @ row for row in p])
+    kept = truncate(scores, SamplerSettings(top_p=0.9)).isfinite()
+    assert torch.equal(kept, likelier <= 0.9) and kept[0].sum() > 1024 > kept[2].sum()
+
+
+def test_running_out_of_memory_halves_the_batch_and_keeps_every_answer(capsys):
+    model, flags = load(LLADA), {"gen_length": 6, "temperature": 1.0, "threshold": 0.2, "batch_size": 4}
+    expected, calls = decode(model, **flags), []
+
+    def fail(_, inputs):
+        calls.append(len(inputs[0]))
+        if len(calls) > 3 and calls[-1] > most:
+            raise torch.OutOfMemoryError("CUDA out of memory")
+
+    model.network.register_forward_pre_hook(fail)
+    most = 1
+    assert [one.canvas for one in decode(model, **flags)] == [one.canvas for one in expected]
+    assert "Going on with 1" in capsys.readouterr().err
+    most = 0
+    with pytest.raises(torch.OutOfMemoryError):
+        decode(model, **flags)
+
+
+def test_a_gpu_batch_is_sized_by_its_tokens():
+    def rows(width, device="cuda", **flags):
+        return rows_per_batch(SamplerSettings(**flags), width, device)
+
+    assert [rows(2024), rows(300), rows(20), rows(10**5), rows(2024, cfg_scale=1.0)] == [8, 54, 64, 1, 4]
+    assert [rows(2024, cache="live"), rows(300, "cpu"), rows(300, batch_size=3)] == [24, 8, 3]
