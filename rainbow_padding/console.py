@@ -7,12 +7,15 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 
 from rich.console import Console
-from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeRemainingColumn
+from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn
 from rich.table import Table
 
 RAINBOW = ("#e5484d", "#f76b15", "#e2b203", "#30a46c", "#0090ff", "#5b5bd6", "#ab4aba")
 _CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
 _SECONDS_BETWEEN_LOG_LINES = 15
+_SECONDS_BEFORE_AN_ESTIMATE = 2
+
+Advance = Callable[..., None]
 
 
 def is_first_process() -> bool:
@@ -33,6 +36,11 @@ def say(message: str) -> None:
     console().print(printable(message), soft_wrap=True)
 
 
+def inform(message: str) -> None:
+    """A remark on how the work goes, which stays out of piped results."""
+    console(stderr=True).print(printable(message), soft_wrap=True)
+
+
 def warn(message: str) -> None:
     console(stderr=True).print(printable(f"Warning: {message}"), style="yellow", soft_wrap=True)
 
@@ -49,22 +57,38 @@ def show_table(columns: Sequence[str], rows: Sequence[Sequence[str]], title: str
     out.print(table)
 
 
+def duration(seconds: float) -> str:
+    for unit, size in (("days", 86400), ("hours", 3600), ("minutes", 60)):
+        if seconds >= 2 * size:
+            return f"{seconds / size:.{int(seconds < 10 * size)}f} {unit}"
+    return f"{seconds:.0f} s"
+
+
 @contextmanager
-def progress(label: str, total: int | None, done: int = 0) -> Iterator[Callable[..., None]]:
-    """Yield `advance(amount=1, note="")`: a bar on a terminal, an occasional line in a log file."""
-    out = console(stderr=True)
+def progress(label: str, total: int | None, done: int = 0) -> Iterator[Advance]:
+    """Yield `advance(amount=1, note="", under_way=0)`: a bar on a terminal, an occasional line in a log file.
+
+    `under_way` adds up the done shares of unfinished items, so that the time left is known before any finishes.
+    """
+    out, label = console(stderr=True), printable(label)
     text = TextColumn("{task.description}", markup=False), TextColumn("{task.fields[note]}", markup=False)
-    columns = text[0], BarColumn(), MofNCompleteColumn(), TimeRemainingColumn(), text[1]
+    columns = text[0], BarColumn(), MofNCompleteColumn(), text[1]
     with Progress(*columns, console=out, disable=not out.is_terminal, transient=True) as bar:
         task = bar.add_task(label, total=total, completed=done, note="")
-        last_line = time.monotonic()
+        began = last_line = time.monotonic()
+        done_before = done
 
-        def advance(amount: int = 1, note: str = "") -> None:
+        def advance(amount: int = 1, note: str = "", under_way: float = 0) -> None:
             nonlocal done, last_line
-            done += amount
+            done, now, remarks = done + amount, time.monotonic(), [printable(note)]
+            measured = done + under_way - done_before
+            if total and measured and now - began >= _SECONDS_BEFORE_AN_ESTIMATE:
+                left = (now - began) / measured * (total - done - under_way)
+                remarks.insert(0, f"about {duration(left)} left")
+            note = ", ".join(filter(None, remarks))
             bar.update(task, completed=done, note=note)
-            if not out.is_terminal and time.monotonic() - last_line > _SECONDS_BETWEEN_LOG_LINES:
+            if not out.is_terminal and now - last_line > _SECONDS_BETWEEN_LOG_LINES:
                 out.print(f"{label} {done}/{total or '?'} {note}", soft_wrap=True)
-                last_line = time.monotonic()
+                last_line = now
 
         yield advance

@@ -1,0 +1,101 @@
+"""What a long command will cost: its work before it starts, and the time left once a little is measured.
+
+A command wraps its stages in `planned`. Each stage then runs under `metered`, or is taken off by `skip`.
+"""
+
+import time
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from contextvars import ContextVar
+from dataclasses import dataclass
+
+from rainbow_padding.console import Advance, duration, inform, progress
+
+QUIET_BELOW_TOKENS = 10**6
+"""Under a minute for an 8B model on a GPU, or for the miniature on a CPU."""
+MORE_PROCESSES = "more GPUs (accelerate launch)"
+
+
+@dataclass(frozen=True)
+class Work:
+    """Upper bounds. A pass is one sequence's, and `tokens` are those fed to the model."""
+
+    answers: int = 0
+    passes: int = 0
+    tokens: int = 0
+
+    def __add__(self, other: "Work") -> "Work":
+        return Work(self.answers + other.answers, self.passes + other.passes, self.tokens + other.tokens)
+
+
+@dataclass(frozen=True)
+class Shortcuts:
+    """Flags that shorten a command."""
+
+    exact: Sequence[str]
+    """They change no result beyond rounding."""
+    inexact: Sequence[str]
+
+
+@dataclass
+class _Plan:
+    tokens_left: int
+    tokens_timed: int = 0
+    seconds: float = 0
+
+
+_PLAN: ContextVar[_Plan | None] = ContextVar("plan", default=None)
+
+
+def announce(what: str, tokens: int, shortcuts: Shortcuts) -> None:
+    """`what` is the start of a sentence that ends with the tokens. A small job says nothing."""
+    if tokens >= QUIET_BELOW_TOKENS:
+        inform(f"Work: {what} {in_words(tokens)} tokens.")
+        inform(f"  Sooner, with the same results: {', '.join(shortcuts.exact)}.")
+        inform(f"  Sooner, with other results: {', '.join(shortcuts.inexact)}.")
+
+
+@contextmanager
+def planned(work: Work, shortcuts: Shortcuts) -> Iterator[None]:
+    """Announce all of a command's `work`, so that its stages can tell the time left of the whole."""
+    what = f"{work.answers:,} answers, in at most {in_words(work.passes)} forward passes over"
+    announce(what, work.tokens, shortcuts)
+    outside = _PLAN.set(_Plan(work.tokens))
+    try:
+        yield
+    finally:
+        _PLAN.reset(outside)
+
+
+def skip(work: Work) -> None:
+    """Take work off the plan, since its results were found on disk."""
+    if plan := _PLAN.get():
+        plan.tokens_left -= work.tokens
+
+
+@contextmanager
+def metered(label: str, items: int, work: Work) -> Iterator[Advance]:
+    """`progress` over this process's `items` of a stage. `work` is that of all the processes."""
+    plan, began, done = _PLAN.get() or _Plan(work.tokens), time.monotonic(), 0
+    with progress(label, items) as show:
+
+        def advance(amount: int = 1, under_way: float = 0) -> None:
+            nonlocal done
+            done += amount
+            tokens, note = work.tokens * (done + under_way) / items, ""
+            if tokens and plan.tokens_left > work.tokens:
+                pace = (plan.seconds + time.monotonic() - began) / (plan.tokens_timed + tokens)
+                note = f"all decoding ends in about {duration(pace * (plan.tokens_left - tokens))}"
+            show(amount, note, under_way)
+
+        yield advance
+    plan.tokens_left -= work.tokens
+    plan.tokens_timed += work.tokens
+    plan.seconds += time.monotonic() - began
+
+
+def in_words(count: int) -> str:
+    for name, size in (("trillion", 10**12), ("billion", 10**9), ("million", 10**6)):
+        if count >= size:
+            return f"{count / size:,.1f} {name}"
+    return f"{count:,}"

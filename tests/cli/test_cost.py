@@ -1,0 +1,64 @@
+"""The work that is announced, and the time left, on a clock that the test moves."""
+
+from types import SimpleNamespace
+
+import pytest
+
+from helpers import LLADA, load
+from rainbow_padding import console, cost
+from rainbow_padding.cost import Shortcuts, Work, metered, planned, skip
+from rainbow_padding.method.sampler.cost import decoding_work
+from rainbow_padding.method.sampler.loop import Sampler
+from rainbow_padding.method.sampler.settings import SamplerSettings
+
+SHORTCUTS = Shortcuts(["--one"], ["--other"])
+
+
+@pytest.fixture
+def clock(monkeypatch):
+    clock = SimpleNamespace(now=0, monotonic=lambda: clock.now)
+    for module in (console, cost):
+        monkeypatch.setattr(module, "time", clock)
+    return clock
+
+
+def test_a_log_has_the_time_left_of_a_stage_and_of_the_whole_before_any_answer(clock, capsys):
+    stage = Work(8, 8_192, 10**7)
+    with planned(stage + stage + stage + stage, SHORTCUTS):
+        skip(stage)
+        for _ in range(2):
+            with metered("Stage", 8, stage) as advance:
+                clock.now += 60
+                advance(0, under_way=0.8)
+                clock.now += 540
+    assert capsys.readouterr().err.splitlines() == [
+        "Work: 32 answers, in at most 32,768 forward passes over 40.0 million tokens.",
+        "  Sooner, with the same results: --one.",
+        "  Sooner, with other results: --other.",
+        "Stage 0/8 about 9.0 minutes left, all decoding ends in about 29 minutes",
+        "Stage 0/8 about 9.0 minutes left, all decoding ends in about 19 minutes",
+    ]
+
+
+def test_steps_before_a_resume_do_not_count_as_speed(clock, capsys):
+    with console.progress("Training", 1000, done=900) as advance:
+        clock.now += 3600
+        advance(10, "loss 1")
+    assert capsys.readouterr().err == "Training 910/1000 about 9.0 hours left, loss 1\n"
+
+
+def test_a_small_job_says_nothing(capsys):
+    with planned(Work(1, 128, 20_000), SHORTCUTS), metered("Stage", 1, Work(1, 128, 20_000)) as advance:
+        advance()
+    assert capsys.readouterr() == ("", "")
+
+
+@pytest.mark.parametrize(
+    "flags",
+    [{}, {"steps": 5, "cfg_scale": 1}, {"steps": 2, "block_length": 3}, {"steps": 20, "block_length": 5}],
+)
+def test_the_work_is_that_of_a_full_trace(flags):
+    sampler = Sampler(load(LLADA), SamplerSettings(gen_length=12, full_trace=True, **flags))
+    answers = sampler([[5, 6, 7], [8]])
+    passes, tokens = (sum(getattr(one, n) for one in answers) for n in ("forward_passes", "tokens_processed"))
+    assert decoding_work(sampler.settings, [3, 1]) == Work(2, passes, tokens)
