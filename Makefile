@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: install demo test gpu-check lint lock
+.PHONY: install demo test wheels gpu-check lint lock
 
 install: .venv/installed
 
@@ -17,12 +17,15 @@ demo: install
 test: install
 	$(BIN)/pytest --quiet --numprocesses 2
 
-# The CUDA tests, then a short benchmark. It needs no weights and no network.
-gpu-check: install
-	$(BIN)/pytest --quiet -m cuda -rs
-	@if $(BIN)/python -c "import sys, torch; sys.exit(not torch.cuda.is_available())"; then \
-		$(BIN)/python main.py bench --device cuda --repeats 1 --limit 96 --output results/gpu-check.json; \
-	else echo "The benchmark is skipped: there is no CUDA device."; fi
+# The pure-Python packages that GPU images lack. Run this where there is a network, and take wheels/ along.
+wheels:
+	$(PYTHON) -m pip download --quiet --no-deps --constraint requirements.lock --dest wheels tyro docstring-parser typeguard
+
+# The CUDA tests, then timings at 8B size. It uses .venv if there is one, and else the machine's own Python and
+# wheels/. It installs nothing, and needs no weights and no network.
+gpu-check:
+	PYTHONPATH=$(CURDIR):$(CURDIR)/tests$$(printf ':%s' $(abspath $(wildcard wheels/*.whl)) $$PYTHONPATH) \
+		$(firstword $(wildcard $(BIN)/python) $(PYTHON)) -m trials.gpu_check
 
 lint: install
 	$(BIN)/ruff check .

@@ -11,8 +11,9 @@ import torch
 from rainbow_padding.console import say, show_table
 from rainbow_padding.data.corpus.load import check_sources
 from rainbow_padding.data.settings import DataSettings
-from rainbow_padding.eval.bench import decoding, reinforcement, training
-from rainbow_padding.eval.bench.settings import BenchSettings
+from rainbow_padding.errors import require
+from rainbow_padding.eval.bench import decoding, full_size, long_prompt, reinforcement, training
+from rainbow_padding.eval.bench.settings import FULL_SIZE_PARTS, BenchSettings
 from rainbow_padding.eval.bench.timing import Measures
 from rainbow_padding.eval.report import plots
 from rainbow_padding.files import write_json
@@ -27,6 +28,11 @@ PARTS: dict[str, tuple[str, Callable[[BenchSettings], tuple[Measures, dict[str, 
     "canvas": ("Training, by canvas rule", training.canvas),
     "any_order": ("Any-order rollouts, random model", reinforcement.any_order),
     "stepmerge": ("A round of d2-StepMerge, random model", reinforcement.stepmerge),
+    "stepmerge_trained": ("A round of d2-StepMerge, trained miniature", reinforcement.stepmerge_trained),
+    "long_prompt": ("Decoding at GSM8K's shape, random model", long_prompt.measure),
+    "sft_8b": ("SFT, random 8B model", full_size.sft),
+    "decode_8b": ("Decoding at GSM8K's shape, random 8B model", full_size.decode),
+    "stepmerge_8b": ("A round of d2-StepMerge, random 8B model", full_size.stepmerge),
 }
 FORMATS = {
     "seconds": ".3f",
@@ -41,7 +47,11 @@ FORMATS = {
 
 def run(settings: BenchSettings) -> None:
     check_sources(DataSettings(data=settings.data))
-    machine = _machine(choose_device(settings.device))
+    device = choose_device(settings.device)
+    require(
+        device.type != "cpu" or not {*settings.parts} & {*FULL_SIZE_PARTS}, "The parts at 8B size need a GPU."
+    )
+    machine = _machine(device)
     say(
         f"Benchmarking on {machine['device']}, with {machine['threads']} threads. Keep the machine otherwise idle."
     )
@@ -99,5 +109,5 @@ def _machine(device: torch.device) -> dict[str, Any]:
         "device": name,
         "threads": torch.get_num_threads(),
         "torch": torch.__version__,
-        "dtype": "float32",
+        "dtype": "float32; at 8B size, bfloat16",
     }

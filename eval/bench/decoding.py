@@ -69,7 +69,7 @@ def theirs(model: PlainLLaDA, sampler: Callable[..., Tensor], prompts: Prompts, 
 
 def trained(settings: BenchSettings) -> tuple[Measures, dict[str, Measures]]:
     """Each turn decodes another share of the prompts, so `seconds` is for one share and accuracy for all."""
-    model, length = _trained_model(settings), settings.gen_length
+    model, length = trained_model(settings), settings.gen_length
     encoder, plain = ChatEncoder(model.spec), PlainLLaDA(model)
     questions = PromptList.embedded(model.spec, settings.limit)
     exact = SamplerSettings(gen_length=length, batch_size=BATCH_SIZE)
@@ -90,9 +90,11 @@ def trained(settings: BenchSettings) -> tuple[Measures, dict[str, Measures]]:
         "--threshold": replace(exact, threshold=FAST["threshold"]),
         "--cache prefix": replace(exact, cache="prefix", block_length=FAST["block_length"]),
         "--cache dual": replace(exact, cache="dual", block_length=FAST["block_length"]),
+        "--cache live": replace(exact, cache="live", block_length=FAST["block_length"]),
         "--start_length": replace(exact, start_length=FAST["start_length"]),
         "--fast": replace(exact, fast=True),
         "--fast --cache dual": replace(exact, fast=True, cache="dual"),
+        "--fast --entropy_bound 0.1": replace(exact, fast=True, entropy_bound=0.1),
         LONGER: replace(exact, fast=True, gen_length=8 * length),
     }
     decoders |= {name: partial(ours, model, variant) for name, variant in variants.items()}
@@ -116,6 +118,7 @@ def trained(settings: BenchSettings) -> tuple[Measures, dict[str, Measures]]:
     best = min(blocks, key=lambda name: rows[name]["seconds"])
     return {
         "decode_vs_official": speedup(rows, "--fast", "official"),
+        "decode_tokens_vs_official": rows["official"]["tokens"] / rows["--fast"]["tokens"],
         "decode_vs_fast_dllm": speedup(rows, "--fast", best),
         "decode_accuracy_drop": 100 * (rows["official"]["accuracy"] - rows["--fast"]["accuracy"]),
         "decode_accuracy_drop_vs_fast_dllm": 100 * (rows[best]["accuracy"] - rows["--fast"]["accuracy"]),
@@ -144,7 +147,7 @@ def cached(settings: BenchSettings) -> tuple[Measures, dict[str, Measures]]:
     return {"dual_cache_vs_fast_dllm": speedup(rows, "--cache dual", "Fast-dLLM, dual")}, rows
 
 
-def _trained_model(settings: BenchSettings) -> Denoiser:
+def trained_model(settings: BenchSettings) -> Denoiser:
     with TemporaryDirectory() as scratch:
         flags = {"output_dir": Path(scratch), "eval_steps": 0, "device": settings.device}
         run = settings.lora_path or sft.run(override(SFTSettings.recipe(EMBEDDED), flags))

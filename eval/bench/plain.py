@@ -23,7 +23,7 @@ class PlainLLaDA:
         angles = torch.outer(torch.arange(self.sizes.context), 1 / self.sizes.rope_theta**exponents)
         self.cos, self.sin = (table.repeat(1, 2).to(model.device) for table in (angles.cos(), angles.sin()))
         self.passes = self.tokens_processed = 0
-        self._adapter = True
+        self._adapter, self._dtype = True, model.dtype
 
     def __call__(
         self,
@@ -60,13 +60,19 @@ class PlainLLaDA:
         layer: Any = self.modules[name]
         y = F.linear(x, layer.weight)
         if self._adapter and f"{name}.lora_A" in self.modules:
-            y = y + layer.lora_B["default"](layer.lora_A["default"](x)) * layer.scaling["default"]
+            with torch.autocast(x.device.type, torch.bfloat16, enabled=self._dtype == torch.bfloat16):
+                y = y + layer.lora_B["default"](layer.lora_A["default"](x)) * layer.scaling["default"]
         return y
 
     def _norm(self, x: Tensor, name: str) -> Tensor:
         weight: Tensor = self.modules[name].weight
-        return x * torch.rsqrt(x.pow(2).mean(dim=-1, keepdim=True) + self.sizes.norm_eps) * weight
+        x = x.float()
+        return (x * torch.rsqrt(x.pow(2).mean(dim=-1, keepdim=True) + self.sizes.norm_eps)).to(
+            self._dtype
+        ) * weight
 
     def _rotate(self, x: Tensor, columns: slice) -> Tensor:
         first, second = x.chunk(2, dim=-1)
-        return x * self.cos[columns] + torch.cat([-second, first], dim=-1) * self.sin[columns]
+        return (x * self.cos[columns] + torch.cat([-second, first], dim=-1) * self.sin[columns]).to(
+            self._dtype
+        )

@@ -11,7 +11,7 @@ from rainbow_padding.data.padding import Padding
 from rainbow_padding.data.tasks.settings import TaskSettings
 from rainbow_padding.data.tasks.task import Grade, Item, Task
 from rainbow_padding.eval.bench import baselines
-from rainbow_padding.eval.bench.decoding import ours, theirs
+from rainbow_padding.eval.bench.decoding import ours, theirs, trained_model
 from rainbow_padding.eval.bench.plain import PlainLLaDA
 from rainbow_padding.eval.bench.settings import BenchSettings
 from rainbow_padding.eval.bench.timing import Measures, random_llada, random_prompts, speedup, take_turns
@@ -47,21 +47,34 @@ def any_order(settings: BenchSettings) -> tuple[Measures, dict[str, Measures]]:
 
 
 def stepmerge(settings: BenchSettings) -> tuple[Measures, dict[str, Measures]]:
-    """One timing each, since a round is hundreds of passes."""
-    tuning = tune(random_llada(choose_device(settings.device)), ADAPTER, seed=0)
-    task, processes = _Checksum(TaskSettings()), Processes(settings.device)
-    masked = baselines.PROMPT_MASK_RATE
-    contenders = {
-        "d2's release": partial(_their_round, tuning, task),
-        "ours": partial(_our_round, tuning, task, processes, 0.0),
-        f"ours, --prompt_mask_rate {masked}": partial(_our_round, tuning, task, processes, masked),
-    }
-    rows = take_turns(contenders, 1, "Timing")
+    """The random model never ends an answer. The variant that masks the prompt is timed once."""
+    tuning, task = (
+        tune(random_llada(choose_device(settings.device)), ADAPTER, seed=0),
+        Checksum(TaskSettings()),
+    )
+    rows, rate = time_rounds(tuning, task, settings), baselines.PROMPT_MASK_RATE
+    masked = partial(_our_round, tuning, task, Processes(settings.device), rate)
+    rows |= take_turns({f"ours, --prompt_mask_rate {rate}": masked}, 1, "Timing")
     return {"stepmerge_vs_d2": speedup(rows, "ours", "d2's release")}, rows
 
 
-class _Checksum(Task):
-    """Prompts of 128 tokens, and rewards that always differ within a group, so that no work can be skipped."""
+def stepmerge_trained(settings: BenchSettings) -> tuple[Measures, dict[str, Measures]]:
+    """The same round on the trained miniature, whose answers end."""
+    tuning = tune(trained_model(settings), ADAPTER, seed=0)
+    rows = time_rounds(tuning, _RunningSum(TaskSettings()), settings)
+    return {"stepmerge_trained_vs_d2": speedup(rows, "ours", "d2's release")}, rows
+
+
+def time_rounds(tuning: Tuning, task: Task, settings: BenchSettings) -> dict[str, Measures]:
+    contenders = {
+        "d2's release": partial(_their_round, tuning, task),
+        "ours": partial(_our_round, tuning, task, Processes(settings.device), 0.0),
+    }
+    return take_turns(contenders, settings.repeats, "Timing")
+
+
+class Checksum(Task):
+    """Prompts of 128 tokens, and rewards that differ whenever texts do, so that no group can be skipped."""
 
     def read(self, split: str) -> Iterator[Item]:
         return (
@@ -76,11 +89,17 @@ class _Checksum(Task):
         return {"checksum": zlib.crc32(text.encode()) / 2**32}
 
 
+class _RunningSum(Checksum):
+    def read(self, split: str) -> Iterator[Item]:
+        digits = ("3 9 4 2", "2 4 9 3") if split == "train" else ("1 5 7 8",)
+        return (Item(f"Sum mod 5: +{some.replace(' ', ' +')}", 0) for some in digits)
+
+
 def _our_round(tuning: Tuning, task: Task, processes: Processes, rate: float) -> Measures:
     flags = {"method": "d2-stepmerge", "segments": N, "inner_iterations": MU, "prompt_mask_rate": rate}
     flags |= {"gen_length": L, "steps": T, "block_length": BLOCK_LENGTH, "temperature": TEMPERATURE}
     settings = override(RLSettings(), flags | {"group_size": G, "rows_per_step": G, "batch_size": G})
-    objective = GRPO(tuning, task, Padding(tuning.model.spec.tokens.eos), settings, processes)
+    objective = GRPO(tuning, task, Padding.for_decoding(tuning.model.spec), settings, processes)
     optimizer, fed = Optimizer(tuning.model, settings.training), []
     with tuning.model.network.register_forward_pre_hook(lambda _, inputs: fed.append(inputs[0].shape)):
         for step in range(MU):

@@ -6,7 +6,11 @@ from typing import Literal, get_args
 
 from rainbow_padding.errors import require, require_at_least
 
-Part = Literal["decode", "cache", "memory", "canvas", "any_order", "stepmerge"]
+Part = Literal[
+    "decode", "cache", "memory", "canvas", "any_order", "stepmerge", "stepmerge_trained", "long_prompt",
+    "sft_8b", "decode_8b", "stepmerge_8b",
+]  # fmt: skip
+FULL_SIZE_PARTS = ("sft_8b", "decode_8b", "stepmerge_8b")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -15,14 +19,14 @@ class BenchSettings:
 
     output: Path = Path("results/bench.json")
     """Receives the ratios and the raw timings. A plot is written beside it."""
-    parts: tuple[Part, ...] = get_args(Part)
-    """What to measure."""
+    parts: tuple[Part, ...] = tuple(part for part in get_args(Part) if part not in FULL_SIZE_PARTS)
+    """What to measure. Those at 8B size need an 80 GB GPU."""
     repeats: int = 3
     """Timings of each contender, taken in turns. The median counts."""
     device: str = "auto"
     """cpu, cuda or cuda:N."""
     lora_path: str | None = None
-    """decode: a Rainbow run of the embedded model. Default: train one first."""
+    """decode, stepmerge_trained: a Rainbow run of the embedded model. Default: train one first."""
     gen_length: int = 128
     """decode: the canvas."""
     limit: int = 500

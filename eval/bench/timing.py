@@ -9,7 +9,7 @@ from typing import Any
 import torch
 
 from rainbow_padding.console import progress
-from rainbow_padding.models.backbone import Backbone
+from rainbow_padding.models.backbone import Backbone, RMSNorm
 from rainbow_padding.models.denoiser import Denoiser, DiffusionLM
 from rainbow_padding.models.settings import ModelSettings
 from rainbow_padding.models.spec import read_spec
@@ -39,17 +39,37 @@ def speedup(rows: Mapping[str, Measures], ours: str, baseline: str) -> float:
     return float(rows[baseline]["seconds"] / rows[ours]["seconds"])
 
 
-def random_llada(device: torch.device, *, width: int = 256, layers: int = 8, rows: int = 2048) -> Denoiser:
+def random_llada(
+    device: torch.device,
+    *,
+    dtype: torch.dtype = torch.float32,
+    width: int = 256,
+    layers: int = 8,
+    rows: int = 2048,
+) -> Denoiser:
     """A LLaDA of the 8B's proportions. It never writes a mask, a pad or an end token, so nobody stops early."""
-    spec = read_spec(ModelSettings())
+    spec, heads = read_spec(ModelSettings()), max(4, width // 128)
     assert spec.architecture
-    sizes = replace(spec.architecture, width=width, layers=layers, mlp_width=3 * width, rows=rows)
-    with torch.random.fork_rng([]):
+    sizes = replace(
+        spec.architecture,
+        width=width,
+        layers=layers,
+        heads=heads,
+        kv_heads=heads,
+        mlp_width=3 * width,
+        rows=rows,
+    )
+    with torch.device("meta"):
+        network = Backbone(sizes).to(dtype)
+    with torch.random.fork_rng([device] if device.type == "cuda" else []):
         torch.manual_seed(0)
-        model = DiffusionLM(
-            replace(spec, model_type=None, model_path="random", architecture=sizes, rows=rows),
-            Backbone(sizes),
-        ).requires_grad_(False)
+        for module in network.to_empty(device=device).modules():  # an 8B model never exists in float32
+            if isinstance(module, torch.nn.Linear | torch.nn.Embedding):
+                module.reset_parameters()
+            elif isinstance(module, RMSNorm):
+                torch.nn.init.ones_(module.weight)
+    spec = replace(spec, model_type=None, model_path="random", architecture=sizes, rows=rows)
+    model = DiffusionLM(spec, network).requires_grad_(False)
     # One channel is kept positive at every token, and those rows read it with a negative weight.
     weights = {
         name.removeprefix("model.transformer."): weight for name, weight in model.network.named_parameters()
@@ -57,7 +77,7 @@ def random_llada(device: torch.device, *, width: int = 256, layers: int = 8, row
     weights["wte.weight"][:, 0] = 8
     weights["ff_out.weight"][:, 0] = 0
     weights["ff_out.weight"][[spec.tokens.mask, *spec.tokens.stops, *spec.tokens.free], 0] = -10
-    return model.to(device).eval()
+    return model.eval()
 
 
 def random_prompts(count: int, length: int) -> list[list[int]]:

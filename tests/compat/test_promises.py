@@ -26,6 +26,8 @@ def as_then(values, then):
         sampler = SamplerSettings(cache=values["cache"], batch_size=values["batch_size"])
         values = values | {"cache": "none" if not sampler.is_cached else sampler.cache}
         values["batch_size"] = rows_per_batch(sampler, 2048, "cpu")
+    if "parts" in then:  # the benchmark may gain parts
+        values = values | {"parts": [part for part in values["parts"] if part in then["parts"]]}
     return {name: values.get(name, "<gone>") for name in then}
 
 

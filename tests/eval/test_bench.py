@@ -11,7 +11,15 @@ import torch
 from safetensors.torch import load_file
 
 from helpers import LLADA, load, reference_cases, write_jsonl
-from rainbow_padding.eval.bench import baselines, decoding, reinforcement, timing, training
+from rainbow_padding.eval.bench import (
+    baselines,
+    decoding,
+    full_size,
+    long_prompt,
+    reinforcement,
+    timing,
+    training,
+)
 from rainbow_padding.eval.bench.baselines import fast_dllm, official
 from rainbow_padding.eval.bench.plain import PlainLLaDA
 from rainbow_padding.eval.bench.settings import BenchSettings
@@ -55,7 +63,7 @@ def test_a_stepmerge_round_takes_the_passes_that_the_docs_count(monkeypatch):
     T, N, mu = 4, 2, 3
     for name, value in {"L": 8, "T": T, "N": N, "MU": mu, "BLOCK_LENGTH": 4, "PROMPT_LENGTH": 16}.items():
         monkeypatch.setattr(reinforcement, name, value)
-    rows = reinforcement.stepmerge(BenchSettings(device="cpu"))[1].values()
+    rows = reinforcement.stepmerge(BenchSettings(device="cpu", repeats=1))[1].values()
     distinct = N - 1 + 1 / reinforcement.G  # the group shares its first segment
     passes = [T + 3 * mu * N, T + (1 + mu) * distinct, T + (3 * mu - 1) * N]
     assert [row["passes"] for row in rows] == pytest.approx(passes)
@@ -131,14 +139,47 @@ def test_bench_compares_the_right_contenders(rainbow, tmp_path, monkeypatch, clo
     rainbow("bench", *flags.split())
     result = json.loads((tmp_path / "b.json").read_text())
     rows = result["raw"]["decode"]
-    # The official sampler is timed first, Fast-dLLM second, --fast ninth and its long canvas eleventh.
+    # The official sampler is timed first, Fast-dLLM second, --fast tenth and its long canvas thirteenth.
     names = (
         "decode_vs_official",
         "decode_vs_fast_dllm",
         "decode_time_at_8x_canvas",
         "grouped_vs_paper_canvas",
     )
-    assert [result[name] for name in names] == [1 / 9, 2 / 9, 11 / 9, 12 / 13]
+    assert [result[name] for name in names] == [1 / 10, 2 / 10, 13 / 10, 14 / 15]
     assert (rows["official"]["passes"], rows["exact"]["same_text"]) == (8, 1)
     assert result["raw"]["canvas"]["grouped"]["tokens"] < result["raw"]["canvas"]["paper"]["tokens"]
     assert (tmp_path / "b.png").exists()
+
+
+def test_at_gsm8ks_shape_fast_writes_the_script_on_under_half_of_fast_dllms_tokens():
+    rows = long_prompt.time_decoders(timing.random_llada(torch.device("cpu"), width=8, layers=1, rows=400), 1)
+    assert [row["same_text"] for row in rows.values()] == [1, 1]
+    # Each of 32 blocks runs all 2,024 tokens once, and then its own 32.
+    theirs, ours = rows["Fast-dLLM"], rows["--fast"]
+    assert theirs["tokens"] == 32 * 2024 + (theirs["passes"] - 32) * 32 > 2 * ours["tokens"]
+    assert ours["tokens"] / ours["passes"] < (1000 + 280) / 4
+
+
+def test_the_parts_at_full_size_run_in_bfloat16_with_the_same_work_on_both_sides(rainbow, monkeypatch):
+    assert "need a GPU" in rainbow("bench", "--parts=sft_8b", "--device=cpu", status=2)
+    toys = {
+        full_size: {
+            "WIDTH": 32,
+            "LAYERS": 1,
+            "VOCABULARY": 400,
+            "SFT_LENGTHS": (12, 20),
+            "OFFICIAL_STEPS": 2,
+        },
+        long_prompt: {"PROMPT_LENGTH": 20, "ANSWER_LENGTH": 9, "CANVAS": 32, "BLOCK_LENGTH": 16},
+        reinforcement: {"L": 8, "T": 4, "N": 2, "MU": 1, "BLOCK_LENGTH": 4, "PROMPT_LENGTH": 16},
+    }
+    for module, values in toys.items():
+        for name, value in values.items():
+            monkeypatch.setattr(module, name, value)
+    settings = BenchSettings(device="cpu", repeats=1)
+    sft, decode, rl = (part(settings)[1] for part in (full_size.sft, full_size.decode, full_size.stepmerge))
+    assert sft["ours"]["loss"] == pytest.approx(sft["full logits"]["loss"], rel=0.02)
+    assert decode["exact"]["tokens"] == decode["official"]["tokens"] == 2 * 52
+    assert decode["--fast"]["same_text"] == decode["Fast-dLLM"]["same_text"] == 1
+    assert rl["d2's release"]["passes"] == 4 + 3 * 2 > rl["ours"]["passes"]
