@@ -28,6 +28,10 @@ class DataSettings:
     """Train on a chat's last assistant turn, or make a row of each."""
     tool_turns: Literal["render", "drop"] = "render"
     """Write tool calls and results as text, or drop the chats that have them."""
+    reasoning: Literal["keep", "drop"] = "keep"
+    """Train on an answer's reasoning trace, in <think> tags before it, or leave the trace out."""
+    ignore_columns: tuple[str, ...] = ()
+    """Columns, or keys of turns, to read as if they were absent: a `label` or `weight` that is no mark, say."""
     skip_broken: bool = False
     """Count and skip rows that cannot be read, instead of stopping at the first."""
 
@@ -41,6 +45,18 @@ class DataSettings:
             f"--tool_turns must be render or drop, not {self.tool_turns}.",
         )
         require(
-            not (self.messages_column and (self.prompt_column or self.response_column)),
-            "Give either --messages_column, or --prompt_column and --response_column.",
+            self.reasoning in ("keep", "drop"), f"--reasoning must be keep or drop, not {self.reasoning}."
         )
+        require(
+            not (self.messages_column and self.prompt_column),
+            "Give either --messages_column or --prompt_column.",
+        )
+
+    @property
+    def names_columns(self) -> bool:
+        return bool(self.prompt_column or self.response_column or self.messages_column)
+
+    def flags_for_text(self) -> list[str]:
+        """The flags that are set, among those that rows of token ids are past obeying."""
+        names = ("turns", "tool_turns", "reasoning")
+        return [f"--{name}" for name in names if getattr(self, name) != getattr(DataSettings, name)]

@@ -45,10 +45,10 @@ def run(flags: SFTSettings) -> Path:
     settings = resolve(flags, start, padding)
     job = Job("sft", start, settings, padding, default_name(settings, padding))
     if settings.training.dry_run:
-        return job.dry_run(workload(settings, start.spec, partial(_widths, settings, start, padding)))
+        return job.dry_run(workload(settings, start, partial(_widths, settings, start, padding)))
 
     with job.claim() as claimed:
-        corpus = load_corpus(settings.corpus, start.spec)
+        corpus = load_corpus(settings.corpus, start.spec, start.rules)
         epochs = Epochs(len(corpus), settings.validation_rows, settings.training)
         collator = _collator(settings, start, padding, corpus.max_length)
         say(

@@ -1,5 +1,6 @@
 """The command line. It imports a command's code only to run it, so that --help answers at once."""
 
+import io
 import os
 import pkgutil
 import sys
@@ -46,6 +47,8 @@ COMMANDS = {
 def main(argv: Sequence[str] | None = None) -> None:
     """Run one command. A user's mistake ends with exit status 2 and no traceback."""
     os.environ.setdefault("TRANSFORMERS_VERBOSITY", "error")
+    if isinstance(sys.stdout, io.TextIOWrapper):  # users' text may have letters that the terminal lacks
+        sys.stdout.reconfigure(errors="backslashreplace")
     try:
         dispatch(list(sys.argv[1:] if argv is None else argv))
     except KeyboardInterrupt:

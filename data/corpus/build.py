@@ -5,24 +5,29 @@ Everything streams, and every row read is either kept or counted under a reason.
 
 import glob
 import hashlib
+import re
 from array import array
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from dataclasses import dataclass, field
+from dataclasses import asdict, dataclass, field, replace
 from itertools import compress
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeGuard
 
 import numpy as np
 
-from rainbow_padding.console import progress, warn
-from rainbow_padding.data.chat import ChatEncoder
+from rainbow_padding.console import progress
+from rainbow_padding.data.chat import ChatEncoder, Messages
 from rainbow_padding.data.corpus.store import ROWS_FILE, TokenRow, read_rows, write_manifest, write_rows
-from rainbow_padding.data.readers.chats import Turn, doubts, known_columns, to_chat
+from rainbow_padding.data.readers.chats import ChatReader, Conversation
+from rainbow_padding.data.readers.columns import known_columns
 from rainbow_padding.data.readers.files import Record
+from rainbow_padding.data.readers.ledger import COLUMNS, Cells, Ledger
+from rainbow_padding.data.readers.legacy import Fields, narrow_chat, narrow_tokens
 from rainbow_padding.data.readers.prompts import MAX_CHARACTERS_PER_TOKEN
 from rainbow_padding.data.readers.sources import Source
 from rainbow_padding.data.readers.token_ids import TokenizedRows, is_tokenized
+from rainbow_padding.data.readers.turns import Turn, tagged
 from rainbow_padding.data.settings import DataSettings
 from rainbow_padding.errors import UserError, require
 from rainbow_padding.files import PARTIAL_SUFFIX, atomic, remove
@@ -30,6 +35,8 @@ from rainbow_padding.models.spec import ModelSpec
 
 _BATCH_ROWS, _BATCH_CHARACTERS = 1024, 1_000_000
 _ROWS_TO_TELL_ORIGIN = 64
+_FIRST_PROBED_ANSWER = 8
+_WRITTEN_TRACE = re.compile(r"\s*<(think|thinking)>.*?</\1>\s*", re.DOTALL)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -61,28 +68,37 @@ class RowCounts:
 
 
 class _Example(NamedTuple):
-    prompt: list[Turn]
+    prompt: Messages
     answer: str
     truncated: bool
 
 
 class Pipeline:
-    """Builds one corpus."""
+    """Builds one corpus. `legacy` gives the rows that release 0.1.0 gave."""
 
     def __init__(
-        self, settings: DataSettings, spec: ModelSpec, encoder: ChatEncoder, max_length: int, keep: Selection
+        self,
+        settings: DataSettings,
+        spec: ModelSpec,
+        encoder: ChatEncoder,
+        max_length: int,
+        keep: Selection,
+        *,
+        legacy: bool = False,
     ) -> None:
         self.settings, self.spec, self.encoder = settings, spec, encoder
-        self.max_length, self.keep = max_length, keep
-        self.counts = RowCounts()
-        self._tokenized = TokenizedRows(spec, encoder)
+        self.max_length, self.keep, self.legacy = max_length, keep, legacy
+        self.counts, self.ledger = RowCounts(), Ledger()
+        self._chats = ChatReader(DataSettings() if legacy else settings, self.ledger)
+        self._tokenized = TokenizedRows(spec, encoder, self.ledger, respell=not legacy)
         self._max_characters = MAX_CHARACTERS_PER_TOKEN * max(max_length, keep.drop_over or 0)
         self._too_long = f"prompt fills --max_length {max_length}"
+        self._flags_for_text = settings.flags_for_text()
         self._seen: set[bytes] = set()
-        self._files_read: set[str] = set()
+        self._marking_columns: set[str] = set()
 
     def write(self, sources: Sequence[Source], folder: Path) -> None:
-        """Write the corpus. `folder` appears only once it is whole."""
+        """Write the corpus. `folder` appears only once it is whole. The caller holds a lock on it."""
         folder = folder.resolve()
         for leftover in folder.parent.glob(f".{glob.escape(folder.name)}.*{PARTIAL_SUFFIX}"):
             remove(leftover)  # left by a process that was killed
@@ -101,6 +117,8 @@ class Pipeline:
             whole.unlink()
         names = [source.name for source in sources]
         reasons = describe_drops(vars(self.counts))
+        if not count:
+            self.ledger.report(", ".join(names))
         require(count, "\n".join([f"There is no row to train on in {', '.join(names)}.", *reasons]))
         manifest = {
             "model": self.spec.name,
@@ -109,6 +127,7 @@ class Pipeline:
             "sources": names,
             "rows": count,
             "fingerprint": fingerprint,
+            "ledger": asdict(replace(self.ledger, where="")),
         }
         write_manifest(folder, manifest | vars(self.counts))
 
@@ -121,12 +140,14 @@ class Pipeline:
     def _rows(self, sources: Sequence[Source]) -> Iterator[TokenRow]:
         with progress("Tokenizing", None) as advance:
             for source in sources:
-                origin_known = bool(source.prepared)
+                origin_known, given = bool(source.prepared) or self.legacy, list[TokenRow]()
                 for batch in self._batches(source):
-                    given = [item for _, item in batch if isinstance(item, TokenRow)]
-                    if given and not origin_known:
-                        self._tokenized.check_origin(given[:_ROWS_TO_TELL_ORIGIN], source.name)
-                        origin_known = True
+                    self._check_marks(source)
+                    if not origin_known:
+                        given += (row for _, row in batch if _has_whole_prompt(row))
+                        origin_known = len(given) >= _ROWS_TO_TELL_ORIGIN
+                        if origin_known:
+                            self._tokenized.check_origin(given[:_ROWS_TO_TELL_ORIGIN], source.name)
                     for where, row in self._tokenize(batch):
                         if reason := self._reason_to_drop(row):
                             self.counts.drop(reason, where)
@@ -134,6 +155,16 @@ class Pipeline:
                             is_cut = row.truncated or len(row.input_ids) > self.max_length
                             yield TokenRow(row.input_ids[: self.max_length], row.prompt_length, is_cut)
                     advance(len(batch), note=Path(source.name).name)
+                if given and not origin_known:
+                    self._tokenized.check_origin(given, source.name)
+
+    def _check_marks(self, source: Source) -> None:
+        """A `label` of 0 says "do not learn" only where the other labels are 1."""
+        for name in self._marking_columns.intersection(self.ledger.unused.get(COLUMNS, ())):
+            raise UserError(
+                f"{source.name}: {name} reads as a yes or no in some rows and as something else in others, so "
+                f"it may not mark which answers to learn. --ignore_columns {name} learns them all."
+            )
 
     def _batches(self, source: Source) -> Iterator[list[tuple[str, _Example | TokenRow]]]:
         batch: list[tuple[str, _Example | TokenRow]] = []
@@ -145,10 +176,6 @@ class Pipeline:
                 self._broken(record.where, str(error))
                 continue
             self.counts.read += 1
-            if record.source not in self._files_read:
-                self._files_read.add(record.source)
-                for doubt in doubts(record.fields, self.settings):
-                    warn(f"{record.source}: {doubt}")
             for item in items:
                 batch.append((record.where, item))
                 size += _weight(item)
@@ -165,45 +192,115 @@ class Pipeline:
         self.counts.drop("broken", f"{where}: {problem}")
 
     def _read(self, record: Record, source: Source) -> Sequence[_Example | TokenRow]:
-        settings, keep = self.settings, self.keep
-        named = settings.prompt_column or settings.response_column or settings.messages_column
-        if is_tokenized(record.fields) and (source.prepared or not named):
-            row = self._tokenized.read(record.fields, self.max_length)
-            benchmark = keep.overlap and keep.overlap(self.encoder.decode(row.input_ids, keep_special=True))
-            if not benchmark:
-                return [row]
-            reason = f"overlaps {benchmark}"
+        if is_tokenized(record.fields) and (source.prepared or not self.settings.names_columns):
+            return self._read_tokens(record)
+        with self._open(record, narrow_chat) as row:
+            chat = self._chats.read(row)
+        if reason := self._reason_to_drop_chat(chat):
+            self.counts.drop(reason, record.where)
+            return []
+        return list(self._examples(chat, record.where))
+
+    def _open(self, record: Record, narrow: Callable[[Fields, DataSettings], Fields]) -> Cells:
+        if self.legacy:
+            return self.ledger.row(record, narrow(record.fields, self.settings))
+        return self._chats.open(record)
+
+    def _read_tokens(self, record: Record) -> list[TokenRow]:
+        with self._open(record, lambda fields, _: narrow_tokens(fields)) as cells:
+            row = self._tokenized.read(cells, self.max_length)
+            marked_by = self._chats.turns.take_marks(cells)
+        if self._flags_for_text:
+            self.ledger.doubt(f"{' and '.join(self._flags_for_text)} cannot change rows that are token ids")
+        overlap = self.keep.overlap
+        if marked_by:
+            self._marking_columns.add(marked_by)
+            self.counts.drop(_marked(marked_by), record.where)
+        elif overlap and (benchmark := overlap(self.encoder.decode(row.input_ids, keep_special=True))):
+            self.counts.drop(f"overlaps {benchmark}", record.where)
         else:
-            chat = to_chat(record.fields, settings)
-            targets = [index for index, turn in enumerate(chat.messages) if turn["role"] == "assistant"]
-            if not targets:
-                reason = "no assistant turn"
-            elif chat.has_tools and settings.tool_turns == "drop":
-                reason = "tool turns"
-            elif keep.max_messages and len(chat.messages) > keep.max_messages:
-                reason = f"over {keep.max_messages} messages"
-            elif keep.overlap and (benchmark := keep.overlap("\n".join(m["content"] for m in chat.messages))):
-                reason = f"overlaps {benchmark}"
-            else:
-                targets = targets if settings.turns == "each" else targets[-1:]
-                self.counts.extra_turns += len(targets) - 1
-                examples = (self._example(chat.messages[: i + 1], chat.verbatim, record) for i in targets)
-                return [example for example in examples if example]
-        self.counts.drop(reason, record.where)
+            return [row]
         return []
 
-    def _example(self, messages: list[Turn], verbatim: bool, record: Record) -> _Example | None:
-        prompt, answer = messages[:-1], messages[-1]["content"]
-        if not answer.strip():
-            self.counts.drop("empty answer", record.where)
-        elif not any(turn["content"].strip() for turn in prompt):
-            self.counts.drop("empty prompt", record.where)
-        elif _size(prompt) > self._max_characters:
-            self.counts.drop(self._too_long, record.where)
-        else:
-            answer = answer.strip() if self.encoder.trims and not verbatim else answer
-            return _Example(prompt, answer[: self._max_characters], len(answer) > self._max_characters)
+    def _reason_to_drop_chat(self, chat: Conversation) -> str | None:
+        keep, turns = self.keep, chat.turns
+        if chat.marked_by:
+            self._marking_columns.add(chat.marked_by)
+            return _marked(chat.marked_by)
+        if all(turn.role != "assistant" for turn in turns):
+            return "no assistant turn"
+        if self.settings.tool_turns == "drop" and any(turn.has_tools for turn in turns):
+            return "tool turns"
+        if keep.max_messages and len(turns) > keep.max_messages:
+            return f"over {keep.max_messages} messages"
+        if keep.overlap:
+            texts = (text for turn in turns for text in (turn.trace, turn.content) if text)
+            if benchmark := keep.overlap("\n".join(texts)):
+                return f"overlaps {benchmark}"
         return None
+
+    def _examples(self, chat: Conversation, where: str) -> Iterator[_Example]:
+        if self.settings.reasoning == "drop":
+            self._drop_traces(chat.turns)
+        turns, messages = chat.turns, chat.messages
+        targets = self._targets(turns)
+        self.counts.extra_turns += len(targets) - 1
+        too_late = self._first_too_late(messages, targets)
+        for index in targets:
+            turn = turns[index]
+            if turn.marked_by:
+                self.counts.drop(_marked(turn.marked_by), where)
+            elif not turn.content.strip():
+                self.counts.drop("empty answer", where)
+            elif index >= too_late or _size(prompt := messages[:index]) > self._max_characters:
+                self.counts.drop(self._too_long, where)
+            elif not any(message["content"].strip() for message in prompt):
+                self.counts.drop("empty prompt", where)
+            else:
+                answer = self._answer(turn, chat.verbatim)
+                yield _Example(prompt, answer[: self._max_characters], len(answer) > self._max_characters)
+
+    def _targets(self, turns: list[Turn]) -> list[int]:
+        """The answers to make rows of. The marked ones among them are there to be counted."""
+        answers = [index for index, turn in enumerate(turns) if turn.role == "assistant"]
+        if answers[-1] < len(turns) - 1:
+            self.ledger.note("Turns after the last answer are left out")
+        if any(turns[index].trace for index in answers[:-1]):
+            self.ledger.note("Reasoning traces of earlier answers are left out of the prompts")
+        if self.settings.turns == "each":
+            return answers
+        last = next((index for index in reversed(answers) if not turns[index].marked_by), answers[-1])
+        if last > answers[0]:
+            self.ledger.note("Earlier answers serve as context only; --turns each learns them too")
+        return [index for index in answers if index >= last]
+
+    def _first_too_late(self, messages: Messages, targets: list[int]) -> int:
+        """A turn from which on every prompt fills a row. Doubling finds it, at a cost in step with what is kept."""
+        place = _FIRST_PROBED_ANSWER
+        while place < len(targets):
+            prompt = messages[: targets[place]]
+            if _size(prompt) > self._max_characters or len(self.encoder.prompt(prompt)) >= self.max_length:
+                return targets[place]
+            place *= 2
+        return len(messages)
+
+    def _answer(self, turn: Turn, verbatim: bool) -> str:
+        answer = turn.content.strip() if self.encoder.trims and not verbatim else turn.content
+        trace, written = turn.trace.strip(), _WRITTEN_TRACE.match(answer)
+        if trace or written:
+            self.ledger.note(
+                "Reasoning traces are kept, before their answers; --reasoning drop leaves them out"
+            )
+        if not trace or (written and trace in written[0]):
+            return answer
+        return f"{trace if _WRITTEN_TRACE.fullmatch(trace) else tagged('think', trace)}\n\n{answer}"
+
+    def _drop_traces(self, turns: list[Turn]) -> None:
+        for turn in turns:
+            written = turn.role == "assistant" and _WRITTEN_TRACE.match(turn.content)
+            if turn.trace or written:
+                turn.trace, turn.content = "", turn.content[written.end() if written else 0 :]
+                self.ledger.note("Reasoning traces are left out, as --reasoning drop asks")
 
     def _tokenize(self, batch: list[tuple[str, _Example | TokenRow]]) -> Iterator[tuple[str, TokenRow]]:
         """Prompt and answer are tokenized apart, so that no token spans the place where generation starts."""
@@ -240,9 +337,22 @@ def describe_drops(counts: dict[str, Any]) -> list[str]:
     ]
 
 
+def report_reading(manifest: dict[str, Any]) -> None:
+    """Say what reading left out or chose. The manifest keeps it, so that a stored corpus says it again."""
+    Ledger(**manifest.get("ledger", {})).report(", ".join(manifest["sources"]))
+
+
+def _marked(name: str) -> str:
+    return f"marked by {name} as not to be learned; --ignore_columns {name} overrules it"
+
+
+def _has_whole_prompt(item: _Example | TokenRow) -> TypeGuard[TokenRow]:
+    return isinstance(item, TokenRow) and 0 < item.prompt_length < len(item.input_ids)
+
+
 def _weight(item: _Example | TokenRow) -> int:
     return len(item.input_ids) if isinstance(item, TokenRow) else _size(item.prompt) + len(item.answer)
 
 
-def _size(messages: list[Turn]) -> int:
+def _size(messages: Messages) -> int:
     return sum(len(turn["content"]) for turn in messages)

@@ -1,16 +1,16 @@
 """Turn `--data` into a memory-mapped corpus. A prepared folder is opened; anything else is cached first."""
 
 import inspect
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import asdict, replace
 from pathlib import Path
 
 from filelock import FileLock, Timeout
 
-from rainbow_padding.console import say
+from rainbow_padding.console import say, warn
 from rainbow_padding.data.chat import ChatEncoder
-from rainbow_padding.data.corpus.build import Pipeline, Selection, describe_drops
+from rainbow_padding.data.corpus.build import Pipeline, Selection, describe_drops, report_reading
 from rainbow_padding.data.corpus.store import FORMAT_VERSION, MANIFEST, Corpus
 from rainbow_padding.data.readers.sources import Source, local_files, open_source, rows_source
 from rainbow_padding.data.settings import DEFAULT_MAX_LENGTH, DataSettings
@@ -21,8 +21,10 @@ from rainbow_padding.models.families import Family
 from rainbow_padding.models.spec import ModelSpec
 
 EMBEDDED_ROWS = 20_000
-_CACHE_VERSION = 2
-"""Raise it when the same input comes to give other rows."""
+READING_RULE = "data_read_whole"
+"""A run that began without this rule resumes on the rows that release 0.1.0 made of its data."""
+_CACHE_VERSION, _LEGACY_CACHE_VERSION = 3, 2
+"""Raise the first when the same input comes to give other rows."""
 
 
 def check_sources(settings: DataSettings) -> None:
@@ -43,28 +45,44 @@ def needs_download(settings: DataSettings, spec: ModelSpec) -> bool:
     return bool(has_corpus) and not drive_copy(spec.family).exists()
 
 
-def load_corpus(settings: DataSettings, spec: ModelSpec) -> Corpus:
+def load_corpus(settings: DataSettings, spec: ModelSpec, rules: Collection[str] = (READING_RULE,)) -> Corpus:
     """The rows to train on. Of several processes that call it at once, one does the work."""
     check_sources(settings)
     check_max_length(settings, spec)
-    encoder = ChatEncoder(spec)
-    sources = [open_source(name, settings.split) for name in settings.data] or [default_source(spec)]
+    encoder, legacy = ChatEncoder(spec), READING_RULE not in rules
+    sources = [open_source(name, settings.split, legacy=legacy) for name in settings.data]
+    sources = sources or [default_source(spec)]
     max_length = resolve_max_length(settings, spec, encoder, sources)
     corpus = _open_prepared(sources, max_length)
     if corpus is None:
         flags = asdict(replace(settings, data=(), max_length=max_length))
-        key = [_CACHE_VERSION, flags, encoder.fingerprint, asdict(spec.tokens), [s.identity for s in sources]]
+        if legacy:  # under that release's key, so that its cache still serves
+            newer = flags.pop("reasoning"), flags.pop("ignore_columns")
+            require(
+                newer == ("keep", ()),
+                "--reasoning and --ignore_columns are newer than this run. Leave them out.",
+            )
+        version = _LEGACY_CACHE_VERSION if legacy else _CACHE_VERSION
+        key = [version, flags, encoder.fingerprint, asdict(spec.tokens), [s.identity for s in sources]]
         folder = cache_folder() / "corpora" / digest(key, 24)
         with locked(folder):
             if not folder.exists():
-                Pipeline(settings, spec, encoder, max_length, Selection()).write(sources, folder)
+                Pipeline(settings, spec, encoder, max_length, Selection(), legacy=legacy).write(
+                    sources, folder
+                )
         corpus = Corpus(folder)
+    elif unheeded := settings.flags_for_text():
+        warn(f"{' and '.join(unheeded)} cannot change a prepared folder. Give the flag to `prepare`.")
     names = ", ".join(source.name for source in sources)
     cut = f", {corpus.manifest['cut']:,} of them cut short" if corpus.manifest["cut"] else ""
     say(f"Data: {len(corpus):,} rows from {names}{cut}.")
     if corpus.folder not in sources[0].prepared:
         for line in describe_drops(corpus.manifest):
             say(line)
+    if legacy:
+        say("The run began under release 0.1.0, so its data is read as it was then.")
+    else:
+        report_reading(corpus.manifest)
     return corpus
 
 

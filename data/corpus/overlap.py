@@ -8,9 +8,12 @@ must make up a whole line of the row.
 import re
 from collections import Counter
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
 
-from rainbow_padding.data.readers.chats import known_columns, to_chat
+from rainbow_padding.data.readers.chats import ChatReader
+from rainbow_padding.data.readers.columns import known_columns
 from rainbow_padding.data.readers.files import refuse
+from rainbow_padding.data.readers.ledger import Ledger
 from rainbow_padding.data.readers.sources import local_files, open_source
 from rainbow_padding.data.settings import DataSettings
 from rainbow_padding.errors import UserError, require
@@ -66,11 +69,12 @@ class Overlap:
 
 def _read_questions(name: str) -> Iterator[str]:
     settings = DataSettings()
+    reader = ChatReader(settings, Ledger(), trains=False)  # only the questions matter, so nothing is reported
     source = open_source(*BENCHMARKS.get(name, (name, "test")), _FLAG)
     for record in source.records(known_columns(settings) | {"ctx"}, refuse):
         fields = {"prompt": record.fields["ctx"]} if "ctx" in record.fields else record.fields  # HellaSwag
         try:
-            messages = to_chat(fields, settings, needs_answer=False).messages
+            messages = reader.read(reader.open(replace(record, fields=fields))).messages
         except UserError as error:
             refuse(record.where, str(error))
         else:

@@ -2,7 +2,7 @@
 
 import hashlib
 from collections.abc import Iterable, Iterator, Sequence
-from itertools import islice
+from itertools import chain, islice
 from pathlib import Path
 from typing import Any, NamedTuple, TypeVar
 
@@ -73,10 +73,11 @@ def write_rows(rows: Iterable[TokenRow], path: Path) -> tuple[int, str]:
     count, digest = 0, hashlib.sha256()
     with pa.OSFile(str(path), "wb") as file, pa.ipc.new_stream(file, _SCHEMA) as writer:
         for batch in batched(rows, _ROWS_PER_BATCH):
-            ids = np.concatenate([row.input_ids for row in batch], dtype="<i4")
+            ids = np.fromiter(chain.from_iterable(row.input_ids for row in batch), dtype="<i4")
             facts = np.array([(len(r.input_ids), r.prompt_length, r.truncated) for r in batch], dtype="<i4")
             offsets = np.cumsum([0, *facts[:, 0]], dtype=np.int32)
-            columns = [pa.ListArray.from_arrays(offsets, ids), facts[:, 1], facts[:, 2].astype(bool)]
+            lists = pa.ListArray.from_arrays(_column(offsets), _column(ids))
+            columns = [lists, _column(facts[:, 1]), _column(facts[:, 2]).cast(pa.bool_())]
             writer.write_batch(pa.record_batch(columns, schema=_SCHEMA))
             digest.update(facts.tobytes() + ids.tobytes())
             count += len(batch)
@@ -110,6 +111,11 @@ def batched(items: Iterable[_T], size: int) -> Iterator[list[_T]]:
     iterator = iter(items)
     while batch := list(islice(iterator, size)):
         yield batch
+
+
+def _column(values: NDArray[np.int32]) -> Any:
+    """The inverse of `_view`. Arrow's own `array` imports pandas too."""
+    return pa.Array.from_buffers(pa.int32(), len(values), [None, pa.py_buffer(np.ascontiguousarray(values))])
 
 
 def _view(array: Any) -> NDArray[np.int32]:

@@ -1,20 +1,17 @@
 """The one reader of users' files: JSON Lines, JSON, CSV, TSV, Parquet and Arrow, gzipped or not."""
 
-import csv
 import gzip
 import io
-import json
 import math
 import re
 import shutil
 import tempfile
 import zlib
-from collections import Counter
-from collections.abc import Callable, Collection, Iterable, Iterator
+from collections.abc import Callable, Collection, Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
-from functools import lru_cache, partial
-from itertools import chain, filterfalse, islice, zip_longest
+from functools import partial
+from itertools import chain, filterfalse, islice
 from pathlib import Path
 from typing import Any, TextIO
 
@@ -22,14 +19,23 @@ import pyarrow as pa
 from charset_normalizer import from_bytes
 
 from rainbow_padding.console import warn
+from rainbow_padding.data.readers.cells import (
+    JSON,
+    MAX_ROW_CHARACTERS,
+    TOO_LARGE,
+    is_list_of_objects,
+    json_problem,
+    parse_json,
+    plain_name,
+)
+from rainbow_padding.data.readers.tables import PassedOver, Rows, table_rows
 from rainbow_padding.errors import UserError, require
 
 JSON_SUFFIXES, CSV_SUFFIXES = (".jsonl", ".ndjson", ".json"), (".csv", ".tsv")
 ARROW_SUFFIXES = (".parquet", ".arrow", ".feather")
 SUFFIXES = (*JSON_SUFFIXES, *CSV_SUFFIXES, *ARROW_SUFFIXES)
 FORMATS = "JSON Lines, JSON, CSV, TSV, Parquet or Arrow"
-MAX_ROW_CHARACTERS, MAX_JSON_BYTES = 16_000_000, 1_000_000_000
-TOO_LARGE = f"the row is over the limit of {MAX_ROW_CHARACTERS:,} characters"
+MAX_JSON_BYTES = 1_000_000_000
 
 _ENCODINGS = ["utf_8", "utf_16", "utf_32", "cp1252"]  # UTF-16 and UTF-32 with a byte-order mark
 _PARQUET, _ARROW_FILE, _ARROW_STREAM = b"PAR1", b"ARRO", b"\xff\xff\xff\xff"
@@ -37,12 +43,9 @@ _ARCHIVES = (b"PK\x03\x04", b"\xd0\xcf\x11\xe0", b"\x28\xb5\x2f\xfd", b"\xfd7zX"
 _WRAPPERS = ("data", "rows", "records", "items", "examples", "instances", "train")
 _NOT_BLANK = re.compile(r"[^\s\ufeff]")
 _ROWS_AT_ONCE, _SAMPLE_BYTES = 256, 1 << 16
-_CSV_SAMPLE_ROWS, _HEADER_WITHIN_ROWS = 100, 20
 
 OnBroken = Callable[[str, str], None]
 """Takes the place of a row that cannot be read, and the problem."""
-_Rows = Iterator[tuple[int, Any]]
-"""Numbered rows. One that cannot be read is a ValueError."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -55,30 +58,29 @@ class Record:
     line: int
     unit: str = "line"
     """`row` in a format that has no lines."""
+    index: int = 0
+    """Its place among the file's rows, from 0. Blank and broken rows keep theirs."""
+    is_table: bool = False
+    """It is a row of CSV or the like, where even a list is written as text."""
+    passed_over: tuple[tuple[str, str], ...] = ()
+    """What the file has since the row before that is no data, and where. A `Ledger` names it."""
 
     @property
     def where(self) -> str:
         return f"{self.source}, {self.unit} {self.line}"
 
 
-class WrittenFloat(float):
-    """A number that remembers its spelling, so that the answer 1.50 does not become 1.5."""
-
-    def __init__(self, spelling: str) -> None:
-        self.spelling = spelling
-
-
-_JSON = json.JSONDecoder(parse_float=WrittenFloat, strict=False)
-
-
 def refuse(where: str, problem: str) -> None:
     raise UserError(f"{where}: {problem}.")
 
 
-def read_records(path: Path, columns: Collection[str] = (), on_broken: OnBroken = refuse) -> Iterator[Record]:
+def read_records(
+    path: Path, columns: Collection[str] = (), on_broken: OnBroken = refuse, *, legacy: bool = False
+) -> Iterator[Record]:
     """Stream the rows of a file. Its content decides the format, and its suffix only in doubt.
 
     `columns` are names to expect, in lower case. They help to find a CSV header under a title.
+    `legacy` reads tables as release 0.1.0 did.
     """
     with _open(path) as file:
         magic = file.peek(4)[:4]
@@ -93,8 +95,12 @@ def read_records(path: Path, columns: Collection[str] = (), on_broken: OnBroken 
             f"{path} does not hold what its suffix says. It may be a failed download or a Git LFS pointer.",
         )
         with _as_text(file, path) as text:
-            rows, unit = _text_rows(text, path, columns)
-            yield from to_records(rows, str(path), unit, on_broken)
+            if found := _json_rows(text, path, columns):
+                yield from to_records(found[0], str(path), found[1], on_broken)
+            else:
+                delimiters = "\t,;|" if suffix_of(path) == ".tsv" else ",;\t|"
+                rows = table_rows(partial(_lines, text, path), path, delimiters, columns, legacy)
+                yield from to_records(rows, str(path), "line", on_broken, is_table=True)
 
 
 def read_lines(path: Path) -> Iterator[str]:
@@ -103,13 +109,22 @@ def read_lines(path: Path) -> Iterator[str]:
         yield from _lines(text, path)
 
 
-def to_records(rows: _Rows, source: str, unit: str, on_broken: OnBroken = refuse) -> Iterator[Record]:
+def to_records(
+    rows: Rows, source: str, unit: str, on_broken: OnBroken = refuse, *, is_table: bool = False
+) -> Iterator[Record]:
     """Give numbered rows their plain column names, and report those that are not objects."""
+    index, passed_over = -1, list[tuple[str, str]]()
     for number, row in rows:
+        if isinstance(row, PassedOver):
+            index += row.is_row
+            passed_over.append((row.what, f"{source}, {unit} {number}"))
+            continue
+        index += 1
         if isinstance(row, dict):
             fields = {plain_name(name): value for name, value in row.items()}
             if len(fields) == len(row):
-                yield Record(fields, source, number, unit)
+                yield Record(fields, source, number, unit, index, is_table, tuple(passed_over))
+                passed_over.clear()
                 continue
             problem = f"two of the columns {list(row)[:20]} differ only in letter case or spaces. Rename one"
         elif isinstance(row, ValueError):
@@ -119,28 +134,9 @@ def to_records(rows: _Rows, source: str, unit: str, on_broken: OnBroken = refuse
         on_broken(f"{source}, {unit} {number}", problem)
 
 
-@lru_cache(maxsize=4096)
-def plain_name(name: str) -> str:
-    """`Input IDs`, `input-ids` and `inputIds` all become `input_ids`."""
-    words = re.sub(r"(?<=[a-z]{2})(?=[A-Z][a-z]|IDs?\b)", " ", name.replace("\ufeff", ""))
-    return "_".join(words.replace("-", " ").casefold().split())
-
-
 def suffix_of(path: Path) -> str:
     """The suffix in lower case, looking past `.gz`."""
     return Path(path.name.lower().removesuffix(".gz")).suffix
-
-
-def is_list_of_objects(value: Any) -> bool:
-    return isinstance(value, list) and bool(value) and isinstance(value[0], dict)
-
-
-def parse_json(text: str) -> Any:
-    """The value, or a ValueError that says what is wrong."""
-    try:
-        return _JSON.decode(text)
-    except (ValueError, RecursionError) as error:
-        return ValueError(_json_problem(error))
 
 
 @contextmanager
@@ -208,24 +204,28 @@ def _lines(text: TextIO, path: Path) -> Iterator[str]:
         yield line.removeprefix("\ufeff")  # files joined with `cat` keep a byte-order mark at each seam
 
 
-def _text_rows(text: TextIO, path: Path, columns: Collection[str]) -> tuple[_Rows, str]:
-    """The rows, and what their numbers count."""
+def _json_rows(text: TextIO, path: Path, columns: Collection[str]) -> tuple[Rows, str] | None:
+    """The rows, and what their numbers count. None if the file is not JSON."""
     lines = iter(partial(text.readline, MAX_ROW_CHARACTERS), "")  # a JSON list may be one line of any length
     head = list(islice(filter(str.strip, (line.removeprefix("\ufeff") for line in lines)), 2))
     opening, suffix = "".join(head).lstrip()[:1], suffix_of(path)
     if not (suffix in JSON_SUFFIXES or opening == "{" or (opening == "[" and suffix not in CSV_SUFFIXES)):
-        return _csv_rows(text, path, columns), "line"
+        return None
     if opening != "[" and any(line.startswith("{") and line.rstrip().endswith("}") for line in head):
         rows, unit = _json_lines(text, path), "line"
     else:
         rows, unit = enumerate(_json_values(text, path), 1), "row"
     first = list(islice(rows, 2))
     if len(first) == 1 and (inner := _unwrap(first[0][1], columns)):
-        return enumerate(inner, 1), "row"
-    return chain(first, rows), unit
+        rows, unit = inner, "row"
+    else:
+        rows = chain(first, rows)
+    if "prompt" in columns:  # a list of texts is a list of prompts
+        rows = ((number, {"prompt": row} if isinstance(row, str) else row) for number, row in rows)
+    return rows, unit
 
 
-def _json_lines(text: TextIO, path: Path) -> _Rows:
+def _json_lines(text: TextIO, path: Path) -> Rows:
     for number, line in enumerate(_lines(text, path), 1):
         if line := line.strip().removesuffix(","):
             yield number, parse_json(line)
@@ -244,96 +244,56 @@ def _json_values(text: TextIO, path: Path) -> Iterator[Any]:
             position, in_list = found.end(), found[0] != "]"
             continue
         try:
-            value, position = _JSON.raw_decode(document, found.start())
+            value, position = JSON.raw_decode(document, found.start())
         except (ValueError, RecursionError) as error:
             line = 1 + document.count("\n", 0, getattr(error, "pos", found.start()))
-            raise UserError(f"{path}, line {line}: {_json_problem(error)}.") from None
+            raise UserError(f"{path}, line {line}: {json_problem(error)}.") from None
         yield value
     require(not in_list, f"{path} ends before its list is closed. Copy it again.")
 
 
-def _json_problem(error: Exception) -> str:
-    if isinstance(error, json.JSONDecodeError):
-        return f"this is not valid JSON ({error.msg}: {error.doc[error.pos : error.pos + 20]!r})"
-    return "the row is nested too deeply" if isinstance(error, RecursionError) else str(error)
-
-
-def _unwrap(value: Any, columns: Collection[str]) -> list[Any]:
-    """The rows inside a file that is one object: {"data": [...]}, or pandas' {column: {index: cell}}."""
+def _unwrap(value: Any, columns: Collection[str]) -> Rows | None:
+    """The rows inside a file that is one object: a table by columns, or a list under a name such as `data`."""
     if not isinstance(value, dict) or not value:
-        return []
-    first = next(iter(value.values()))
-    by_column = all(isinstance(cells, dict) and cells.keys() == first.keys() for cells in value.values())
-    if by_column and all(index.isdigit() for index in first):
-        return [{name: cells[index] for name, cells in value.items()} for index in first]
+        return None
+    if table := _table_in(value, columns):
+        return enumerate(table, 1)
     names = {plain_name(name): item for name, item in value.items()}
     lists = [name for name, item in names.items() if is_list_of_objects(item)]
-    if len(lists) != 1 or not names.keys().isdisjoint(columns):
+    if not lists and isinstance(names.get("prompts"), list):
+        lists = ["prompts"]
+    if len(lists) != 1 or not names.keys().isdisjoint(columns) or not (columns or lists[0] in _WRAPPERS):
+        return None
+    rows = names.pop(lists[0])
+    beside = [(1, PassedOver(f"what stands beside the rows: {', '.join(names):.300}"))] if names else []
+    return chain(beside, enumerate(rows, 1))
+
+
+def _table_in(value: dict[str, Any], columns: Collection[str]) -> list[Any]:
+    """The rows of an object that pandas' `to_json` or `to_dict`, or the `to_dict` of `datasets`, wrote."""
+    items = list(value.values())
+    if all(isinstance(cells, dict) for cells in items):
+        if all(cells.keys() == items[0].keys() for cells in items) and all(map(str.isdigit, items[0])):
+            return [{name: cells[index] for name, cells in value.items()} for index in items[0]]
+        return items if all(map(str.isdigit, value)) else []
+    if not all(isinstance(cells, list) and cells for cells in items):
         return []
-    return list(names[lists[0]]) if columns or lists[0] in _WRAPPERS else []
-
-
-def _csv_rows(text: TextIO, path: Path, columns: Collection[str]) -> _Rows:
-    # csv.Sniffer is misled by a title above the header and by the commas of prose, so the header decides.
-    csv.field_size_limit(max(csv.field_size_limit(), MAX_ROW_CHARACTERS))
-    delimiters = "\t,;|" if suffix_of(path) == ".tsv" else ",;\t|"
-    found = {one: _find_header(_split_cells(_lines(text, path), one), columns) for one in delimiters}
-    delimiter = max(found, key=lambda one: found[one][0])
-    _, header_line, header = found[delimiter]
-    names = [_column_name(cell) for cell in header]
-    twice = [name for name, count in Counter(names).items() if name and count > 1]
-    require(not twice, f"{path}, line {header_line}: two columns are named {twice[:1]}. Rename one.")
-
-    spaced = len(header) > 1 and all(cell.startswith(" ") for cell in header[1:]) and header[0][:1] != " "
-    for line, cells in _split_cells(_lines(text, path), delimiter, spaced):
-        if line <= header_line or cells in (header, ["```"]):
-            continue  # joined files repeat their header, and pasted ones end in a code fence
-        if isinstance(cells, ValueError):
-            yield line, cells
-        elif any(cell.strip() for cell in cells[len(names) :]):
-            problem = f"the row has {len(cells)} cells and the header {len(names)}"
-            yield line, ValueError(f"{problem}. Put quotes around text that holds a {delimiter!r}")
-        else:
-            yield line, {name: cell for name, cell in zip_longest(names, cells, fillvalue="") if name}
-
-
-def _split_cells(lines: Iterable[str], delimiter: str, spaced: bool = False) -> _Rows:
-    """The rows that are not blank, each with the line on which it starts."""
-    reader = csv.reader(lines, delimiter=delimiter, strict=True, skipinitialspace=spaced)
-    while True:
-        line = reader.line_num + 1
-        try:
-            cells = next(reader)
-        except StopIteration:
-            return
-        except csv.Error as error:
-            problem = f"the row has a stray or unclosed quote, or is too large ({error})"
-            yield line, ValueError(f'{problem}. Write a cell that starts with a quote as """Hi"" there"')
-        else:
-            if any(map(str.strip, cells)):
-                yield line, cells
-
-
-def _find_header(rows: _Rows, columns: Collection[str]) -> tuple[tuple[float, ...], int, list[str]]:
-    """How well the first rows make a table, the header's line, and the header."""
-    sample = list(islice(rows, _CSV_SAMPLE_ROWS))
-    readable = [(line, cells) for line, cells in sample if isinstance(cells, list)]
-    if not readable:
-        return (), 0, []
-    widths = Counter(len(cells) for _, cells in readable)
-    usual_width = max(widths, key=lambda width: (widths[width], width))
-
-    def likeness(cells: list[str]) -> tuple[int, bool]:
-        names = {_column_name(cell) for cell in cells if len(cell) < 200} - {""}
-        return len(names.intersection(columns)), len(cells) >= usual_width and len(names) > 1
-
-    line, header = max(readable[:_HEADER_WITHIN_ROWS], key=lambda row: likeness(row[1]))
-    fits = [isinstance(cells, list) and len(cells) == len(header) for at, cells in sample if at >= line]
-    return (*likeness(header), sum(fits) / len(fits)), line, header
-
-
-def _column_name(cell: str) -> str:
-    return plain_name(cell.strip().strip('"'))
+    if value.keys() - {"index"} == {"columns", "data"}:
+        names, rows = [str(name) for name in value["columns"]], value["data"]
+    else:
+        # One row can be all lists too, but of turns or of token ids.
+        known = [cells[0] for name, cells in value.items() if plain_name(name) in columns]
+        if any(isinstance(cell, dict) for cell in known) or all(isinstance(cell, int) for cell in known):
+            return []
+        if len(set(map(len, items))) > 1:
+            lengths = ", ".join(f"{name} has {len(cells)}" for name, cells in value.items())
+            return [ValueError(f"the columns differ in length: {lengths:.300}")]
+        names, rows = list(value), [list(cells) for cells in zip(*items, strict=True)]
+    misfit = ValueError(f"the row does not have the {len(names)} cells that `columns` names")
+    return [
+        dict(zip(names, row, strict=True)) if isinstance(row, list) and len(row) == len(names) else misfit
+        for row in rows
+    ]
 
 
 def _arrow_rows(file: Any, magic: bytes, path: Path) -> Iterator[dict[str, Any]]:

@@ -1,12 +1,19 @@
 """Read the prompts that `generate --input` answers."""
 
-from contextlib import suppress
+import json
+from collections.abc import Iterator
+from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 from rainbow_padding.console import warn
 from rainbow_padding.data.chat import ChatEncoder
-from rainbow_padding.data.readers.chats import known_columns, to_chat
-from rainbow_padding.data.readers.files import Record, read_lines, read_records, suffix_of
+from rainbow_padding.data.readers.cells import is_blank
+from rainbow_padding.data.readers.chats import ChatReader
+from rainbow_padding.data.readers.columns import known_columns
+from rainbow_padding.data.readers.files import Record, read_lines, read_records, suffix_of, to_records
+from rainbow_padding.data.readers.ledger import Cells, Ledger
+from rainbow_padding.data.readers.tables import PassedOver
 from rainbow_padding.data.readers.token_ids import is_tokenized, read_ids
 from rainbow_padding.data.settings import DataSettings
 from rainbow_padding.errors import UserError, require
@@ -14,46 +21,77 @@ from rainbow_padding.models.spec import ModelSpec
 
 MAX_CHARACTERS_PER_TOKEN = 128
 """Text with more characters than this for each slot it may fill is too long, and is not tokenized."""
+ID_COLUMNS = ("id", "custom_id", "prompt_id", "question_id", "task_id", "unique_id", "uid", "uuid")
 
 
-def read_prompts(path: Path, spec: ModelSpec) -> list[list[int]]:
-    """One prompt for each row, in order. A row has `prompt`, `messages` or `input_ids`; .txt has lines."""
-    prompts, answers = zip(*read_exchanges(path, spec), strict=True)
-    if answered := sum(answer is not None for answer in answers):
+@dataclass(frozen=True)
+class Prompt:
+    ids: list[int]
+    given: Any
+    """As the user wrote it: a text, a list of turns, or ids."""
+    index: int = 0
+    """Its row's place in the input, from 0. A blank row keeps its place."""
+    id: Any = None
+    answer: str | None = None
+    """The row's own answer to it, if any."""
+
+    def origin(self) -> dict[str, Any]:
+        """The keys that join an output row to its input, as strict JSON holds them."""
+        keys = {"index": self.index, **({} if is_blank(self.id) else {"id": self.id}), "prompt": self.given}
+        return dict(json.loads(json.dumps(keys, default=str), parse_constant=lambda _: None))
+
+
+def read_prompts(path: Path, spec: ModelSpec) -> list[Prompt]:
+    """As `read_exchanges`, for a caller that has no use for the file's answers."""
+    prompts = read_exchanges(path, spec)
+    if answered := sum(prompt.answer is not None for prompt in prompts):
         warn(f"{answered} chats in {path} end with an assistant turn. It is left out, and answered anew.")
-    return list(prompts)
+    return prompts
 
 
-def read_exchanges(path: Path, spec: ModelSpec) -> list[tuple[list[int], str | None]]:
-    """Each row's prompt, and the answer that the row gives to it, if any."""
-    encoder, settings = ChatEncoder(spec), DataSettings()
-    if suffix_of(path) == ".txt":
-        lines = enumerate(read_lines(path), 1)
-        records = (
-            Record({"prompt": text.removesuffix("\n")}, str(path), n) for n, text in lines if text.strip()
-        )
-    else:
-        records = (record for record in read_records(path, known_columns(settings)))
-    exchanges = []
-    too_long = f"the prompt is over the context of {spec.name} ({spec.context} tokens). Shorten it"
-    for record in records:
-        answer = None
+def read_exchanges(path: Path, spec: ModelSpec) -> list[Prompt]:
+    """A prompt for each row, in order. A row has `prompt`, `messages` or `input_ids`; .txt has lines."""
+    encoder, ledger = ChatEncoder(spec), Ledger()
+    reader, prompts = ChatReader(DataSettings(), ledger, trains=False), []
+    for record in _records(path):
         try:
-            if is_tokenized(record.fields):
-                ids = read_ids(record.fields, spec)
-            else:
-                messages = to_chat(record.fields, settings, needs_answer=False).messages
-                with suppress(UserError):  # a prompt alone will do
-                    messages = to_chat(record.fields, settings).messages
-                if messages and messages[-1]["role"] == "assistant":
-                    messages, answer = messages[:-1], messages[-1]["content"]
-                characters = sum(len(turn["content"].strip()) for turn in messages)
-                require(characters <= MAX_CHARACTERS_PER_TOKEN * spec.context, too_long)
-                ids = encoder.prompt(messages) if characters else []
-            require(ids, "the prompt is empty")
-            require(len(ids) <= spec.context, too_long)
+            with reader.open(record) as row:
+                prompt = _read(row, record.index, reader, encoder, spec)
+            require(prompt.ids or record.is_table, "the prompt is empty")
         except UserError as error:
             raise UserError(f"{record.where}: {str(error).removesuffix('.')}.") from None
-        exchanges.append((ids, answer))
-    require(exchanges, f"{path} holds no prompts.")
-    return exchanges
+        if prompt.ids:
+            prompts.append(prompt)
+        else:
+            ledger.note("Passed over a row with a blank prompt")
+    require(prompts, f"{path} holds no prompts.")
+    ledger.report(path)
+    return prompts
+
+
+def _records(path: Path) -> Iterator[Record]:
+    if suffix_of(path) != ".txt":
+        return read_records(path, known_columns(DataSettings()))
+    blank = PassedOver("a blank line", is_row=True)
+    rows = ({"prompt": text.removesuffix("\n")} if text.strip() else blank for text in read_lines(path))
+    return to_records(enumerate(rows, 1), str(path), "line")
+
+
+def _read(row: Cells, index: int, reader: ChatReader, encoder: ChatEncoder, spec: ModelSpec) -> Prompt:
+    too_long = f"the prompt is over the context of {spec.name} ({spec.context} tokens). Shorten it"
+    answer = None
+    if is_tokenized(row.fields):
+        given = ids = read_ids(row, spec)
+    else:
+        chat = reader.read(row)
+        given, messages = chat.given, chat.messages
+        if messages and messages[-1]["role"] == "assistant":
+            last = messages.pop()["content"]
+            answer = None if chat.turns[-1].marked_by or is_blank(last) else last
+        if any(turn.trace for turn in chat.turns):
+            reader.ledger.note("Reasoning traces are left out of the prompts")
+        characters = sum(len(turn["content"].strip()) for turn in messages)
+        require(characters <= MAX_CHARACTERS_PER_TOKEN * spec.context, too_long)
+        ids = encoder.prompt(messages) if characters else []
+    require(len(ids) <= spec.context, too_long)
+    return Prompt(ids, given, index, row.take(*ID_COLUMNS), answer)

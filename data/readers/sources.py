@@ -47,14 +47,14 @@ class Source:
     """The folders among its files that `prepare` wrote."""
 
 
-def open_source(name: str, split: str, flag: str = "--data") -> Source:
+def open_source(name: str, split: str, flag: str = "--data", *, legacy: bool = False) -> Source:
     files = local_files(name, split, flag)
     if files is None:
         return _hub_source(name, split, flag)
     path = Path(name).expanduser()
     if path.is_dir():
         _say_left_out([file for file in _data_files(path) if file not in files], path, split)
-    return file_source(name, files)
+    return file_source(name, files, legacy=legacy)
 
 
 def local_files(name: str, split: str, flag: str = "--data") -> list[Path] | None:
@@ -71,9 +71,9 @@ def local_files(name: str, split: str, flag: str = "--data") -> list[Path] | Non
     return None
 
 
-def file_source(name: str, files: Sequence[Path]) -> Source:
+def file_source(name: str, files: Sequence[Path], *, legacy: bool = False) -> Source:
     def records(columns: Collection[str], on_broken: OnBroken) -> Iterator[Record]:
-        return chain.from_iterable(read_records(file, columns, on_broken) for file in files)
+        return chain.from_iterable(read_records(file, columns, on_broken, legacy=legacy) for file in files)
 
     prepared = {file.parent: None for file in files if _is_prepared(file)}
     return Source(name, [_identity(file) for file in files], records, tuple(prepared))

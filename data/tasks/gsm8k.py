@@ -10,7 +10,7 @@ from collections.abc import Iterable
 from fractions import Fraction
 from typing import Any, Literal
 
-from rainbow_padding.data.readers.chats import as_text
+from rainbow_padding.data.readers.cells import as_text
 from rainbow_padding.data.tasks.answers import (
     REASONING_PREFILL,
     answer_section,

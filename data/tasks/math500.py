@@ -12,7 +12,7 @@ from functools import lru_cache
 from itertools import accumulate
 from typing import Any, Literal
 
-from rainbow_padding.data.readers.chats import as_text
+from rainbow_padding.data.readers.cells import as_text
 from rainbow_padding.data.tasks.answers import (
     REASONING_PREFILL,
     answer_section,

@@ -5,7 +5,7 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 from rainbow_padding.console import warn
-from rainbow_padding.data.readers.chats import is_blank
+from rainbow_padding.data.readers.cells import is_blank
 from rainbow_padding.data.readers.files import refuse
 from rainbow_padding.data.readers.sources import Source, file_source, find_split, open_source
 from rainbow_padding.data.tasks.settings import TaskSettings

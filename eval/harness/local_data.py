@@ -9,7 +9,7 @@ from typing import Any
 
 from datasets import Dataset, DatasetDict
 
-from rainbow_padding.data.readers.chats import as_list
+from rainbow_padding.data.readers.cells import as_list
 from rainbow_padding.data.readers.files import Record, read_records
 from rainbow_padding.data.readers.sources import find_split
 from rainbow_padding.errors import UserError, require

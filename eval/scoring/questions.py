@@ -72,13 +72,14 @@ class PromptList:
 
     @classmethod
     def of_file(cls, path: Path, spec: ModelSpec, limit: int | None) -> "PromptList":
-        ids, answers = zip(*read_exchanges(path.expanduser(), spec)[:limit], strict=True)
+        prompts = read_exchanges(path.expanduser(), spec)[:limit]
+        ids, answers = [prompt.ids for prompt in prompts], [prompt.answer for prompt in prompts]
         encoder, references = ChatEncoder(spec), [answer for answer in answers if answer is not None]
         if 0 < len(references) < len(ids):
             warn(f"Only {len(references)} of {len(ids)} rows of {path} have an answer, so none is compared.")
             references = []
         texts = [encoder.decode(prompt, keep_special=True) for prompt in ids]
-        return cls(path.name, texts, list(ids), references=references)
+        return cls(path.name, texts, ids, references=references)
 
     @classmethod
     def of_task(cls, task: Task, split: Split, spec: ModelSpec, limit: int | None) -> "PromptList":

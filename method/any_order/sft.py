@@ -42,10 +42,10 @@ def run(flags: AnyOrderSFTSettings) -> Path:
     settings = resolve(flags, start, padding)
     job = Job("any-order-sft", start, settings, padding, default_name(settings), settings.block_length)
     if settings.training.dry_run:
-        return job.dry_run(workload(settings, start.spec, partial(_widths, settings.block_length)))
+        return job.dry_run(workload(settings, start, partial(_widths, settings.block_length)))
 
     with job.claim() as claimed:
-        corpus = load_corpus(settings.corpus, start.spec)
+        corpus = load_corpus(settings.corpus, start.spec, start.rules)
         epochs = Epochs(len(corpus), settings.validation_rows, settings.training)
         if (tuning := job.load(claimed, training_data(corpus, epochs))) is None:
             return claimed.folder

@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any, Protocol, TypeVar
 
 from rainbow_padding.console import say
+from rainbow_padding.data.corpus.load import READING_RULE
 from rainbow_padding.data.padding import Padding
 from rainbow_padding.errors import UserError, require
 from rainbow_padding.flags import flatten, override
@@ -34,7 +35,7 @@ from rainbow_padding.models.record import read_run
 from rainbow_padding.models.settings import AdapterSettings, ModelSettings
 from rainbow_padding.models.spec import ModelSpec, read_spec
 
-RULES = ("canvas_keyed_by_step", "family_group_size")
+RULES = ("canvas_keyed_by_step", "family_group_size", READING_RULE)
 """Corrections that no flag turns on. run.json lists those that a run began with, and it resumes under them alone."""
 
 

@@ -12,11 +12,10 @@ from rainbow_padding.data.settings import DEFAULT_MAX_LENGTH, DataSettings
 from rainbow_padding.method.processes import Processes
 from rainbow_padding.method.train.dry_run import Workload
 from rainbow_padding.method.train.epochs import Epochs
-from rainbow_padding.method.train.job import TrainingData
+from rainbow_padding.method.train.job import Start, TrainingData
 from rainbow_padding.method.train.loop import Objective
 from rainbow_padding.method.train.metrics import Tally, as_floats, means
 from rainbow_padding.method.train.settings import TrainingSettings
-from rainbow_padding.models.spec import ModelSpec
 
 Losses = Callable[[Sequence[int], int, int], Iterator[tuple[Tensor, Tally]]]
 """From a step's row indices, the seed and the step: this process's micro-batches of those rows' mean loss."""
@@ -67,19 +66,19 @@ def training_data(corpus: Corpus, epochs: Epochs) -> TrainingData:
 
 def workload(
     settings: SupervisedSettings,
-    spec: ModelSpec,
+    start: Start,
     widths: Callable[[list[int], list[int], int, int], list[int]],
 ) -> Workload:
     """`widths(lengths, prompt_lengths, max_length, step)` gives the tokens that are fed for each row of a step.
 
     Data that would have to be fetched is taken to fill --max_length.
     """
-    training = settings.training
+    training, spec = settings.training, start.spec
     if needs_download(settings.corpus, spec):
         length = settings.corpus.max_length or min(DEFAULT_MAX_LENGTH, spec.context)
         (width,) = widths([length], [0], length, 0)
         return Workload(steps=training.max_steps, tokens=None, rows=training.rows_per_step, width=width)
-    corpus = load_corpus(settings.corpus, spec)
+    corpus = load_corpus(settings.corpus, spec, start.rules)
     epochs = Epochs(len(corpus), settings.validation_rows, training)
 
     def fed(step: int) -> list[int]:

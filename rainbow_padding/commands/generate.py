@@ -13,7 +13,7 @@ from rainbow_padding.commands.settings import GenerateSettings
 from rainbow_padding.console import RAINBOW, console, printable, say, warn
 from rainbow_padding.data.chat import ChatEncoder
 from rainbow_padding.data.padding import Padding
-from rainbow_padding.data.readers.prompts import read_prompts
+from rainbow_padding.data.readers.prompts import Prompt, read_prompts
 from rainbow_padding.eval.scoring.answers import answer_row
 from rainbow_padding.files import atomic
 from rainbow_padding.method.processes import Processes
@@ -30,9 +30,11 @@ def run(settings: GenerateSettings) -> None:
     spec = read_spec(settings.model)
     spec.announce()
     if settings.input:
-        prompts = read_prompts(settings.input, spec)
+        asked = read_prompts(settings.input, spec)
     else:
-        prompts = [ChatEncoder(spec).prompt([{"role": "user", "content": settings.prompt}])]
+        ids = ChatEncoder(spec).prompt([{"role": "user", "content": settings.prompt}])
+        asked = [Prompt(ids, settings.prompt)]
+    prompts = [prompt.ids for prompt in asked]
     padding = Padding.for_decoding(spec, settings.padding)
     check_prompts(spec, prompts, settings.sampler.for_model(spec, padding).gen_length)
     with ExitStack() as stack:
@@ -47,11 +49,12 @@ def run(settings: GenerateSettings) -> None:
                 answers = decode(sampler, prompts, processes, watch=watch)
         else:
             answers = decode(sampler, prompts, processes, "Generating")
-        for number, answer in enumerate(answers, start=1):
+        for prompt, answer in zip(asked, answers, strict=True):
             if output:
-                output.write(json.dumps(answer_row(answer) | {"output_ids": answer.output_ids}) + "\n")
+                row = prompt.origin() | answer_row(answer) | {"output_ids": answer.output_ids}
+                output.write(json.dumps(row) + "\n")
             else:
-                say(f"[{number}] {answer.text}" if settings.input else answer.text)
+                say(f"[{prompt.index + 1}] {answer.text}" if settings.input else answer.text)
     if settings.output:
         say(f"Wrote {len(answers):,} answers to {settings.output}.")
     if unfinished := sum(not answer.ended for answer in answers):

@@ -5,17 +5,20 @@ The paper's corpus is rebuilt by its recipe, but the authors' own draw cannot be
 
 import math
 import tempfile
+from collections.abc import Iterator
+from contextlib import contextmanager, nullcontext
 from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
+from filelock import FileLock, Timeout
 from rich.text import Text
 
 from rainbow_padding.commands.settings import PrepareSettings
 from rainbow_padding.console import RAINBOW, console, is_first_process, printable, say, warn
 from rainbow_padding.data.chat import ChatEncoder
 from rainbow_padding.data.collator import PaddingCollator
-from rainbow_padding.data.corpus.build import Pipeline, Selection, describe_drops
+from rainbow_padding.data.corpus.build import Pipeline, Selection, describe_drops, report_reading
 from rainbow_padding.data.corpus.load import (
     check_max_length,
     check_sources,
@@ -24,9 +27,9 @@ from rainbow_padding.data.corpus.load import (
 )
 from rainbow_padding.data.corpus.overlap import Overlap, check_benchmarks
 from rainbow_padding.data.corpus.store import Corpus
-from rainbow_padding.data.padding import Padding
+from rainbow_padding.data.padding import PAPER_PAD_NUM, Padding
 from rainbow_padding.data.readers.sources import open_source
-from rainbow_padding.errors import require
+from rainbow_padding.errors import UserError, require
 from rainbow_padding.files import is_vacant
 from rainbow_padding.models.spec import read_spec
 
@@ -38,17 +41,43 @@ def run(settings: PrepareSettings) -> None:
     if not is_first_process():
         return
     output = settings.output_dir and settings.output_dir.expanduser()
-    require(
-        not output or is_vacant(output),
-        f"--output_dir {output} already exists. Choose a new folder, or delete that one.",
-    )
+    with _claim(output) if output else nullcontext():
+        _prepare(settings, output)
+
+
+@contextmanager
+def _claim(output: Path) -> Iterator[None]:
+    """Keep a second `prepare` from the same folder. The lock dies with its holder."""
+    taken = f"--output_dir {output} already exists. Choose a new folder, or delete that one."
+    require(is_vacant(output), taken)
+    target = output.resolve()
+    lock = FileLock(target.with_name(f".{target.name}.lock"))
+    try:
+        lock.acquire(timeout=0)
+    except Timeout:
+        raise UserError(
+            f"Another `prepare` is writing {output}. Wait for it, or choose another --output_dir."
+        ) from None
+    except OSError as error:
+        raise UserError(f"--output_dir {output} cannot be written: {error.strerror}.") from None
+    try:
+        require(is_vacant(output), taken)  # another may have finished just now
+        yield
+    finally:
+        Path(lock.lock_file).unlink(missing_ok=True)
+        lock.release()
+
+
+def _prepare(settings: PrepareSettings, output: Path | None) -> None:
     check_sources(settings.data)
     check_benchmarks(settings.decontaminate)
     spec = read_spec(settings.model)
     spec.announce()
     if not settings.data.data and not spec.is_embedded:
         settings = _paper_recipe(settings)
-    encoder, padding = ChatEncoder(spec), Padding.for_model(spec, settings.padding)
+    # Only the preview has pads, so a model that lacks ids for them is shown with <eos> alone.
+    pad_num = PAPER_PAD_NUM if len(spec.tokens.free) >= PAPER_PAD_NUM else 0
+    encoder, padding = ChatEncoder(spec), Padding.for_model(spec, settings.padding, pad_num)
     data = settings.data
     check_max_length(data, spec)
     keep = Selection(
@@ -106,6 +135,7 @@ def show_counts(corpus: Corpus) -> None:
         say(line)
     if tally["cut"]:
         say(f"  Cut short, and so given no <eos>: {tally['cut']:,} (--max_length is {corpus.max_length}).")
+    report_reading(tally)
 
 
 def show_lengths(corpus: Corpus, collator: PaddingCollator) -> None:

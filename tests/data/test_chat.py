@@ -10,6 +10,7 @@ from transformers import PreTrainedTokenizerFast
 
 from helpers import DREAM, LLADA, write_jsonl
 from rainbow_padding.data.chat import ChatEncoder
+from rainbow_padding.data.readers.ledger import Cells, Ledger
 from rainbow_padding.data.readers.prompts import read_prompts
 from rainbow_padding.data.readers.token_ids import TokenizedRows
 from rainbow_padding.errors import UserError
@@ -97,17 +98,21 @@ def test_a_masked_lm_gets_a_plain_template_and_its_tokens_stay_text(kind):
     assert encoder.closing == []
 
 
+def prompt_ids(path, spec):
+    return [prompt.ids for prompt in read_prompts(path, spec)]
+
+
 def test_prompt_files_take_prompts_messages_and_ids(tmp_path):
     encoder = ENCODERS["llada-tiny"]
     answered = [*user("Hi"), {"role": "assistant", "content": "Hello"}]
     rows = [{"prompt": "Hi"}, {"messages": user("Hi")}, {"messages": answered}, {"input_ids": [5, 472, 449]}]
     hi = encoder.prompt(user("Hi"))
-    assert read_prompts(write_jsonl(tmp_path / "in.jsonl", rows), SPEC) == [hi, hi, hi, [5, 472, 449]]
+    assert prompt_ids(write_jsonl(tmp_path / "in.jsonl", rows), SPEC) == [hi, hi, hi, [5, 472, 449]]
 
     (tmp_path / "in.txt").write_text('Hi\r\n\r\n{"a", b}', encoding="utf-16", newline="")
-    assert read_prompts(tmp_path / "in.txt", SPEC) == [hi, encoder.prompt(user('{"a", b}'))]
+    assert prompt_ids(tmp_path / "in.txt", SPEC) == [hi, encoder.prompt(user('{"a", b}'))]
     (tmp_path / "in.csv").write_text("Prompt\nHi\nOne, two; three\n")
-    assert read_prompts(tmp_path / "in.csv", SPEC) == [hi, encoder.prompt(user("One, two; three"))]
+    assert prompt_ids(tmp_path / "in.csv", SPEC) == [hi, encoder.prompt(user("One, two; three"))]
 
 
 @pytest.mark.parametrize(
@@ -137,4 +142,6 @@ def test_llada_bases_closing_is_stripped_even_where_it_merges_with_the_answer():
     merging.decode = lambda ids, **_: encoder.decode([encoder.closing[0] if i == 0 else i for i in ids])
     prompt, answer = encoder.prompt(chat), encoder.text("4.")
     fields = {"input_ids": prompt + answer + encoder.closing, "prompt_length": len(prompt)}
-    assert TokenizedRows(spec, merging).read(fields, 1024).input_ids == prompt + answer
+    ledger = Ledger()
+    reader = TokenizedRows(spec, merging, ledger, respell=True)
+    assert reader.read(Cells(fields, "columns", ledger), 1024).input_ids == prompt + answer

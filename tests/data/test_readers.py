@@ -11,8 +11,10 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from pyarrow import feather, parquet
 
-from rainbow_padding.data.readers.chats import known_columns, to_chat
-from rainbow_padding.data.readers.files import MAX_JSON_BYTES, read_records
+from rainbow_padding.data.readers.chats import ChatReader
+from rainbow_padding.data.readers.columns import known_columns
+from rainbow_padding.data.readers.files import MAX_JSON_BYTES, Record, read_records
+from rainbow_padding.data.readers.ledger import Ledger
 from rainbow_padding.data.settings import DataSettings
 from rainbow_padding.errors import UserError
 
@@ -45,6 +47,9 @@ WRITERS = {
     "pretty.jsonl": lambda rows: "\n".join(json.dumps(row, indent=2) for row in rows),
     "wrapped.json": lambda rows: json.dumps({"version": 1, "data": rows}),
     "pandas.json": lambda rows: json.dumps({k: dict(enumerate(row[k] for row in rows)) for k in rows[0]}),
+    "lists.json": lambda rows: json.dumps({k: [row[k] for row in rows] for k in rows[0]}),
+    "by index.json": lambda rows: json.dumps(dict(enumerate(rows))),
+    "split.json": lambda rows: json.dumps({"columns": [*rows[0]], "data": [[*row.values()] for row in rows]}),
     "a.csv": as_csv,
     "semicolons.csv": lambda rows: "sep=;\n" + as_csv(rows, ";", (" Prompt", "RESPONSE ")),
     "title.csv": lambda rows: "Questions, with answers\n,\n\n" + as_csv(rows),
@@ -210,6 +215,11 @@ def test_an_oversized_json_list_is_refused(tmp_path):
     os.truncate(path, MAX_JSON_BYTES + 1)  # sparse, so it takes no room
     with pytest.raises(UserError, match=r"a\.json is over the limit of 1,000,000,000 bytes.*JSON Lines"):
         read(path)
+
+
+def to_chat(fields, flags):
+    reader = ChatReader(flags, Ledger())
+    return reader.read(reader.open(Record(fields, "a.jsonl", 1)))
 
 
 def turns(*pairs):
