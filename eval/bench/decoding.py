@@ -87,6 +87,7 @@ def trained(settings: BenchSettings) -> tuple[Measures, dict[str, Measures]]:
     variants = {
         "exact": exact,
         "--fill_tail": replace(exact, fill_tail=True),
+        "--defer_pads": replace(exact, defer_pads=True),
         "--threshold": replace(exact, threshold=FAST["threshold"]),
         "--cache prefix": replace(exact, cache="prefix", block_length=FAST["block_length"]),
         "--cache dual": replace(exact, cache="dual", block_length=FAST["block_length"]),

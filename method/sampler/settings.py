@@ -15,7 +15,7 @@ Cache = Literal["none", "prefix", "dual", "live"]
 LARGEST = 10**6
 VOID_BLOCK_LENGTH = 32
 FAST: dict[str, Any] = {
-    "threshold": 0.9, "defer_pads": True, "cache": "live", "fill_tail": True, "start_length": 32, "block_length": 32,
+    "threshold": 0.9, "cache": "live", "fill_tail": True, "start_length": 32, "block_length": 32,
 }  # fmt: skip
 CPU_ROWS, MOST_ROWS = 8, 64
 TOKENS_PER_BATCH, CACHED_TOKENS_PER_BATCH = 2**14, 3 * 2**14
@@ -62,7 +62,7 @@ class SamplerSettings:
     entropy_bound: float | None = None
     """Instead of --steps: reveal the best slots whose entropies, less the largest, add up to at most this (nats).
     With --threshold, those that pass it too."""
-    defer_pads: bool | None = None
+    defer_pads: bool = False
     """Rank the slots that would get a pad last, so that no pass is spent on one while text remains."""
     cache: Cache | None = None
     """Reuse keys and values within a block: of the text before it (prefix), on both sides (dual), or on both sides
@@ -74,7 +74,7 @@ class SamplerSettings:
     start_length: int | None = None
     """Start on a canvas of this size, and double it up to --gen_length while the answer has no room."""
     fast: bool = False
-    """--threshold 0.9, --defer_pads, --cache live, --fill_tail, --start_length 32 and --block_length 32. A flag that
+    """--threshold 0.9, --cache live, --fill_tail, --start_length 32 and --block_length 32. A flag that
     is given still wins."""
     any_order: bool | None = None
     """Decode with any-order causal attention, as d2's published checkpoints need. Default: as the run says."""
@@ -174,7 +174,6 @@ class SamplerSettings:
             ban_pads=(padding.is_void or own.decoder == "void") if own.ban_pads is None else own.ban_pads,
             fill_tail=bool(own.fill_tail),
             cache=own.cache or "none",
-            defer_pads=own.defer_pads or None,  # off and unset must be one key of stored answers
         )
 
 

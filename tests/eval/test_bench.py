@@ -139,14 +139,14 @@ def test_bench_compares_the_right_contenders(rainbow, tmp_path, monkeypatch, clo
     rainbow("bench", *flags.split())
     result = json.loads((tmp_path / "b.json").read_text())
     rows = result["raw"]["decode"]
-    # The official sampler is timed first, Fast-dLLM second, --fast tenth and its long canvas thirteenth.
+    # The official sampler is timed first, Fast-dLLM second, --fast eleventh and its long canvas fourteenth.
     names = (
         "decode_vs_official",
         "decode_vs_fast_dllm",
         "decode_time_at_8x_canvas",
         "grouped_vs_paper_canvas",
     )
-    assert [result[name] for name in names] == [1 / 10, 2 / 10, 13 / 10, 14 / 15]
+    assert [result[name] for name in names] == [1 / 11, 2 / 11, 14 / 11, 15 / 16]
     assert (rows["official"]["passes"], rows["exact"]["same_text"]) == (8, 1)
     assert result["raw"]["canvas"]["grouped"]["tokens"] < result["raw"]["canvas"]["paper"]["tokens"]
     assert (tmp_path / "b.png").exists()
