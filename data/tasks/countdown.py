@@ -15,7 +15,7 @@ from itertools import permutations
 from typing import Any, Literal
 
 from rainbow_padding.console import say
-from rainbow_padding.data.tasks.answers import REASONING_PREFILL, final_answer, skeleton
+from rainbow_padding.data.tasks.answers import REASONING_PREFILL, final_answer, skeleton, unwrap
 from rainbow_padding.data.tasks.reading import find_source, read_items, warn_of_generated_test
 from rainbow_padding.data.tasks.task import Grade, Item, Task
 from rainbow_padding.errors import UserError
@@ -36,14 +36,16 @@ _OPERATORS: dict[type, Callable[[Fraction, Fraction], Fraction]] = {
     ast.Mult: operator.mul,
     ast.Div: operator.truediv,
 }
+_NAME_OR_VALUE = re.compile(r"\\?[a-zA-Z ]*(?:_\w|_?\(\w\))?|-?[0-9]+")
 _SPELLINGS = [
     (re.compile(pattern), replacement)
     for pattern, replacement in (
-        (r"\\(?:left|right|[()\[\],;! ])|[$`]", " "),
-        (r"\\times|\\cdot|[\N{MULTIPLICATION SIGN}\N{MIDDLE DOT}]", "*"),
+        (r"\\times|\\cdot|\\ast|(?<=[0-9)]) ?x(?= ?[0-9(])", "*"),
         (r"\\div|\N{DIVISION SIGN}", "/"),
-        (r"\N{MINUS SIGN}", "-"),
-        (r"\\[dt]?frac\{([^{}]*)\}\{([^{}]*)\}", r"((\1)/(\2))"),
+        (r"\\frac ?\{((?:[^{}]|\{[^{}]*\})*)\} ?\{((?:[^{}]|\{[^{}]*\})*)\}", r"((\1)/(\2))"),
+        (r"\\frac ?\{([^{}]*)\} ?\{([^{}]*)\}", r"((\1)/(\2))"),  # those inside the others
+        (r"\\?\{|\[", "("),
+        (r"\\?\}|\]", ")"),
         (r"\s+", " "),
     )
 ]
@@ -90,6 +92,10 @@ class Countdown(Task):
         numbers, target = item.ground_truth
         return f"{' '.join(map(str, numbers))} = {target}"
 
+    def placeholders(self, item: Item) -> dict[str, str]:
+        numbers, target = item.ground_truth
+        return super().placeholders(item) | {"numbers": str(numbers), "target": str(target)}
+
     def key(self, item: Item) -> str:
         numbers, target = item.ground_truth
         return f"{sorted(numbers)} {target}"
@@ -120,14 +126,15 @@ class Countdown(Task):
 
 
 def parse(text: str) -> str | None:
-    """The answer, if it is an expression with a value. Of `expression = value`, the expression."""
+    """The answer, if it is an expression with a value. Of `name = expression = value`, the expression."""
     answer = final_answer(text) or text.strip()
-    if len(answer) > MAX_EXPRESSION_LENGTH:
+    if len(answer) > 4 * MAX_EXPRESSION_LENGTH:  # room for its wrappers
         return None
+    answer = unwrap(answer)
     for pattern, replacement in _SPELLINGS:
         answer = pattern.sub(replacement, answer)
-    sides = [side.strip().removesuffix(".") for side in answer.split("=")]
-    expression = next((side for side in sides if not side.isdigit()), sides[0])
+    sides = [side.strip() for side in answer.split("=")]
+    expression = next((side for side in sides if not _NAME_OR_VALUE.fullmatch(side)), sides[-1])
     return expression if value_of(expression) is not None else None
 
 

@@ -7,16 +7,18 @@ in the gold; both format rewards accept the requested skeleton, with reasoning o
 import math
 import re
 from collections.abc import Iterable
+from decimal import Decimal
 from fractions import Fraction
 from typing import Any, Literal
 
-from rainbow_padding.data.readers.cells import as_text
+from rainbow_padding.data.readers.cells import WrittenFloat, as_text
 from rainbow_padding.data.tasks.answers import (
     REASONING_PREFILL,
     answer_section,
     boxed_solution,
     last_box,
     maths_instruction,
+    unwrap,
 )
 from rainbow_padding.data.tasks.reading import find_source, read_items
 from rainbow_padding.data.tasks.task import Grade, Item, Task
@@ -26,8 +28,23 @@ MAX_DIGITS = 40
 TAGS = ("<reasoning>", "</reasoning>", "<answer>", "</answer>")
 _TAG_LINES = ("<reasoning>\n", "\n</reasoning>\n", "\n<answer>\n", "\n</answer>")
 _SEPARATOR = re.compile(r"(?<=[0-9])(?:,\\!\s?|\{,\}|\\,|,)(?=[0-9]{3}(?![0-9]))")
-_FRACTION = re.compile(r"\\[dt]?frac\{([0-9]+)\}\{([0-9]+)\}")
-_NUMBER = re.compile(r"(?:(?<![\w)])-)?(?:[0-9]+(?:\.[0-9]+|/[0-9]+)?|(?<![\w.])\.[0-9]+)")
+_DECIMAL = r"(?:[0-9]+(?:\.[0-9]+)?|(?<![\w.])\.[0-9]+)"
+_SPELLINGS = [
+    (re.compile(pattern), replacement)
+    for pattern, replacement in (
+        (r"(?<=[a-zA-Z]) ?[_^](?:[0-9]|\{ ?-?[0-9] ?\})|\^ ?\{?\\circ\}?", ""),  # no numbers: cm^2, x_1
+        (r"^ ?- ", "-"),
+        (rf"\\frac ?\{{ ?(-?{_DECIMAL}) ?\}} ?\{{ ?({_DECIMAL}) ?\}}", r" \1/\2"),
+        (r"- (?=[0-9.]{1,40}/)", "-"),
+        (r"(?<=[0-9]) ?(?:\\times|\\cdot|\*) ?10\^\{?(-?[0-9]{1,2})(?![0-9])\}?", r"e\1"),
+    )
+]
+_NUMBER = re.compile(
+    rf"(?P<sign>(?<![\w)])-)?(?:(?P<whole>[0-9]{{1,{MAX_DIGITS}}}) +(?=[0-9]+/[0-9]))?"
+    rf"(?P<top>{_DECIMAL}(?:[eE][-+]?[0-9]{{1,2}}(?![0-9]))?)(?:/(?P<bottom>{_DECIMAL}))?"
+)
+_OPERATOR_BEFORE = re.compile(r"\\(?:sqrt|frac)|[<>^]|\\(?:[lgn]eq?|pm)\b")
+_OPERATOR_AFTER = re.compile(r" ?(?:\^|\\(?:pi|sqrt)|(?:[-+*/]|\\(?:times|cdot|div|pm)|or) ?[0-9(\\])")
 _RESULT_LINE = re.compile(r"^(?:####|A:)(.*)", re.MULTILINE)
 
 
@@ -45,7 +62,7 @@ class GSM8K(Task):
         reasoning, marker, result = str(ground_truth).rpartition("####")
         result = result if marker else "".join(_RESULT_LINE.findall(result)[-1:]) or result
         try:  # the whole cell, or a spreadsheet's (3) and #DIV/0! would pass for 3 and 0
-            gold = float(_plain(result))
+            gold: float = WrittenFloat(_plain(result))
         except ValueError:
             gold = math.nan
         if not math.isfinite(gold):
@@ -61,8 +78,9 @@ class GSM8K(Task):
         )
 
     def grade(self, item: Item, text: str) -> Grade:
-        answer = parse(text)
-        return {"correct": answer == item.ground_truth, "extracted": answer}
+        answer, gold = parse(text), item.ground_truth
+        exact = Decimal(gold.spelling if isinstance(gold, WrittenFloat) else str(gold))
+        return {"correct": answer == exact, "extracted": None if answer is None else float(answer)}
 
     def reward_parts(self, item: Item, text: str) -> dict[str, float]:
         section = answer_section(text) or ""
@@ -81,27 +99,34 @@ class GSM8K(Task):
         }
 
 
-def parse(text: str) -> float | None:
+def parse(text: str) -> Fraction | None:
     """The last box's first number; else the last number of the answer section or of a `####` or `A:` line."""
-    if values := numbers((last_box(text) or "").rpartition("=")[2]):
-        return values[0]
+    box = _spelled_plainly((last_box(text) or "").rpartition("=")[2])
+    if first := _NUMBER.search(box):
+        # 5 is not the value of 5^2, \sqrt{5} or `5 or 6`.
+        is_part = _OPERATOR_BEFORE.search(box, 0, first.start()) or _OPERATOR_AFTER.match(box, first.end())
+        return None if is_part else _value(first)
     for place in (answer_section(text) or "", *_RESULT_LINE.findall(text)[-1:]):
-        if values := numbers(place):
-            return values[-1]
-    return _value(text.strip()) if _NUMBER.fullmatch(text.strip()) else None
+        if numbers := list(_NUMBER.finditer(_spelled_plainly(place))):
+            return _value(numbers[-1])
+    alone = _NUMBER.fullmatch(_spelled_plainly(text).strip()) if len(text) <= 2 * MAX_DIGITS else None
+    return _value(alone) if alone else None
 
 
-def numbers(text: str) -> list[float | None]:
-    """Every number in the text. None stands for one that is too long or divides by zero."""
-    return [_value(number) for number in _NUMBER.findall(_FRACTION.sub(r"\1/\2", _plain(text)))]
+def _spelled_plainly(latex: str) -> str:
+    text = _plain(unwrap(latex))
+    for pattern, replacement in _SPELLINGS:
+        text = pattern.sub(replacement, text)
+    return text
 
 
 def _plain(text: str) -> str:
     return _SEPARATOR.sub("", text.replace("\N{MINUS SIGN}", "-").replace("\\$", "").replace("$", ""))
 
 
-def _value(number: str) -> float | None:
-    try:
-        return float(Fraction(number)) if len(number) <= MAX_DIGITS else None
-    except ZeroDivisionError:
+def _value(number: re.Match[str]) -> Fraction | None:
+    """None for a number that is too long or divides by zero."""
+    if len(number[0]) > MAX_DIGITS or not (bottom := Fraction(number["bottom"] or 1)):
         return None
+    size = int(number["whole"] or 0) + Fraction(number["top"]) / bottom
+    return -size if number["sign"] else size

@@ -1,12 +1,12 @@
 """Where the built-in tasks get their rows: --train_data, else --data_dir, else the hub."""
 
-import math
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 from rainbow_padding.console import warn
 from rainbow_padding.data.readers.cells import is_blank
 from rainbow_padding.data.readers.files import refuse
+from rainbow_padding.data.readers.ledger import Cells, Ledger
 from rainbow_padding.data.readers.sources import Source, file_source, find_split, open_source
 from rainbow_padding.data.tasks.settings import TaskSettings
 from rainbow_padding.data.tasks.task import Item
@@ -42,21 +42,22 @@ def warn_of_generated_test(name: str) -> None:
 
 
 def read_items(source: Source, columns: Columns, build: Callable[..., Item]) -> list[Item]:
-    """Call `build` with the cells of every row."""
-    items = []
+    """Call `build` with the cells of every row, and name the columns that are left over."""
+    items, ledger = [], Ledger()
     for record in source.records([name for names in columns for name in names], refuse):
         try:
-            items.append(build(*(cell(record.fields, names) for names in columns)))
+            with ledger.row(record) as row:
+                items.append(build(*(cell(row, names) for names in columns)))
         except ValueError as error:
             raise UserError(f"{record.where}: {error}.") from None
     require(items, f"{source.name} has no rows.")
+    ledger.report(source.name)
     return items
 
 
-def cell(fields: Mapping[str, Any], names: Sequence[str]) -> Any:
-    """The first of `names` that has a value. pandas writes a missing one as NaN."""
+def cell(row: Cells, names: Sequence[str]) -> Any:
+    """The first of `names` that has a value, even if it serves for another cell too."""
     for name in names:
-        value = fields.get(name)
-        if not (is_blank(value) or (isinstance(value, float) and math.isnan(value))):
-            return value
-    raise ValueError(f"the row needs a value for {' or '.join(names)}. Its columns are {list(fields)[:20]}")
+        if not is_blank(row.fields.get(name)):
+            return row.take(name)
+    raise ValueError(f"the row needs a value for {' or '.join(names)}. Its columns are {row.listing()}")

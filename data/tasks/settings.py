@@ -1,5 +1,7 @@
 """Flags that choose a task. Importing this file does not import torch."""
 
+import os
+import re
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -13,6 +15,10 @@ BUILT_IN = {
     "running_sum": "running_sum:RunningSum",
 }
 """Name -> `module:class` in this package."""
+INSTRUCTION_FLAGS = ("instruction", "eval_instruction")
+PLACEHOLDER = re.compile(r"\{(question|numbers|target|puzzle)\}")
+_PARTS_OF_QUESTION = {"countdown": {"numbers", "target"}, "sudoku": {"puzzle"}}
+_LIKE_A_PLACEHOLDER = re.compile(r"(?<![\w}^])\{(\w{3,})\}")  # and not the argument of a LaTeX command
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -29,6 +35,11 @@ class TaskSettings:
     """More reward components: FILE.py:function of (item, text), or `correct` for 1 per solved item."""
     bare_prompt: bool = False
     """Show the question alone, with no instructions or prefill: for small models. The grader is the same."""
+    instruction: str | None = None
+    """A text file with your own wording of the prompt. The question follows it, or stands for {question} in it.
+    A run records the text."""
+    eval_instruction: str | None = None
+    """The same, for validation and `eval-tasks` alone. Default: --instruction."""
     split_by_grid: bool = False
     """Sudoku: let no solution grid occur in two splits."""
 
@@ -42,9 +53,44 @@ class TaskSettings:
             self.task == "sudoku" or self.task not in BUILT_IN or not self.split_by_grid,
             f"--split_by_grid is for --task sudoku, not {self.task}.",
         )
+        for flag in INSTRUCTION_FLAGS:
+            if given := getattr(self, flag):
+                require(not self.bare_prompt, f"Give either --{flag} or --bare_prompt.")
+                # The text takes the path's place, so that whatever records or compares settings has the text.
+                object.__setattr__(self, flag, _read_instruction(str(given), flag, self.task))
+
+    def wording(self, *, training: bool) -> str | None:
+        """The user's own, if any."""
+        return self.instruction if training else self.eval_instruction or self.instruction
 
     def unused(self) -> dict[str, str]:
         return {"data_dir": "on running_sum, which is generated"} if self.task == "running_sum" else {}
+
+
+def _read_instruction(given: str, flag: str, task: str) -> str:
+    """The text, with a place for the question. What has such a place already is the text, and not a path."""
+    text = given
+    if not PLACEHOLDER.search(given):
+        from rainbow_padding.data.readers.files import read_lines  # --help does without the readers
+
+        path = Path(os.path.expanduser(given))  # noqa: PTH111 (Path raises on an unknown ~name)
+        require(
+            os.path.exists(path) and not path.is_dir(),  # noqa: PTH110 (Path raises on a long text)
+            f"--{flag} {given!r:.80} is not a file. Give a text file, or a text that holds {{question}}.",
+        )
+        text = "".join(read_lines(path)).removesuffix("\n")
+        require(text.strip(), f"--{flag} {given} is empty. For the question alone, use --bare_prompt.")
+    found = {*PLACEHOLDER.findall(text), *_LIKE_A_PLACEHOLDER.findall(text)}
+    if not found:
+        return text.rstrip() + "\n\n{question}"
+    parts = _PARTS_OF_QUESTION.get(task, set())
+    fitting = " and ".join(f"{{{name}}}" for name in sorted(parts))
+    require(
+        found == parts or ("question" in found and found <= {"question", *parts}),
+        f"--{flag} holds {', '.join(f'{{{name}}}' for name in sorted(found))}, but --task {task} fills in "
+        f"{{question}}{fitting and f', or {fitting}'}. To keep a word in braces, put a space inside them.",
+    )
+    return text
 
 
 def check_task_name(name: str) -> None:

@@ -13,7 +13,7 @@ from typing import Any, Literal
 
 import numpy as np
 
-from rainbow_padding.data.tasks.answers import REASONING_PREFILL, answer_section, skeleton
+from rainbow_padding.data.tasks.answers import REASONING_PREFILL, answer_section, last_box, skeleton
 from rainbow_padding.data.tasks.reading import find_source, read_items, warn_of_generated_test
 from rainbow_padding.data.tasks.task import VALIDATION_SIZE, Grade, Item, Task, stable_hash
 
@@ -27,6 +27,10 @@ RULES = (
     + skeleton(answer="the 16 digits of the finished grid")
 )
 _GRID = re.compile(r"(?<![0-9])[0-9]{16}(?![0-9])")
+_LABEL = re.compile(
+    r"row ?[1-4](?![0-9])|^ ?[1-4][.:)] (?=[0-9]{4})|4 ?(?:x|\\times|\N{MULTIPLICATION SIGN}) ?4|16[- ]digit",
+    re.I | re.M,
+)
 
 
 class Sudoku(Task):
@@ -51,7 +55,7 @@ class Sudoku(Task):
         if not puzzles or solution not in solutions(puzzles[-1]):
             raise ValueError(
                 f"{solution!r:.40} does not solve {question!r:.80} as a 4x4 Sudoku. "
-                "Both are 16 digits, with 0 for a blank"
+                "Both are 16 digits, with 0 for a blank. In a spreadsheet, save them as text, which is not rounded"
             )
         return _item(puzzles[-1], solution)
 
@@ -60,6 +64,9 @@ class Sudoku(Task):
 
     def bare_question(self, item: Item) -> str:
         return puzzle_of(item)
+
+    def placeholders(self, item: Item) -> dict[str, str]:
+        return super().placeholders(item) | {"puzzle": puzzle_of(item)}
 
     def key(self, item: Item) -> str:
         return puzzle_of(item)
@@ -119,14 +126,19 @@ class Sudoku(Task):
 
 
 def parse(text: str) -> str | None:
-    """The digits in the answer section, or else after it, cut or zero-filled to 16; else the last grid."""
+    """The digits in the answer section, or else after it, cut or zero-filled to 16; else a boxed or the last grid."""
     for place in (answer_section(text) or "", *text.rsplit("</answer>", 1)[1:]):
-        if grids := _GRID.findall(place):
-            return str(grids[-1])
-        if digits := re.sub("[^0-9]", "", place):
+        if found := _GRID.findall(place):
+            return str(found[-1])
+        if digits := _digits(place):
             return digits[:CELLS].ljust(CELLS, "0")
-    grids = _GRID.findall(text) or _GRID.findall("".join(text.split()))
-    return grids[-1] if grids else None
+    places = _digits(last_box(text) or ""), text, "".join(text.split())
+    return next((grids[-1] for grids in map(_GRID.findall, places) if grids), None)
+
+
+def _digits(text: str) -> str:
+    """Those of cells, and not of `Row 1` or `4x4`."""
+    return re.sub("[^0-9]", "", _LABEL.sub("", text))
 
 
 def puzzle_of(item: Item) -> str:

@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import Any, Literal
 
-from rainbow_padding.data.tasks.settings import TaskSettings
+from rainbow_padding.data.tasks.settings import PLACEHOLDER, TaskSettings
 from rainbow_padding.errors import UserError, require
 
 Split = Literal["train", "validation", "test"]
@@ -59,6 +59,10 @@ class Task(ABC):
         """The user's turn under --bare_prompt."""
         return item.question
 
+    def placeholders(self, item: Item) -> dict[str, str]:
+        """What stands for `{question}` and the like in the text of --instruction."""
+        return {"question": item.question}
+
     def reward_parts(self, item: Item, text: str) -> dict[str, float]:
         """The task's own reward components. Every call gives the same names."""
         return {"correct": float(self.checked_grade(item, text)["correct"])}
@@ -91,13 +95,20 @@ class Task(ABC):
         return items
 
     def messages(self, item: Item, *, training: bool) -> list[dict[str, str]]:
-        bare = self.settings.bare_prompt
-        content = self.bare_question(item) if bare else self.instruction(item, training=training)
+        if wording := self.settings.wording(training=training):
+            values = self.placeholders(item)
+            content = PLACEHOLDER.sub(lambda match: values.get(match[1], match[0]), wording)
+        elif self.settings.bare_prompt:
+            content = self.bare_question(item)
+        else:
+            content = self.instruction(item, training=training)
         return [{"role": "user", "content": content}]
 
     def prefill(self, *, training: bool) -> str:
         """How the assistant's turn starts. It belongs to the prompt, and is not part of the graded text."""
-        return "" if training or self.settings.bare_prompt else self.evaluation_prefill
+        wording = self.settings.wording(training=training)
+        is_asked_for = self.evaluation_prefill in wording if wording else not self.settings.bare_prompt
+        return self.evaluation_prefill if is_asked_for and not training else ""
 
     def solved_chat(self, item: Item) -> list[dict[str, str]]:
         """A row of SFT data."""

@@ -14,7 +14,7 @@ from matplotlib.ticker import MaxNLocator, PercentFormatter
 from rainbow_padding.console import say, warn
 from rainbow_padding.data.chat import ChatEncoder
 from rainbow_padding.data.tasks.registry import load_task
-from rainbow_padding.data.tasks.settings import BUILT_IN, TaskSettings, identity
+from rainbow_padding.data.tasks.settings import BUILT_IN, INSTRUCTION_FLAGS, TaskSettings, identity
 from rainbow_padding.data.tasks.task import Item, Split, Task
 from rainbow_padding.errors import require
 from rainbow_padding.eval.reasoning.score import SUFFIX, answer_text, show_summaries
@@ -51,7 +51,11 @@ def run(settings: EvalTasksSettings) -> None:
     splits: list[Split] = [settings.split]
     if len(models) > 1 and settings.split == "test":
         splits.insert(0, "validation")
-    evaluations = [plan(name, spec, settings, processes) for name in settings.task or default_tasks(spec)]
+    names = settings.task or default_tasks(spec)
+    require(
+        not settings.instruction or len(names) == 1, "--instruction belongs to one task. Give one --task."
+    )
+    evaluations = [plan(name, spec, settings, processes) for name in names]
     for evaluation in evaluations:  # a missing file shows before the first hour of decoding
         for split in splits:
             evaluation.task.items(split)
@@ -199,10 +203,14 @@ def plan(name: str, spec: ModelSpec, settings: EvalTasksSettings, processes: Pro
     recorded = spec.run.get("settings", {})
     if identity(name) != identity(recorded.get("task") or ""):
         recorded = {}
-    names = ["data_dir", "train_data", "bare_prompt"]
+    names = ["data_dir", "train_data", "bare_prompt", "instruction"]
     if name == "sudoku" or name not in BUILT_IN:
         names.append("split_by_grid")
-    flags = precedence(given=_set(vars(settings), names), run=_set(recorded, names), recipe={})
+    given, run = _set(vars(settings), names), _set(recorded, [*names, "eval_instruction"])
+    displaces = {"instruction": ("eval_instruction", "bare_prompt")}
+    if settings.bare_prompt:
+        displaces["bare_prompt"] = INSTRUCTION_FLAGS
+    flags = precedence(given=given, run=run, recipe={}, displaces=displaces)
     task = load_task(override(TaskSettings(task=name), flags))
     if name in ("countdown", "sudoku") and settings.data_dir and recorded.get("data_dir", "unknown") is None:
         warn(

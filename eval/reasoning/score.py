@@ -7,7 +7,9 @@ from pathlib import Path
 from typing import Any
 
 from rainbow_padding.console import progress, say, show_table, warn
+from rainbow_padding.data.readers.cells import as_text, is_blank, plain_name
 from rainbow_padding.data.readers.files import Record, read_records
+from rainbow_padding.data.readers.ledger import Cells, Ledger
 from rainbow_padding.data.tasks.reading import cell
 from rainbow_padding.data.tasks.registry import load_task
 from rainbow_padding.data.tasks.settings import BUILT_IN, TaskSettings
@@ -17,10 +19,16 @@ from rainbow_padding.eval.reasoning.settings import ScoreSettings
 from rainbow_padding.files import write_jsonl
 
 SUFFIX = "_generations.json"
-QUESTION, TRUTH = ("question", "problem", "puzzle"), ("gold", "ground_truth", "answer")
-TEXT = ("generations", "generation", "text", "completion", "response", "solution")
+QUESTION = ("question", "problem", "puzzle", "prompt")
+TRUTH = ("gold", "ground_truth", "answer", "solution")
+GENERATION = (
+    "generation", "completion", "completions", "response", "responses", "output", "outputs", "prediction",
+    "generated_text", "model_output", "model_response", "model_answer", "text",
+)  # fmt: skip
+"""Other people's names for `generations`."""
 _NAME_IN_FILE = re.compile(r"(?<![a-z])(gsm|math|countdown|sudoku|running_sum)")
 _RANK = re.compile(rf"(?:_(\d+))?{re.escape(SUFFIX)}$")
+_WORKED = re.compile(r"\s(?:####|A:) ")
 _END = re.compile(r"<\|(?:eot_id|endoftext|im_end)\|>")
 _SPECIAL = re.compile(r"<\|\w{1,40}\|>")
 
@@ -36,10 +44,8 @@ def run(settings: ScoreSettings) -> None:
         named = task_in_name(paths[0])
         if named not in (None, name) and not label.startswith(task.name):
             warn(f"The name of {paths[0].name} says {named}, but it is graded as --task {name}.")
-        # `generations` is not named as a column, since in d2's files it is the list of rows.
-        records = [record for path in paths for record in read_records(path, (*QUESTION, *TRUTH))]
-        require(records, f"{paths[0]} has no rows.")
-        graded = list(grade_records(task, records))
+        graded = [row for path in paths for row in grade_file(task, path, settings)]
+        require(graded, f"{paths[0]} has no rows.")
         rows += graded
         summaries.append((label, len(graded), task.summarize(graded)))
     show_summaries("file", summaries)
@@ -70,21 +76,32 @@ def task_in_name(path: Path) -> str | None:
     return match and next(name for name in BUILT_IN if name.startswith(match[1]))
 
 
-def grade_records(task: Task, records: Sequence[Record]) -> Iterator[Grade]:
+def grade_file(task: Task, path: Path, settings: ScoreSettings) -> Iterator[Grade]:
+    # `generations` is not named as a column, since in d2's files it is the list of rows.
+    records = list(read_records(path, (*QUESTION, *TRUTH)))
+    if not records:
+        return
+    graded, truths = choose_columns(records, settings)
+    say(f"Grading the column {' or '.join(graded)} of {path} against {', else '.join(truths)}.")
+
     @cache
     def test_items() -> dict[str, Item]:
         return {item.question.strip(): item for item in task.items("test")} if task.settings.data_dir else {}
 
-    unknown = []
+    unknown, ledger = [], Ledger()
     with progress("Scoring", len(records)) as advance:
         for record in records:
             try:
-                question, text, truth = _cells(record.fields)
-                item = test_items().get(question.strip()) if truth is None else task.item(question, truth)
+                with ledger.row(record) as row:
+                    text, question = _generation(row, graded, record.where), str(cell(row, QUESTION))
+                    truth = row.take(*truths)
+                item = test_items().get(question.strip()) if is_blank(truth) else task.item(question, truth)
             except UserError:
                 raise
             except ValueError as error:
                 raise UserError(f"{record.where}: {error}. Is --task {task.name} right?") from None
+            if is_blank(text):
+                ledger.doubt("A row with no text to grade counts as wrong")
             if item is None:
                 # d2 writes null for GSM8K's negative answers.
                 require(task.name == "gsm8k", f"{record.where}: the ground truth is missing. Add --data_dir.")
@@ -97,11 +114,75 @@ def grade_records(task: Task, records: Sequence[Record]) -> Iterator[Grade]:
                 **grade,
             }
             advance()
+    ledger.report(path)
     if unknown:
         warn(
             f"{len(unknown)} items have no ground truth and count as wrong; the first is {unknown[0]}. "
             "With --data_dir they are looked up in the test set."
         )
+
+
+def choose_columns(records: Sequence[Record], settings: ScoreSettings) -> tuple[list[str], list[str]]:
+    """Those with the model's text, and those with the ground truth, of which a row's first counts."""
+    present = list(dict.fromkeys(name for record in records for name in record.fields))
+    found = f"{records[0].source} has the columns {', '.join(present[:20])}"
+
+    def named(flag: str) -> list[str]:
+        given = getattr(settings, flag)
+        require(not given or plain_name(given) in present, f"--{flag} {given} is not a column: {found}.")
+        return [plain_name(given)] if given else []
+
+    truths = named("ground_truth_column")
+    others = [name for name in present if name not in truths]
+    graded = named("generation_column") or _generation_columns(records, others)
+    doubt = "`solution` may be the reference. " if "solution" in present else ""
+    require(graded, f"{found}. {doubt}Name the one with the model's text: --generation_column NAME.")
+    if not truths:
+        truths = [name for name in TRUTH if name in present and name not in graded]
+        if truths != ["solution"]:  # its result has a column of its own
+            truths = [name for name in truths if name != "solution"]
+    require(truths, f"{found}. Name the one with the right answer: --ground_truth_column NAME.")
+    require(truths != graded, f"The column {graded[0]} cannot be graded against itself.")
+    return graded, truths
+
+
+def _generation_columns(records: Sequence[Record], present: Sequence[str]) -> list[str]:
+    """Those that may hold the model's text."""
+    if "generations" in present:
+        return ["generations"]
+    names = [name for name in GENERATION if name in present]
+    rows = [record.fields for record in records]
+    if len(names) > 1 and "text" in names and all(map(_text_is_the_prompt, rows)):
+        names.remove("text")
+    # Data sets keep their reference in `solution`. It is a model's where the reference is elsewhere, as in OpenAI's.
+    if not names and "solution" in present and all(map(_has_another_solution, rows)):
+        return ["solution"]
+    return [name for name in names if any(not is_blank(row.get(name)) for row in rows)] or names
+
+
+def _text_is_the_prompt(row: Mapping[str, Any]) -> bool:
+    return any(str(row[name]).strip() in str(row.get("text")) for name in QUESTION if row.get(name))
+
+
+def _has_another_solution(row: Mapping[str, Any]) -> bool:
+    truth = str(row.get("ground_truth")).strip()
+    return bool(_WORKED.search(truth)) and truth != str(row.get("solution")).strip()
+
+
+def _generation(row: Cells, names: Sequence[str], where: str) -> str:
+    texts = {}
+    for name in filter(row.fields.__contains__, names):
+        value = row.take(name)
+        if isinstance(value, list) and len(value) == 1:
+            (value,) = value
+        require(not isinstance(value, list | dict), f"{where}: {name} must hold one generation, as text.")
+        texts[name] = as_text(value, name)
+    require(texts, f"{where}: the row needs a value for {' or '.join(names)}.")
+    require(
+        len(set(texts.values())) == 1,
+        f"{where}: the model's text could be in {' or '.join(texts)}. Choose with --generation_column NAME.",
+    )
+    return texts.popitem()[1]
 
 
 def answer_text(generation: str) -> str:
@@ -116,19 +197,6 @@ def show_summaries(what: str, summaries: Sequence[tuple[str, int, Mapping[str, f
         for label, count, summary in summaries
     ]
     show_table([what, "items", *names], rows)
-
-
-def _cells(fields: Mapping[str, Any]) -> tuple[str, str, Any]:
-    for names in (TEXT, TRUTH):
-        if fields.keys().isdisjoint(names):
-            cell(fields, names)  # raises, naming the columns
-    text = next(fields[name] for name in TEXT if name in fields)
-    if isinstance(text, list) and len(text) == 1:
-        (text,) = text
-    if isinstance(text, list | dict):
-        raise ValueError("a row must hold one generation, as text")
-    truth = next((fields[name] for name in TRUTH if fields.get(name) not in (None, "")), None)
-    return str(cell(fields, QUESTION)), "" if text is None else str(text), truth
 
 
 def _label_and_rank(path: Path) -> tuple[str, int]:

@@ -24,6 +24,10 @@ class ScoreSettings:
     """Write a JSON line per item here, in the order of the input, with `correct` and the parsed answer."""
     data_dir: Path | None = None
     """Local test sets, in which to look up the items that have no ground truth."""
+    generation_column: str | None = None
+    """The column with the model's text. Default: generations, or the only one with a name such as response."""
+    ground_truth_column: str | None = None
+    """The column with the right answer. Default: gold, ground_truth, answer or solution, in that order."""
 
     def __post_init__(self) -> None:
         if self.task is not None:
@@ -76,6 +80,9 @@ class EvalTasksSettings:
     """The training data whose held-out part is the validation split. Default: an RL run's, else the task's."""
     bare_prompt: bool | None = None
     """Show the question alone, with no instructions. Default: as in an RL run, else off."""
+    instruction: str | None = None
+    """A text file with your own wording of the prompt. The question follows it, or stands for {question} in it.
+    Default: an RL run's own; --instruction="" gives the task's."""
     split_by_grid: bool | None = None
     """Sudoku: validate on grids that training never saw. Default: as in an RL run, else off."""
     model: TaskModelSettings = field(default_factory=TaskModelSettings)
@@ -93,6 +100,7 @@ class EvalTasksSettings:
         require(
             not self.train_data or len(self.task) <= 1, "--train_data belongs to one task. Give one --task."
         )
+        require(not (self.instruction and self.bare_prompt), "Give either --instruction or --bare_prompt.")
         require(not self.output_dir.is_file(), f"--output_dir {self.output_dir} is a file. Name a folder.")
 
     def unused(self) -> dict[str, str]:

@@ -44,6 +44,8 @@ def protocol_of(task: Task) -> TaskProtocol:
     name, is_bare = task.settings.task, task.settings.bare_prompt
     owner = f"rainbow-padding {name}" if name in BUILT_IN else identity(name).removesuffix(":")
     prompt = "bare question" if is_bare else f"d2 {name}" if name in D2_TASKS else owner
+    if wording := task.settings.wording(training=False):
+        prompt = f"own wording {digest(wording, 8)}"
     return TaskProtocol(prompt=prompt, grader=owner, shots=0)
 
 

@@ -149,8 +149,8 @@ class _Planner:
             flags = {name: own[name] for name in own if name in names}
             problems.append(from_values(TaskSettings, self.task_flags | flags))
         require(
-            len({problem.bare_prompt for problem in problems}) < 2,
-            "The arms of `rl` differ in bare_prompt, but a study asks every arm the same prompts. "
+            len({(problem.bare_prompt, problem.wording(training=False)) for problem in problems}) < 2,
+            "The arms of `rl` differ in bare_prompt or instruction, but a study asks every arm the same prompts. "
             "Set it for all of them under [rl].",
         )
         return load_task(problems[0]) if problems else None

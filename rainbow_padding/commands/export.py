@@ -14,7 +14,7 @@ from huggingface_hub import HfApi
 from rainbow_padding.commands.settings import ExportSettings
 from rainbow_padding.console import say, warn
 from rainbow_padding.data.padding import Padding
-from rainbow_padding.data.tasks.settings import identity
+from rainbow_padding.data.tasks.settings import INSTRUCTION_FLAGS, identity
 from rainbow_padding.errors import UserError, in_brief, require
 from rainbow_padding.files import atomic, is_vacant, read_json, write_json
 from rainbow_padding.models.lora.merging import Merger
@@ -28,7 +28,9 @@ COMPANIONS = (
     "added_tokens.json", "special_tokens_map.json", "chat_template.*", "LICENSE*", "*.py",
 )  # fmt: skip
 NOTABLE_DRIFT = 0.05
-TASK_FLAGS = ("bare_prompt", "split_by_grid", "gen_length", "steps", "block_length", "alg", "ban_pads")
+TASK_FLAGS = (
+    "bare_prompt", *INSTRUCTION_FLAGS, "split_by_grid", "gen_length", "steps", "block_length", "alg", "ban_pads",
+)  # fmt: skip
 """What `eval-tasks` takes from an RL run, besides its task and its paths."""
 
 

@@ -2,12 +2,13 @@
 
 import itertools
 import random
+import re
 from fractions import Fraction
 
 import pytest
 
 from helpers import real_data
-from rainbow_padding.data.tasks import countdown, math500, sudoku
+from rainbow_padding.data.tasks import countdown, equivalence, sudoku
 from rainbow_padding.data.tasks.answers import last_box, skeleton
 from rainbow_padding.data.tasks.registry import load_task
 from rainbow_padding.data.tasks.settings import TaskSettings
@@ -61,12 +62,38 @@ def test_the_worked_solution_is_right_and_earns_every_reward(name, most, bare):
         ("<answer>1</answer><answer>It is 5.", 5),
         ("So 3.\n#### 18", 18),
         ("18", 18),
+        ("**$18**", 18),
+        (r"So $\boxed 18$", 18),
+        ("\\boxed{1}<answer>\\boxed{18\n</answer>", 18),
+        (r"\boxed{-\mathbf{5}}", -5),
+        (r"\boxed{\frac{\textbf{-1}}2}", -0.5),
+        (r"\boxed{2\frac12}", 2.5),
+        (r"\boxed{7\times10^{-20}}", 7e-20),
+        ("<answer>25 cm^2</answer>", 25),
+        (r"\boxed{\$5/hour}", 5),
+        (r"\boxed{5^2}", None),
+        (r"\boxed{\sqrt{5}}", None),
+        (r"\boxed{5 + 2}", None),
+        (r"\boxed{5 \text{ or } 6}", None),
         ("The canvas ran out at 18", None),
     ],
 )
 def test_gsm8k_answers(text, answer):
     task, item = example("gsm8k")
     assert task.grade(item, text)["extracted"] == answer
+
+
+@pytest.mark.parametrize(
+    ("gold", "close"),
+    [
+        ("18", "18.00000000000000000001"),
+        ("9007199254740993", "9007199254740992"),
+        ("0.1", "0.10000000000000001"),
+    ],
+)
+def test_gsm8k_compares_exactly(gold, close):
+    task, _ = example("gsm8k")
+    assert [task.grade(task.item("?", gold), text)["correct"] for text in (gold, close)] == [True, False]
 
 
 def test_gsm8k_rewards():
@@ -107,6 +134,43 @@ def test_gsm8k_gold_is_read_whole_or_refused():
         ("1 + x^2", "x^{2}+1", True),
         (r"\frac{9}{5}", r"1\frac{4}{5}", True),
         ("Evelyn", r"\text{Evelyn}", True),
+        (r"5\,\mathrm{m/s}", "5", True),
+        ("5 cm", r"5\text{ centimeters}", True),
+        (r"\text{12 apples}", "12", True),
+        ("x + 2 m", "2m+x", True),
+        (r"\angle ABC = 30^{\circ}", r"30\text{ degrees}", True),
+        ("(x,y) = (1,2)", "(1,2)", True),
+        (r"x=1 \text{ or } x=-2", "1,-2", True),
+        (r"\{1,-2\}", "-2,1", True),
+        (r"\text{East}", r"\text{east}", True),
+        (r"2^\mathbf{10}", "1024", True),
+        ("1 1/2", r"\frac32", True),
+        ("2(0.5)", "1", True),
+        ("1,234.50", "1234.5", True),
+        ("3e-20", r"3\times10^{-20}", True),
+        ("0.00000000000000000003", r"3\cdot 10^{-20}", True),
+        (r"\frac{10^{40}}{\sqrt2}", r"5\sqrt{2}\cdot 10^{39}", True),
+        (r"5 \text{ million}", "5", False),
+        (r"5\text{ km}", r"5\text{ cm}", False),
+        (r"5 \text{ or more}", "5", False),
+        ("3 or 500", "3500", False),
+        (r"2\mathrm{i}", "2", False),
+        ("2ab", "2", False),
+        (r"x \not= 5", "5", False),
+        (r"x \notin [1,4]", "[1,4]", False),
+        ("x = 2", "y = 2", False),
+        ("0", "x(x+1)=0", False),
+        ("1 1/2", r"\frac{11}{2}", False),
+        (r"\boxed{1}\boxed{2}", "12", False),
+        (r"\{1,2\}", "(1,2)", False),
+        ("0.0", "10^{-20}", False),
+        ("0.0000000000001", "0.0000000000002", False),
+        ("0.3333333333333333", r"\frac13", False),
+        ("1.4142135623730951", r"\sqrt2", False),
+        ("(1,10^{-20})", "(1,10^{-21})", False),
+        (r"\frac{x}{10^{20}}", r"\frac{x}{10^{21}}", False),
+        (r"\frac{1}{99999999999999^{99}}", r"\frac{1}{99999999999998^{99}}", False),
+        ("2e-1", "0.2", False),
         ("0.333333", r"\frac{1}{3}", False),
         ("(2,1)", "(1,2)", False),
         ("[1,2)", "(1,2)", False),
@@ -118,7 +182,46 @@ def test_gsm8k_gold_is_read_whole_or_refused():
     ],
 )
 def test_math_equivalence(answer, gold, equal):
-    assert math500.is_equivalent(answer, gold) == equal
+    assert equivalence.is_equivalent(answer, gold) == equal
+
+
+WRAPPERS = [
+    r"\boxed{\boxed{@}}",
+    "<answer>\n\\boxed{@\n</answer>",
+    r"\boxed{\displaystyle \mathbf{@}}",
+    r"\boxed{\text{$@$}}",
+    r"\boxed{\textcolor{red}{\boldsymbol{@}}\quad}",
+    r"\boxed{{\bf @}}",
+    "<answer>**@**</answer>",
+    r"<answer>The answer is \(@\).</answer>",
+]
+
+
+@pytest.mark.parametrize("wrapper", [*WRAPPERS, r"\boxed{\mathbf{v}_{1} = @}", r"\boxed{f(x) = @}"])
+@pytest.mark.parametrize(
+    ("name", "right", "wrong"),
+    [
+        ("gsm8k", "43{,}500", "-43{,}500"),
+        ("math500", r"\frac{1}{2}", r"\frac{1}{3}"),
+        ("countdown", r"[30 + 93] - 100", "30 + 100 - 93"),
+        ("sudoku", "1234341221434321", "1234341221434312"),
+    ],
+)
+def test_a_wrapper_changes_no_verdict(name, right, wrong, wrapper):
+    task, item = example(name)
+    assert [task.grade(item, wrapper.replace("@", value))["correct"] for value in (right, wrong)] == [
+        True,
+        False,
+    ]
+
+
+def test_every_real_math_answer_is_itself_in_a_wrapper_and_not_with_another_digit():
+    task = load_task(TaskSettings(task="math500", data_dir=real_data("math500").parent))
+    for item, wrapper in zip(task.items("test"), itertools.cycle(WRAPPERS)):
+        gold = item.ground_truth
+        other = re.sub(r"\d", lambda digit: str(int(digit[0]) + 1), gold, count=1)
+        assert task.grade(item, wrapper.replace("@", gold))["correct"], gold
+        assert task.grade(item, wrapper.replace("@", other))["correct"] == (other == gold), gold
 
 
 def test_math_boxes_and_format_reward():
@@ -136,6 +239,8 @@ def test_math_boxes_and_format_reward():
         (r"\boxed{23 = -100 + 30 + 93}", 1),
         ("93+30-100", 1),
         (r"\boxed{\frac{30}{100} \times 93}", 0.1),
+        (r"\boxed{x = 30 + 93 - 100}", 1),
+        (r"\boxed{\frac{\frac{30}{100}}{93}}", 0.1),
         (r"\boxed{23}", 0.1),
         (r"\boxed{30 + 93 - 100 + 30 - 30}", 0.1),
         (r"\boxed{30 ** 93 - 100}", 0),
@@ -190,6 +295,17 @@ def test_sudoku_credits_every_solution_but_no_changed_given():
     }
 
 
+def test_sudoku_reads_cells_and_not_labels():
+    rows = ["1234", "3412", "2143", "4321"]
+    labelled = "\n".join(f"Row {number}: {row}" for number, row in enumerate(rows, 1))
+    table = r" \\ ".join(" & ".join(row) for row in rows)
+    for text in (
+        f"<answer>The 4x4 grid:\n{labelled}</answer>",
+        rf"\boxed{{\begin{{matrix}}{table}\end{{matrix}}}}",
+    ):
+        assert sudoku.parse(text) == "".join(rows)
+
+
 HOSTILE = {
     "tower": "9**9**9**9**9",
     "latex tower": "9^{9^{9^{9^{9}}}}",
@@ -200,6 +316,8 @@ HOSTILE = {
     "brackets": "(" * 100_000 + "7" + ")" * 100_000,
     "some brackets": "(" * 45 + "7x" + ")" * 45,
     "boxes": "\\boxed{" * 20_000,
+    "fonts": "\\mathbf{" * 20_000,
+    "names": "a(b)" * 70 + "!",
     "digits": "9" * 1_000_000,
     "spaces": " " * 300_000 + "x!",
     "expansion": "(a+b+c+d)^{99}",
@@ -210,7 +328,7 @@ HOSTILE = {
 
 @pytest.mark.parametrize("kind", HOSTILE)
 def test_hostile_text_is_wrong_and_never_reaches_sympy(kind, monkeypatch):
-    monkeypatch.setattr(math500, "_equal_as_maths", lambda *_: pytest.fail("SymPy was asked"))
+    monkeypatch.setattr(equivalence, "_equal_as_maths", lambda *_: pytest.fail("SymPy was asked"))
     for name in EXAMPLES:
         task, item = example(name)
         for text in (HOSTILE[kind], f"<answer>\\boxed{{{HOSTILE[kind]}}}</answer>"):

@@ -217,3 +217,10 @@ def test_bad_task_files(tmp_path, code, message):
     (tmp_path / "bad.py").write_text(code)
     with pytest.raises(UserError, match=message):
         task_of(str(tmp_path / "bad.py"))
+
+
+def test_the_columns_that_a_task_leaves_are_named(tmp_path, capsys):
+    (tmp_path / "mine.csv").write_text("problem,question,solution,level\n1 + 1?,Why?,\\boxed{2},easy\n")
+    (item,) = task_of("math500", train_data=str(tmp_path / "mine.csv")).read("train")
+    assert (item.question, item.ground_truth) == ("1 + 1?", "2")
+    assert "columns question, level." in capsys.readouterr().out

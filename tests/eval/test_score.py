@@ -8,6 +8,7 @@ import pytest
 
 from helpers import ROOT, read_jsonl, real_data, write_jsonl
 
+FAULTS = ROOT / "tests/fixtures/faults"
 # The lines on which d2's scorer fails a right answer, by cause (model-labelled). It credits no wrong one.
 MISSED_BY_D2 = {
     "gsm8k": {
@@ -21,6 +22,8 @@ MISSED_BY_D2 = {
         "C for (C)": [2, 59],
         "the same roots in another order": [77],
         "the gold's unit is in an mbox": [88],
+        "the gold begins with `x \\in`": [121, 164],
+        "the box lacks its closing brace": [122],
     },
     "countdown": {},
 }
@@ -83,6 +86,7 @@ def test_a_spreadsheet_export(rainbow, tmp_path):
     text = "Question;Generations;Ground Truth\r\nq;2*3+4;[[2, 3, 4], 10]\r\nq;;[[2, 3, 4], 10]\r\n"
     (tmp_path / "countdown.csv").write_text(text, encoding="utf-16", newline="")
     assert [row["correct"] for row in scored(rainbow, tmp_path, "countdown.csv")] == [True, False]
+    assert "no text to grade" in rainbow("score", "--input=countdown.csv")
 
 
 def test_mistakes(rainbow, tmp_path):
@@ -93,7 +97,7 @@ def test_mistakes(rainbow, tmp_path):
         (["--input=mine.json", "--task=chess"], "no task 'chess'"),
         (["--input=mine.json", "--task=sudoku", "--output=out.jsonl"], "row 1"),
         (["--input=mine.json", "--task=gsm8k", "--output", source], "would replace it"),
-        (["--input=gsm8k.jsonl"], "needs a value for generations"),
+        (["--input=gsm8k.jsonl"], "--generation_column"),
         (["--input=absent"], "does not exist"),
         (["--input=."], "_generations.json"),
     ]:
@@ -118,3 +122,52 @@ def test_score_does_not_import_torch(tmp_path):
 def test_a_task_that_the_files_name_contradicts_is_warned_of(rainbow, tmp_path, task):
     (tmp_path / "gsm8k_run.csv").write_text("question,generations,ground_truth\nQ,A: 1,1\n")
     assert ("says gsm8k" in rainbow("score", "--input=gsm8k_run.csv", f"--task={task}")) == (task != "gsm8k")
+
+
+@pytest.mark.parametrize(
+    ("file", "task", "verdicts", "said"),
+    [
+        ("math500_with_output", "math500", [False, False], ["column output of", "columns solution."]),
+        ("gsm8k_text_prompt", "gsm8k", [True], ["column response of", "columns text."]),
+    ],
+)
+def test_the_graded_and_the_unused_columns_are_named(rainbow, tmp_path, file, task, verdicts, said):
+    printed = rainbow("score", f"--input={FAULTS / file}.jsonl", f"--task={task}", "--output=out.jsonl")
+    assert [row["correct"] for row in read_jsonl(tmp_path / "out.jsonl")] == verdicts
+    assert all(words in printed for words in said)
+
+
+@pytest.mark.parametrize("file", ["wrapped_answers.jsonl", "tiny_values.jsonl"])
+def test_wrapped_and_tiny_values(rainbow, tmp_path, file):
+    verdicts = [row["correct"] for row in scored(rainbow, tmp_path, FAULTS / file, "--task=math500")]
+    assert verdicts == [row["right_verdict"] for row in read_jsonl(FAULTS / file)]
+
+
+RIGHT, WRONG = r"So $\boxed{7}$.", r"\boxed{8}"
+
+
+@pytest.mark.parametrize(
+    "row",
+    [
+        {"solution": RIGHT, "answer": "7", "My Model": WRONG},
+        {"solution": RIGHT, "ground_truth": "7", "My Model": WRONG},
+        {"answer": "7", "response": RIGHT, "completion": "", "My Model": WRONG, "output": WRONG},
+        {"answer": "7", "text": RIGHT, "response": WRONG, "My Model": WRONG},
+    ],
+)
+def test_a_doubtful_column_is_refused_until_it_is_named(rainbow, tmp_path, row):
+    write_jsonl(tmp_path / "math.jsonl", [{"problem": "3 + 4?"} | row])
+    assert "--generation_column" in rainbow("score", "--input=math.jsonl", status=2)
+    assert scored(rainbow, tmp_path, "math.jsonl", "--generation_column=My Model")[0]["extracted"] == "8"
+
+
+def test_the_ground_truth_is_found_or_named(rainbow, tmp_path):
+    write_jsonl(tmp_path / "math.jsonl", [{"problem": "?", "solution": RIGHT, "label": 8, "output": WRONG}])
+    assert not scored(rainbow, tmp_path, "math.jsonl")[0]["correct"]
+    assert scored(rainbow, tmp_path, "math.jsonl", "--ground_truth_column=label")[0]["correct"]
+    for flags, message in [
+        (["--generation_column=solution"], "--ground_truth_column"),
+        (["--generation_column=solution", "--ground_truth_column=solution"], "against itself"),
+        (["--generation_column=reply"], "problem, solution, label, output"),
+    ]:
+        assert message in rainbow("score", "--input=math.jsonl", *flags, status=2)
