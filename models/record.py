@@ -10,6 +10,8 @@ from rainbow_padding.models.settings import D2_ANY_ORDER_CHECKPOINTS, D2_BLOCK_L
 RUN_FILE = "run.json"
 RUN_FORMAT_VERSION = 1
 CHECKPOINTS = "checkpoints"
+STARTING_ADAPTER = "start"
+"""A run's own copy of the adapter that it builds on, so that it resumes when the original is gone."""
 STATE_FILE = "training_state.safetensors"
 
 
@@ -49,3 +51,17 @@ def any_order_block_length(run: Mapping[str, Any], model_path: str | None) -> in
     if "any_order" in run:
         return int(run["any_order"].get("block_length", D2_BLOCK_LENGTH))
     return D2_BLOCK_LENGTH if model_path in D2_ANY_ORDER_CHECKPOINTS and "base" not in run else None
+
+
+def newest_run(folder: Path) -> Path | None:
+    """The run whose adapter was saved last. Checkpoints and half-written folders are no runs."""
+    adapters = [
+        path
+        for path in folder.rglob("adapter_model.safetensors")
+        if (path.parent / RUN_FILE).exists()
+        and not any(
+            part in (CHECKPOINTS, STARTING_ADAPTER) or part.startswith(".")
+            for part in path.relative_to(folder).parts
+        )
+    ]
+    return max(adapters, key=lambda path: path.stat().st_mtime_ns).parent if adapters else None

@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from rainbow_padding.api import encode, generate, load, padding_for
+    from rainbow_padding.api import encode, generate, load, noise, padding_for
     from rainbow_padding.data.collator import PaddingCollator
     from rainbow_padding.data.padding import Padding
     from rainbow_padding.errors import UserError
@@ -23,9 +23,11 @@ __all__ = [
     "encode",
     "generate",
     "load",
+    "noise",
     "padding_for",
 ]
 
+VERSION = "0.1.0"
 _HOMES = {"Padding": "data.padding", "PaddingCollator": "data.collator", "UserError": "errors"}
 
 # A ZIP of the repository loses the links to data/, eval/, method/ and models/, which lie one folder up.

@@ -4,10 +4,16 @@ from collections.abc import Mapping, Sequence
 from os import PathLike
 from typing import Any, overload
 
+import torch
+from torch import Tensor
+
 from rainbow_padding.data.chat import ChatEncoder
+from rainbow_padding.data.collator import IGNORED
 from rainbow_padding.data.padding import Padding, PaddingSettings, Scheme
 from rainbow_padding.errors import require
 from rainbow_padding.flags import override
+from rainbow_padding.method.losses import LOSS_WEIGHTS, add_noise
+from rainbow_padding.method.randomness import keyed_bits
 from rainbow_padding.method.sampler.loop import Generation, Sampler
 from rainbow_padding.method.sampler.settings import SamplerSettings
 from rainbow_padding.models.denoiser import Denoiser
@@ -69,6 +75,26 @@ def encode(model: Denoiser, prompt: Prompt, answer: str) -> dict[str, Any]:
 def padding_for(model: Denoiser, pad_num: int | None = None, scheme: Scheme | None = None) -> Padding:
     """`pad_num` of the model's unused ids. Default: the padding of its run, or else a cycle of 7 pads."""
     return Padding.for_model(model.spec, PaddingSettings(scheme=scheme, pad_num=pad_num))
+
+
+def noise(
+    model: Denoiser, batch: Mapping[str, Tensor], seed: int, step: int
+) -> tuple[Tensor, Tensor, Tensor]:
+    """Mask a batch of `PaddingCollator` as `sft` does. Returns xt [B, T], the masked slots, and their weights [N].
+
+    The loss is the weighted sum of those slots' cross-entropies. The draws depend on `seed`, `step` and each row's
+    number, `batch["index"]` [B]; without that, on its tokens.
+    """
+    x0, family = batch["input_ids"], model.spec.family
+    answer = batch["labels"].cpu() != IGNORED
+    rows = batch["index"] if "index" in batch else keyed_bits(x0, torch.arange(x0.shape[1]).to(x0)).sum(dim=1)
+    masked, p = add_noise(answer, seed, step, rows.cpu())
+    weight = LOSS_WEIGHTS[family.loss_weights](masked, p, answer, torch.arange(len(x0)) // family.group_size)
+    return (
+        x0.masked_fill(masked.to(x0.device), model.spec.tokens.mask),
+        masked.to(x0.device),
+        weight[masked].to(x0.device),
+    )
 
 
 def _encode(encoder: ChatEncoder, prompt: Any) -> list[int]:

@@ -8,9 +8,12 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import partial
 
+from rainbow_padding import VERSION
 from rainbow_padding.console import console, printable
 from rainbow_padding.errors import UserError, explain
 from rainbow_padding.flags import parse
+from rainbow_padding.shorthand import with_config, with_latest
+from rainbow_padding.usage import short_help
 
 
 @dataclass(frozen=True)
@@ -20,28 +23,55 @@ class Command:
     """`module:class` of its flags, under rainbow_padding. With `from_arguments`, it parses them itself."""
     run: str
     """`module:function` that takes those flags."""
+    usual: str = ""
+    """The flags that --help shows; all of them if none is named. --help-all shows the rest."""
 
 
+_MODEL = "model_type model_path lora_path"
+_SAMPLER = "gen_length steps block_length temperature alg fast"
 # fmt: off
-COMMANDS = {
-    "sft": Command("tune a model with Rainbow Padding (the default)", "method.settings:SFTSettings", "method.sft:run"),
-    "prepare": Command("tokenize chats for training, and preview them", "commands.settings:PrepareSettings", "commands.prepare:run"),
-    "generate": Command("answer a prompt or a file of prompts", "commands.settings:GenerateSettings", "commands.generate:run"),
-    "export": Command("merge an adapter into its base model", "commands.settings:ExportSettings", "commands.export:run"),
-    "eval": Command("score a model with lm-eval", "eval.harness.settings:EvalFlags", "eval.harness.run:run"),
-    "eval-paper": Command("run the paper's benchmarks, as eval/eval.sh does", "eval.harness.settings:PaperSettings", "eval.harness.paper:run"),
-    "demo": Command("tune the embedded model both ways, and compare", "eval.settings:DemoSettings", "eval.demo:run"),
-    "sweep": Command("score runs against canvas length, blocks and order", "eval.settings:SweepSettings", "eval.sweep:sweep"),
-    "diagnose": Command("find out whether a model overflows, and why", "eval.settings:DiagnoseSettings", "eval.diagnose.command:run"),
-    "study": Command("train and score a grid of settings over seeds", "eval.study.settings:StudySettings", "eval.study.command:run"),
-    "any-order-sft": Command("teach a model any-order causal attention", "method.any_order.settings:AnyOrderSFTSettings", "method.any_order.sft:run"),
-    "rl": Command("raise a task's reward with diffu-GRPO or d2", "method.rl.settings:RLSettings", "method.rl.train:run"),
-    "eval-tasks": Command("evaluate on GSM8K, MATH-500, Countdown and Sudoku", "eval.reasoning.settings:EvalTasksSettings", "eval.reasoning.evaluate:run"),
-    "score": Command("grade saved generations of those tasks", "eval.reasoning.settings:ScoreSettings", "eval.reasoning.score:run"),
-    "bench": Command("time our code beside the published algorithms", "eval.bench.settings:BenchSettings", "eval.bench.command:run"),
-    "pretrain": Command("rebuild the embedded model", "commands.settings:PretrainSettings", "commands.pretrain:run"),
+JOBS = {
+    "See the effect": {
+        "demo": Command("tune the embedded model both ways, and compare", "eval.settings:DemoSettings", "eval.demo:run"),
+        "diagnose": Command("find out whether a model overflows, and why", "eval.settings:DiagnoseSettings", "eval.diagnose.command:run",
+            f"runs {_MODEL} input limit gen_lengths tokens_per_step output_dir"),
+        "sweep": Command("score runs against canvas length, blocks and order", "eval.settings:SweepSettings", "eval.sweep:sweep",
+            "runs labels model_type task input limit gen_lengths blocks algs tokens_per_step data_dir output_dir"),
+    },
+    "Train": {
+        "sft": Command("tune a model with Rainbow Padding (the default)", "method.settings:SFTSettings", "method.sft:run",
+            f"{_MODEL} data pad_num scheme max_length canvas learning_rate epochs max_steps lora_rank batch_size output_dir resume_dir dry_run"),
+        "prepare": Command("tokenize chats for training, and preview them", "commands.settings:PrepareSettings", "commands.prepare:run",
+            "model_type model_path data max_length output_dir turns skip_broken sample decontaminate preview"),
+        "any-order-sft": Command("teach a model any-order causal attention", "method.any_order.settings:AnyOrderSFTSettings", "method.any_order.sft:run",
+            f"{_MODEL} data recipe block_length learning_rate epochs batch_size output_dir resume_dir dry_run"),
+        "rl": Command("raise a task's reward with diffu-GRPO or d2", "method.rl.settings:RLSettings", "method.rl.train:run",
+            f"{_MODEL} recipe task method data_dir segments group_size gen_length learning_rate max_steps output_dir resume_dir dry_run"),
+        "export": Command("merge an adapter into its base model", "commands.settings:ExportSettings", "commands.export:run",
+            "lora_path output_dir model_type model_path dtype push_to_hub"),
+        "pretrain": Command("rebuild the embedded model", "commands.settings:PretrainSettings", "commands.pretrain:run"),
+    },
+    "Use a model": {
+        "chat": Command("talk to a model, and watch its canvas fill", "commands.settings:ChatSettings", "commands.chat:run",
+            f"{_MODEL} system {_SAMPLER}"),
+        "generate": Command("answer a prompt or a file of prompts", "commands.settings:GenerateSettings", "commands.generate:run",
+            f"{_MODEL} prompt input output show {_SAMPLER}"),
+    },
+    "Evaluate": {
+        "eval": Command("score a model with lm-eval", "eval.harness.settings:EvalFlags", "eval.harness.run:run",
+            f"{_MODEL} {_SAMPLER} mc_num use_cache"),
+        "eval-paper": Command("run the paper's benchmarks, as eval/eval.sh does", "eval.harness.settings:PaperSettings", "eval.harness.paper:run",
+            f"{_MODEL} benchmarks data_dir limit output_path confirm_run_unsafe_code gen_length fast mc_num"),
+        "eval-tasks": Command("evaluate on GSM8K, MATH-500, Countdown and Sudoku", "eval.reasoning.settings:EvalTasksSettings", "eval.reasoning.evaluate:run",
+            f"{_MODEL} task checkpoints data_dir split limit gen_length fast output_dir"),
+        "score": Command("grade saved generations of those tasks", "eval.reasoning.settings:ScoreSettings", "eval.reasoning.score:run"),
+        "study": Command("train and score a grid of settings over seeds", "eval.study.settings:StudySettings", "eval.study.command:run",
+            "grid model_type model_path data task seeds arms gen_lengths limit sft_flags rl_flags output_dir dry_run"),
+        "bench": Command("time our code beside the published algorithms", "eval.bench.settings:BenchSettings", "eval.bench.command:run"),
+    },
 }
 # fmt: on
+COMMANDS = {name: command for commands in JOBS.values() for name, command in commands.items()}
 
 
 def main(argv: Sequence[str] | None = None) -> None:
@@ -67,19 +97,34 @@ def main(argv: Sequence[str] | None = None) -> None:
 
 
 def dispatch(arguments: list[str]) -> None:
-    if arguments[:1] in (["--help"], ["-h"]):
-        print(overview())
+    if arguments in (["--help"], ["-h"], ["--version"]):
+        print(f"rainbow-padding {VERSION}" if arguments == ["--version"] else overview())
+        sys.exit(0)
     name = arguments.pop(0) if arguments and not arguments[0].startswith("-") else "sft"
     if name not in COMMANDS:
         raise UserError(f"There is no command {name!r}. Choose from {', '.join(COMMANDS)}.")
-    command = COMMANDS[name]
+    command, program = COMMANDS[name], f"rainbow {name}"
     kind = pkgutil.resolve_name(f"rainbow_padding.{command.settings}")
-    settings = getattr(kind, "from_arguments", partial(parse, kind))(arguments, f"rainbow {name}")
+    flags = getattr(kind, "FLAGS", kind)
+    if flags is kind:  # lm-eval has a --config of its own
+        arguments = with_config(arguments, kind)
+    arguments = with_latest(arguments)
+    if command.usual and {"--help", "-h"} & {*arguments}:
+        print(short_help(program, kind.__doc__, flags, command.usual.split(), arguments))
+        sys.exit(0)
+    arguments = ["--help" if word in ("--help-all", "--help_all") else word for word in arguments]
+    settings = getattr(kind, "from_arguments", partial(parse, kind))(arguments, program)
     pkgutil.resolve_name(f"rainbow_padding.{command.run}")(settings)
 
 
 def overview() -> str:
-    lines = [f"  {name:<15}{command.summary}" for name, command in COMMANDS.items()]
-    return "\n".join(
-        ["usage: rainbow [COMMAND] [FLAGS]", "", *lines, "", "Each command has its own --help.", ""]
-    )
+    lines = ["usage: rainbow [COMMAND] [FLAGS]"]
+    for job, commands in JOBS.items():
+        lines += ["", f"{job}:", *(f"  {name:<15}{command.summary}" for name, command in commands.items())]
+    lines += [
+        "",
+        "With no command it is sft, as in: rainbow --pad_num=7 --model_type=llada_base",
+        "COMMAND --help shows its usual flags, and --help-all every one. --config FILE holds flags as TOML or YAML.",
+        "`latest` stands for the newest run under model/. --version prints the version.",
+    ]
+    return "\n".join(lines)

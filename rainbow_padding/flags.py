@@ -37,6 +37,11 @@ def parse_with_given(
     return settings, {name: value for name, value in flatten(settings).items() if name in given}
 
 
+def defaults_for(kind: type[Settings], arguments: Sequence[str]) -> Settings | None:
+    """The recipe or the run that these arguments choose, for a command that has such."""
+    return _defaults(kind, _normalise(arguments, flag_types(kind))[1])
+
+
 def from_values(kind: type[Settings], values: Mapping[str, Any]) -> Settings:
     """What `parse` gives for the same flags, from a file's values. None is a flag that was not given."""
     given = {name: value for name, value in typed(kind, values).items() if value is not None}
@@ -134,7 +139,7 @@ def _require_known(names: Iterable[str], known: Collection[str]) -> None:
     for name in names:
         if name not in known:
             near = difflib.get_close_matches(name, known, n=1)
-            fix = f"Did you mean {near[0]}?" if near else f"Known: {', '.join(known)}."
+            fix = f"Did you mean {near[0]}?" if near else "The command's --help-all lists them."
             raise UserError(f"Unknown setting {name}. {fix}")
 
 

@@ -17,9 +17,7 @@ from rainbow_padding.eval.harness.run import is_chat_tuned, resumable
 from rainbow_padding.eval.harness.settings import PaperSettings
 from rainbow_padding.eval.harness.tasks import TaskLoader
 from rainbow_padding.eval.settings import EMBEDDED_TASK
-from rainbow_padding.method.train.run_folder import STARTING_ADAPTER
-from rainbow_padding.models.lora.adapters import WEIGHTS_FILE
-from rainbow_padding.models.record import CHECKPOINTS, RUN_FILE
+from rainbow_padding.models.record import newest_run
 from rainbow_padding.models.settings import PUBLISHED_ADAPTER
 
 _REPOSITORY = Path(__file__).resolve().parents[2]
@@ -75,20 +73,6 @@ def choose_model(given: Mapping[str, Any]) -> dict[str, Any]:
         return {**given, "lora_path": str(newest)}
     say(f"There is no run under model/, so this scores the published adapter, {PUBLISHED_ADAPTER}.")
     return {**given, "model_type": "llada_base", "lora_path": PUBLISHED_ADAPTER}
-
-
-def newest_run(folder: Path) -> Path | None:
-    """The run whose adapter was saved last. Checkpoints and half-written folders are no runs."""
-    adapters = [
-        path
-        for path in folder.rglob(WEIGHTS_FILE)
-        if (path.parent / RUN_FILE).exists()
-        and not any(
-            part in (CHECKPOINTS, STARTING_ADAPTER) or part.startswith(".")
-            for part in path.relative_to(folder).parts
-        )
-    ]
-    return max(adapters, key=lambda path: path.stat().st_mtime_ns).parent if adapters else None
 
 
 def paper_figures(model: HarnessModel) -> Mapping[str, float]:

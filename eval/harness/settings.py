@@ -4,7 +4,7 @@ import argparse
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
-from typing import Any, Literal, NoReturn, Self
+from typing import Any, ClassVar, Literal, NoReturn, Self
 
 from lm_eval._cli.run import Run
 from tyro.conf import Suppress
@@ -95,7 +95,14 @@ class _Parser(argparse.ArgumentParser):
 
 @dataclass(frozen=True)
 class EvalFlags:
-    """lm-eval's flags, read by its own parser, and the model's."""
+    """Score a model with lm-eval.
+
+    It takes lm-eval's own flags, such as --tasks, --num_fewshot, --limit, --apply_chat_template and --output_path,
+    and --data_dir for local benchmark files. The model's flags also work in --model_args.
+    """
+
+    FLAGS: ClassVar[type] = HarnessSettings
+    """Those that lm-eval's parser leaves over."""
 
     lm_eval: argparse.Namespace
     data_dir: Path | None

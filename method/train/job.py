@@ -16,7 +16,7 @@ from rainbow_padding.method.processes import Processes
 from rainbow_padding.method.train.dry_run import Workload, estimate_memory, show_plan
 from rainbow_padding.method.train.loop import Objective, train
 from rainbow_padding.method.train.optimizer import Optimizer
-from rainbow_padding.method.train.run_folder import STARTING_ADAPTER, ResumePoint, Run, list_checkpoints
+from rainbow_padding.method.train.run_folder import ResumePoint, Run, list_checkpoints
 from rainbow_padding.method.train.settings import TrainingSettings
 from rainbow_padding.models import sharding
 from rainbow_padding.models.denoiser import Denoiser
@@ -31,7 +31,7 @@ from rainbow_padding.models.loading import (
 )
 from rainbow_padding.models.lora.adapters import load_adapter, read_config
 from rainbow_padding.models.lora.tuning import Tuning, tune
-from rainbow_padding.models.record import read_run
+from rainbow_padding.models.record import STARTING_ADAPTER, read_run
 from rainbow_padding.models.settings import AdapterSettings, ModelSettings
 from rainbow_padding.models.spec import ModelSpec, read_spec
 

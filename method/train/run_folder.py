@@ -29,6 +29,7 @@ from rainbow_padding.models.record import (
     CHECKPOINTS,
     RUN_FILE,
     RUN_FORMAT_VERSION,
+    STARTING_ADAPTER,
     STATE_FILE,
     is_bare,
     read_run,
@@ -38,8 +39,6 @@ from rainbow_padding.models.record import (
 MANIFEST_FILE = "checkpoint.json"
 FORMAT_VERSION = 1
 LOCK_FILE = ".lock"
-STARTING_ADAPTER = "start"
-"""A run's own copy of the adapter that it builds on, so that it resumes when the original is gone."""
 LIBRARIES = ("rainbow-padding", "torch", "transformers", "peft", "accelerate", "datasets")
 
 

@@ -69,6 +69,17 @@ class GenerateSettings:
 
 
 @dataclass(frozen=True, kw_only=True)
+class ChatSettings:
+    """Talk to a model. A line is a message; /reset forgets the conversation, and /exit or Ctrl-D ends it."""
+
+    system: str = ""
+    """A system message that opens the conversation."""
+    model: ModelSettings = field(default_factory=ModelSettings)
+    padding: PaddingSettings = field(default_factory=PaddingSettings)
+    sampler: SamplerSettings = field(default_factory=SamplerSettings)
+
+
+@dataclass(frozen=True, kw_only=True)
 class ExportSettings:
     """Merge an adapter into its base, and write the result in the base's published layout."""
 

@@ -24,7 +24,7 @@ def test_help_imports_nothing_heavy():
     script = f"""
 import contextlib, sys
 from rainbow_padding.cli import main
-for arguments in [["--help"], *([name, "--help"] for name in {list(COMMANDS)})]:
+for arguments in [["--help"], *([name, flag] for name in {list(COMMANDS)} for flag in ("--help", "--help-all"))]:
     with contextlib.suppress(SystemExit):
         main(arguments)
 assert not sys.modules.keys() & {{"torch", "transformers", "datasets", "numpy", "matplotlib"}}
