@@ -7,10 +7,9 @@ real base model they learn from text of mixed quality: half of their Sudokus are
 with an eye on the rows alone. All come from the training split, which holds no test puzzle.
 """
 
-import pkgutil
 import sys
 import time
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -19,21 +18,26 @@ import numpy as np
 import torch
 from matplotlib.ticker import EngFormatter, PercentFormatter
 
-from rainbow_padding.api import load
-from rainbow_padding.cli import COMMANDS
 from rainbow_padding.console import show_table
 from rainbow_padding.data.tasks.registry import load_task
 from rainbow_padding.data.tasks.settings import TaskSettings
 from rainbow_padding.data.tasks.sudoku import puzzle_of
 from rainbow_padding.data.tasks.task import Split, Task
 from rainbow_padding.eval.report.plots import figure, legend, line_style
+from rainbow_padding.eval.scoring.arms import Arm
 from rainbow_padding.files import atomic, read_json, write_json, write_jsonl
 from rainbow_padding.flags import parse
+from rainbow_padding.method import sft
+from rainbow_padding.method.any_order import sft as any_order_sft
+from rainbow_padding.method.any_order.settings import AnyOrderSFTSettings
+from rainbow_padding.method.rl import train as rl
 from rainbow_padding.method.rl.estimators import StepMerge
 from rainbow_padding.method.rl.grpo import completion_mask
 from rainbow_padding.method.rl.objective import encode
+from rainbow_padding.method.rl.settings import RLSettings
 from rainbow_padding.method.sampler.loop import Generation, Sampler
 from rainbow_padding.method.sampler.settings import SamplerSettings
+from rainbow_padding.method.settings import SFTSettings
 from rainbow_padding.method.train.job import train_or_resume
 from rainbow_padding.method.train.metrics import read_metrics
 from rainbow_padding.method.trajectories import Trajectories
@@ -106,10 +110,16 @@ def run(settings: TrialSettings) -> None:
     )
 
 
+TRAINERS: dict[str, tuple[type, Callable[[Any], Path]]] = {
+    "sft": (SFTSettings, sft.run),
+    "any-order-sft": (AnyOrderSFTSettings, any_order_sft.run),
+    "rl": (RLSettings, rl.run),
+}
+
+
 def train(command: str, output: Path, flags: str, *paths: str) -> Path:
     """Run a training command, or resume it if `output` has begun."""
-    names = COMMANDS[command].settings, COMMANDS[command].run
-    kind, run = (pkgutil.resolve_name(f"rainbow_padding.{name}") for name in names)
+    kind, run = TRAINERS[command]
     arguments = [f"--output_dir={output}", *flags.split(), *paths]
     return train_or_resume(run, parse(kind, arguments, f"rainbow {command}"), "The trial")
 
@@ -162,7 +172,7 @@ def answer(
     task: Task, adapter: Path, split: Split, temperature: float
 ) -> tuple[Sampler, list[list[int]], list[Generation]]:
     decoding = SamplerSettings(gen_length=CANVAS, steps=T, temperature=temperature, batch_size=128)
-    sampler = Sampler(load(lora_path=str(adapter), device="cpu"), decoding)
+    sampler = Sampler(Arm.of("", ModelSettings(lora_path=str(adapter), device="cpu")).load(), decoding)
     prompts = [encode(task, sampler.encoder, item, training=False) for item in task.items(split)]
     return sampler, prompts, sampler(prompts)
 

@@ -43,7 +43,7 @@ def protocol_of(task: Task) -> TaskProtocol:
     """As `rl` and `eval-tasks` ask and grade it."""
     name, is_bare = task.settings.task, task.settings.bare_prompt
     owner = f"rainbow-padding {name}" if name in BUILT_IN else identity(name).removesuffix(":")
-    prompt = "bare question" if is_bare else f"d2 {name}" if name in D2_TASKS else owner
+    prompt = "bare question" if is_bare else f"d2-style {name}" if name in D2_TASKS else owner
     if wording := task.settings.wording(training=False):
         prompt = f"own wording {digest(wording, 8)}"
     return TaskProtocol(prompt=prompt, grader=owner, shots=0)

@@ -76,7 +76,7 @@ def test_two_results_named_gsm8k_say_whose_prompt_and_grader_they_had(rainbow):
     Path("chats.jsonl").write_text('{"prompt": "Hi", "response": "Hello"}\n')
     flags = ("--model_path=base", "--task=gsm8k", "--data_dir", write_benchmarks(Path("data")), "--limit=1")
     lm_eval = {"prompt": "lm-eval gsm8k", "grader": "lm-eval exact_match,flexible-extract", "shots": 2}
-    d2 = {"prompt": "d2 gsm8k", "grader": "rainbow-padding gsm8k", "shots": 0}
+    d2 = {"prompt": "d2-style gsm8k", "grader": "rainbow-padding gsm8k", "shots": 0}
     study = "study --grid=grid.toml --arms=sft --seeds=1 --data=chats.jsonl --gen_lengths=4"
     for line, pattern, expected in [
         ("sweep --num_fewshot=2 --gen_lengths=4", "sweep.json", lm_eval),
