@@ -55,7 +55,8 @@ def run(settings: DemoSettings) -> None:
     say("\n[3/3] Comparing their answers to test prompts that training never saw")
     runs = [str(training.training.output_dir) for training in trainings]
     scoring = override(scoring, {"runs": runs, "labels": list(ARMS.values())})
-    result = sweep.sweep(scoring, "Rainbow Padding against <eos> padding", REMARK)
+    title = "Rainbow Padding against <eos> padding"
+    result = sweep.carry_out(sweep.SweepPlan.of(scoring), scoring, processes, title, REMARK)
     rows = [{key: cell[key] for key in RESULT_KEYS} for cell in result["cells"]]
     processes.on_first(partial(write_json, folder / RESULTS_FILE, rows))
     say(f"To see why the two differ: rainbow diagnose --runs {join(runs)}")

@@ -8,18 +8,28 @@ from pathlib import Path
 from typing import Any
 
 from rainbow_padding.console import say
+from rainbow_padding.cost import Work, planned
 from rainbow_padding.errors import require
 from rainbow_padding.eval.report import page
 from rainbow_padding.eval.report.page import Result, Section, Table, interval, number, percent
 from rainbow_padding.eval.report.plots import error_bar_chart
 from rainbow_padding.eval.scoring.arms import Arm, choose_canvases, read_arms
-from rainbow_padding.eval.scoring.cells import Cell, Point, block_length, cell_label, compare, score_arm
+from rainbow_padding.eval.scoring.cells import (
+    Cell,
+    Point,
+    block_length,
+    cell_label,
+    compare,
+    score_arm,
+    work_of,
+)
 from rainbow_padding.eval.scoring.intervals import Interval
 from rainbow_padding.eval.scoring.questions import Questions, describe_protocol, read_questions
 from rainbow_padding.eval.settings import SweepSettings
 from rainbow_padding.files import write_json
 from rainbow_padding.flags import flatten
 from rainbow_padding.method.processes import Processes
+from rainbow_padding.method.sampler.cost import LARGER_BATCH, decoding_shortcuts
 from rainbow_padding.method.sampler.orders import OFFICIAL_NAMES
 
 FORMAT_VERSION = 1
@@ -44,15 +54,31 @@ class SweepPlan:
             settings.decoding.for_model(arm.spec, arm.padding)
         return cls(arms, questions, list(grid(settings, lengths)))
 
+    @property
+    def work(self) -> Work:
+        samplers = [point.sampler for point in self.points]
+        return sum((work_of(*one, samplers) for one in zip(self.arms, self.questions, strict=True)), Work())
+
 
 def sweep(settings: SweepSettings, title: str = "Length sweep", remark: str = "") -> dict[str, Any]:
     """Score the grid, print and write its report, and return what sweep.json holds."""
-    processes, folder = Processes(settings.arms.model.device), settings.output_dir.expanduser()
+    processes = Processes(settings.arms.model.device)
     require(
         processes.count == 1 or not settings.questions.is_benchmark,
         "A sweep of a benchmark runs in one process. Start it with `python main.py`, or use `eval`.",
     )
     plan = SweepPlan.of(settings)
+    shortcuts = decoding_shortcuts(settings.decoding, "--limit", "fewer --gen_lengths", "--tokens_per_step 2")
+    if settings.questions.is_benchmark:
+        shortcuts = replace(shortcuts, exact=[LARGER_BATCH])
+    with planned(plan.work, shortcuts):
+        return carry_out(plan, settings, processes, title, remark)
+
+
+def carry_out(
+    plan: SweepPlan, settings: SweepSettings, processes: Processes, title: str, remark: str
+) -> dict[str, Any]:
+    folder = settings.output_dir.expanduser()
     processes.on_first(partial(page.prepare_folder, folder, RESULT_FILE))
     by_arm = [
         score_arm(arm, questions, plan.points, folder, processes)

@@ -27,6 +27,10 @@ class Work:
     def __add__(self, other: "Work") -> "Work":
         return Work(self.answers + other.answers, self.passes + other.passes, self.tokens + other.tokens)
 
+    def __str__(self) -> str:
+        passes, tokens = in_words(self.passes), in_words(self.tokens)
+        return f"{self.answers:,} answers, in at most {passes} forward passes over {tokens} tokens"
+
 
 @dataclass(frozen=True)
 class Shortcuts:
@@ -48,9 +52,9 @@ _PLAN: ContextVar[_Plan | None] = ContextVar("plan", default=None)
 
 
 def announce(what: str, tokens: int, shortcuts: Shortcuts) -> None:
-    """`what` is the start of a sentence that ends with the tokens. A small job says nothing."""
+    """A job of few `tokens` says nothing."""
     if tokens >= QUIET_BELOW_TOKENS:
-        inform(f"Work: {what} {in_words(tokens)} tokens.")
+        inform(f"Work: {what}.")
         inform(f"  Sooner, with the same results: {', '.join(shortcuts.exact)}.")
         inform(f"  Sooner, with other results: {', '.join(shortcuts.inexact)}.")
 
@@ -58,8 +62,7 @@ def announce(what: str, tokens: int, shortcuts: Shortcuts) -> None:
 @contextmanager
 def planned(work: Work, shortcuts: Shortcuts) -> Iterator[None]:
     """Announce all of a command's `work`, so that its stages can tell the time left of the whole."""
-    what = f"{work.answers:,} answers, in at most {in_words(work.passes)} forward passes over"
-    announce(what, work.tokens, shortcuts)
+    announce(str(work), work.tokens, shortcuts)
     outside = _PLAN.set(_Plan(work.tokens))
     try:
         yield

@@ -5,17 +5,21 @@ from functools import partial
 from typing import Any
 
 from rainbow_padding.console import RAINBOW, progress, say, warn
+from rainbow_padding.cost import MORE_PROCESSES, Shortcuts, Work, planned
 from rainbow_padding.eval.diagnose import analyses
 from rainbow_padding.eval.diagnose.report import publish, verdict_line
 from rainbow_padding.eval.report.page import prepare_folder
-from rainbow_padding.eval.scoring.arms import Arm, choose_canvases, read_arms
-from rainbow_padding.eval.scoring.cells import summarise
+from rainbow_padding.eval.scoring.arms import choose_canvases, read_arms
+from rainbow_padding.eval.scoring.cells import summarise, work_of
+from rainbow_padding.eval.scoring.decoder import Decoder
 from rainbow_padding.eval.scoring.intervals import paired_means
 from rainbow_padding.eval.scoring.questions import PromptList, graded_row
+from rainbow_padding.eval.scoring.store import Shelf
 from rainbow_padding.eval.settings import DiagnoseSettings
 from rainbow_padding.files import write_json
 from rainbow_padding.flags import flatten
 from rainbow_padding.method.processes import Processes
+from rainbow_padding.method.sampler.cost import LARGER_BATCH
 from rainbow_padding.method.sampler.loop import Generation, Sampler
 from rainbow_padding.method.sampler.settings import rows_per_batch
 from rainbow_padding.models.spec import ModelSpec
@@ -45,24 +49,29 @@ def run(settings: DiagnoseSettings) -> None:
     prompts = [_read_prompts(settings, spec, all(one.is_embedded for one in specs)) for spec in specs]
     lengths = choose_canvases(settings.gen_lengths, specs, prompts)
     processes.on_first(partial(prepare_folder, folder, RESULT_FILE))
-    runs = [examine(arm, some, lengths, settings, processes) for arm, some in zip(arms, prompts, strict=True)]
+    asked, shelf = list(zip(arms, prompts, strict=True)), Shelf.beside(folder)
+    work = sum((work_of(*one, map(settings.decoding.on_canvas, lengths)) for one in asked), Work())
+    inexact = "--limit", "fewer or shorter --gen_lengths", "--tokens_per_step 2"
+    with planned(work, Shortcuts((MORE_PROCESSES, LARGER_BATCH), inexact)):
+        runs = [examine(Decoder(arm, processes, shelf), some, lengths, settings) for arm, some in asked]
     result = {"format_version": FORMAT_VERSION, "prompts": prompts[0].name, "runs": runs}
     processes.on_first(partial(write_json, folder / RESULT_FILE, result))
     processes.on_first(partial(publish, folder, result))
+    shelf.clear()
     for found in runs:
         say(verdict_line(found))
 
 
 def examine(
-    arm: Arm, prompts: PromptList, lengths: Sequence[int], settings: DiagnoseSettings, processes: Processes
+    decoder: Decoder, prompts: PromptList, lengths: Sequence[int], settings: DiagnoseSettings
 ) -> dict[str, Any]:
     """All that diagnose.json holds about one model. `lengths` are in rising order."""
-    model, stops = arm.load(), arm.spec.tokens.stops
+    arm, model, stops = decoder.arm, decoder.model, decoder.arm.spec.tokens.stops
     canvases: list[dict[str, Any]] = []
     confidences: list[float] = []
     for length in reversed(lengths):  # so that a lack of memory shows at once
-        sampler = Sampler(model, settings.decoding.on_canvas(length), arm.padding)
-        answers = prompts.generate(sampler, processes, f"{arm.label}, canvas {length}")
+        sampler = decoder.sampler(settings.decoding.on_canvas(length))
+        answers = decoder.decode(sampler.settings, prompts.ids, f"{arm.label}, canvas {length}")
         items = [_trace(text, answer, sampler) for text, answer in zip(prompts.texts, answers, strict=True)]
         share = analyses.early_share(answers, stops, sampler.schedule.steps, bool(sampler.settings.ban_pads))
         about = {"gen_length": length, "steps": sampler.schedule.steps, "early_share": share}

@@ -18,9 +18,9 @@ from lm_eval.loggers import EvaluationTracker, WandbLogger
 from rainbow_padding.console import say, show_table
 from rainbow_padding.errors import UserError, require
 from rainbow_padding.eval.harness.model import HarnessModel
-from rainbow_padding.eval.harness.requests import Reply
 from rainbow_padding.eval.harness.settings import MODEL_NAMES
 from rainbow_padding.eval.scoring.answers import answer_row, length_statistics
+from rainbow_padding.eval.scoring.store import Reply
 from rainbow_padding.files import require_writable
 from rainbow_padding.method.sampler.loop import Generation
 from rainbow_padding.method.train.metrics import wandb_run

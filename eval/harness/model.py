@@ -6,8 +6,8 @@ few-shot examples for each process count, and pads short shards with repeats.
 
 import copy
 from collections import Counter, defaultdict
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from dataclasses import asdict, replace
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from dataclasses import replace
 from functools import cache
 from pathlib import Path
 from typing import Any, Self
@@ -19,24 +19,29 @@ from lm_eval.api.model import LM
 from lm_eval.api.registry import register_model
 from lm_eval.utils import simple_parse_args_string
 
-from rainbow_padding.console import progress, say
+from rainbow_padding.console import Advance
+from rainbow_padding.cost import Work, metered, skip
 from rainbow_padding.data.padding import Padding
 from rainbow_padding.errors import UserError, require
-from rainbow_padding.eval.harness.requests import Query, QueryMaker, Reply, Store
+from rainbow_padding.eval.harness.requests import Query, QueryMaker
 from rainbow_padding.eval.harness.settings import MODEL_NAMES, HarnessSettings, combine
 from rainbow_padding.eval.scoring import old_keys
+from rainbow_padding.eval.scoring.arms import Arm
+from rainbow_padding.eval.scoring.decoder import as_reply
 from rainbow_padding.eval.scoring.keys import model_key
+from rainbow_padding.eval.scoring.store import Replies, Reply, Store, complete
 from rainbow_padding.files import digest
 from rainbow_padding.flags import flatten, override, precedence
 from rainbow_padding.method.likelihood import Likelihood, Pair
 from rainbow_padding.method.processes import Processes
+from rainbow_padding.method.sampler.cost import decoding_work, report_steps
 from rainbow_padding.method.sampler.loop import Sampler
 from rainbow_padding.method.sampler.settings import rows_per_batch
 from rainbow_padding.models.denoiser import Denoiser
-from rainbow_padding.models.loading import load_model
+from rainbow_padding.models.loading import choose_device, choose_dtype, load_model, skeleton
 from rainbow_padding.models.spec import read_spec
 
-Worker = Callable[[list[Query]], Iterator[tuple[Query, Reply]]]
+Worker = Callable[[list[Query], Advance], Iterator[tuple[Query, Reply]]]
 
 
 @register_model(*MODEL_NAMES)
@@ -61,7 +66,12 @@ class HarnessModel(LM):  # type: ignore[misc]
         )
         self.padding = padding = padding or Padding.for_decoding(spec, settings.padding)
         self._load = load = cache(lambda: denoiser or load_model(spec, settings.model))
-        self._key = cache(lambda: model_key(spec, padding, settings.model, load().dtype))
+        self._device = denoiser.device if denoiser else choose_device(settings.model.device)
+        self._dtype = denoiser.dtype if denoiser else choose_dtype(skeleton(spec), settings.model.dtype)
+        arm = Arm("", settings.model, spec, padding)
+        self._key = cache(
+            lambda: model_key(spec, padding, arm.settings, self._dtype) if denoiser else arm.key()
+        )
         self._old_cache_name = cache(lambda: old_keys.cache_name(load(), padding, settings.model))
         self._configure(given)
 
@@ -113,16 +123,15 @@ class HarnessModel(LM):  # type: ignore[misc]
         return self.make_queries.encoder.render(chat_history[:-1], prefill=chat_history[-1]["content"])
 
     def get_model_info(self) -> dict[str, Any]:
-        model = self._load()
-        on_gpu = model.device.type == "cuda"
+        on_gpu = self._device.type == "cuda"
         return {
             "model_source": self.spec.source,
             "model_family": self.spec.family.name,
             "adapter": self.spec.adapter and str(self.spec.adapter),
             "scheme": self.padding.scheme,
             "pad_ids": list(self.padding.pad_ids),
-            "device": torch.cuda.get_device_name(model.device) if on_gpu else "cpu",
-            "dtype": str(model.dtype).removeprefix("torch."),
+            "device": torch.cuda.get_device_name(self._device) if on_gpu else "cpu",
+            "dtype": str(self._dtype).removeprefix("torch."),
             "processes": self.processes.count if self.processes else 1,
         }
 
@@ -163,22 +172,21 @@ class HarnessModel(LM):  # type: ignore[misc]
             sum(window["log_likelihood"] for window in windows) for windows in self._likelihoods(requests)
         ]
 
-    def _generate(self, queries: list[Query]) -> Iterator[tuple[Query, Reply]]:
+    def _generate(self, queries: list[Query], advance: Advance) -> Iterator[tuple[Query, Reply]]:
         for settings in dict.fromkeys(query.sampler for query in queries):
             assert settings
             alike = [query for query in queries if query.sampler == settings]
             sampler = Sampler(self._load(), settings, self.padding)
-            for index, found in sampler.stream(
-                [query.prompt for query in alike], [query.key for query in alike]
-            ):
-                yield alike[index], {"generation": asdict(found), "forward_passes": found.forward_passes}
+            prompts, keys = [query.prompt for query in alike], [query.key for query in alike]
+            for index, found in sampler.stream(prompts, keys, report_steps(advance)):
+                yield alike[index], as_reply(found)
 
     def _likelihoods(self, requests: list[Instance]) -> list[list[Reply]]:
         if not requests:
             return []
         resolved = self.resolved(requests[0])
 
-        def score(queries: list[Query]) -> Iterator[tuple[Query, Reply]]:
+        def score(queries: list[Query], _: Advance) -> Iterator[tuple[Query, Reply]]:
             flags, denoiser = self.settings.sampler, self._load()
             pairs = [Pair(query.prompt, query.answer, query.key) for query in queries]
             width = max((len(pair.prompt) + len(pair.answer) for pair in pairs), default=1)
@@ -207,47 +215,58 @@ class HarnessModel(LM):  # type: ignore[misc]
             repeats[id(request)] += 1
         names = {query: query.name(scoring) for some in queries for query in some}
         found = self._run(names, work, scoring) if names else {}
-        replies = [[dict(found[names[query]]) for query in some] for some in queries]
+        replies = [[dict(found[query]) for query in some] for some in queries]
         for request, some in zip(requests, replies, strict=True):
             self.replies[request.task_name][request.doc_id] += some
         return replies
 
-    def _run(self, names: Mapping[Query, str], work: Worker, scoring: object) -> dict[str, Reply]:
+    def work(self, requests: Iterable[Instance]) -> Work:
+        """What answering them takes at most. It needs no weights."""
+        return sum((self._work(query) for request in requests for query in self.queries(request)), Work())
+
+    def _work(self, query: Query) -> Work:
+        if query.sampler:
+            return decoding_work(query.sampler, [len(query.prompt)])
+        settings = self.settings
+        passes = settings.mc_num + len(query.answer) * (settings.is_check_greedy is not False)
+        tokens = self.make_queries.length(query) * (2 if settings.sampler.cfg_scale else 1)
+        return Work(1, passes, passes * tokens)
+
+    def _run(self, names: Mapping[Query, str], worker: Worker, scoring: object) -> dict[Query, Reply]:
         """Look each query up in the store, and share out the rest between the processes."""
-        folder = self.settings.use_cache
-        device = self._load().device.type  # before the progress bar, since loading shows its own
-        store = Store(Path(folder).expanduser() / digest([self._key(), device])) if folder else None
-        found = self._gather(self._look_up(store, names, scoring) if store else {})
-        if found:
-            say(f"Resuming: {len(found):,} of {len(names):,} answers are already in {folder}.")
-        waiting = [query for query, name in names.items() if name not in found]
-        # The queries of one prompt stay together, since they can share passes.
-        prompts = sorted(dict.fromkeys(query.prompt for query in waiting), key=len)
-        my_prompts = set(self.processes.share(prompts) if self.processes else prompts)
-        mine, done = [query for query in waiting if query.prompt in my_prompts], {}
-        with progress("Evaluating", len(mine)) as advance:
-            for query, reply in work(mine):
-                done[names[query]] = reply
-                if store:
-                    store.add(names[query], reply)
-                advance()
-        return found | self._gather(done)
 
-    def _look_up(self, store: Store, names: Mapping[Query, str], scoring: object) -> dict[str, Reply]:
+        def answer(missing: list[Query]) -> Replies[Query]:
+            skip(sum(map(self._work, names.keys() - missing), Work()))
+            if not missing:
+                return
+            self._load()  # before the progress bar, since loading shows its own
+            # The queries of one prompt stay together, since they can share passes.
+            prompts = sorted(dict.fromkeys(query.prompt for query in missing), key=len)
+            my_prompts = set(self.processes.share(prompts) if self.processes else prompts)
+            mine = [query for query in missing if query.prompt in my_prompts]
+            with metered("Evaluating", len(mine), sum(map(self._work, missing), Work())) as advance:
+                for query, reply in worker(mine, advance):
+                    yield query, reply
+                    advance()
+
+        store = None
+        if folder := self.settings.use_cache:
+            store = Store(Path(folder).expanduser() / digest([self._key(), self._device.type]))
+            self._adopt_old_replies(store, names, scoring)
+        return complete(store, names, answer, self.processes)
+
+    def _adopt_old_replies(self, store: Store, names: Mapping[Query, str], scoring: object) -> None:
         """Replies that are found under their old names are stored under the new ones too."""
-        found, folder = store.find(set(names.values())), store.folder.parent
-        missing = [query for query, name in names.items() if name not in found]
-        if missing and any(folder.glob(old_keys.CACHE_PATTERN)):
-            renamed = {
-                old: names[query]
-                for query in missing
-                for old in old_keys.reply_names(query.tokens, query.sampler, scoring)
-            }
+        folder = store.folder.parent
+        if not any(folder.glob(old_keys.CACHE_PATTERN)):
+            return
+        found = store.find(set(names.values()))
+        renamed = {
+            old: name
+            for query, name in names.items()
+            if name not in found
+            for old in old_keys.reply_names(query.tokens, query.sampler, scoring)
+        }
+        if renamed:
             for old_name, reply in Store(folder / self._old_cache_name()).find(renamed).items():
-                found[renamed[old_name]] = reply
                 store.add(renamed[old_name], reply)
-        return found
-
-    def _gather(self, mine: dict[str, Reply]) -> dict[str, Reply]:
-        parts: Sequence[dict[str, Reply]] = self.processes.gather(mine) if self.processes else [mine]
-        return {name: reply for part in parts for name, reply in part.items()}

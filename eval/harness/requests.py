@@ -1,12 +1,8 @@
-"""lm-eval's requests as tokens, and the replies on disk. A query holds all that decides a reply but the model."""
+"""lm-eval's requests as tokens. A query holds all that decides a reply but the model."""
 
-import json
-import uuid
-from collections.abc import Collection, Mapping
-from contextlib import suppress
+from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from functools import cached_property
-from pathlib import Path
 from typing import Any
 
 from lm_eval.utils import get_rolling_token_windows, make_disjoint_window
@@ -21,10 +17,6 @@ from rainbow_padding.flags import precedence
 from rainbow_padding.method.likelihood import Tokens, closing
 from rainbow_padding.method.sampler.settings import SamplerSettings
 from rainbow_padding.models.spec import ModelSpec
-
-FORMAT_VERSION = 1
-Reply = dict[str, Any]
-"""A `generation`, or a `log_likelihood` and `is_greedy`; and the `forward_passes` that it took."""
 
 
 @dataclass(frozen=True)
@@ -120,27 +112,3 @@ class QueryMaker:
         return replace(self.settings.sampler, **{name: flags[name] for name in wanted}).for_model(
             self.spec, self.padding
         )
-
-
-class Store:
-    """A folder of JSON Lines files. Each process appends to its own as replies finish, and reads everyone's."""
-
-    def __init__(self, folder: Path) -> None:
-        self.folder = folder
-        self._path = folder / f"{uuid.uuid4().hex}.jsonl"
-
-    def find(self, names: Collection[str]) -> dict[str, Reply]:
-        found = {}
-        for path in sorted(self.folder.glob("*.jsonl")):
-            with path.open("rb") as lines:
-                for line in lines:
-                    with suppress(ValueError, KeyError, TypeError):  # a kill can cut a line short
-                        row = json.loads(line)
-                        if row["format_version"] == FORMAT_VERSION and row["name"] in names:
-                            found[row["name"]] = row["answer"]
-        return found
-
-    def add(self, name: str, reply: Reply) -> None:
-        self.folder.mkdir(parents=True, exist_ok=True)
-        with self._path.open("a", encoding="utf-8") as file:
-            file.write(json.dumps({"format_version": FORMAT_VERSION, "name": name, "answer": reply}) + "\n")

@@ -21,8 +21,8 @@ from rainbow_padding.eval.harness.evaluation import Evaluation, Prompting
 from rainbow_padding.eval.harness.model import HarnessModel
 from rainbow_padding.eval.harness.settings import MODEL_NAMES, EvalFlags, combine
 from rainbow_padding.eval.harness.tasks import TaskLoader
+from rainbow_padding.eval.scoring.store import Shelf
 from rainbow_padding.eval.settings import EMBEDDED_TASK
-from rainbow_padding.files import cache_folder, digest, remove
 from rainbow_padding.flags import TRUTH
 from rainbow_padding.models.spec import ModelSpec
 
@@ -74,10 +74,10 @@ def resumable(model: HarnessModel, *identity: object) -> Iterator[HarnessModel]:
     """Without use_cache, answers are kept only until the work is done: they would not notice edited code."""
     ignored = ("batch_size", "device", "wandb_log", "wandb_project", "wandb_entity")
     given = sorted(item for item in model.given.items() if item[0] not in ignored)
-    folder = cache_folder() / "eval" / digest(repr((given, *identity)), 32)
-    yield model.with_defaults(use_cache=str(folder))
+    shelf = Shelf() if model.settings.use_cache else Shelf.in_cache("eval")
+    yield model.with_defaults(use_cache=str(shelf.folder(repr((given, *identity))))) if shelf.home else model
     if model.is_first:
-        remove(folder)
+        shelf.clear()
 
 
 def is_chat_tuned(spec: ModelSpec) -> bool:

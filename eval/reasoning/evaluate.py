@@ -2,7 +2,6 @@
 
 import gc
 import re
-import time
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from importlib.util import find_spec
@@ -12,6 +11,7 @@ from typing import Any
 from matplotlib.ticker import MaxNLocator, PercentFormatter
 
 from rainbow_padding.console import say, warn
+from rainbow_padding.cost import Work, planned, skip
 from rainbow_padding.data.chat import ChatEncoder
 from rainbow_padding.data.tasks.registry import load_task
 from rainbow_padding.data.tasks.settings import BUILT_IN, INSTRUCTION_FLAGS, TaskSettings, identity
@@ -23,13 +23,16 @@ from rainbow_padding.eval.report import plots
 from rainbow_padding.eval.scoring import old_keys
 from rainbow_padding.eval.scoring.answers import answer_row, length_statistics
 from rainbow_padding.eval.scoring.arms import Arm
+from rainbow_padding.eval.scoring.decoder import Decoder
 from rainbow_padding.eval.scoring.keys import settings_key
 from rainbow_padding.eval.scoring.questions import describe_protocol, protocol_of
+from rainbow_padding.eval.scoring.store import Shelf
 from rainbow_padding.eval.settings import D2_TASKS, EMBEDDED_TASK
 from rainbow_padding.files import digest, in_natural_order, read_json, require_writable, write_json
 from rainbow_padding.flags import flatten, override, precedence
 from rainbow_padding.method.processes import Processes
-from rainbow_padding.method.sampler.loop import Prompts, Sampler, check_prompts, decode
+from rainbow_padding.method.sampler.cost import decoding_shortcuts, decoding_work
+from rainbow_padding.method.sampler.loop import Prompts, check_prompts
 from rainbow_padding.method.sampler.settings import SamplerSettings, d2_decoding
 from rainbow_padding.models.record import CHECKPOINTS, trained_in_4bit
 from rainbow_padding.models.settings import ModelSettings
@@ -56,10 +59,10 @@ def run(settings: EvalTasksSettings) -> None:
         not settings.instruction or len(names) == 1, "--instruction belongs to one task. Give one --task."
     )
     evaluations = [plan(name, spec, settings, processes) for name in names]
-    for evaluation in evaluations:  # a missing file shows before the first hour of decoding
-        for split in splits:
-            evaluation.task.items(split)
-    results = [evaluation.run(models, splits) for evaluation in evaluations]
+    # This reads every split, so a missing file or too long a prompt shows before the first hour of decoding.
+    work = sum((evaluation.work(models, splits) for evaluation in evaluations), Work())
+    with planned(work, decoding_shortcuts(settings.sampler, "--limit", "fewer --steps")):
+        results = [evaluation.run(models, splits) for evaluation in evaluations]
     finals = [(f"{result['task']}, {result['model']}", result[settings.split]) for result in results]
     show_summaries(f"{settings.split} set", [(label, final["n"], final["scores"]) for label, final in finals])
     for result in results:
@@ -73,6 +76,15 @@ class TaskEvaluation:
     decoding: SamplerSettings
     settings: EvalTasksSettings
     processes: Processes
+
+    def work(self, models: Sequence[ModelSettings], splits: Sequence[Split]) -> Work:
+        """As if every model read and decoded like the last."""
+        arm = Arm.of(models[-1], self.settings.padding)
+        sampler, total = self.decoding.for_model(arm.spec, arm.padding), Work()
+        for split in splits:
+            work = decoding_work(sampler, [*map(len, self._prompts(arm.spec, split)[1])])
+            total = sum([work] * (len(models) if split == "validation" else 1), total)
+        return total
 
     def run(self, models: Sequence[ModelSettings], splits: Sequence[Split]) -> dict[str, Any]:
         """Score each model on validation and the best on the test set, as far as `splits` has them."""
@@ -102,28 +114,36 @@ class TaskEvaluation:
         arm, items = Arm.of(model, self.settings.padding), self.task.items(split)[: self.settings.limit]
         spec, label, on_first = arm.spec, label_of(arm.spec), self.processes.on_first
         path = Path(f"{self._stem(label, split)}_0{SUFFIX}")
-        encoder, prefill = ChatEncoder(spec), self.task.prefill(training=False)
-        rendered = [encoder.render(self.task.messages(item, training=False), prefill) for item in items]
-        prompts = [encoder.encode_rendered(text) for text in rendered]
-        check_prompts(spec, prompts, self.decoding.gen_length)
-        header = self._header(arm, split, prompts)
-        if not on_first(lambda: self._is_done(path, header["fingerprint"], arm, prompts)):
+        rendered, prompts = self._prompts(spec, split)
+        decoder = Decoder(arm, self.processes, Shelf.beside(path.parent))
+        header = self._header(decoder, split, prompts)
+        if on_first(lambda: self._is_done(path, header["fingerprint"], arm, prompts)):
+            skip(decoding_work(self.decoding.for_model(spec, arm.padding), [*map(len, prompts)]))
+        else:
             gc.collect()  # the last checkpoint's weights may be held by a cycle
-            sampler, start = Sampler(arm.load(), self.decoding, arm.padding), time.monotonic()
             answers = map(
-                answer_row, decode(sampler, prompts, self.processes, f"{self.task.name} {split}, {label}")
+                answer_row, decoder.decode(self.decoding, prompts, f"{self.task.name} {split}, {label}")
             )
-            batches = max(1, len(self.processes.share(prompts)) / sampler.rows_at_once(prompts))
-            metrics = {"wall_time": (time.monotonic() - start) / batches, "total_processed": len(items)}
+            metrics = {"wall_time": decoder.seconds_per_batch, "total_processed": len(items)}
             rows = [  # in d2's format
                 {"question": item.question, "prompt_input": prompt, "ground_truth": item.ground_truth}
                 | {"generations": answer.pop("text"), **answer}
                 for item, prompt, answer in zip(items, rendered, answers, strict=True)
             ]
             on_first(lambda: write_json(path, header | {"metrics": metrics, "generations": rows}))
+            decoder.shelf.clear()
         return {"model": label, "path": str(spec.adapter or spec.source)} | on_first(
             lambda: self._grade(path, items)
         )
+
+    def _prompts(self, spec: ModelSpec, split: Split) -> tuple[list[str], Prompts]:
+        """As text and as tokens."""
+        encoder, prefill = ChatEncoder(spec), self.task.prefill(training=False)
+        items = self.task.items(split)[: self.settings.limit]
+        rendered = [encoder.render(self.task.messages(item, training=False), prefill) for item in items]
+        prompts = [encoder.encode_rendered(text) for text in rendered]
+        check_prompts(spec, prompts, self.decoding.gen_length)
+        return rendered, prompts
 
     def _stem(self, label: str, split: Split) -> str:
         """How the paths of a model's files begin. It is d2's pattern: task, model, canvas, steps, block."""
@@ -131,7 +151,8 @@ class TaskEvaluation:
         name = re.sub(r"[^\w.-]+", "-", "_".join([self.task.name, label, *map(str, sizes)]))
         return str(self.settings.output_dir.expanduser() / ("" if split == "test" else split) / name)
 
-    def _header(self, arm: Arm, split: Split, prompts: Prompts) -> dict[str, Any]:
+    def _header(self, decoder: Decoder, split: Split, prompts: Prompts) -> dict[str, Any]:
+        arm = decoder.arm
         sampler = self.decoding.for_model(arm.spec, arm.padding)
         return {
             "format_version": FORMAT_VERSION,
@@ -144,7 +165,7 @@ class TaskEvaluation:
             "protocol": protocol_of(self.task),
             "split": split,
             "settings": flatten(sampler) | flatten(self.settings.padding) | flatten(arm.settings),
-            "fingerprint": digest([arm.key(), settings_key(sampler), prompts]),
+            "fingerprint": digest([decoder.model_key, settings_key(sampler), prompts]),
         }
 
     def _is_done(self, path: Path, fingerprint: str, arm: Arm, prompts: Prompts) -> bool:

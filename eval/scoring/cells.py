@@ -2,25 +2,28 @@
 
 import gc
 import math
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
-from functools import cache, partial
+from functools import partial
 from pathlib import Path
 from statistics import fmean
 from typing import Any
 
 from rainbow_padding.console import say, warn
+from rainbow_padding.cost import Work, skip
 from rainbow_padding.errors import UserError, require
 from rainbow_padding.eval.scoring import old_keys
 from rainbow_padding.eval.scoring.answers import Answer, length_statistics
 from rainbow_padding.eval.scoring.arms import Arm
+from rainbow_padding.eval.scoring.decoder import Decoder
 from rainbow_padding.eval.scoring.intervals import paired_means, paired_shares, standard_error
 from rainbow_padding.eval.scoring.keys import settings_key
 from rainbow_padding.eval.scoring.questions import Questions
+from rainbow_padding.eval.scoring.store import Shelf
 from rainbow_padding.files import digest, read_json, write_json
 from rainbow_padding.flags import flatten
 from rainbow_padding.method.processes import Processes
-from rainbow_padding.method.sampler.loop import Sampler
+from rainbow_padding.method.sampler.cost import decoding_work
 from rainbow_padding.method.sampler.settings import SamplerSettings
 
 FORMAT_VERSION = 1
@@ -47,13 +50,19 @@ def block_length(length: int, blocks: int) -> int:
     return size
 
 
+def work_of(arm: Arm, questions: Questions, samplers: Iterable[SamplerSettings]) -> Work:
+    """Of one model's cells. It needs no weights."""
+    resolved = (sampler.for_model(arm.spec, arm.padding) for sampler in samplers)
+    return sum((decoding_work(sampler, questions.lengths) for sampler in resolved), Work())
+
+
 def score_arm(
     arm: Arm, questions: Questions, points: Sequence[Point], folder: Path, processes: Processes
 ) -> list[Cell]:
     """One model's cells, in the order of `points`. Its weights are loaded only if `folder` lacks a cell."""
     gc.collect()  # lm-eval's objects form cycles, which would keep the last model's weights alive
-    about, model, found, reused = arm.describe(), cache(arm.load), {}, 0
-    key = [arm.key(), about["device"], questions.key]
+    about, decoder, found, reused = arm.describe(), Decoder(arm, processes, Shelf.beside(folder)), {}, 0
+    key = [decoder.model_key, about["device"], questions.key]
 
     def stored(path: Path, sampler: SamplerSettings, row: dict[str, Any]) -> list[Answer] | None:
         if not path.exists() and any(path.parent.glob(old_keys.CELL_PATTERN)):
@@ -75,10 +84,13 @@ def score_arm(
             "protocol": questions.protocol,
         }
         answers = processes.on_first(partial(stored, folder / path, sampler, row))
-        reused += bool(answers)
-        if not answers:
-            answers = questions.answer(Sampler(model(), sampler, arm.padding), processes, cell_label(row))
+        if answers:
+            reused += 1
+            skip(decoding_work(sampler, questions.lengths))
+        else:
+            answers = questions.answer(decoder, sampler, cell_label(row))
             processes.on_first(partial(write_cell, folder / path, row, answers))
+            decoder.shelf.clear()
         row |= summarise(answers) | {"settings": flatten(sampler), "items_file": path.as_posix()}
         found[point] = row, answers
     if reused:

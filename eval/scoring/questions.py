@@ -21,14 +21,15 @@ from rainbow_padding.eval.scoring.answers import Answer, answer_row
 from rainbow_padding.eval.settings import D2_TASKS, EMBEDDED_PROMPTS, EMBEDDED_TASK, QuestionSettings
 from rainbow_padding.files import digest
 from rainbow_padding.flags import flatten
-from rainbow_padding.method.processes import Processes
 from rainbow_padding.method.rl.objective import encode
-from rainbow_padding.method.sampler.loop import Generation, Sampler, check_prompts, decode
+from rainbow_padding.method.sampler.loop import Generation, check_prompts
+from rainbow_padding.method.sampler.settings import SamplerSettings
 from rainbow_padding.models.loading import skeleton
 from rainbow_padding.models.spec import ModelSpec
 
 if TYPE_CHECKING:
     from rainbow_padding.eval.harness.evaluation import Evaluation
+    from rainbow_padding.eval.scoring.decoder import Decoder
 
 
 class TaskProtocol(TypedDict):
@@ -106,8 +107,12 @@ class PromptList:
         )
 
     @property
+    def lengths(self) -> list[int]:
+        return [*map(len, self.ids)]
+
+    @property
     def longest(self) -> int:
-        return max(map(len, self.ids))
+        return max(self.lengths)
 
     def check_fits(self, spec: ModelSpec, gen_length: int) -> None:
         try:
@@ -120,13 +125,10 @@ class PromptList:
         """Changes whenever the items do."""
         return [self.ids, self.grade is not None, *self.references]
 
-    def generate(self, sampler: Sampler, processes: Processes, label: str) -> list[Generation]:
-        return decode(sampler, self.ids, processes, label)
-
-    def answer(self, sampler: Sampler, processes: Processes, label: str) -> list[Answer]:
+    def answer(self, decoder: "Decoder", settings: SamplerSettings, label: str) -> list[Answer]:
         rows = [
             graded_row(text, self.grade(text, answer.text) if self.grade else None, answer)
-            for text, answer in zip(self.texts, self.generate(sampler, processes, label), strict=True)
+            for text, answer in zip(self.texts, decoder.decode(settings, self.ids, label), strict=True)
         ]
         for row, reference in zip(rows, self.references, strict=False):
             row["overlap"] = overlap(row["text"], reference)
@@ -142,7 +144,8 @@ class HarnessQuestions:
         evaluation = self._evaluation(skeleton(spec), gen_length=1)
         task = evaluation.tasks[self.benchmark.task]
         ids = [evaluation.model.queries(request)[0].prompt for request in task.instances]
-        self.longest = max(map(len, ids))
+        self.lengths = [*map(len, ids)]
+        self.longest = max(self.lengths)
         self.protocol = TaskProtocol(
             prompt=f"lm-eval {self.benchmark.task}",
             grader=f"lm-eval {self.benchmark.metrics[0]}",
@@ -154,8 +157,10 @@ class HarnessQuestions:
         what = f"The longest prompt of {self.name} ({self.longest} tokens) plus the canvas ({gen_length})"
         spec.check_fits(self.longest + gen_length, what, "Lower --gen_lengths or --num_fewshot.")
 
-    def answer(self, sampler: Sampler, processes: Processes, label: str) -> list[Answer]:
-        evaluation = self._evaluation(sampler.model, sampler.padding, **flatten(sampler.settings))
+    def answer(self, decoder: "Decoder", settings: SamplerSettings, label: str) -> list[Answer]:
+        sampler, store = decoder.sampler(settings), decoder.store(settings, self.key)
+        flags = flatten(sampler.settings) | {"use_cache": store and str(store.folder)}
+        evaluation = self._evaluation(sampler.model, sampler.padding, **flags)
         name, (metric, _, reading) = self.benchmark.task, self.benchmark.metrics[0].partition(",")
         return [
             graded_row(

@@ -1,19 +1,23 @@
 """The `study` command: train and score each run of a plan, sharing the work with other copies of itself."""
 
 import gc
+import time
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
+from statistics import fmean
 from typing import Any
 
 from filelock import FileLock, Timeout
 
-from rainbow_padding.console import say
+from rainbow_padding.console import duration, say
+from rainbow_padding.cost import Shortcuts, announce
+from rainbow_padding.data.padding import Padding
 from rainbow_padding.errors import require
 from rainbow_padding.eval.report.page import prepare_folder
 from rainbow_padding.eval.scoring.arms import Arm
-from rainbow_padding.eval.scoring.cells import score_arm
+from rainbow_padding.eval.scoring.cells import score_arm, work_of
 from rainbow_padding.eval.scoring.questions import HarnessQuestions
 from rainbow_padding.eval.study.plan import ArmRun, StudyPlan
 from rainbow_padding.eval.study.report import RESULT_FILE, Cells, publish, summarise
@@ -21,11 +25,15 @@ from rainbow_padding.eval.study.settings import StudySettings
 from rainbow_padding.method import sft
 from rainbow_padding.method.processes import Processes
 from rainbow_padding.method.rl import train as rl
+from rainbow_padding.method.sampler.cost import LARGER_BATCH
 from rainbow_padding.method.settings import SFTSettings
 from rainbow_padding.method.train.job import train_or_resume
 from rainbow_padding.models.identity import model_identity
 from rainbow_padding.models.record import STARTING_ADAPTER, read_run
 from rainbow_padding.models.spec import ModelSpec
+
+_SECONDS_TO_REUSE_A_RUN = 15
+"""A run that takes less was found on disk, and says nothing of the pace."""
 
 
 def run(settings: StudySettings) -> None:
@@ -39,6 +47,8 @@ def run(settings: StudySettings) -> None:
     say(f"{plan.grid.title}: {len(plan.runs)} runs and {count} cells, in {plan.folder}.")
     for one in plan.runs:
         _check_stored(one, plan.spec)
+    if not settings.train_only:
+        _announce_scoring(plan, settings)
     if settings.dry_run:
         for one in plan.runs:
             say(f"{one.arm}, seed {one.seed}: {one.command_line}")
@@ -46,9 +56,12 @@ def run(settings: StudySettings) -> None:
     report = plan.folder / Path(settings.grid).stem
     processes.on_first(partial(prepare_folder, report, RESULT_FILE))
     cells: Cells = {}
+    seconds: list[float] = []
     for number, one in enumerate(claim_in_turn(plan.runs, processes), start=1):
         label = f"{one.arm}, seed {one.seed}"
-        say(f"\n[{number}/{len(plan.runs)}] {label}")
+        began, left = time.monotonic(), len(plan.runs) - number + 1
+        pace = f" (alone, about {duration(fmean(seconds) * left)} left)" if seconds else ""
+        say(f"\n[{number}/{len(plan.runs)}] {label}{pace}")
         gc.collect()  # the last model's weights may be held by a cycle
         train: Callable[[Any], Path] = sft.run if isinstance(one.settings, SFTSettings) else rl.run
         train_or_resume(train, one.settings, "The study")
@@ -57,10 +70,22 @@ def run(settings: StudySettings) -> None:
             points = plan.points_of(one)
             scored = score_arm(arm, plan.questions, list(points.values()), plan.folder, processes)
             cells |= {(one.arm, one.seed, *place): cell for place, cell in zip(points, scored, strict=True)}
+        if (taken := time.monotonic() - began) > _SECONDS_TO_REUSE_A_RUN:
+            seconds.append(taken)
     if settings.train_only:
         say("\nEvery run is trained. Leave out --train_only to score them.")
     else:
         processes.on_first(lambda: publish(report, summarise(plan, settings, cells), cells))
+
+
+def _announce_scoring(plan: StudyPlan, settings: StudySettings) -> None:
+    """Each run announces its own training, once it has read its data."""
+    samplers = [point.sampler for one in plan.runs for point in plan.points_of(one).values()]
+    base = Arm("", settings.model, plan.spec, Padding.for_decoding(plan.spec))
+    exact = "a copy of this command on each GPU", LARGER_BATCH
+    inexact = "fewer --seeds, --arms or --gen_lengths", "--limit", "--tokens_per_step 2"
+    work = work_of(base, plan.questions, samplers)
+    announce(f"besides the training, {work}", work.tokens, Shortcuts(exact, inexact))
 
 
 def claim_in_turn(runs: Sequence[ArmRun], processes: Processes) -> Iterator[ArmRun]:

@@ -159,7 +159,7 @@ class GRPO(Objective):
         greedy = replace(self.sampler.settings, temperature=0.0, cache="none")
         sampler = Sampler(self.model, greedy, self.sampler.padding)
         prompts = [encode(task, sampler.encoder, item, training=False) for item in items]
-        answers = decode(sampler, prompts, self.processes, consecutive=True)
+        answers = decode(sampler, prompts, self.processes)
         grades = [task.checked_grade(item, answer.text) for item, answer in zip(items, answers, strict=True)]
         return {f"val_{name}": value for name, value in task.summarize(grades).items()}
 
@@ -178,7 +178,7 @@ class GRPO(Objective):
         prompts = [prompt for prompt in encoded for _ in range(G)]
         # A group stays in one process, where an any-order model runs its prompt once.
         keys = rollout_keys(number, indices, G)
-        answers = decode(self.sampler, prompts, self.processes, keys=keys, consecutive=True)
+        answers = decode(self.sampler, prompts, self.processes, keys)
         self.forward_passes += sum(answer.forward_passes for answer in answers)
         # In one process, so that a reward that fails or is random cannot set the processes apart.
         rewards = self.processes.on_first(

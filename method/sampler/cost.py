@@ -8,6 +8,7 @@ from rainbow_padding.cost import MORE_PROCESSES, Shortcuts, Work
 from rainbow_padding.method.sampler.batch import NOT_YET, Batch
 from rainbow_padding.method.sampler.settings import SamplerSettings
 
+LARGER_BATCH = "a larger --batch_size where memory allows"
 Watcher = Callable[[Batch], None]
 
 
@@ -26,8 +27,7 @@ def decoding_work(settings: SamplerSettings, prompt_lengths: Collection[int]) ->
 
 def decoding_shortcuts(settings: SamplerSettings, *inexact: str) -> Shortcuts:
     """`inexact` are the command's own."""
-    exact = MORE_PROCESSES, "a larger --batch_size where memory allows"
-    return Shortcuts(exact, inexact if settings.fast else ("--fast", *inexact))
+    return Shortcuts((MORE_PROCESSES, LARGER_BATCH), inexact if settings.fast else ("--fast", *inexact))
 
 
 def report_steps(advance: Advance) -> Watcher:

@@ -6,14 +6,13 @@ skipped, a row stops once its text is final, the mask token is never drawn, and 
 
 import sys
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import nullcontext
 from dataclasses import dataclass, field
 from functools import cache, partial
 
 import torch
 from torch import Tensor
 
-from rainbow_padding.console import progress, warn
+from rainbow_padding.console import warn
 from rainbow_padding.data.chat import ChatEncoder
 from rainbow_padding.data.padding import Padding
 from rainbow_padding.errors import is_out_of_memory, require
@@ -292,32 +291,13 @@ class Sampler:
 
 
 def decode(
-    sampler: Sampler,
-    prompts: Prompts,
-    processes: Processes,
-    label: str | None = None,
-    *,
-    keys: Sequence[int] | None = None,
-    consecutive: bool = False,
-    watch: Callable[[Batch], None] | None = None,
+    sampler: Sampler, prompts: Prompts, processes: Processes, keys: Sequence[int] | None = None
 ) -> list[Generation]:
-    """All the answers, in order and in every process. With a `label`, progress is shown.
+    """All the answers, in order and in every process. Each process takes a stretch, and nothing is stored.
 
-    `keys` fix the random draws, and default to the prompts' places. `consecutive` is that of `Processes.share`.
+    `keys` fix the random draws, and default to the prompts' places.
     """
-    places, mine = processes.share(range(len(prompts)), consecutive=consecutive), {}
+    places = processes.share(range(len(prompts)), consecutive=True)
     my_keys = places if keys is None else [keys[place] for place in places]
-    with progress(label, len(places)) if label else nullcontext(_show_nothing) as advance:
-
-        def show_step(batch: Batch) -> None:  # a few prompts all finish together, after many steps
-            advance(0, f"step {int(batch.step.max()) + 1}")
-
-        watch = watch or (show_step if label else None)
-        for index, answer in sampler.stream([prompts[place] for place in places], my_keys, watch):
-            mine[places[index]] = answer
-            advance()
-    found = {place: answer for some in processes.gather(mine) for place, answer in some.items()}
-    return [found[place] for place in range(len(prompts))]
-
-
-def _show_nothing(*_: object) -> None: ...
+    mine = sampler([prompts[place] for place in places], my_keys)
+    return [answer for some in processes.gather(mine) for answer in some]

@@ -1,9 +1,8 @@
 """The `generate` command."""
 
-import json
 import time
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import ExitStack, contextmanager
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from itertools import groupby
 
 from rich.live import Live
@@ -11,15 +10,19 @@ from rich.text import Text
 
 from rainbow_padding.commands.settings import GenerateSettings
 from rainbow_padding.console import RAINBOW, console, printable, say, warn
+from rainbow_padding.cost import planned
 from rainbow_padding.data.chat import ChatEncoder
 from rainbow_padding.data.padding import Padding
 from rainbow_padding.data.readers.prompts import Prompt, read_prompts
 from rainbow_padding.eval.scoring.answers import answer_row
-from rainbow_padding.files import atomic
+from rainbow_padding.eval.scoring.arms import Arm
+from rainbow_padding.eval.scoring.decoder import Decoder
+from rainbow_padding.eval.scoring.store import Shelf
+from rainbow_padding.files import require_writable, write_jsonl
 from rainbow_padding.method.processes import Processes
 from rainbow_padding.method.sampler.batch import Batch
-from rainbow_padding.method.sampler.loop import Sampler, check_prompts, decode
-from rainbow_padding.models.loading import load_model
+from rainbow_padding.method.sampler.cost import Watcher, decoding_shortcuts, decoding_work
+from rainbow_padding.method.sampler.loop import Generation, Sampler, check_prompts
 from rainbow_padding.models.spec import read_spec
 
 SECONDS_PER_FRAME = 0.04
@@ -36,25 +39,15 @@ def run(settings: GenerateSettings) -> None:
         asked = [Prompt(ids, settings.prompt)]
     prompts = [prompt.ids for prompt in asked]
     padding = Padding.for_decoding(spec, settings.padding)
-    check_prompts(spec, prompts, settings.sampler.for_model(spec, padding).gen_length)
-    with ExitStack() as stack:
-        output = None
-        if settings.output and processes.rank == 0:  # opened first, so that a bad path costs no decoding
-            output = stack.enter_context(
-                stack.enter_context(atomic(settings.output)).open("w", encoding="utf-8")
-            )
-        sampler = Sampler(load_model(spec, settings.model), settings.sampler, padding)
-        if settings.show:
-            with live_canvas(sampler) as watch:
-                answers = decode(sampler, prompts, processes, watch=watch)
-        else:
-            answers = decode(sampler, prompts, processes, "Generating")
-        for prompt, answer in zip(asked, answers, strict=True):
-            if output:
-                row = prompt.origin() | answer_row(answer) | {"output_ids": answer.output_ids}
-                output.write(json.dumps(row) + "\n")
-            else:
-                say(f"[{prompt.index + 1}] {answer.text}" if settings.input else answer.text)
+    sampler = settings.sampler.for_model(spec, padding)
+    check_prompts(spec, prompts, sampler.gen_length)
+    decoder = Decoder(Arm("", settings.model, spec, padding), processes, choose_shelf(settings, processes))
+    shortcuts = decoding_shortcuts(sampler, "a lower --gen_length or --steps")
+    with planned(decoding_work(sampler, [*map(len, prompts)]), shortcuts):
+        show = live_canvas if settings.show else None
+        answers = decoder.decode(settings.sampler, prompts, "Generating", show)
+    processes.on_first(lambda: deliver(asked, answers, settings))
+    decoder.shelf.clear()
     if settings.output:
         say(f"Wrote {len(answers):,} answers to {settings.output}.")
     if unfinished := sum(not answer.ended for answer in answers):
@@ -63,8 +56,28 @@ def run(settings: GenerateSettings) -> None:
         )
 
 
+def choose_shelf(settings: GenerateSettings, processes: Processes) -> Shelf:
+    """Where answers wait for the last one. A bad --output shows here, before it has cost any decoding."""
+    output = settings.output
+    if output and (output.is_file() or not output.exists()):  # not a pipe or a device
+        folder = output.resolve().parent
+        processes.on_first(lambda: require_writable(folder, "--output's folder"))
+        return Shelf.beside(folder) if settings.input else Shelf()
+    return Shelf.in_cache("generate") if settings.input else Shelf()
+
+
+def deliver(asked: Sequence[Prompt], answers: Sequence[Generation], settings: GenerateSettings) -> None:
+    pairs = zip(asked, answers, strict=True)
+    if settings.output:
+        rows = (prompt.origin() | answer_row(one) | {"output_ids": one.output_ids} for prompt, one in pairs)
+        write_jsonl(settings.output, rows)
+    else:
+        for prompt, answer in pairs:
+            say(f"[{prompt.index + 1}] {answer.text}" if settings.input else answer.text)
+
+
 @contextmanager
-def live_canvas(sampler: Sampler) -> Iterator[Callable[[Batch], None]]:
+def live_canvas(sampler: Sampler) -> Iterator[Watcher]:
     """Yield a watcher for `Sampler.stream` that draws the batch's first row."""
     out = console(stderr=True)
     with Live(console=out, auto_refresh=False) as live:

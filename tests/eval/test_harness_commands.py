@@ -13,7 +13,8 @@ from benchmark_tools import read_output, write_benchmarks
 from helpers import DREAM, LLADA, ROOT, finish, launch
 from rainbow_padding.cli import main
 from rainbow_padding.data.padding import PaddingSettings
-from rainbow_padding.eval.harness import evaluation, model, paper, requests
+from rainbow_padding.eval.harness import evaluation, model, paper
+from rainbow_padding.eval.scoring.store import Store
 from rainbow_padding.models import settings
 
 
@@ -64,7 +65,7 @@ def test_two_processes_change_nothing(command, unbroken, tmp_path):
 
 def test_an_interrupted_evaluation_resumes(rainbow, command, unbroken, tmp_path, monkeypatch):
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "cache"))
-    add, added = requests.Store.add, []
+    add, added = Store.add, []
 
     def add_until_killed(self, name, answer):
         add(self, name, answer)
@@ -72,7 +73,7 @@ def test_an_interrupted_evaluation_resumes(rainbow, command, unbroken, tmp_path,
         if len(added) == 9:
             raise KeyboardInterrupt
 
-    monkeypatch.setattr(requests.Store, "add", add_until_killed)
+    monkeypatch.setattr(Store, "add", add_until_killed)
     rainbow(*command, "--output_path", "out", status=130)
     for path in (tmp_path / "cache").rglob("*.jsonl"):
         path.write_bytes(path.read_bytes()[:-9])

@@ -10,13 +10,16 @@ import pytest
 from benchmark_tools import HUMANEVAL_STYLES, scripted, write_benchmarks
 
 from helpers import read_jsonl, real_data, write_jsonl
+from rainbow_padding.data.padding import Padding
 from rainbow_padding.data.tasks.running_sum import held_out_questions
 from rainbow_padding.errors import UserError
 from rainbow_padding.eval.harness.humaneval import LIMITS, finishes, pass_at_k
 from rainbow_padding.eval.harness.tasks import TaskLoader
+from rainbow_padding.eval.scoring.arms import Arm
+from rainbow_padding.eval.scoring.decoder import Decoder
 from rainbow_padding.eval.scoring.questions import HarnessQuestions
+from rainbow_padding.eval.scoring.store import Shelf
 from rainbow_padding.eval.settings import QuestionSettings
-from rainbow_padding.method.sampler.loop import Sampler
 from rainbow_padding.method.sampler.settings import SamplerSettings
 from rainbow_padding.models.settings import ModelSettings
 from rainbow_padding.models.spec import read_spec
@@ -57,7 +60,9 @@ def test_a_memory_hog_or_an_early_exit_fails_its_own_problem(data):
 
     _, model = scripted("humaneval_instruct", data, write)
     asked = QuestionSettings(task="humaneval", data_dir=data, confirm_run_unsafe_code=True)
-    rows = HarnessQuestions(asked, model.spec).answer(Sampler(model, SamplerSettings(steps=1)), None, "")
+    decoder = Decoder(Arm("", ModelSettings(), model.spec, Padding.for_decoding(model.spec)), None, Shelf())
+    decoder.model = model
+    rows = HarnessQuestions(asked, model.spec).answer(decoder, SamplerSettings(steps=1), "")
     assert [row["correct"] for row in rows] == [True, False, True, False, True]
     assert "Add 4." in rows[4]["prompt"]
     assert rows[4]["text"] == "    return math.floor(x) + 4\n"
