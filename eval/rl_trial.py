@@ -172,7 +172,7 @@ def answer(
     task: Task, adapter: Path, split: Split, temperature: float
 ) -> tuple[Sampler, list[list[int]], list[Generation]]:
     decoding = SamplerSettings(gen_length=CANVAS, steps=T, temperature=temperature, batch_size=128)
-    sampler = Sampler(Arm.of("", ModelSettings(lora_path=str(adapter), device="cpu")).load(), decoding)
+    sampler = Sampler(Arm.of(ModelSettings(lora_path=str(adapter), device="cpu")).load(), decoding)
     prompts = [encode(task, sampler.encoder, item, training=False) for item in task.items(split)]
     return sampler, prompts, sampler(prompts)
 

@@ -11,7 +11,6 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from rainbow_padding.api import load
 from rainbow_padding.data.chat import ChatEncoder
 from rainbow_padding.data.tasks import running_sum
 from rainbow_padding.errors import require
@@ -19,6 +18,7 @@ from rainbow_padding.eval.bench.baselines import fast_dllm, official
 from rainbow_padding.eval.bench.plain import PlainLLaDA
 from rainbow_padding.eval.bench.settings import BenchSettings
 from rainbow_padding.eval.bench.timing import Measures, random_llada, random_prompts, speedup, take_turns
+from rainbow_padding.eval.scoring.arms import Arm
 from rainbow_padding.eval.scoring.questions import PromptList
 from rainbow_padding.flags import override
 from rainbow_padding.method import sft
@@ -27,7 +27,7 @@ from rainbow_padding.method.sampler.settings import FAST, SamplerSettings
 from rainbow_padding.method.settings import SFTSettings
 from rainbow_padding.models.denoiser import Denoiser
 from rainbow_padding.models.loading import choose_device
-from rainbow_padding.models.settings import EMBEDDED
+from rainbow_padding.models.settings import EMBEDDED, ModelSettings
 
 BATCH_SIZE = 32
 PROMPT_LENGTH, CANVAS, BLOCK_LENGTH = 128, 256, 32
@@ -152,7 +152,7 @@ def trained_model(settings: BenchSettings) -> Denoiser:
     with TemporaryDirectory() as scratch:
         flags = {"output_dir": Path(scratch), "eval_steps": 0, "device": settings.device}
         run = settings.lora_path or sft.run(override(SFTSettings.recipe(EMBEDDED), flags))
-        return load(EMBEDDED, lora_path=str(run), device=settings.device)
+        return Arm.of(ModelSettings(model_type=EMBEDDED, lora_path=str(run), device=settings.device)).load()
 
 
 def _agreement(answers: Sequence[list[int]], others: Sequence[list[int]]) -> float:
