@@ -116,6 +116,8 @@ class Pipeline:
             count, fingerprint = write_rows(self._counting_cuts(compress(read_rows(whole), chosen)), path)
             whole.unlink()
         names = [source.name for source in sources]
+        for name in sorted(self._chats.turns.ignored.difference(*self.ledger.unused.values())):
+            self.ledger.doubt(f"--ignore_columns {name} matches no column or key", ", ".join(names))
         reasons = describe_drops(vars(self.counts))
         if not count:
             self.ledger.report(", ".join(names))
