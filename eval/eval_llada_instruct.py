@@ -1,6 +1,7 @@
-"""The Rainbow Padding authors' entry point: `python main.py eval`, with the chat template on by default.
+"""The Rainbow Padding authors' entry point: `python main.py eval`, with their prompts by default.
 
-Their adapters are tuned on chats. For plain prompts, add `--apply_chat_template false`.
+Their adapters are tuned on chats of two messages, so the chat template is on and few-shot examples share the
+question's turn. `--apply_chat_template false` and `--fewshot_as_multiturn true` choose otherwise.
 """
 
 import sys
@@ -14,5 +15,6 @@ if __name__ == "__main__":
         sys.path.insert(0, str(here.parent))
 
     from rainbow_padding.cli import main
+    from rainbow_padding.eval.harness.settings import AUTHORS_SWITCH
 
-    main(["eval", "--apply_chat_template=true", *sys.argv[1:]])
+    main(["eval", AUTHORS_SWITCH, *sys.argv[1:]])

@@ -96,6 +96,8 @@ class QuestionSettings:
     """A folder with the benchmark's files, to use instead of the hub."""
     num_fewshot: int | None = None
     """Worked examples before each question of a benchmark. Default: the benchmark's own."""
+    fewshot_as_multiturn: bool = False
+    """Give each example its own turns of the chat. The paper's harness puts all in the question's turn."""
     confirm_run_unsafe_code: bool = False
     """Let humaneval run the code that the model writes."""
 
@@ -107,6 +109,10 @@ class QuestionSettings:
             self.is_benchmark or (self.data_dir is None and self.num_fewshot is None),
             "--data_dir and --num_fewshot need --task gsm8k, math500 or humaneval.",
         )
+
+    def unused(self) -> dict[str, str]:
+        has_examples = self.is_benchmark and self.num_fewshot != 0
+        return {} if has_examples else {"fewshot_as_multiturn": "without a benchmark's examples"}
 
     @property
     def is_benchmark(self) -> bool:

@@ -45,6 +45,8 @@ def explain(error: Exception) -> str | None:
         )
     if isinstance(error, OSError) and error.filename:
         return f"{error.filename}: {error.strerror}."
+    if isinstance(error, RuntimeError) and "determine home directory" in text:
+        return "A path starts with ~ and a name that is no user's. For your own home, write ~/."
     if is_out_of_memory(error):
         return (
             "Out of memory. Lower --batch_size (in `rl`, --decode_batch_size too) or add "

@@ -25,15 +25,19 @@ def parse(kind: type[Settings], arguments: Sequence[str], program: str) -> Setti
 
 
 def parse_with_given(
-    kind: type[Settings], arguments: Sequence[str], program: str
+    kind: type[Settings], arguments: Sequence[str], program: str, *, is_complete: bool = True
 ) -> tuple[Settings, dict[str, Any]]:
-    """The settings, and those flags among them that the command line spells out."""
+    """The settings, and those flags among them that the command line spells out.
+
+    Unless they are complete, settings from elsewhere will join them, so none can yet be called unused.
+    """
     arguments, given = _normalise(arguments, flag_types(kind))
     default = _defaults(kind, given) or tyro.MISSING_NONPROP
     settings = tyro.cli(
         kind, args=arguments, default=default, prog=program, use_underscores=True, config=_STYLE
     )
-    _warn_of_unused(settings, given)
+    if is_complete:
+        _warn_of_unused(settings, given)
     return settings, {name: value for name, value in flatten(settings).items() if name in given}
 
 

@@ -19,7 +19,9 @@ if [[ -f $run/run.json ]]; then flags+=(--resume_dir "$run"); fi
 nodes=$(scontrol show hostnames "$SLURM_JOB_NODELIST")
 
 # SLURM_NODEID differs from node to node, so the inner shell expands it.
-srun --kill-on-bad-exit=1 bash -c 'exec .venv/bin/accelerate launch --machine_rank "$SLURM_NODEID" "$@"' launch \
+# From Slurm 22.05 to 23.11, srun does not inherit the job's --cpus-per-task.
+srun --kill-on-bad-exit=1 ${SLURM_CPUS_PER_TASK:+"--cpus-per-task=$SLURM_CPUS_PER_TASK"} \
+    bash -c 'exec .venv/bin/accelerate launch --machine_rank "$SLURM_NODEID" "$@"' launch \
     --config_file "${CONFIG:-docs/launch/ddp_nodes.yaml}" \
     --num_machines "$SLURM_NNODES" --num_processes "$((SLURM_NNODES * SLURM_GPUS_ON_NODE))" \
     --main_process_ip "${nodes%%$'\n'*}" --main_process_port "$((20000 + SLURM_JOB_ID % 10000))" \

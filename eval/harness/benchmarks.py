@@ -4,6 +4,8 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
+AUTHORS_MATH_METRIC = "math_verify_0.4.9.1"
+
 
 @dataclass(frozen=True)
 class Benchmark:
@@ -17,11 +19,21 @@ class Benchmark:
     """Settings that the paper's public description does not give."""
     likelihood: Mapping[str, Any] = field(default_factory=dict)
     """For multiple choice, the settings of LLaDA's own script."""
+    contenders: int = 1
+    """How many of the first metrics the paper's figure stands beside."""
+    note: str = ""
 
 
 BENCHMARKS = {
     "math500": Benchmark(
-        "MATH-500", "minerva_math500", ("math_verify,none", "exact_match,none"), 4, "metric"
+        "MATH-500",
+        "minerva_math500",
+        ("math_verify,none", f"{AUTHORS_MATH_METRIC},none", "exact_match,none"),
+        4,
+        "metric",
+        contenders=2,
+        note="math_verify takes the right value from the solution, as lm-eval 0.4.13 does. "
+        f"{AUTHORS_MATH_METRIC} takes it from the bare answer, as the version that the authors pin does.",
     ),
     "gsm8k": Benchmark(
         "GSM8K", "gsm8k", ("exact_match,flexible-extract", "exact_match,strict-match"), 5, "shots, metric"

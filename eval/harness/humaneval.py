@@ -85,17 +85,31 @@ def _programs(
 _FINISHED = 86
 """Not 0, so that a program that exits before its tests does not pass."""
 
-_CHILD = f"""
-import os, resource, sys
-for name, limit in zip(("CPU", "AS", "FSIZE", "CORE"), map(int, sys.argv[1:])):
-    try:
-        resource.setrlimit(getattr(resource, "RLIMIT_" + name), (limit, limit))
-    except ValueError:  # the limit is already lower, or macOS does not have it
-        pass
+_PROGRAM_FILE = ".program"
+_SUPERVISOR = f"""
+import os, resource, select, signal, sys, threading
+
+seconds, *limits = sys.argv[1:]
 del sys.argv[1:]
-exec(sys.stdin.buffer.read().decode(), {{}})
-os._exit({_FINISHED})
+if not (program := os.fork()):
+    os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
+    for name, limit in zip(("CPU", "AS", "FSIZE", "CORE"), map(int, limits)):
+        try:
+            resource.setrlimit(getattr(resource, "RLIMIT_" + name), (limit, limit))
+        except ValueError:  # the limit is already lower, or macOS does not have it
+            pass
+    exec(open({_PROGRAM_FILE!r}, "rb").read().decode(), {{}})
+    os._exit({_FINISHED})
+
+def end_everything():
+    select.select([sys.stdin], [], [], float(seconds))
+    os.killpg(0, signal.SIGKILL)
+
+threading.Thread(target=end_everything, daemon=True).start()
+os._exit(0 if os.waitstatus_to_exitcode(os.waitpid(program, 0)[1]) == {_FINISHED} else 1)
 """
+"""Runs the program in a process of its own, which can neither ignore nor hold up the clock. Its input is a pipe
+that closes when the evaluation dies, however it dies."""
 
 
 @dataclass(frozen=True)
@@ -114,24 +128,25 @@ LIMITS = Limits()
 @lru_cache(maxsize=2**14)  # both readings are mostly the same program
 def finishes(program: str, limits: Limits = LIMITS) -> bool:
     """Whether `program` runs to its end without an error and within the limits."""
-    numbers = limits.cpu_seconds, limits.memory_bytes, limits.output_bytes, 0
-    with (
-        tempfile.TemporaryDirectory(prefix="rainbow-program-", ignore_cleanup_errors=True) as scratch,
-        (Path(scratch) / ".output").open("wb") as output,
-        subprocess.Popen(
-            [sys.executable, "-I", "-X", "utf8", "-c", _CHILD, *map(str, numbers)],
-            stdin=subprocess.PIPE,
-            stdout=output,
-            stderr=output,
-            cwd=scratch,
-            env={"HOME": scratch, "TMPDIR": scratch, "OMP_NUM_THREADS": "1"},
-            start_new_session=True,
-        ) as child,
-    ):
-        try:
-            with suppress(subprocess.TimeoutExpired):
-                child.communicate(program.encode(errors="replace"), timeout=limits.wall_seconds)
-            return child.poll() == _FINISHED
-        finally:
-            with suppress(ProcessLookupError, PermissionError):
-                os.killpg(child.pid, signal.SIGKILL)  # the child, and whatever it started
+    numbers = limits.wall_seconds, limits.cpu_seconds, limits.memory_bytes, limits.output_bytes, 0
+    with tempfile.TemporaryDirectory(prefix="rainbow-program-", ignore_cleanup_errors=True) as scratch:
+        Path(scratch, _PROGRAM_FILE).write_bytes(program.encode(errors="replace"))
+        with (
+            Path(scratch, ".output").open("wb") as output,
+            subprocess.Popen(
+                [sys.executable, "-I", "-X", "utf8", "-c", _SUPERVISOR, *map(str, numbers)],
+                stdin=subprocess.PIPE,
+                stdout=output,
+                stderr=output,
+                cwd=scratch,
+                env={"HOME": scratch, "TMPDIR": scratch, "OMP_NUM_THREADS": "1"},
+                start_new_session=True,
+            ) as supervisor,
+        ):
+            try:
+                with suppress(subprocess.TimeoutExpired):
+                    supervisor.wait(limits.wall_seconds)
+                return supervisor.poll() == 0
+            finally:
+                with suppress(ProcessLookupError, PermissionError):
+                    os.killpg(supervisor.pid, signal.SIGKILL)  # with the program, and whatever that started

@@ -10,14 +10,14 @@ from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import replace
 from functools import cache
 from pathlib import Path
-from typing import Any, Self
+from typing import Any, Self, TypeVar
 
 import lm_eval.models  # noqa: F401 (a model registered before this import would hide lm-eval's own)
 import torch
+from lm_eval._cli.utils import key_val_to_dict
 from lm_eval.api.instance import Instance
 from lm_eval.api.model import LM
 from lm_eval.api.registry import register_model
-from lm_eval.utils import simple_parse_args_string
 
 from rainbow_padding.console import Advance
 from rainbow_padding.cost import Work, metered, skip
@@ -41,6 +41,7 @@ from rainbow_padding.models.denoiser import Denoiser
 from rainbow_padding.models.loading import choose_device, choose_dtype, load_model, skeleton
 from rainbow_padding.models.spec import read_spec
 
+T = TypeVar("T")
 Worker = Callable[[list[Query], Advance], Iterator[tuple[Query, Reply]]]
 
 
@@ -70,9 +71,14 @@ class HarnessModel(LM):  # type: ignore[misc]
         self._dtype = denoiser.dtype if denoiser else choose_dtype(skeleton(spec), settings.model.dtype)
         arm = Arm("", settings.model, spec, padding)
         self._key = cache(
-            lambda: model_key(spec, padding, arm.settings, self._dtype) if denoiser else arm.key()
+            lambda: (
+                model_key(spec, padding, arm.settings, self._dtype) if denoiser else self.on_first(arm.key)
+            )
         )
         self._old_cache_name = cache(lambda: old_keys.cache_name(load(), padding, settings.model))
+        if settings.use_cache:
+            is_file = Path(settings.use_cache).expanduser().is_file()
+            require(not is_file, f"use_cache {settings.use_cache} is a file. Name a folder.")
         self._configure(given)
 
     def _configure(self, given: Mapping[str, Any]) -> None:
@@ -82,17 +88,24 @@ class HarnessModel(LM):  # type: ignore[misc]
         self.replies: dict[str, dict[int, list[Reply]]] = defaultdict(lambda: defaultdict(list))
         """Task -> document -> the replies to its requests, each with its length and cost."""
 
+    def on_first(self, action: Callable[[], T]) -> T:
+        return self.processes.on_first(action) if self.processes else action()
+
     def with_defaults(self, **model_args: Any) -> Self:
         """A model on the same weights, with `model_args` for the settings that were not given."""
+        return self.with_only(precedence(given=self.given, run={}, recipe=combine(model_args)))
+
+    def with_only(self, given: Mapping[str, Any]) -> Self:
+        """A model on the same weights, with these settings."""
         other = copy.copy(self)
-        other._configure(precedence(given=self.given, run={}, recipe=combine(model_args)))
+        other._configure(given)
         return other
 
     @classmethod
     def create_from_arg_string(
         cls, arg_string: str, additional_config: Mapping[str, Any] | None = None
     ) -> Self:
-        return cls.create_from_arg_obj(simple_parse_args_string(arg_string), additional_config)
+        return cls.create_from_arg_obj(key_val_to_dict(arg_string.strip()), additional_config)
 
     @classmethod
     def create_from_arg_obj(
@@ -256,9 +269,12 @@ class HarnessModel(LM):  # type: ignore[misc]
         return complete(store, names, answer, self.processes)
 
     def _adopt_old_replies(self, store: Store, names: Mapping[Query, str], scoring: object) -> None:
-        """Replies that are found under their old names are stored under the new ones too."""
+        """Replies that are found under their old names are stored under the new ones too.
+
+        An old name hashes all of the weights, so only the first process looks for it.
+        """
         folder = store.folder.parent
-        if not any(folder.glob(old_keys.CACHE_PATTERN)):
+        if not (self.is_first and any(folder.glob(old_keys.CACHE_PATTERN))):
             return
         found = store.find(set(names.values()))
         renamed = {

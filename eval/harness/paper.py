@@ -2,6 +2,8 @@
 
 import logging
 from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -11,11 +13,13 @@ from rainbow_padding.console import say, show_table, warn
 from rainbow_padding.data.padding import PaddingSettings
 from rainbow_padding.eval.harness import evaluation as output
 from rainbow_padding.eval.harness.benchmarks import BENCHMARKS, PAPER_FIGURES, Benchmark
-from rainbow_padding.eval.harness.evaluation import Evaluation, Prompting
+from rainbow_padding.eval.harness.evaluation import Evaluation, Prompting, on_every_process
 from rainbow_padding.eval.harness.model import HarnessModel
 from rainbow_padding.eval.harness.run import is_chat_tuned, resumable
+from rainbow_padding.eval.harness.saving import open_tracker
 from rainbow_padding.eval.harness.settings import PaperSettings
 from rainbow_padding.eval.harness.tasks import TaskLoader
+from rainbow_padding.eval.harness.work import plan
 from rainbow_padding.eval.settings import EMBEDDED_TASK
 from rainbow_padding.models.record import newest_run
 from rainbow_padding.models.settings import PUBLISHED_ADAPTER
@@ -42,23 +46,30 @@ def run(settings: PaperSettings) -> None:
             "HumanEval runs code that the model wrote, and is left out. To allow it: --confirm_run_unsafe_code."
         )
     is_chat = settings.apply_chat_template
+    is_chat = is_embedded or is_chat_tuned(model.spec) if is_chat is None else is_chat
+    if settings.fewshot_as_multiturn and not is_chat:
+        warn("--fewshot_as_multiturn has no effect without --apply_chat_template.")
     prompting = Prompting(
-        limit=settings.limit,
-        apply_chat_template=is_embedded or is_chat_tuned(model.spec) if is_chat is None else is_chat,
+        limit=settings.limit, apply_chat_template=is_chat, fewshot_as_multiturn=settings.fewshot_as_multiturn
     )
-    with resumable(model, names, prompting) as model:
+    # Without a chat the turns change no prompt, so they do not decide where unfinished answers lie either.
+    asked = prompting if is_chat else replace(prompting, fewshot_as_multiturn=True)
+    with resumable(model, names, asked) as model:
         # Every benchmark is built and checked before the first one runs.
         evaluations = {
-            name: _prepare(BENCHMARKS[name], model, settings, prompting)
+            name: on_every_process(model, partial(_prepare, BENCHMARKS[name], model, settings, prompting))
             for name in names
             if name not in skipped
         }
-        tracker, parts = output.open_tracker(settings.output_path), {}
-        with output.wandb_logger(model, {"step": 0} if model.settings.wandb_log else {}, {}) as logger:
+        tracker, parts = open_tracker(settings.output_path), {}
+        with (
+            output.wandb_logger(model, {"step": 0} if model.settings.wandb_log else {}, {}) as logger,
+            plan([*evaluations.values()], "--benchmarks"),
+        ):
             for name, evaluation in evaluations.items():
                 say(f"Running {BENCHMARKS[name].title}.")
                 parts[name] = evaluation.run()
-                if model.is_first:
+                if isinstance(evaluation, Evaluation):
                     output.save(parts[name], evaluation, tracker, log_samples=True)
                     if logger:
                         output.log(logger, parts[name], log_samples=False)
@@ -109,6 +120,8 @@ def _show(
         say("The paper has no figures for the embedded model's task.")
         return
     say("Paper: arXiv 2510.03680 as quoted by a third party, for this model and pad count; blank if unknown.")
+    for benchmark in (BENCHMARKS[name] for name in names if BENCHMARKS[name].note):
+        say(f"{benchmark.title}: {benchmark.note}")
     assumed = [
         f"{BENCHMARKS[name].title}: {BENCHMARKS[name].assumed}" for name in names if BENCHMARKS[name].assumed
     ]
@@ -117,6 +130,7 @@ def _show(
     )
     changed = [name for name in settings.given if name not in _LEAVE_SCORES_ALONE]
     changed += [name for name in ("limit", "num_fewshot") if getattr(settings, name) is not None]
+    changed += ["fewshot_as_multiturn"] * settings.fewshot_as_multiturn
     if changed:
         say(f"Set by your flags, so the scores may not be comparable: {', '.join(changed)}.")
 
@@ -130,7 +144,7 @@ def _rows(name: str, results: output.Results | None, figure: float | None) -> It
         shots, items, *cells = output.table_row(results, benchmark.task, metric)
         shots = shots or str(max(results["n-shot"].values()))  # a group has none of its own
         yield (
-            ["", "", "", *cells[:2]]
+            ["", "", "", *cells[:2], paper if index < benchmark.contenders else ""]
             if index
             else [benchmark.title, shots, items, *cells[:2], paper, *cells[2:]]
         )

@@ -10,7 +10,8 @@ from lm_eval.utils import get_rolling_token_windows, make_disjoint_window
 from rainbow_padding.data.chat import ChatEncoder
 from rainbow_padding.data.padding import Padding
 from rainbow_padding.errors import require
-from rainbow_padding.eval.harness.settings import LENGTH_NAMES, HarnessSettings
+from rainbow_padding.eval.harness.other_harnesses import LENGTH_NAMES
+from rainbow_padding.eval.harness.settings import HarnessSettings
 from rainbow_padding.eval.scoring.keys import settings_key
 from rainbow_padding.files import digest
 from rainbow_padding.flags import precedence

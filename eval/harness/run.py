@@ -3,10 +3,9 @@
 import json
 import logging
 import random
-from argparse import Namespace
 from collections.abc import Iterator, Mapping
 from contextlib import ExitStack, contextmanager
-from dataclasses import fields
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -15,29 +14,59 @@ from lm_eval.loggers import TrackioLogger
 from lm_eval.utils import setup_logging
 
 from rainbow_padding.console import say, warn
-from rainbow_padding.errors import UserError, require, require_at_least
+from rainbow_padding.errors import UserError, in_brief, require
 from rainbow_padding.eval.harness import evaluation as output
-from rainbow_padding.eval.harness.evaluation import Evaluation, Prompting
+from rainbow_padding.eval.harness.config import read_config
+from rainbow_padding.eval.harness.evaluation import Evaluation, Prompting, on_every_process
 from rainbow_padding.eval.harness.model import HarnessModel
-from rainbow_padding.eval.harness.settings import MODEL_NAMES, EvalFlags, combine
+from rainbow_padding.eval.harness.saving import open_tracker
+from rainbow_padding.eval.harness.settings import MODEL_NAMES, EvalFlags, HarnessSettings, combine
 from rainbow_padding.eval.harness.tasks import TaskLoader
+from rainbow_padding.eval.harness.work import plan
 from rainbow_padding.eval.scoring.store import Shelf
 from rainbow_padding.eval.settings import EMBEDDED_TASK
-from rainbow_padding.flags import TRUTH
+from rainbow_padding.flags import from_values
 from rainbow_padding.models.spec import ModelSpec
 
 _TASK_OPTIONS = ("until", "do_sample")
 
 
 def run(flags: EvalFlags) -> None:
-    setup_logging(flags.lm_eval.verbosity or logging.ERROR)
-    config, spelled_out = _read_config(flags.lm_eval)
+    setup_logging(logging.ERROR)
+    config, spelled_out = read_config(flags.lm_eval, flags.defaults)
+    setup_logging((config.verbosity or "ERROR").upper())
     model = HarnessModel(**_model_args(config, spelled_out, flags.given))
+    from_values(HarnessSettings, model.given)  # names those that have no effect
     model.spec.announce()
     names = [name for word in np.ravel(config.tasks) for name in str(word).split(",") if name]
     require(names or model.spec.is_embedded, "Give --tasks, such as --tasks gsm8k.")
     names = names or [EMBEDDED_TASK]
     prompting = _prompting(config, spelled_out, model.spec, names)
+    with ExitStack() as stack:
+        model = stack.enter_context(resumable(model, names, prompting))
+        evaluation = on_every_process(model, partial(_prepare, model, names, prompting, config, flags))
+        if not isinstance(evaluation, Evaluation):
+            evaluation.run()
+            return
+        tracker = open_tracker(config.output_path, **config.hf_hub_log_args)
+        loggers = [
+            stack.enter_context(output.wandb_logger(model, config.wandb_args, config.wandb_config_args))
+        ]
+        if config.trackio_args:
+            loggers.append(stack.enter_context(_trackio(config.trackio_args)))
+        with plan([evaluation], "--tasks"):
+            results = evaluation.run(write_out=config.write_out)
+        if config.show_config:
+            say(json.dumps(output.without_samples(results), indent=2, default=str))
+        output.show(results)
+        output.save(results, evaluation, tracker, config.log_samples)
+        for logger in filter(None, loggers):
+            output.log(logger, results, config.log_samples)
+
+
+def _prepare(
+    model: HarnessModel, names: list[str], prompting: Prompting, config: EvaluatorConfig, flags: EvalFlags
+) -> Evaluation:
     loader = TaskLoader(
         data_dir=flags.data_dir,
         num_fewshot=config.num_fewshot,
@@ -45,28 +74,14 @@ def run(flags: EvalFlags) -> None:
         include_path=config.include_path,
         metadata=config.metadata,
     )
-    if config.seed:  # some tasks shuffle their choices as they load
-        random.seed(config.seed[0])
-        np.random.seed(config.seed[1])
+    random.seed(config.seed[0])  # some tasks shuffle their choices as they load
+    np.random.seed(config.seed[1])
     loaded = loader.load(names)
     for task in loaded["tasks"].values() if config.predict_only else ():
         task.override_metric(metric_name="bypass")
-    with ExitStack() as stack:
-        evaluation = Evaluation(stack.enter_context(resumable(model, names, prompting)), loaded, prompting)
-        tracker = output.open_tracker(config.output_path, **config.hf_hub_log_args)
-        loggers = [
-            stack.enter_context(output.wandb_logger(model, config.wandb_args, config.wandb_config_args))
-        ]
-        if config.trackio_args and model.is_first:
-            loggers.append(stack.enter_context(_trackio(config.trackio_args)))
-        results = evaluation.run(write_out=config.write_out)
-        if model.is_first:
-            if config.show_config:
-                say(json.dumps(output.without_samples(results), indent=2, default=str))
-            output.show(results)
-            output.save(results, evaluation, tracker, config.log_samples)
-            for logger in filter(None, loggers):
-                output.log(logger, results, config.log_samples)
+    if config.gen_kwargs and all(task.OUTPUT_TYPE != "generate_until" for task in loaded["tasks"].values()):
+        warn("--gen_kwargs is for tasks that generate text, and none of these does.")
+    return Evaluation(model, loaded, prompting)
 
 
 @contextmanager
@@ -91,38 +106,25 @@ def is_chat_tuned(spec: ModelSpec) -> bool:
     return bool(spec.adapter) or is_ours or has_turns or "instruct" in spec.name.lower()
 
 
-def _read_config(namespace: Namespace) -> tuple[EvaluatorConfig, set[str]]:
-    """lm-eval's settings, and the names of those that the user gave. Its defaults suit other models."""
-    given = {name: value for name, value in vars(namespace).items() if value is not None}
-    if isinstance(switch := given.get("apply_chat_template"), str):
-        require(switch.lower() in TRUTH, f"--apply_chat_template takes true or false, not {switch!r}.")
-        given["apply_chat_template"] = TRUTH[switch.lower()]
-    try:
-        from_file = EvaluatorConfig.load_yaml_config(namespace.config) if namespace.config else {}
-        unknown = from_file.keys() - {field.name for field in fields(EvaluatorConfig)}
-        require(not unknown, f"{namespace.config} has unknown keys: {', '.join(sorted(map(str, unknown)))}")
-        config = EvaluatorConfig.from_cli(Namespace(**given))
-    except (ValueError, TypeError, FileNotFoundError) as error:
-        raise UserError(f"{str(error).removesuffix('.')}.") from None
-    require_at_least(0, num_fewshot=config.num_fewshot)
-    require(
-        isinstance(config.samples or {}, dict),
-        '--samples takes JSON such as {"gsm8k": [0, 3]}, or a file that holds it.',
-    )
-    return config, {*given, *from_file}
-
-
 def _model_args(config: EvaluatorConfig, spelled_out: set[str], flags: Mapping[str, Any]) -> dict[str, Any]:
     require(
         "model" not in spelled_out or config.model in MODEL_NAMES,
         f"--model {config.model} is not {' or '.join(MODEL_NAMES)}. For other models, run lm-eval itself.",
     )
     shared = {name: getattr(config, name) for name in spelled_out & {"batch_size", "device", "use_cache"}}
-    if "seed" in spelled_out and config.seed:
+    if "seed" in spelled_out:
         shared["seed"] = config.seed[2]
-    model_args = {name: value for name, value in config.model_args.items() if name != "trust_remote_code"}
     sampler_args = {name: value for name, value in config.gen_kwargs.items() if name not in _TASK_OPTIONS}
-    return combine(model_args, flags, shared, sampler_args)
+    given = combine(config.model_args, flags, shared, sampler_args)
+    do_sample = config.gen_kwargs.get("do_sample")
+    require(
+        isinstance(do_sample, bool | None), f"--gen_kwargs: do_sample takes true or false, not {do_sample!r}."
+    )
+    require(
+        do_sample is not False or not given.get("temperature"),
+        f"do_sample=False takes the likeliest token, and temperature={given.get('temperature')} draws one. Keep one.",
+    )
+    return given
 
 
 def _prompting(
@@ -140,7 +142,7 @@ def _prompting(
         fewshot_as_multiturn=config.fewshot_as_multiturn is not False,
         system_instruction=config.system_instruction,
         gen_kwargs={name: value for name, value in config.gen_kwargs.items() if name in _TASK_OPTIONS},
-        fewshot_seed=config.seed[3] if config.seed else None,
+        fewshot_seed=config.seed[3],
     )
 
 
@@ -150,5 +152,7 @@ def _trackio(options: dict[str, Any]) -> Iterator[Any]:
         logger = TrackioLogger(options)
     except ImportError:
         raise UserError("--trackio_args needs trackio: pip install trackio.") from None
+    except (TypeError, ValueError) as error:
+        raise UserError(f"--trackio_args: {in_brief(error)}") from None
     yield logger
     logger.finish()

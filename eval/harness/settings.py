@@ -7,25 +7,21 @@ from pathlib import Path
 from typing import Any, ClassVar, Literal, NoReturn, Self
 
 from lm_eval._cli.run import Run
+from lm_eval._cli.utils import MergeDictAction
 from tyro.conf import Suppress
 
 from rainbow_padding.data.padding import PaddingSettings
 from rainbow_padding.errors import UserError, require, require_at_least
+from rainbow_padding.eval.harness.other_harnesses import implied, translate
 from rainbow_padding.flags import flag_types, override, parse, parse_with_given, typed
-from rainbow_padding.method.sampler.settings import SamplerSettings
+from rainbow_padding.method.sampler.settings import LARGEST, SamplerSettings
 from rainbow_padding.models.settings import ModelSettings
 
 MODEL_NAMES = ("diffusion_lm", "llada_dist")
 DEFAULT_CANVAS = 1024
-LENGTH_NAMES = ("max_gen_toks", "max_new_tokens", "max_tokens", "max_completion_tokens")
-ALIASES = {
-    "cfg": "cfg_scale",
-    "remasking": "alg",
-    "pretrained": "model_path",
-    "peft": "lora_path",
-    "diffusion_steps": "steps",
-} | dict.fromkeys(LENGTH_NAMES, "gen_length")
-"""The names that LLaDA's, Dream's and lm-eval's own models use."""
+AUTHORS_SWITCH = "--as_the_authors"
+"""How eval_llada_instruct.py asks for its defaults, over which both flags and --config win."""
+_AUTHORS_DEFAULTS = {"apply_chat_template": True, "fewshot_as_multiturn": False}
 _OUR_HELP = {
     "model": f"{' or '.join(MODEL_NAMES)}, which are the same model (the default)",
     "tasks": "Task names, patterns or YAML files; see `lm-eval ls tasks`. The embedded model's is running_sum",
@@ -34,7 +30,7 @@ _OUR_HELP = {
     "device": "cpu, cuda or cuda:N (default: this process's GPU, if there is one)",
     "use_cache": "A folder that keeps answers for later evaluations, by model, adapter and settings",
 }
-_WITHOUT_EFFECT = ("max_batch_size", "cache_requests", "check_integrity")
+WITHOUT_EFFECT = ("max_batch_size", "cache_requests", "check_integrity")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -68,22 +64,25 @@ class HarnessSettings:
 
     def __post_init__(self) -> None:
         require_at_least(1, mc_num=self.mc_num)
+        require(self.mc_num <= LARGEST, f"--mc_num must be at most {LARGEST:,}.")
         require_at_least(8, max_length=self.max_length)
 
 
 def combine(*sources: Mapping[str, Any]) -> dict[str, Any]:
     """Settings from several places, checked and under their own names. Places may not disagree."""
     given: dict[str, Any] = {}
-    for spelling, raw in (item for source in sources for item in source.items()):
-        name = ALIASES.get(spelling, spelling)
+    for name, raw in (item for source in sources for item in translate(source)):
         if name == "cache" and raw is None:  # lm-eval's reading of cache=none
             raw = "none"
+        elif name != "cache" and str(raw).lower() == "none":
+            raw = None
         is_automatic = name == "batch_size" and str(raw).startswith("auto")
         if not is_automatic and (value := typed(HarnessSettings, {name: raw})[name]) is not None:
             require(
                 given.setdefault(name, value) == value,
                 f"{name} is given twice, as {given[name]} and as {value}. Keep one.",
             )
+    given = implied(sources) | given
     override(HarnessSettings(), given)
     return given
 
@@ -91,6 +90,21 @@ def combine(*sources: Mapping[str, Any]) -> dict[str, Any]:
 class _Parser(argparse.ArgumentParser):
     def error(self, message: str) -> NoReturn:
         raise UserError(f"{message}. See `{self.prog} --help`.")
+
+
+class _MergeEach(MergeDictAction):  # type: ignore[misc]
+    """lm-eval's own drops whatever follows a JSON object, and lets a malformed value raise."""
+
+    def __call__(
+        self, parser: argparse.ArgumentParser, namespace: argparse.Namespace, values: Any, flag: str = ""
+    ) -> None:
+        for value in values:
+            try:
+                super().__call__(parser, namespace, [value], flag)
+            except UserError:
+                raise
+            except (ValueError, TypeError) as error:
+                parser.error(f"argument {flag}: {str(error).removesuffix('.')}")
 
 
 @dataclass(frozen=True)
@@ -107,6 +121,8 @@ class EvalFlags:
     lm_eval: argparse.Namespace
     data_dir: Path | None
     given: Mapping[str, Any]
+    defaults: Mapping[str, Any] = field(default_factory=dict)
+    """Of lm-eval's flags."""
 
     @classmethod
     def from_arguments(cls, arguments: Sequence[str], program: str) -> Self:
@@ -114,9 +130,10 @@ class EvalFlags:
         if {"--help", "-h"}.intersection(arguments):
             parser.print_help()
             parse(HarnessSettings, ["--help"], program)
-        namespace, rest = parser.parse_known_args(arguments)
+        namespace, rest = parser.parse_known_args([word for word in arguments if word != AUTHORS_SWITCH])
         data_dir = vars(namespace).pop("data_dir")
-        return cls(namespace, data_dir, parse_with_given(HarnessSettings, rest, program)[1])
+        _, given = parse_with_given(HarnessSettings, rest, program, is_complete=False)
+        return cls(namespace, data_dir, given, _AUTHORS_DEFAULTS if AUTHORS_SWITCH in arguments else {})
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -138,6 +155,8 @@ class PaperSettings:
     """Examples in each prompt, instead of each benchmark's own number."""
     apply_chat_template: bool | None = None
     """Default: on, except for an untuned base model."""
+    fewshot_as_multiturn: bool = False
+    """Give each example its own turns of the chat. The paper's harness puts all in the question's turn."""
     confirm_run_unsafe_code: bool = False
     """Let HumanEval run the code that the model writes. Without this it is left out."""
     harness: HarnessSettings = field(default_factory=HarnessSettings)
@@ -167,7 +186,11 @@ def _lm_eval_parser(program: str) -> argparse.ArgumentParser:
         "--data_dir", type=Path, metavar="<path>", help="Read benchmarks from this folder instead of the hub"
     )
     for action in parser._actions:
+        if isinstance(action, MergeDictAction):
+            action.__class__ = _MergeEach
+        if action.dest == "fewshot_as_multiturn":  # lm-eval would read any unknown word as false
+            action.type = str
         action.help = (
-            "Has no effect" if action.dest in _WITHOUT_EFFECT else _OUR_HELP.get(action.dest, action.help)
+            "Has no effect" if action.dest in WITHOUT_EFFECT else _OUR_HELP.get(action.dest, action.help)
         )
     return parser

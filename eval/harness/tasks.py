@@ -1,27 +1,32 @@
 """Find and load lm-eval's tasks, with local files and HumanEval's runner, and add the embedded model's task."""
 
 import difflib
+import logging
 import random
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
+from importlib.metadata import metadata
 from pathlib import Path
 from typing import Any
 
 import datasets
 import lm_eval.tasks
 from datasets import Dataset, DatasetDict
+from datasets.exceptions import DatasetNotFoundError
 from lm_eval.tasks import TaskManager
 from lm_eval.tasks._index import Entry, Kind, TaskIndex
 from lm_eval.tasks._yaml_loader import load_yaml
 
 from rainbow_padding.console import warn
 from rainbow_padding.data.tasks.running_sum import held_out_questions, is_correct, write_answer
-from rainbow_padding.errors import UserError, require
-from rainbow_padding.eval.harness import humaneval, local_data
+from rainbow_padding.errors import UserError, explain, in_brief, require
+from rainbow_padding.eval.harness import humaneval, local_data, minerva
 from rainbow_padding.eval.settings import EMBEDDED_CANVASES
 
 RUNNING_SUM_QUESTIONS = 500
 _STOCK = Path(lm_eval.tasks.__file__).parent
+_LOCAL_TASKS = ("gsm8k", "minerva_math500", "humaneval", "hellaswag", "mmlu")
 _USUAL_FOLDERS = ("gsm8k", "minerva_math", "humaneval", "hellaswag", "mmlu/default")
 
 
@@ -41,19 +46,19 @@ class TaskLoader:
             self.data_dir = self.data_dir.expanduser()
             require(self.data_dir.is_dir(), f"--data_dir {self.data_dir}: there is no such folder.")
             datasets.disable_progress_bars()
-        manager, chosen = self._find(names)
-        for name in chosen:
-            if not self._adapt(name, manager.task_index):
-                raise UserError(f"{name} needs {self.left_out[0]}, which is missing.")
+        with explained(names):
+            manager, chosen = self._find(names)
+        with explained(chosen, may_be_local=any(name.startswith(_LOCAL_TASKS) for name in chosen)):
+            for name in chosen:
+                if not self._adapt(name, manager.task_index):
+                    raise UserError(f"{name} needs {self.left_out[0]}, which is missing.")
+            loaded: dict[str, Any] = manager.load(chosen)
+        require(loaded["tasks"], f"{', '.join(chosen)} holds no task.")
+        sources = [task.get_config("custom_dataset") for task in loaded["tasks"].values()]
+        if self.data_dir and (count := sum(source is not local_data.load for source in sources)):
+            warn(f"--data_dir has no layout for {count} of {len(sources)} tasks, which read their own data.")
         if self.left_out:
             warn(f"{len(self.left_out)} MMLU subjects, such as {self.left_out[0]}, are missing and left out.")
-        try:
-            loaded: dict[str, Any] = manager.load(chosen)
-        except (ConnectionError, FileNotFoundError) as error:
-            raise UserError(
-                f"The hub did not supply the data of {', '.join(chosen)} ({str(error).strip()[:200]})\n"
-                "Check the network, or give local files with --data_dir."
-            ) from None
         for task in loaded["tasks"].values():
             task.set_config("num_fewshot", self._shots(task.get_config("num_fewshot")))
         return loaded | {"left_out": [Path(folder).name for folder in self.left_out]}
@@ -64,7 +69,8 @@ class TaskLoader:
 
     def _find(self, names: Sequence[str]) -> tuple[TaskManager, list[str]]:
         # Indexing all of lm-eval's 14,000 files takes many seconds, so the usual benchmarks are tried first.
-        manager = self._manager([_STOCK / folder for folder in _USUAL_FOLDERS])
+        likely = [one for one in _USUAL_FOLDERS if any(name.startswith(one.split("/")[0]) for name in names)]
+        manager = self._manager([_STOCK / folder for folder in likely])
         usual = {name for name, entry in manager.task_index.items() if entry.kind != Kind.TAG}
         if self.include_path or not usual.issuperset(names):
             extra = [Path(self.include_path)] if self.include_path else []
@@ -95,11 +101,16 @@ class TaskLoader:
         )
         if entry.yaml_path is None:
             return True
-        is_humaneval = entry.yaml_path.parent == _STOCK / "humaneval"
+        family = entry.yaml_path.parent
         layout = local_data.LAYOUTS.get(entry.cfg.get("dataset_path")) if self.data_dir else None
-        if not (is_humaneval or layout):
+        if family == _STOCK / "humaneval":
+            config = humaneval.configure(entry.cfg)
+        elif family == _STOCK / "minerva_math":
+            config = minerva.configure(load_yaml(entry.yaml_path))
+        elif layout:
+            config = load_yaml(entry.yaml_path)
+        else:
             return True
-        config = humaneval.configure(entry.cfg) if is_humaneval else load_yaml(entry.yaml_path)
         if layout and self.data_dir:
             folder = local_data.folder_of(config, self.data_dir)
             if layout.by_subject and not folder.exists():
@@ -108,6 +119,45 @@ class TaskLoader:
             config = local_data.configure(config, self.data_dir, self._shots(config.get("num_fewshot")))
         index[name] = replace(entry, yaml_path=None, cfg=config)
         return True
+
+
+@contextmanager
+def explained(
+    names: Sequence[str], kind: type[Exception] = Exception, *, may_be_local: bool = False
+) -> Iterator[None]:
+    """A task is other people's code and data, and can fail in any way. Say what it lacks."""
+    try:
+        yield
+    except UserError:
+        raise
+    except kind as error:
+        logging.getLogger("lm_eval").debug("The task failed.", exc_info=True)
+        raise UserError(
+            f"{', '.join(names)} cannot run ({type(error).__name__}: {in_brief(error)})\n"
+            + _advice(error, names, may_be_local)
+        ) from None
+
+
+def _advice(error: Exception, names: Sequence[str], may_be_local: bool) -> str:
+    text = str(error)
+    if isinstance(error, ImportError):
+        for extra in metadata("lm_eval").get_all("Provides-Extra", []):
+            if any(f"_{extra.replace('-', '_')}_" in f"_{name}_" for name in names):
+                return f"Install the task's packages: pip install 'lm-eval[{extra}]'."
+        module = (getattr(error.__cause__, "name", None) or error.name or "").partition(".")[0]
+        return f"Install it, probably with: pip install {module}" if module else "Install what it names."
+    if "code_eval" in text:
+        return (
+            "It needs the metric code_eval, which the package `evaluate` fetches from the hub. "
+            "Run it once with a network, and set HF_ALLOW_CODE_EVAL=1."
+        )
+    local = ", or give local files with --data_dir" if may_be_local else ""
+    if getattr(getattr(error, "response", None), "status_code", None) == 429:
+        return f"The hub limits requests. Wait five minutes, or `hf auth login` for a higher limit{local}."
+    is_of_a_request = hasattr(error, "request") or "Hub" in text
+    if is_of_a_request or isinstance(error, ConnectionError | DatasetNotFoundError):
+        return f"The hub did not supply its data. Check the network and `hf auth login`{local}."
+    return explain(error) or "Check the task's files and your flags. --verbosity DEBUG shows where it failed."
 
 
 def _name_of(member: str | Mapping[str, Any]) -> str:

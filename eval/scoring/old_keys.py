@@ -48,6 +48,8 @@ def cell_name(arm: Arm, questions: Questions, sampler: SamplerSettings, device: 
         folder = questions.settings.data_dir and questions.settings.data_dir.expanduser()
         files = stamps([*folder.glob("*"), *folder.glob(f"{questions.name}/*")]) if folder else None
         asked = [questions.name, questions.settings.limit, questions.settings.num_fewshot, files]
+        if questions.protocol["shots"] and not questions.protocol["fewshot_as_multiturn"]:
+            asked.append("one turn")  # 0.1.0 gave each example its own turns
     named = non_default_fields(sampler).keys() - ({"cache"} if sampler.cache == "none" else set())
     flags = {name: value for name, value in _fields(sampler).items() if name in named}
     return digest([[model, device, dtype, asked], flags]) + ".json"

@@ -38,6 +38,13 @@ class TaskProtocol(TypedDict):
     prompt: str
     grader: str | None
     shots: int
+    fewshot_as_multiturn: bool
+    """Whether each example has its own turns of the chat."""
+    chat_template: bool
+
+
+def zero_shot(prompt: str, grader: str | None) -> TaskProtocol:
+    return TaskProtocol(prompt=prompt, grader=grader, shots=0, fewshot_as_multiturn=False, chat_template=True)
 
 
 def protocol_of(task: Task) -> TaskProtocol:
@@ -47,11 +54,21 @@ def protocol_of(task: Task) -> TaskProtocol:
     prompt = "bare question" if is_bare else f"d2-style {name}" if name in D2_TASKS else owner
     if wording := task.settings.wording(training=False):
         prompt = f"own wording {digest(wording, 8)}"
-    return TaskProtocol(prompt=prompt, grader=owner, shots=0)
+    return zero_shot(prompt, owner)
+
+
+def describe_prompt(protocol: TaskProtocol) -> str:
+    shots = f"{protocol['shots']}-shot"
+    if not protocol["chat_template"]:
+        return f"{shots}, no chat template"
+    turns = "a turn for each example" if protocol["fewshot_as_multiturn"] else "one user turn"
+    return f"{shots}, {turns}, chat template"
 
 
 def describe_protocol(protocol: TaskProtocol) -> str:
-    return f"Prompt: {protocol['prompt']}, {protocol['shots']}-shot. Grader: {protocol['grader'] or 'none'}."
+    return (
+        f"Prompt: {protocol['prompt']}, {describe_prompt(protocol)}. Grader: {protocol['grader'] or 'none'}."
+    )
 
 
 @dataclass(frozen=True)
@@ -64,9 +81,7 @@ class PromptList:
     grade: Callable[[str, str], bool] | None = None
     references: Sequence[str] = ()
     """An answer to each prompt to compare the wording with, or none at all."""
-    protocol: TaskProtocol = field(
-        default_factory=lambda: TaskProtocol(prompt="as given", grader=None, shots=0)
-    )
+    protocol: TaskProtocol = field(default_factory=lambda: zero_shot("as given", None))
 
     @classmethod
     def of_texts(cls, name: str, texts: Sequence[str], spec: ModelSpec) -> "PromptList":
@@ -136,7 +151,7 @@ class PromptList:
 
 
 class HarnessQuestions:
-    """A benchmark, asked and graded as by `eval --apply_chat_template`, in one process. Making it needs no weights."""
+    """A benchmark, asked and graded as by `eval-paper` on a chat model, in one process. Making it needs no weights."""
 
     def __init__(self, settings: QuestionSettings, spec: ModelSpec) -> None:
         self.name, self.settings = str(settings.task), settings
@@ -146,11 +161,7 @@ class HarnessQuestions:
         ids = [evaluation.model.queries(request)[0].prompt for request in task.instances]
         self.lengths = [*map(len, ids)]
         self.longest = max(self.lengths)
-        self.protocol = TaskProtocol(
-            prompt=f"lm-eval {self.benchmark.task}",
-            grader=f"lm-eval {self.benchmark.metrics[0]}",
-            shots=task.get_config("num_fewshot"),
-        )
+        self.protocol = evaluation.protocol(self.benchmark.task, self.benchmark.metrics[:1])
         self.key = digest([self.name, ids, [request.doc for request in task.instances]])
 
     def check_fits(self, spec: ModelSpec, gen_length: int) -> None:
@@ -183,7 +194,10 @@ class HarnessQuestions:
         loaded = TaskLoader(**{name: getattr(self.settings, name) for name in names}).load(
             [self.benchmark.task]
         )
-        return Evaluation(HarnessModel(*model, **model_args), loaded, Prompting(limit=self.settings.limit))
+        prompting = Prompting(
+            limit=self.settings.limit, fewshot_as_multiturn=self.settings.fewshot_as_multiturn
+        )
+        return Evaluation(HarnessModel(*model, **model_args), loaded, prompting)
 
 
 Questions = PromptList | HarnessQuestions

@@ -2,6 +2,9 @@
 
 import json
 import os
+import pickle
+import re
+import resource
 import runpy
 import subprocess
 import sys
@@ -9,11 +12,16 @@ from types import SimpleNamespace
 
 import pytest
 from benchmark_tools import read_output, write_benchmarks
+from lm_eval.loggers import EvaluationTracker
 
-from helpers import DREAM, LLADA, ROOT, finish, launch
+from helpers import DREAM, LLADA, ROOT, finish, launch, load
 from rainbow_padding.cli import main
+from rainbow_padding.data.chat import ChatEncoder
 from rainbow_padding.data.padding import PaddingSettings
-from rainbow_padding.eval.harness import evaluation, model, paper
+from rainbow_padding.errors import UserError
+from rainbow_padding.eval.harness import evaluation, model, paper, saving
+from rainbow_padding.eval.harness.settings import AUTHORS_SWITCH
+from rainbow_padding.eval.harness.tasks import TaskLoader
 from rainbow_padding.eval.scoring.store import Store
 from rainbow_padding.models import settings
 
@@ -126,6 +134,114 @@ def test_the_authors_command(switch, data, tmp_path, monkeypatch):
     assert logged == ([] if switch else [("p", "e", True)])
 
 
+@pytest.mark.parametrize(
+    ("line", "turns"),
+    [
+        ("eval-paper --benchmarks gsm8k --apply_chat_template", 1),
+        ("eval-paper --benchmarks gsm8k --apply_chat_template --fewshot_as_multiturn", 3),
+        ("eval-paper --benchmarks gsm8k --apply_chat_template false", 0),
+        ("eval --tasks gsm8k --log_samples --apply_chat_template", 3),
+        (f"eval --tasks gsm8k --log_samples {AUTHORS_SWITCH}", 1),
+        (f"eval --tasks gsm8k --log_samples {AUTHORS_SWITCH} --fewshot_as_multiturn true", 3),
+        (f"eval --tasks gsm8k --log_samples {AUTHORS_SWITCH} --config many.yaml", 3),
+    ],
+)
+def test_examples_share_the_question_s_turn_in_the_paper_s_protocol(rainbow, data, tmp_path, line, turns):
+    (tmp_path / "many.yaml").write_text("fewshot_as_multiturn: true")
+    flags = (
+        f"--model_path {LLADA} --data_dir {data} --num_fewshot 2 --limit 1 --gen_length 2 --output_path out"
+    )
+    printed = rainbow(*line.split(), *flags.split())
+    results, samples = read_output(tmp_path / "out")
+    prompt = samples["gsm8k"][0]["arguments"]["gen_args_0"]["arg_0"]
+    assert (prompt.count(">user<"), prompt.count("Question: ")) == (turns, 3)
+    assert len(re.findall(r"\nAnswer: Add.\n#### \d+\n\nQuestion: ", prompt)) == (0 if turns == 3 else 2)
+    assert (
+        results["protocol"]["gsm8k"]
+        == samples["gsm8k"][0]["protocol"]
+        == {
+            "prompt": "lm-eval gsm8k",
+            "grader": "lm-eval 0.4.13 exact_match,strict-match and exact_match,flexible-extract",
+            "shots": 2,
+            "fewshot_as_multiturn": turns == 3,
+            "chat_template": turns > 0,
+        }
+    )
+    assert f"2-shot, {['no chat template', 'one user turn', '', 'a turn for each'][turns]}" in printed
+
+
+@pytest.mark.parametrize(
+    "line", ["eval --tasks gsm8k --log_samples", "eval-paper --benchmarks gsm8k"], ids=["eval", "paper"]
+)
+@pytest.mark.parametrize("cut", ["results", "samples"])
+def test_a_full_disk_is_no_success_and_loses_no_answer(rainbow, data, tmp_path, monkeypatch, line, cut):
+    name = {"results": "save_results_aggregated", "samples": "save_results_samples"}[cut]
+    save, limits = getattr(EvaluationTracker, name), resource.getrlimit(resource.RLIMIT_FSIZE)
+
+    def save_with_little_room(*arguments):
+        resource.setrlimit(resource.RLIMIT_FSIZE, (512, limits[1]))
+        try:
+            save(*arguments)
+        finally:
+            resource.setrlimit(resource.RLIMIT_FSIZE, limits)
+
+    flags = f"{line} --model_path {LLADA} --data_dir {data} --num_fewshot 0 --gen_length 2 --output_path out"
+    with monkeypatch.context() as patch:
+        patch.setattr(EvaluationTracker, name, save_with_little_room)
+        assert "The disk is full" in rainbow(*flags.split(), status=2)
+    assert not list((tmp_path / "out").iterdir())
+    assert "Resuming: 5 of 5" in rainbow(*flags.split())
+    assert len(read_output(tmp_path / "out")[1]["gsm8k"]) == 10
+
+
+def test_a_failed_upload_is_an_error_after_the_files_are_saved(tmp_path):
+    def refuse(**_):
+        raise ConnectionError("no route")
+
+    tracker = saving.open_tracker(tmp_path / "scores.json")
+    tracker.api, tracker.push_results_to_hub = SimpleNamespace(create_repo=refuse), True
+    with pytest.raises(UserError, match=r"sent to the hub\. no route"):
+        saving.write(tracker, {"results": {}}, {})
+    (path,) = tmp_path.iterdir()
+    assert path.name.startswith("scores_")
+    assert json.loads(path.read_text())["results"] == {}
+
+
+def test_the_work_is_stated_before_the_weights_load(rainbow, data, monkeypatch):
+    def interrupt(*_):
+        raise KeyboardInterrupt
+
+    monkeypatch.setattr(model, "load_model", interrupt)
+    monkeypatch.setattr("rainbow_padding.cost.QUIET_BELOW_TOKENS", 0)
+    flags = f"--model_path {LLADA} --data_dir {data} --num_fewshot 0 --limit 2 --gen_length 8 --steps 4"
+    printed = rainbow("eval-paper", "--benchmarks", "gsm8k", "mmlu", *flags.split(), status=130)
+    encoder = ChatEncoder(load(LLADA).spec)
+    chats = [[{"role": "user", "content": f"Question: {q} and 2.\nAnswer:"}] for q in ("add 0", "Now add 1")]
+    tokens = sum(4 * (len(encoder.prompt(chat)) + 8) for chat in chats)
+    assert f"gsm8k, 2 items: 2 answers, in at most 8 forward passes over {tokens} tokens." in printed
+    assert "mmlu, 2 items: 8 answers, in at most 8 forward passes" in printed
+    assert "Work: 10 answers" in printed
+    assert "with other results: --fast, a lower --gen_length, --limit." in printed
+    assert "fewer --tasks" in rainbow("eval", "--tasks=gsm8k", *flags.split(), status=130)
+
+
+def test_only_the_first_process_loads_tasks(data):
+    def build():
+        loaded = TaskLoader(data_dir=data, num_fewshot=0).load(["gsm8k", "hellaswag"])
+        loaded["tasks"]["gsm8k"].set_config("repeats", 2)
+        return evaluation.Evaluation(first, loaded, evaluation.Prompting(limit=1))
+
+    first, second = (model.HarnessModel(load(LLADA), gen_length=4, temperature=2, mc_num=1) for _ in range(2))
+    sent = []
+    first.on_first = lambda action: sent.append(action()) or sent[0]
+    second.on_first = lambda _: pickle.loads(pickle.dumps(sent[0]))
+    shares = evaluation.on_every_process(first, build), evaluation.on_every_process(second, None)
+    for share in shares:
+        share.run()
+    assert len(shares[0].model.replies["gsm8k"][0]) == 2
+    assert shares[0].model.replies == shares[1].model.replies
+
+
 def test_sampler_flags_and_model_args_mix(rainbow, data, tmp_path):
     rainbow(
         *f"eval --tasks gsm8k --limit 1 --model_path {DREAM} --data_dir {data} --output_path out".split(),
@@ -181,6 +297,8 @@ def test_the_paper_s_table(rainbow, data, tmp_path, monkeypatch):
     rows = {cells[1].strip(): cells for line in printed.splitlines() if len(cells := line.split("│")) > 1}
     figures = [rows[name][6].strip() for name in ("MATH-500", "GSM8K", "HumanEval", "MMLU", "HellaSwag")]
     assert figures == ["32.6", "75.5", "40.2", "", ""]
+    (second_grader,) = (line.split("│") for line in printed.splitlines() if "math_verify_0.4.9.1 │" in line)
+    assert second_grader[6].strip() == "32.6"
     assert rows["HumanEval"][5].strip() == "not run"
     for note in (
         "hellaswag: mc_num=128, cfg_scale=0.5",

@@ -120,7 +120,7 @@ def test_the_cache_is_keyed_by_weights_adapter_and_settings(tmp_path, capsys):
         flags = {"model_path": base, "lora_path": base / "adapter", "gen_length": 4} | changes
         model = HarnessModel(use_cache=tmp_path / "cache", **flags)
         model.generate_until([request("generate_until", "Hi", {})])
-        return "Resuming" in capsys.readouterr().out
+        return "Resuming" in capsys.readouterr().err
 
     assert not is_cached()
     assert is_cached(batch_size=1, model_path=LLADA)

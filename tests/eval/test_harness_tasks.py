@@ -2,14 +2,17 @@
 
 import csv
 import json
+import os
+import sys
 import time
 from dataclasses import replace
 from pathlib import Path
 
+import psutil
 import pytest
 from benchmark_tools import HUMANEVAL_STYLES, scripted, write_benchmarks
 
-from helpers import read_jsonl, real_data, write_jsonl
+from helpers import ROOT, read_jsonl, real_data, write_jsonl
 from rainbow_padding.data.padding import Padding
 from rainbow_padding.data.tasks.running_sum import held_out_questions
 from rainbow_padding.errors import UserError
@@ -42,6 +45,28 @@ def test_real_reference_solutions_pass_and_wrong_answers_fail(task, name, column
     for write, score in ((lambda doc: doc[column], 1), (lambda doc: "    return '#### 987654'", 0)):
         results, _ = scripted(task, real_data(name).parent, write, canvas=768, limit=2, num_fewshot=0)
         assert results["results"][task][metric] == score
+
+
+def test_math_is_graded_as_by_both_versions_of_lm_eval(data):
+    """The second verdicts are those of lm-eval 0.4.9.1's own `process_results`."""
+    cases = [
+        ("4", "4", 1, 1),
+        ("4", "5", 0, 0),
+        (r"3\sqrt{13}", r"3\sqrt{13}", 1, 0),
+        ("3, 5, 7", "357", 0, 1),
+    ]
+    rows = [
+        {"problem": f"{n}: {case[1]}", "solution": rf"So $\boxed{{{case[0]}}}$."}
+        for n, case in enumerate(cases)
+    ]
+    write_jsonl(data / "math500/test.jsonl", rows)
+    results, _ = scripted(
+        "minerva_math500", data, lambda doc: rf"$\boxed{{{doc['problem'][3:]}}}$", num_fewshot=0
+    )
+    verdicts = [
+        (row["math_verify"], row["math_verify_0.4.9.1"]) for row in results["samples"]["minerva_math500"]
+    ]
+    assert verdicts == [case[2:] for case in cases]
 
 
 @pytest.mark.parametrize("style", HUMANEVAL_STYLES)
@@ -82,13 +107,51 @@ def test_a_program_has_its_own_folder_and_environment_and_leaves_nothing(tmp_pat
     assert finishes(
         "import json, os, sys, time\n"
         f"with open({str(report)!r}, 'w') as file: json.dump([os.getcwd(), *os.environ, *sys.modules], file)\n"
-        f"if not os.fork(): time.sleep(0.5); open({str(late)!r}, 'w')"
+        "if not (child := os.fork()): time.sleep(60)\n"
+        f"with open({str(late)!r}, 'w') as file: print(child, file=file)"
     )
     folder, *names = json.loads(report.read_text())
-    time.sleep(0.7)
     assert not {"PARENT_SETTING", "torch"}.intersection(names)
     assert not Path(folder).exists()
-    assert not late.exists()
+    assert_end([int(late.read_text())])
+
+
+@pytest.mark.parametrize(("fate", "wall_seconds"), [("kill", 600), ("suspend", 1)])
+def test_a_program_ends_with_its_parent_and_by_its_own_clock(tmp_path, fate, wall_seconds):
+    report = tmp_path / "pids"
+    os.mkfifo(report)
+    program = (
+        "import os, signal, time\n"
+        "for number in (signal.SIGTERM, signal.SIGALRM, signal.SIGHUP): signal.signal(number, signal.SIG_IGN)\n"
+        f"if child := os.fork():\n    with open({str(report)!r}, 'w') as file: print(os.getpid(), child, file=file)\n"
+        "time.sleep(60)"
+    )
+    code = "import runpy, sys; own = runpy.run_path(sys.argv[1]); "
+    code += f"own['finishes']({program!r}, own['Limits'](wall_seconds={wall_seconds}))"
+    line = [sys.executable, "-c", code, ROOT / "eval/harness/humaneval.py"]
+    parent = psutil.Popen(line, env=os.environ | {"TMPDIR": str(tmp_path)})
+    try:
+        pids = list(map(int, report.read_text().split()))
+        getattr(parent, fate)()
+        assert_end(pids)
+    finally:
+        parent.kill()
+        parent.wait()
+
+
+def assert_end(pids):
+    """They would sleep for twice as long as this waits."""
+    deadline = time.monotonic() + 30
+    while any(map(is_running, pids)):
+        assert time.monotonic() < deadline
+        time.sleep(0.02)
+
+
+def is_running(pid):
+    try:
+        return psutil.Process(pid).status() != psutil.STATUS_ZOMBIE
+    except psutil.NoSuchProcess:
+        return False
 
 
 def test_pass_at_k():

@@ -10,6 +10,7 @@ from benchmark_tools import write_benchmarks
 from safetensors.torch import load_file
 
 from helpers import LLADA
+from rainbow_padding.files import digest, stamps
 
 COMMANDS = {
     "sweep": ("--task=running_sum", "--gen_lengths=4", "--output_dir=out"),
@@ -68,6 +69,32 @@ def test_a_benchmarks_cells_follow_the_contents_of_its_files(rainbow, monkeypatc
     assert "reused" not in rainbow("sweep", *flags, "--data_dir=copy")
 
 
+@pytest.mark.parametrize("is_of_0_1_0", [False, True])
+def test_a_cell_of_many_turns_is_found_only_for_many_turns(rainbow, monkeypatch, is_of_0_1_0):
+    monkeypatch.setattr("rainbow_padding.eval.sweep.publish", lambda *_: None)
+    flags = ("--model_path", LLADA, "--task=gsm8k", "--num_fewshot=1", "--gen_lengths=4", "--limit=1")
+    flags += ("--data_dir", write_benchmarks(Path("data")), "--output_dir=out")
+    if is_of_0_1_0:
+        # The name that 0.1.0 gave the cell, spelled out here.
+        model = [str(LLADA), stamps(LLADA.iterdir()), [], [], False]
+        asked = ["gsm8k", 1, 1, stamps(Path("data/gsm8k").iterdir())]
+        sampler = {
+            "gen_length": 4,
+            "steps": 4,
+            "block_length": 4,
+            "alg": "confidence",
+            "rank_temperature": 1.0,
+        }
+        sampler |= {"ban_pads": False, "fill_tail": False, "start_length": 4, "batch_size": 1}
+        old_name = digest([[model, "cpu", "float32", asked], sampler])
+    rainbow("sweep", *flags, "--fewshot_as_multiturn")
+    if is_of_0_1_0:
+        (cell,) = Path("out/cells").glob("*.json")
+        cell.rename(cell.with_stem(old_name))
+    assert "reused" not in rainbow("sweep", *flags)
+    assert "reused 1" in rainbow("sweep", *flags, "--fewshot_as_multiturn", "true")
+
+
 def test_two_results_named_gsm8k_say_whose_prompt_and_grader_they_had(rainbow):
     base = shutil.copytree(LLADA, Path("base"))
     config = json.loads((base / "config.json").read_text())
@@ -75,8 +102,10 @@ def test_two_results_named_gsm8k_say_whose_prompt_and_grader_they_had(rainbow):
     Path("grid.toml").write_text('[arms]\nsft = { max_steps = 1, eval_steps = 0 }\nrl = { command = "rl" }')
     Path("chats.jsonl").write_text('{"prompt": "Hi", "response": "Hello"}\n')
     flags = ("--model_path=base", "--task=gsm8k", "--data_dir", write_benchmarks(Path("data")), "--limit=1")
-    lm_eval = {"prompt": "lm-eval gsm8k", "grader": "lm-eval exact_match,flexible-extract", "shots": 2}
-    d2 = {"prompt": "d2-style gsm8k", "grader": "rainbow-padding gsm8k", "shots": 0}
+    turns = {"fewshot_as_multiturn": False, "chat_template": True}
+    grader = "lm-eval 0.4.13 exact_match,flexible-extract"
+    lm_eval = {"prompt": "lm-eval gsm8k", "grader": grader, "shots": 2} | turns
+    d2 = {"prompt": "d2-style gsm8k", "grader": "rainbow-padding gsm8k", "shots": 0} | turns
     study = "study --grid=grid.toml --arms=sft --seeds=1 --data=chats.jsonl --gen_lengths=4"
     for line, pattern, expected in [
         ("sweep --num_fewshot=2 --gen_lengths=4", "sweep.json", lm_eval),
@@ -89,4 +118,5 @@ def test_two_results_named_gsm8k_say_whose_prompt_and_grader_they_had(rainbow):
         result = json.loads(path.read_text())
         assert (result["task"], result.get("protocol")) == ("gsm8k", expected)
         for text in (printed, *(page.read_text() for page in folder.rglob("report.html"))):
-            assert f"{expected['prompt']}, {expected['shots']}-shot. Grader: {expected['grader']}" in text
+            asked = f"{expected['prompt']}, {expected['shots']}-shot, one user turn, chat template"
+            assert f"{asked}. Grader: {expected['grader']}" in text

@@ -109,7 +109,7 @@ def test_the_slurm_script_starts_and_then_resumes(tmp_path):
     (tmp_path / ".venv/bin").mkdir(parents=True)
     fakes = {
         "scontrol": "echo 127.0.0.1; echo other",
-        "srun": 'shift; exec "$@"',
+        "srun": 'test "$2" = --cpus-per-task=32 && shift 2 && exec "$@"',
         "accelerate": 'printf "%s\\n" "$@"',
     }
     for name, script in fakes.items():
@@ -117,6 +117,7 @@ def test_the_slurm_script_starts_and_then_resumes(tmp_path):
         (tmp_path / ".venv/bin" / name).chmod(0o755)
     slurm = {"JOB_NODELIST": "n", "NODEID": "1", "NNODES": "2", "GPUS_ON_NODE": "4", "JOB_ID": "7"}
     environment = {f"SLURM_{name}": value for name, value in slurm.items()}
+    environment["SLURM_CPUS_PER_TASK"] = "32"
     environment["PATH"] = f"{tmp_path}/.venv/bin:{os.environ['PATH']}"
 
     def submit():
