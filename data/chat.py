@@ -10,21 +10,14 @@ from collections.abc import Iterable, Mapping, Sequence
 from functools import cached_property
 from typing import Any
 
-from jinja2 import TemplateError
 from tokenizers import Tokenizer
 
-from rainbow_padding.errors import UserError
+from rainbow_padding.errors import UserError, in_brief
 from rainbow_padding.files import digest
 from rainbow_padding.models.spec import ModelSpec
+from rainbow_padding.models.tokenizer import PLAIN_TEMPLATE
 
 Messages = Sequence[Mapping[str, str]]
-
-PLAIN_TEMPLATE = (
-    "{{ cls_token or bos_token or '' }}"
-    "{% for m in messages %}{{ m['role'] | capitalize }}: {{ m['content'] | trim }}\n\n{% endfor %}"
-    "{% if add_generation_prompt %}{{ 'Assistant:\n' }}{% endif %}"
-)
-"""For models that have no template. It avoids [SEP], which is a masked LM's <eos>."""
 
 _ESCAPE = "\ufdd0"  # a Unicode noncharacter, set aside for a program's internal use
 _ESCAPED = re.compile(f"{_ESCAPE}(.)", re.DOTALL)
@@ -36,9 +29,8 @@ class ChatEncoder:
 
     def __init__(self, spec: ModelSpec) -> None:
         self._tokenizer: Any = spec.tokenizer
-        self._template = (
-            self._tokenizer.get_chat_template() if self._tokenizer.chat_template else PLAIN_TEMPLATE
-        )
+        self._template = self._tokenizer.chat_template or PLAIN_TEMPLATE
+        self._template_origin = spec.tokenizer_source.template_origin
         added = self._tokenizer.added_tokens_decoder
         reserved = {spec.tokens.mask, *spec.tokens.stops, *spec.tokens.free}
         self.special_ids = frozenset(reserved | {index for index, token in added.items() if token.special})
@@ -118,8 +110,11 @@ class ChatEncoder:
                 add_generation_prompt=add_generation_prompt,
                 tokenize=False,
             )
-        except TemplateError as error:
-            raise UserError(f"The model's chat template refuses a chat: {error}") from None
+        except Exception as error:  # a template is a program, and can fail in any way
+            raise UserError(
+                f"The chat template refuses a chat: {in_brief(error)}\n"
+                f"It is that of {self._template_origin}, and --chat_template gives another."
+            ) from None
         return rendered
 
     def _encode_rendered(self, rendered: Sequence[str]) -> list[list[int]]:

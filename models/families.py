@@ -3,11 +3,22 @@
 Code reads a family's fields and never its name. Importing this file does not import torch.
 """
 
-from collections.abc import Mapping
+import math
+from collections.abc import Collection, Mapping
 from dataclasses import dataclass, field
+from pathlib import Path
 from typing import Any, Literal
 
+from rainbow_padding.console import warn
 from rainbow_padding.errors import UserError, require
+
+_BOOKKEEPING_KEYS = frozenset({
+    "_attn_implementation_autoset", "_name_or_path", "architectures", "auto_map", "dtype", "gradient_checkpointing",
+    "model_type", "tie_weights_", "torch_dtype", "transformers_version", "use_cache",
+})  # fmt: skip
+"""Keys of any config.json that leave the logits alone."""
+_ROPE_KEYS = ("rope_scaling", "rope_parameters")
+_FIXED_FOR_ALL = {"is_causal": False, "partial_rotary_factor": 1, "quantization_config": None}
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -27,9 +38,13 @@ class Family:
     """`Architecture` field -> keys of config.json; the first that is set wins."""
     fixed_config: Mapping[str, object] = field(default_factory=dict)
     """Switches of the published code that the backbone implements in one position only."""
+    inert_config: tuple[str, ...] = ()
+    """Keys that only training reads, or only an option that `fixed_config` turns off."""
     tokenizer_class: str = "AutoTokenizer"
     """In transformers."""
     end_of_turn: str | None = None
+    end_tokens: tuple[str, ...] = ()
+    """Those that end the answers of derived models, whose files do not say so."""
     qkv_bias: bool = False
     shifted: bool = False
     """The prediction for slot i is the output at slot i - 1."""
@@ -112,12 +127,17 @@ LLADA = Family(
         "scale_logits": False,
         "weight_tying": False,
     },
+    inert_config=(
+        "alibi_bias_max", "attention_dropout", "attention_layer_norm_with_affine", "embedding_dropout",
+        "flash_attention", "init_cutoff_factor", "init_device", "init_fn", "init_std", "mlp_ratio", "precision",
+        "residual_dropout", "rope_full_precision",
+    ),
     tokenizer_class="PreTrainedTokenizerFast",
     end_of_turn="<|eot_id|>",
     paper_pad_ids=tuple(range(126084, 126336)),
     corpus_drive_id="1U8kVGYiWRsqWCDRsHUjeKTiDPrL0FsMp",
     end_of_turn_means_instruct=True,
-)
+)  # fmt: skip
 
 DREAM = Family(
     name="dream",
@@ -151,12 +171,14 @@ DREAM = Family(
     },
     fixed_config={
         "hidden_act": "silu",
-        "rope_scaling": None,
         "tie_word_embeddings": False,
+        "use_mrope": False,
         "use_sliding_window": False,
     },
+    inert_config=("attention_dropout", "initializer_range", "max_window_layers", "sliding_window"),
     tokenizer_class="Qwen2Tokenizer",  # its own is remote code, but this one under another name
     end_of_turn="<|im_end|>",
+    end_tokens=("<|dlm_pad|>",),  # DiffuCoder
     qkv_bias=True,
     shifted=True,
     usable_context=2048,
@@ -200,18 +222,65 @@ class Architecture:
         return self.width // self.heads
 
     @classmethod
-    def from_config(cls, config: Mapping[str, Any]) -> "Architecture":
-        """Read a published config.json, refusing options that would silently give other logits."""
+    def from_config(cls, config: Mapping[str, Any], path: Path = Path("config.json")) -> "Architecture":
+        """Read a published config.json. A key is used, known to be inert, refused, or named as unknown."""
         family = FAMILIES[config["model_type"].lower()]
-        for key, supported in family.fixed_config.items():
-            require(
-                config.get(key) in (None, supported),
-                f"config.json sets {key} to {config.get(key)!r}, but only {supported!r} is supported.",
-            )
+        config = {**config, "rope_theta": _rope_theta(config, path)}
         sizes = {}
         for size, keys in family.config_keys.items():
-            found = [config[key] for key in keys if config.get(key) is not None]
-            if not found:
-                raise UserError(f"config.json has no {keys[0]}, which a {family.name} model needs.")
-            sizes[size] = found[0]
-        return cls(family, **sizes)
+            key = next((key for key in keys if config.get(key) is not None), None)
+            if key is None:
+                raise UserError(f"{path} has no {keys[0]}, which a {family.name} model needs.")
+            sizes[size] = read_size(key, config[key], cls.__annotations__[size], path)
+        found = cls(family, **sizes)
+        require(
+            found.width % (2 * found.heads) == 0 and found.heads % found.kv_heads == 0,
+            f"{path}: a width of {found.width} cannot have {found.heads} heads and {found.kv_heads} key-value heads.",
+        )
+        implied = {"head_dim": found.head_size, "layer_types": ["full_attention"] * found.layers}
+        fixed = {**_FIXED_FOR_ALL, **implied, **family.fixed_config}
+        for key, supported in fixed.items():
+            require(
+                config.get(key) in (None, supported),
+                f"{path} sets {key} to {config.get(key)!r}, but only {supported!r} is supported.",
+            )
+        used = [key for keys in family.config_keys.values() for key in keys]
+        name_unknown_keys(config.keys() - {*used, *fixed, *family.inert_config, *_ROPE_KEYS}, path)
+        return found
+
+
+def read_size(key: str, value: Any, kind: type, path: Path) -> Any:
+    """A positive number of a config.json. `kind` is int or float."""
+    require(
+        type(value) in (int, kind) and 0 < value < math.inf,
+        f"{path} sets {key} to {value!r}, which is not a {'whole ' if kind is int else ''}number above 0.",
+    )
+    return value
+
+
+def name_unknown_keys(keys: Collection[str], path: Path) -> None:
+    """`keys` are those of a config.json that nothing has read."""
+    if unknown := sorted(key for key in {*keys} - _BOOKKEEPING_KEYS if not key.endswith("_token_id")):
+        warn(f"{path} has keys that are not known, and have no effect here: {', '.join(unknown)}.")
+
+
+def _rope_theta(config: Mapping[str, Any], path: Path) -> Any:
+    """transformers 5 keeps it in `rope_parameters`, which the published code does not read."""
+    thetas = {"rope_theta": config.get("rope_theta")}
+    plain = {"rope_type": "default", "type": "default", "partial_rotary_factor": 1}
+    for key in _ROPE_KEYS:
+        rope = config.get(key) or {}
+        require(
+            isinstance(rope, dict)
+            and all(name == "rope_theta" or (name, rope[name]) in plain.items() for name in rope),
+            f"{path} sets {key} to {rope!r}, but only the default rotary embedding is supported.",
+        )
+        thetas[f"{key}.rope_theta"] = rope.get("rope_theta")
+    given = {key: theta for key, theta in thetas.items() if theta is not None}
+    first = next(iter(given.values()), None)
+    require(
+        all(theta == first for theta in given.values()),
+        f"{path} sets {' and '.join(f'{key} to {theta!r}' for key, theta in given.items())}. Libraries differ "
+        "in which they read: set both to the value that the model was trained with.",
+    )
+    return first

@@ -13,7 +13,7 @@ from typing import Any
 from torch import Tensor
 
 from rainbow_padding.files import digest, read_json
-from rainbow_padding.models.lora.adapters import read_weights
+from rainbow_padding.models.lora.files import read_weights
 from rainbow_padding.models.spec import ModelSpec, fetch_weights, open_shard
 
 VALUES_PER_TENSOR = 2**17
@@ -30,6 +30,10 @@ def model_identity(spec: ModelSpec) -> str:
     if spec.adapter:
         weights = {name: _hash(tensor) for name, tensor in sorted(read_weights(spec.adapter).items())}
         parts += _config(spec.adapter / "adapter_config.json"), weights
+    if overrides := spec.tokenizer_source.overrides:
+        parts.append({name: hashlib.sha256(overrides[name]).hexdigest() for name in sorted(overrides)})
+    if spec.tokens.more_stops:
+        parts.append(spec.tokens.more_stops)
     return digest(parts)
 
 

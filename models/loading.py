@@ -12,7 +12,8 @@ from rainbow_padding.models import four_bit, sharding
 from rainbow_padding.models.backbone import Backbone
 from rainbow_padding.models.denoiser import Denoiser, DiffusionLM
 from rainbow_padding.models.identity import describe_base, is_same_base
-from rainbow_padding.models.lora.adapters import is_plain, load_adapter, merge_token_rows, read_config
+from rainbow_padding.models.lora.adapters import is_mergeable, load_adapter, merge_token_rows
+from rainbow_padding.models.lora.files import read_config, variants
 from rainbow_padding.models.masked_lm import build_masked_lm, load_masked_lm
 from rainbow_padding.models.record import trained_in_4bit
 from rainbow_padding.models.settings import ModelSettings
@@ -35,7 +36,7 @@ def load_model(spec: ModelSpec, settings: ModelSettings, *, merge: bool = True) 
     model = load_base(spec, settings)
     warn_of_other_base(spec, model.embedding)
     adapter = load_adapter(model, spec.adapter)
-    if merge and model.dtype == torch.float32 and not settings.load_in_4bit:
+    if merge and model.dtype == torch.float32 and not settings.load_in_4bit and is_mergeable(model, adapter):
         adapter.merge_and_unload()
     elif merge:
         merge_token_rows(model)
@@ -84,7 +85,7 @@ def check_loadable(spec: ModelSpec, settings: ModelSettings) -> None:
     if spec.adapter:
         config = read_config(spec.adapter)
         require(
-            is_plain(config) and not config.modules_to_save,
+            not (variants(config) or config.modules_to_save),
             f"4-bit weights take plain LoRA only, and {spec.adapter} holds more. Pass --load_in_4bit false; "
             "or, for a full-rank run, `export` it and give that as --model_path.",
         )

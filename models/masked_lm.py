@@ -1,5 +1,7 @@
 """Hugging Face masked LMs as denoisers: real weights that a CPU can train."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -7,9 +9,12 @@ import torch
 from torch import Tensor, nn
 from transformers import AutoConfig, AutoModelForMaskedLM, PreTrainedConfig
 
-from rainbow_padding.errors import require
+from rainbow_padding.console import warn
+from rainbow_padding.errors import UserError, in_brief, is_out_of_memory, require
+from rainbow_padding.files import read_json
 from rainbow_padding.models.cache import KVCache
 from rainbow_padding.models.denoiser import Denoiser, Places
+from rainbow_padding.models.families import name_unknown_keys
 from rainbow_padding.models.spec import ModelSpec
 
 
@@ -66,7 +71,9 @@ class MaskedLM(Denoiser):
 
 
 def build_masked_lm(spec: ModelSpec) -> MaskedLM:
-    return MaskedLM(spec, AutoModelForMaskedLM.from_config(_config(spec)))
+    with _reading(spec.folder / "config.json"):
+        network = AutoModelForMaskedLM.from_config(_config(spec))
+    return MaskedLM(spec, network)
 
 
 def _config(spec: ModelSpec) -> PreTrainedConfig:
@@ -78,13 +85,29 @@ def _config(spec: ModelSpec) -> PreTrainedConfig:
     return config
 
 
+@contextmanager
+def _reading(what: object) -> Iterator[None]:
+    try:
+        yield
+    except Exception as error:  # each architecture checks its files in its own way
+        if is_out_of_memory(error):
+            raise
+        raise UserError(f"transformers cannot read {what}: {in_brief(error)}") from None
+
+
 def load_masked_lm(spec: ModelSpec, folder: Path, dtype: torch.dtype, device: torch.device) -> MaskedLM:
-    network, report = AutoModelForMaskedLM.from_pretrained(
-        folder, config=_config(spec), dtype=dtype, use_safetensors=True, output_loading_info=True
-    )
+    config, path = _config(spec), spec.folder / "config.json"
+    # transformers keeps a key that it does not know as an attribute.
+    name_unknown_keys(read_json(path).keys() & vars(config).keys() - vars(type(config)()).keys(), path)
+    with _reading(f"the safetensors files in {folder}"):
+        network, report = AutoModelForMaskedLM.from_pretrained(
+            folder, config=config, dtype=dtype, use_safetensors=True, output_loading_info=True
+        )
     require(
         not report["missing_keys"], f"{spec.source} has no weights for {sorted(report['missing_keys'])[:3]}."
     )
+    if unused := sorted(report["unexpected_keys"]):
+        warn(f"{spec.source} has tensors that a masked LM does not use: {', '.join(unused)}.")
     model = MaskedLM(spec, network.to(device))
     tokens = torch.tensor([[spec.tokens.mask, spec.tokens.eos]], device=device)
     with torch.no_grad():

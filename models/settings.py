@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Literal
+from typing import Any, Literal
 
 from rainbow_padding.errors import require, require_at_least
 
@@ -23,11 +23,28 @@ D2_STAGE_2 = f"{D2_STAGE_1}_gsm8k"
 D2_ANY_ORDER_CHECKPOINTS = (D2_STAGE_1, D2_STAGE_2)
 """They have no run.json to say what they are."""
 D2_BLOCK_LENGTH = 32
+D2_TOKENIZER = MODEL_SOURCES["llada_instruct"]
+"""What d2 loads for a checkpoint that has none."""
 
 
 def model_type_at(source: str | None) -> str | None:
     """The known model that has this name or hub id."""
     return next((name for name, home in MODEL_SOURCES.items() if source in (name, home)), None)
+
+
+def is_copy_of(hub_id: str, folder: Path) -> bool:
+    """It lies in the hub's cache under that id, or has the very name of the repository."""
+    owner, name = hub_id.split("/")
+    return folder.name == name or f"models--{owner}--{name}" in folder.parts
+
+
+def is_d2_checkpoint(model_path: str | None) -> bool:
+    return any(is_copy_of(one, Path(model_path or "")) for one in D2_ANY_ORDER_CHECKPOINTS)
+
+
+def is_template_text(value: str) -> bool:
+    """Whether --chat_template is Jinja itself, rather than a path."""
+    return "{{" in value or "{%" in value
 
 
 def absolute(source: str) -> str:
@@ -54,8 +71,16 @@ class ModelSettings:
     """cpu, cuda or cuda:N. auto: this process's GPU if there is one."""
     compile: bool = False
     """Run the blocks of LLaDA or Dream through torch.compile. The first passes are slow."""
+    tokenizer_path: str | None = None
+    """A folder or hub id with the tokenizer. Default: the adapter's own if it has one, else the base's."""
+    chat_template: str | None = None
+    """A Jinja file, a model's folder, or the template's text. Default: the tokenizer's."""
+    stop_tokens: tuple[str, ...] = ()
+    """Tokens or ids that end an answer, besides those that the model's files name."""
 
     def __post_init__(self) -> None:
+        stops = [self.stop_tokens] if isinstance(self.stop_tokens, str | int) else self.stop_tokens
+        object.__setattr__(self, "stop_tokens", tuple(map(str, stops)))
         known = ", ".join(MODEL_SOURCES)
         require(
             self.model_type is None or self.model_type in MODEL_SOURCES,
@@ -65,6 +90,15 @@ class ModelSettings:
             self.dtype in ("auto", "float32", "bfloat16"),
             f"--dtype must be auto, float32 or bfloat16, not {self.dtype}.",
         )
+
+    def tokenizer_flags(self) -> dict[str, Any]:
+        """Those that override the model's files, as a run records them."""
+        template = self.chat_template
+        return {
+            "tokenizer_path": self.tokenizer_path and absolute(self.tokenizer_path),
+            "chat_template": template and (template if is_template_text(template) else absolute(template)),
+            "stop_tokens": self.stop_tokens,
+        }
 
 
 @dataclass(frozen=True, kw_only=True)

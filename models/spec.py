@@ -7,7 +7,6 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-import transformers
 from huggingface_hub import snapshot_download
 from huggingface_hub.utils import httpx  # type: ignore[attr-defined]
 from safetensors import SafetensorError, safe_open
@@ -17,38 +16,34 @@ from transformers.models.auto.modeling_auto import MODEL_FOR_MASKED_LM_MAPPING_N
 from rainbow_padding.console import say, warn
 from rainbow_padding.errors import UserError, require
 from rainbow_padding.files import read_json
-from rainbow_padding.models.families import FAMILIES, MASKED_LM, Architecture, Family
-from rainbow_padding.models.record import any_order_block_length, base_of, read_run
+from rainbow_padding.models.families import FAMILIES, MASKED_LM, Architecture, Family, read_size
+from rainbow_padding.models.record import OWN_TOKENS, any_order_block_length, base_of, read_run, run_folder
 from rainbow_padding.models.settings import (
+    D2_TOKENIZER,
     EMBEDDED,
     MODEL_SOURCES,
     PUBLISHED_ADAPTER,
     ModelSettings,
     absolute,
+    is_copy_of,
+    is_d2_checkpoint,
     model_type_at,
 )
+from rainbow_padding.models.special_tokens import (
+    SpecialTokens,
+    basic_tokens,
+    check_tokenizer_fits,
+    read_special_tokens,
+    stop_ids,
+)
+from rainbow_padding.models.tokenizer import TokenizerSource, choose_tokenizer, has_tokenizer_files
 
 TINY_USABLE_CONTEXT = 160
 """The widest row that the embedded model was pre-trained on."""
 SMALL_FILES = ("*.json", "*.txt", "*.jinja", "*.model")
-INDEX_FILE = "model.safetensors.index.json"
+SINGLE_FILE, INDEX_FILE = "model.safetensors", "model.safetensors.index.json"
 HUB_ERRORS = (OSError, ValueError, httpx.HTTPError)
 _HUB_ID = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?")
-_UNUSED_TOKEN = re.compile(r"<\|reserved_token_\d+\|>|\[unused\d+\]")
-
-
-@dataclass(frozen=True)
-class SpecialTokens:
-    mask: int
-    eos: int
-    end_of_turn: int | None
-    free: tuple[int, ...]
-    """Ids that no text uses, and that can serve as pads without a vocabulary resize."""
-
-    @property
-    def stops(self) -> tuple[int, ...]:
-        """Ids that end an answer."""
-        return (self.eos,) if self.end_of_turn is None else (self.eos, self.end_of_turn)
 
 
 @dataclass(frozen=True)
@@ -69,6 +64,7 @@ class ModelSpec:
     adapter: Path | None = None
     run: Mapping[str, Any] = field(default_factory=dict, repr=False)
     """The run.json beside the adapter or the weights, if there is one."""
+    tokenizer_source: TokenizerSource = field(default_factory=TokenizerSource, repr=False)
 
     @property
     def family(self) -> Family:
@@ -93,10 +89,7 @@ class ModelSpec:
 
     @property
     def has_published_adapter(self) -> bool:
-        """It lies in the hub's cache under its id, or in a folder that has the very name of its repository."""
-        parts = self.adapter.resolve().parts if self.adapter else ("",)
-        owner, name = PUBLISHED_ADAPTER.split("/")
-        return parts[-1] == name or f"models--{owner}--{name}" in parts
+        return bool(self.adapter and is_copy_of(PUBLISHED_ADAPTER, self.adapter.resolve()))
 
     def announce(self) -> None:
         """Print a command's first line: which model it is about to use."""
@@ -119,8 +112,11 @@ class ModelSpec:
             warn(f"{what} is {length} tokens, but {self.name} is reliable only up to {usable}.")
 
 
-def read_spec(settings: ModelSettings) -> ModelSpec:
-    """Resolve the model flags and read the configuration and tokenizer. No base weights are fetched."""
+def read_spec(settings: ModelSettings, *, resumed: Path | None = None) -> ModelSpec:
+    """Resolve the model flags and read the configuration and tokenizer. No base weights are fetched.
+
+    A `resumed` run or checkpoint supplies the tokenizer, template and stop tokens, in place of their flags.
+    """
     model_type: str | None = settings.model_type
     model_path, adapter, run = settings.model_path, None, {}
     if settings.lora_path:
@@ -146,17 +142,43 @@ def read_spec(settings: ModelSettings) -> ModelSpec:
     folder = fetch(model_path or MODEL_SOURCES[str(model_type)], SMALL_FILES, "--model_path")
     config = _read_config(folder)
     family = FAMILIES.get(config["model_type"].lower(), MASKED_LM)
-    tokenizer = read_tokenizer(folder, family)
-    if not family.is_masked_lm:
-        architecture = Architecture.from_config(config)
-        rows, context = architecture.rows, architecture.context
+    if family.is_masked_lm:
+        architecture, (rows, context) = None, _masked_lm_sizes(config, folder / "config.json")
     else:
-        architecture, rows = None, config["vocab_size"]
-        context = min(config.get("max_position_embeddings", 512), tokenizer.model_max_length)
-    tokens = _special_tokens(config, tokenizer, family, rows)
+        architecture = Architecture.from_config(config, folder / "config.json")
+        rows, context = architecture.rows, architecture.context
     run = run or read_run(folder)
+    if (folder / "adapter_config.json").exists() and not (adapter or resumed):
+        warn(
+            f"{folder} also holds an adapter, which is not applied. To apply it, give it as --lora_path too."
+        )
+
+    if resumed:
+        record = read_run(run_folder(resumed), resuming=True)
+        own_tokens = OWN_TOKENS in record.get("rules", [])
+        over, template, stop_tokens = [resumed] if own_tokens else [], None, tuple[str, ...]()
+    else:
+        record, own_tokens = run, True
+        over = _tokenizer_folders(settings.tokenizer_path, model_path, folder, adapter)
+        template, stop_tokens = settings.chat_template, settings.stop_tokens
+    tokenizer, source = choose_tokenizer(folder, over, template, family)
+    if own_tokens:
+        tokens = read_special_tokens([folder, *over], tokenizer, family, rows, record)
+        tokens = tokens.stopping_at(stop_ids(stop_tokens, tokenizer, tokens.mask, rows))
+    else:
+        tokens = basic_tokens(folder, tokenizer, family, rows)
+    if source.has_vocabulary:
+        check_tokenizer_fits(tokenizer, tokens, rows, str(over[-1]))
+    if family.is_masked_lm:
+        context = min(context, tokenizer.model_max_length)
+    elif not tokenizer.chat_template:
+        warn(
+            f"{folder} has no chat template, so chats are written as `User: ...` and `Assistant:`. "
+            "If the model was tuned on another, give that with --chat_template."
+        )
+
     spec = ModelSpec(
-        model_type, model_path, folder, architecture, tokenizer, tokens, rows, context, adapter, run
+        model_type, model_path, folder, architecture, tokenizer, tokens, rows, context, adapter, run, source
     )
     _check_agreement(spec)
     return spec
@@ -183,8 +205,18 @@ def fetch(source: str, patterns: Sequence[str], flag: str) -> Path:
 def fetch_weights(spec: ModelSpec) -> list[Path]:
     """The base's safetensors files, downloaded if need be."""
     folder = fetch(spec.source, ["*.json", "*.safetensors"], "--model_path")
-    index = folder / INDEX_FILE
-    names = sorted(set(read_json(index)["weight_map"].values())) if index.exists() else ["model.safetensors"]
+    index, names = folder / INDEX_FILE, [SINGLE_FILE]
+    if index.exists():
+        places = read_json(index).get("weight_map")
+        if not (
+            places and isinstance(places, dict) and all(isinstance(name, str) for name in places.values())
+        ):
+            raise UserError(f"{index} is damaged: it has no weight_map of file names. Download it again.")
+        names = sorted(set(places.values()))
+        require(
+            SINGLE_FILE in names or not (folder / SINGLE_FILE).exists(),
+            f"{folder} has both {SINGLE_FILE} and the shards of {INDEX_FILE}. Move away the older of the two.",
+        )
     for name in names:
         require((folder / name).exists(), f"{folder} has no {name}. Download the model's safetensors files.")
     return [folder / name for name in names]
@@ -199,17 +231,6 @@ def open_shard(path: Path) -> Iterator[Any]:
         raise UserError(f"{path} is damaged ({error}). Download it again.") from None
 
 
-def read_tokenizer(folder: Path, family: Family) -> PreTrainedTokenizerBase:
-    loader = getattr(transformers, family.tokenizer_class)
-    try:
-        tokenizer: PreTrainedTokenizerBase = loader.from_pretrained(folder, trust_remote_code=False)
-    except (OSError, ValueError) as error:
-        raise UserError(f"The tokenizer files in {folder} cannot be read: {error}") from None
-    has_words = len(tokenizer) > len(tokenizer.added_tokens_decoder) + 1
-    require(has_words, f"{folder} has no tokenizer files. Copy them from the model's source.")
-    return tokenizer
-
-
 def _read_config(folder: Path) -> dict[str, Any]:
     is_adapter = (folder / "adapter_config.json").exists()
     fix = "It is an adapter: give it as --lora_path." if is_adapter else "Give a model folder."
@@ -218,26 +239,29 @@ def _read_config(folder: Path) -> dict[str, Any]:
     kind = str(config.get("model_type"))
     require(
         kind.lower() in FAMILIES or kind in MODEL_FOR_MASKED_LM_MAPPING_NAMES,
-        f"{folder} holds a {kind} model. Supported are LLaDA, Dream and Hugging Face masked LMs.",
+        f"{folder} holds a {kind} model, by its config.json. Supported are LLaDA, Dream and Hugging Face masked LMs.",
     )
     return config
 
 
-def _special_tokens(
-    config: Mapping[str, Any], tokenizer: PreTrainedTokenizerBase, family: Family, rows: int
-) -> SpecialTokens:
-    vocabulary = tokenizer.get_vocab()
-    end_of_turn = vocabulary.get(family.end_of_turn) if family.end_of_turn else None
-    if family.is_masked_lm:
-        mask, eos = tokenizer.mask_token_id, tokenizer.sep_token_id
-    else:
-        mask, eos = config.get("mask_token_id"), config.get("eos_token_id")
-    if not (isinstance(mask, int) and isinstance(eos, int)):
-        raise UserError("The model's files must name one mask token and one end-of-text token.")
-    unused = sorted(index for token, index in vocabulary.items() if _UNUSED_TOKEN.fullmatch(token))
-    # Spare rows come second choice: LLaDA Instruct puts its turn markers in the spare rows of Base.
-    free = unused or range(max(vocabulary.values()) + 1, rows)
-    return SpecialTokens(mask, eos, end_of_turn, tuple(i for i in free if i not in (mask, eos)))
+def _masked_lm_sizes(config: Mapping[str, Any], path: Path) -> tuple[int, int]:
+    """Its rows and its context."""
+    sizes = {"vocab_size": None, "max_position_embeddings": 512}
+    rows, context = (read_size(key, config.get(key, usual), int, path) for key, usual in sizes.items())
+    return rows, context
+
+
+def _tokenizer_folders(
+    given: str | None, model_path: str | None, base: Path, adapter: Path | None
+) -> list[Path]:
+    """Those that override the base's tokenizer, of which the last wins. `given` is --tokenizer_path."""
+    folders = [adapter] if adapter else []
+    if given:
+        folders.append(fetch(MODEL_SOURCES.get(given, given), SMALL_FILES, "--tokenizer_path"))
+        require(has_tokenizer_files(folders[-1]), f"--tokenizer_path {given} has no tokenizer files.")
+    elif is_d2_checkpoint(model_path) and not any(map(has_tokenizer_files, [base, *folders])):
+        folders.insert(0, fetch(D2_TOKENIZER, SMALL_FILES, "--tokenizer_path"))
+    return folders
 
 
 def _check_agreement(spec: ModelSpec) -> None:

@@ -7,6 +7,7 @@ from typing import Any, overload
 import torch
 from torch import Tensor
 
+from rainbow_padding.console import each_warning_once
 from rainbow_padding.data.chat import ChatEncoder
 from rainbow_padding.data.collator import IGNORED
 from rainbow_padding.data.padding import Padding, PaddingSettings, Scheme
@@ -33,15 +34,21 @@ def load(
     dtype: str = "auto",
     device: str = "auto",
     load_in_4bit: bool = False,
+    tokenizer_path: str | PathLike[str] | None = None,
+    chat_template: str | PathLike[str] | None = None,
+    stop_tokens: Sequence[str | int] = (),
 ) -> Denoiser:
     """Load a model, frozen and ready to decode. The arguments are those of the command line.
 
     `model(tokens, slots)` gives logits [N, V] for the N true entries of `slots` [B, T].
     """
-    paths = {"model_path": model_path and str(model_path), "lora_path": lora_path and str(lora_path)}
+    paths = {"model_path": model_path, "lora_path": lora_path}
+    paths |= {"tokenizer_path": tokenizer_path, "chat_template": chat_template}
     flags = {"model_type": model_type, "dtype": dtype, "device": device, "load_in_4bit": load_in_4bit}
-    settings = override(ModelSettings(), {**flags, **paths})
-    return load_model(read_spec(settings), settings)
+    texts = {name: path and str(path) for name, path in paths.items()}
+    settings = override(ModelSettings(), {**flags, **texts, "stop_tokens": stop_tokens})
+    with each_warning_once():
+        return load_model(read_spec(settings), settings)
 
 
 @overload

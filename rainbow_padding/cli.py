@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from functools import partial
 
 from rainbow_padding import VERSION
-from rainbow_padding.console import console, printable
+from rainbow_padding.console import console, each_warning_once, printable
 from rainbow_padding.errors import UserError, explain
 from rainbow_padding.flags import parse
 from rainbow_padding.shorthand import with_config, with_latest
@@ -80,7 +80,8 @@ def main(argv: Sequence[str] | None = None) -> None:
     if isinstance(sys.stdout, io.TextIOWrapper):  # users' text may have letters that the terminal lacks
         sys.stdout.reconfigure(errors="backslashreplace")
     try:
-        dispatch(list(sys.argv[1:] if argv is None else argv))
+        with each_warning_once():
+            dispatch(list(sys.argv[1:] if argv is None else argv))
     except KeyboardInterrupt:
         sys.exit(130)
     except BrokenPipeError:  # the reader, such as `head`, has seen enough

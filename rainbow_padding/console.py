@@ -5,15 +5,17 @@ import re
 import time
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
+from contextvars import ContextVar
 
 from rich.console import Console
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn
 from rich.table import Table
 
 RAINBOW = ("#e5484d", "#f76b15", "#e2b203", "#30a46c", "#0090ff", "#5b5bd6", "#ab4aba")
-_CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
+_CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\ud800-\udfff]")
 _SECONDS_BETWEEN_LOG_LINES = 15
 _SECONDS_BEFORE_AN_ESTIMATE = 2
+_WARNED: ContextVar[set[str]] = ContextVar("warned")
 
 Advance = Callable[..., None]
 
@@ -28,8 +30,8 @@ def console(*, stderr: bool = False) -> Console:
 
 
 def printable(text: str) -> str:
-    """Spell out control characters, which a terminal would otherwise obey."""
-    return _CONTROL.sub(lambda match: f"\\x{ord(match[0]):02x}", text)
+    """Spell out control characters, which a terminal would obey, and bytes of a file's name that are no text."""
+    return _CONTROL.sub(lambda match: f"\\x{ord(match[0]) & 0xFF:02x}", text)
 
 
 def say(message: str) -> None:
@@ -42,7 +44,19 @@ def inform(message: str) -> None:
 
 
 def warn(message: str) -> None:
-    console(stderr=True).print(printable(f"Warning: {message}"), style="yellow", soft_wrap=True)
+    if message not in (warned := _WARNED.get(set())):
+        warned.add(message)
+        console(stderr=True).print(printable(f"Warning: {message}"), style="yellow", soft_wrap=True)
+
+
+@contextmanager
+def each_warning_once() -> Iterator[None]:
+    """A command may read the same file many times."""
+    outside = _WARNED.set(set())
+    try:
+        yield
+    finally:
+        _WARNED.reset(outside)
 
 
 def show_table(columns: Sequence[str], rows: Sequence[Sequence[str]], title: str | None = None) -> None:

@@ -1,7 +1,10 @@
 """Failures that a user can fix, and how they are explained."""
 
 import errno
+import re
 
+_SCRATCH = re.compile(r"(?<![^/\s])\.([^/]+?)\.\d+\.partial\b")
+"""The hidden name under which `files.atomic` writes."""
 _OUT_OF_MEMORY = ("out of memory", "can't allocate memory")
 _NO_ROOM = ("no space left on device", "disk quota exceeded", "file too large")
 _LOST_PEER = ("closed by peer", "connection reset by peer", "broken pipe", "remote process exited")
@@ -24,7 +27,7 @@ def require_at_least(minimum: float, **flags: float | None) -> None:
         require(in_range, f"--{name} must be at least {minimum} and finite, not {value}.")
 
 
-def in_brief(error: Exception) -> str:
+def in_brief(error: BaseException) -> str:
     """A library's message on one line, to quote in one of ours."""
     return " ".join(str(error).split())[:300]
 
@@ -36,7 +39,7 @@ def is_out_of_memory(error: BaseException) -> bool:
 def explain(error: Exception) -> str | None:
     """The message for a failure that a user can fix, or None for a bug, which keeps its traceback."""
     if isinstance(error, UserError):
-        return str(error)
+        return _SCRATCH.sub(r"\1", str(error))
     text = str(error).lower()
     if getattr(error, "errno", None) in (errno.ENOSPC, errno.EDQUOT) or any(one in text for one in _NO_ROOM):
         return (
@@ -44,7 +47,7 @@ def explain(error: Exception) -> str | None:
             "What was saved before is intact: free some space, then resume or run again."
         )
     if isinstance(error, OSError) and error.filename:
-        return f"{error.filename}: {error.strerror}."
+        return _SCRATCH.sub(r"\1", f"{error.filename}: {error.strerror}.")
     if isinstance(error, RuntimeError) and "determine home directory" in text:
         return "A path starts with ~ and a name that is no user's. For your own home, write ~/."
     if is_out_of_memory(error):

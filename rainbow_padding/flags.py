@@ -3,14 +3,17 @@
 import dataclasses
 import difflib
 import os
-from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
+import sys
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager, redirect_stderr
+from io import StringIO
 from pathlib import Path
 from types import MappingProxyType
 from typing import Any, TypeVar, get_args, get_origin, get_type_hints
 
 import tyro
 
-from rainbow_padding.console import warn
+from rainbow_padding.console import printable, warn
 from rainbow_padding.errors import UserError, require
 
 Settings = TypeVar("Settings")
@@ -33,9 +36,10 @@ def parse_with_given(
     """
     arguments, given = _normalise(arguments, flag_types(kind))
     default = _defaults(kind, given) or tyro.MISSING_NONPROP
-    settings = tyro.cli(
-        kind, args=arguments, default=default, prog=program, use_underscores=True, config=_STYLE
-    )
+    with _printable_errors(arguments):
+        settings = tyro.cli(
+            kind, args=arguments, default=default, prog=program, use_underscores=True, config=_STYLE
+        )
     if is_complete:
         _warn_of_unused(settings, given)
     return settings, {name: value for name, value in flatten(settings).items() if name in given}
@@ -131,6 +135,19 @@ def flag_types(kind: type) -> dict[str, Any]:
         is_group = isinstance(hint, type) and dataclasses.is_dataclass(hint)
         found |= flag_types(hint) if is_group else {name: hint}
     return found
+
+
+@contextmanager
+def _printable_errors(arguments: Sequence[str]) -> Iterator[None]:
+    """tyro quotes a stray argument as it is, and a shell's pattern can make one of any file's name."""
+    if all(printable(word) == word for word in arguments):
+        yield
+        return
+    try:
+        with redirect_stderr(said := StringIO()):
+            yield
+    finally:
+        sys.stderr.write(printable(said.getvalue()))
 
 
 def _defaults(kind: type[Settings], given: Mapping[str, str]) -> Settings | None:

@@ -1,8 +1,13 @@
 """Adapters of each kind, whose every weight has moved."""
 
-import torch
+import json
+from pathlib import Path
 
-from helpers import load
+import torch
+from safetensors.torch import load_file
+from transformers import Qwen2Config, Qwen2ForCausalLM
+
+from helpers import DREAM, load, write_jsonl
 from rainbow_padding.models.lora.tuning import tune
 from rainbow_padding.models.settings import AdapterSettings
 
@@ -36,3 +41,24 @@ def tuned(folder, target, parent=None, **flags):
     target.mkdir()
     tuning.save(target)
     return tuning
+
+
+def stock_qwen(folder=DREAM):
+    """Dream is Qwen2 with nothing masked, so this shares no model code with the project."""
+    config = json.loads((folder / "config.json").read_text())
+    qwen = Qwen2ForCausalLM(Qwen2Config(**{key: config[key] for key in config.keys() - {"model_type"}}))
+    qwen.load_state_dict({k: v for shard in DREAM.glob("model-*") for k, v in load_file(shard).items()})
+    return qwen.eval()
+
+
+def stock_logits(qwen):
+    """With Dream's shift."""
+    raw = qwen.eval()(TOKENS, attention_mask=torch.zeros(1, 1, 10, 10)).logits[0].detach()
+    return torch.cat([raw[:1], raw[:-1]])
+
+
+def one_still_step(rainbow, *flags, output="run"):
+    """A run whose weights stay where they started."""
+    write_jsonl(Path("chats.jsonl"), [{"prompt": "Hi", "response": "Hello"}])
+    still = "--data=chats.jsonl", "--max_steps=1", "--learning_rate=1e-12", "--eval_steps=0", "--lora_rank=2"
+    return rainbow("sft", *still, "--rows_per_step=1", f"--output_dir={output}", *flags)

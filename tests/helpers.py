@@ -15,6 +15,7 @@ from rainbow_padding.models.spec import read_spec
 ROOT = Path(__file__).resolve().parent.parent
 FIXTURES = ROOT / "tests" / "fixtures"
 LLADA, DREAM = FIXTURES / "llada-tiny", FIXTURES / "dream-tiny"
+FAULTS = FIXTURES / "faults"
 families = pytest.mark.parametrize("folder", [LLADA, DREAM], ids=lambda folder: folder.name)
 
 
@@ -42,6 +43,10 @@ def read_jsonl(path):
 def write_jsonl(path, rows):
     path.write_text("".join(json.dumps(row) + "\n" for row in rows), encoding="utf-8")
     return path
+
+
+def edit_json(path, **changes):
+    path.write_text(json.dumps(json.loads(path.read_text()) | changes))
 
 
 def load(folder, adapter=None, merge=False, **flags):

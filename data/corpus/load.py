@@ -56,14 +56,17 @@ def load_corpus(settings: DataSettings, spec: ModelSpec, rules: Collection[str] 
     corpus = _open_prepared(sources, max_length)
     if corpus is None:
         flags = asdict(replace(settings, data=(), max_length=max_length))
+        # The encoder's fingerprint samples one chat, which two templates may write alike.
+        tokens = asdict(spec.tokens) | {"template": spec.tokenizer.chat_template}
         if legacy:  # under that release's key, so that its cache still serves
+            del tokens["more_stops"], tokens["template"]
             newer = flags.pop("reasoning"), flags.pop("ignore_columns")
             require(
                 newer == ("keep", ()),
                 "--reasoning and --ignore_columns are newer than this run. Leave them out.",
             )
         version = _LEGACY_CACHE_VERSION if legacy else _CACHE_VERSION
-        key = [version, flags, encoder.fingerprint, asdict(spec.tokens), [s.identity for s in sources]]
+        key = [version, flags, encoder.fingerprint, tokens, [s.identity for s in sources]]
         folder = cache_folder() / "corpora" / digest(key, 24)
         with locked(folder):
             if not folder.exists():

@@ -13,6 +13,7 @@ ALIASES = {
     "remasking": "alg",
     "pretrained": "model_path",
     "peft": "lora_path",
+    "tokenizer": "tokenizer_path",
     "diffusion_steps": "steps",
 } | dict.fromkeys(LENGTH_NAMES, "gen_length")
 _WITHOUT_EFFECT = {

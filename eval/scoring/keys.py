@@ -10,7 +10,10 @@ from rainbow_padding.models.identity import model_identity
 from rainbow_padding.models.settings import ModelSettings
 from rainbow_padding.models.spec import ModelSpec
 
-_LEFT_OUT = {"model_type", "model_path", "lora_path", "dtype", "device", "compile", "batch_size", "fast"}
+_LEFT_OUT = {
+    "model_type", "model_path", "lora_path", "tokenizer_path", "chat_template", "stop_tokens",
+    "dtype", "device", "compile", "batch_size", "fast",
+}  # fmt: skip
 """Flags that change no answer beyond rounding, or that count by what they resolve to."""
 
 

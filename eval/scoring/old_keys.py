@@ -16,7 +16,8 @@ from rainbow_padding.files import checksum, digest, stamps
 from rainbow_padding.method.sampler.settings import SamplerSettings
 from rainbow_padding.models.denoiser import Denoiser
 from rainbow_padding.models.settings import ModelSettings
-from rainbow_padding.models.spec import SpecialTokens, fetch_weights
+from rainbow_padding.models.spec import fetch_weights
+from rainbow_padding.models.special_tokens import SpecialTokens
 
 CELL_PATTERN, CACHE_PATTERN = "?" * 16 + ".json", "?" * 32
 """Today's names have other lengths. So a folder shows whether it is worth hashing whole files for an old key."""
@@ -41,7 +42,7 @@ def cell_name(arm: Arm, questions: Questions, sampler: SamplerSettings, device: 
     base = stamps(spec.folder.iterdir()) if Path(spec.source).is_dir() else []
     adapter = [checksum(path) for path in _adapter_files(spec.adapter)]
     model = [str(spec.folder), base, adapter, arm.padding.pad_ids, arm.settings.load_in_4bit]
-    model += _newer_fields(arm.settings, arm.padding, spec.tokens)
+    model += [*_newer_fields(arm.settings, arm.padding, spec.tokens), *spec.tokenizer_source.overrides]
     if isinstance(questions, PromptList):
         asked: list[object] = [questions.ids, questions.grade is not None, *questions.references]
     else:

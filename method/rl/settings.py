@@ -23,6 +23,7 @@ from rainbow_padding.models.record import any_order_block_length, read_run
 from rainbow_padding.models.settings import (
     D2_ANY_ORDER_CHECKPOINTS,
     D2_STAGE_2,
+    D2_TOKENIZER,
     EMBEDDED,
     AdapterSettings,
     ModelSettings,
@@ -75,10 +76,10 @@ class Recipe:
         }
 
     def model(self) -> dict[str, Any]:
-        """d2 loads LLaDA Instruct in 4 bits, and the any-order model unquantised."""
+        """d2 loads LLaDA Instruct in 4 bits, and the any-order model unquantised, with LLaDA's tokenizer."""
         if self.segments:
             return {"model_type": "llada_instruct", "load_in_4bit": True}
-        return {"model_path": D2_STAGE_2}
+        return {"model_path": D2_STAGE_2, "tokenizer_path": D2_TOKENIZER}
 
 
 _SUDOKU_STEPS = {2: 18_720, 4: 13_680, 8: 9_000, 16: 5_400, 32: 2_880, 64: 1_560}

@@ -16,7 +16,7 @@ from rainbow_padding.method.processes import Processes
 from rainbow_padding.method.train.dry_run import Workload, estimate_memory, show_plan
 from rainbow_padding.method.train.loop import Objective, train
 from rainbow_padding.method.train.optimizer import Optimizer
-from rainbow_padding.method.train.run_folder import ResumePoint, Run, list_checkpoints
+from rainbow_padding.method.train.run_folder import ResumePoint, Run
 from rainbow_padding.method.train.settings import TrainingSettings
 from rainbow_padding.models import sharding
 from rainbow_padding.models.denoiser import Denoiser
@@ -29,13 +29,14 @@ from rainbow_padding.models.loading import (
     skeleton,
     warn_of_other_base,
 )
-from rainbow_padding.models.lora.adapters import load_adapter, read_config
+from rainbow_padding.models.lora.adapters import load_adapter
+from rainbow_padding.models.lora.files import read_config
 from rainbow_padding.models.lora.tuning import Tuning, tune
-from rainbow_padding.models.record import STARTING_ADAPTER, read_run
+from rainbow_padding.models.record import OWN_TOKENS, STARTING_ADAPTER, list_checkpoints, read_run
 from rainbow_padding.models.settings import AdapterSettings, ModelSettings
 from rainbow_padding.models.spec import ModelSpec, read_spec
 
-RULES = ("canvas_keyed_by_step", "family_group_size", READING_RULE)
+RULES = ("canvas_keyed_by_step", "family_group_size", READING_RULE, OWN_TOKENS)
 """Corrections that no flag turns on. run.json lists those that a run began with, and it resumes under them alone."""
 
 
@@ -54,7 +55,7 @@ Settings = TypeVar("Settings", bound=JobSettings)
 def train_or_resume(command: Callable[[Settings], Path], settings: Settings, caller: str) -> Path:
     """For commands that own their runs' folders. A finished run is checked, and left as it is."""
     folder = settings.training.output_dir
-    record = read_run(folder) if folder else {}
+    record = read_run(folder, resuming=True) if folder else {}
     if record:  # it has its own copy of what it started from, so the original may have moved
         settings = override(settings, {"resume_dir": folder, "lora_path": record["settings"]["lora_path"]})
     try:
@@ -80,6 +81,7 @@ class Start:
     role: str | None
     """What `spec.adapter` is to the run: a frozen `parent`, or a `warm_start` whose weights train on."""
     processes: Processes
+    tokenizer_flags: Mapping[str, Any]
 
     @classmethod
     def find(cls, settings: JobSettings) -> "Start":
@@ -97,14 +99,21 @@ class Start:
                 not adapter or Path(adapter).is_dir(),
                 f"{resume.run} was built on another adapter. Copy its run's {STARTING_ADAPTER}/ folder into it.",
             )
-        spec = read_spec(replace(settings.model, lora_path=str(adapter) if adapter else None))
+            require(
+                OWN_TOKENS in resume.record.get("rules", [])
+                or not any(settings.model.tokenizer_flags().values()),
+                f"{resume.run} goes on with the tokenizer, template and stop tokens that it began with. "
+                "Leave their flags out, or start a new run on top of it with --lora_path.",
+            )
+        model = replace(settings.model, lora_path=str(adapter) if adapter else None)
+        spec = read_spec(model, resumed=resume.checkpoint or resume.run)
         spec.announce()
         if resume.adapter:
             say(
                 f"{resume.adapter} is an adapter with no optimiser state, so this is a warm start: "
                 "a new run, from step 0, that begins with its weights and keeps its rank and targets."
             )
-        return cls(spec, resume, role, processes)
+        return cls(spec, resume, role, processes, model.tokenizer_flags())
 
     @property
     def rules(self) -> list[str]:
@@ -117,6 +126,7 @@ class Start:
     def flags(self, training: TrainingSettings) -> dict[str, Any]:
         """Those that the model, the number of processes and a warm start's adapter decide."""
         flags: dict[str, Any] = {"model_type": self.spec.model_type, "model_path": self.spec.model_path}
+        flags |= self.tokenizer_flags
         if passes := training.gradient_accumulation_steps:
             flags["rows_per_step"] = training.batch_size * passes * self.processes.count
         if self.resume.adapter:
@@ -195,8 +205,7 @@ class Job:
         rows = ", with the rows of <eos> and the pads" if tuning.trains_rows else ""
         say(f"Training {tuning.count:,} weights{rows}, for {data.total_steps:,} steps, in {run.folder}.")
         run.begin(
-            {"command": self.command, "settings": flags, "base": base, **self._record(tuning, data)},
-            spec.adapter,
+            {"command": self.command, "settings": flags, "base": base, **self._record(tuning, data)}, spec
         )
         return tuning
 
@@ -204,8 +213,11 @@ class Job:
         training = self.settings.training
         train(tuning.model, objective, Optimizer(tuning.model, training), training, run, tuning.save)
         say(f"Saved {run.folder}. Use it with --lora_path {run.folder}")
-        if tuning.trains_rows:
-            say("PEFT 0.14 drops trained token rows with a mere warning. For old code, `export` the run.")
+        if tuning.trains_rows or (tuning.parent and tuning.parent.rows):
+            say(
+                "Old PEFT cannot load trained token rows: 0.14 drops them with a mere warning, and 0.17 crashes "
+                "on Dream's. For old code, `export` the run."
+            )
 
     @property
     def _flags(self) -> dict[str, Any]:
@@ -252,6 +264,7 @@ class Job:
             "start": self.start.role,
             "rules": self.start.rules,
             "padding": asdict(self.padding),
+            "more_stops": self.start.spec.tokens.more_stops,
             "trains_pad_rows": tuning.trains_rows,
             "total_steps": data.total_steps,
             "hardware": {

@@ -8,6 +8,7 @@ from typing import Any
 
 from torch import Tensor
 
+from rainbow_padding.console import warn
 from rainbow_padding.errors import UserError
 from rainbow_padding.files import write_jsonl
 
@@ -33,10 +34,15 @@ def as_floats(tally: Tally) -> Tally:
 
 
 def read_metrics(folder: Path, up_to_step: float = float("inf")) -> list[dict[str, Any]]:
-    """The rows of a run's metrics.jsonl, without a last line that a kill cut short."""
-    path = folder / METRICS_FILE
-    lines = path.read_text(encoding="utf-8").split("\n")[:-1] if path.exists() else []
-    return [row for row in map(json.loads, filter(None, lines)) if row["step"] <= up_to_step]
+    """The rows of a run's metrics.jsonl, without a last line that a kill cut short, or any that is broken."""
+    path, rows = folder / METRICS_FILE, []
+    for number, line in enumerate(path.read_bytes().split(b"\n")[:-1] if path.exists() else [], 1):
+        try:
+            if line.strip() and (row := json.loads(line))["step"] <= up_to_step:
+                rows.append(row)
+        except (ValueError, KeyError, TypeError):
+            warn(f"Line {number} of {path} is broken, and is left out.")
+    return rows
 
 
 def write_metrics(folder: Path, rows: Iterable[Mapping[str, Any]]) -> None:

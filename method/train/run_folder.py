@@ -32,9 +32,11 @@ from rainbow_padding.models.record import (
     STARTING_ADAPTER,
     STATE_FILE,
     is_bare,
+    list_checkpoints,
     read_run,
     run_folder,
 )
+from rainbow_padding.models.spec import ModelSpec
 
 MANIFEST_FILE = "checkpoint.json"
 FORMAT_VERSION = 1
@@ -63,12 +65,6 @@ def read_state(checkpoint: Path) -> dict[str, Tensor]:
     return load_file(checkpoint / STATE_FILE)
 
 
-def list_checkpoints(run: Path) -> list[Path]:
-    """Oldest first."""
-    found = [path for path in (run / CHECKPOINTS).glob("step-*") if path.name.removeprefix("step-").isdigit()]
-    return sorted(found, key=lambda path: int(path.name.removeprefix("step-")))
-
-
 def is_checkpoint(folder: Path) -> bool:
     return (folder / MANIFEST_FILE).exists() or (folder / STATE_FILE).exists()
 
@@ -80,8 +76,11 @@ def step_of(checkpoint: Path) -> int:
 def find_damage(checkpoint: Path) -> str | None:
     """What is wrong with a checkpoint, or None if it is whole."""
     try:
-        checksums = read_json(checkpoint / MANIFEST_FILE)["sha256"]
-    except (UserError, KeyError):
+        manifest = read_json(checkpoint / MANIFEST_FILE)
+    except UserError:
+        manifest = {}
+    checksums = manifest.get("sha256")
+    if not (checksums and isinstance(checksums, dict) and isinstance(manifest.get("step"), int)):
         return f"{MANIFEST_FILE} cannot be read"
     for name, expected in checksums.items():
         if not (checkpoint / name).is_file() or checksum(checkpoint / name) != expected:
@@ -128,7 +127,7 @@ class ResumePoint:
 
     @property
     def record(self) -> dict[str, Any]:
-        return read_run(self.run) if self.run else {}
+        return read_run(self.run, resuming=True) if self.run else {}
 
     def check_unchanged(self, settings: Mapping[str, Any]) -> None:
         """Refuse to continue a run under settings that would make it another run."""
@@ -182,8 +181,8 @@ class Run:
     def continues_in_place(self) -> bool:
         return self.folder.resolve() == self.resume.run
 
-    def begin(self, record: Mapping[str, Any], starting_adapter: Path | None = None) -> None:
-        """Make the folder describe the step that training is about to go on from."""
+    def begin(self, record: Mapping[str, Any], start: ModelSpec | None = None) -> None:
+        """Make the folder describe the step that training is about to go on from, and hold what it starts from."""
         run_id = self.resume.record["id"] if self.continues_in_place else uuid.uuid4().hex[:12]
         self.record = {
             "format_version": RUN_FORMAT_VERSION,
@@ -191,7 +190,7 @@ class Run:
             **record,
             "versions": _versions(),
         }
-        self.processes.on_first(lambda: self._begin(starting_adapter))
+        self.processes.on_first(lambda: self._begin(start))
 
     def save(
         self, step: int, state: Mapping[str, Tensor], write_model: Callable[[Path], None], keep: int
@@ -225,15 +224,17 @@ class Run:
             "or choose another --output_dir.",
         )
 
-    def _begin(self, starting_adapter: Path | None) -> None:
+    def _begin(self, start: ModelSpec | None) -> None:
         for folder in (self.folder, self.folder / CHECKPOINTS):
             for leftover in folder.glob(f".*{PARTIAL_SUFFIX}"):
                 remove(leftover)
-        if starting_adapter and not (self.folder / STARTING_ADAPTER).exists():
+        if start and start.adapter and not (self.folder / STARTING_ADAPTER).exists():
             with atomic(self.folder / STARTING_ADAPTER) as scratch:
                 scratch.mkdir()
-                for path in [*starting_adapter.glob("adapter_*"), *starting_adapter.glob(RUN_FILE)]:
+                for path in [*start.adapter.glob("adapter_*"), *start.adapter.glob(RUN_FILE)]:
                     shutil.copyfile(path, scratch / path.name)
+        if start:
+            start.tokenizer_source.save(self.folder)
         write_json(self.folder / RUN_FILE, self.record)
         if self.continues_in_place:
             self._set_aside_later_checkpoints()

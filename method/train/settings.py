@@ -9,13 +9,14 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Literal, TypeVar
 
-from rainbow_padding.errors import require, require_at_least
+from rainbow_padding.errors import UserError, require, require_at_least
 from rainbow_padding.files import digest
-from rainbow_padding.flags import flatten, override, precedence
-from rainbow_padding.models.record import base_of, is_bare, read_run, run_folder
+from rainbow_padding.flags import flatten, override, precedence, typed
+from rainbow_padding.models.record import RUN_FILE, base_of, is_bare, read_run, run_folder
 from rainbow_padding.models.settings import (
     EMBEDDED,
     PUBLISHED_ADAPTER,
+    ModelSettings,
     model_type_at,
 )
 
@@ -108,6 +109,11 @@ class TrainingSettings:
 def run_or_recipe(command: str, given: Mapping[str, str], recipe: Settings) -> Settings:
     """The settings that the `given` flags override: those of the run that --resume_dir names, or else `recipe`."""
     run = resumed_flags(command, given)
+    try:
+        if run:
+            typed(type(recipe), run)
+    except UserError as error:
+        raise UserError(f"The {RUN_FILE} of {given['resume_dir']} cannot be resumed: {error}") from None
     flags = precedence(given=given, run=run, recipe={} if run else flatten(recipe), displaces=_DISPLACES)
     # The parser puts the given flags in, once it has checked them.
     return override(type(recipe)(), {name: value for name, value in flags.items() if name not in given})
@@ -116,15 +122,19 @@ def run_or_recipe(command: str, given: Mapping[str, str], recipe: Settings) -> S
 def resumed_flags(command: str, given: Mapping[str, str]) -> dict[str, Any]:
     """The recorded flags of the run that --resume_dir names, less those that describe one launch of it."""
     folder = Path(given.get("resume_dir", "")).expanduser().resolve()
-    run = read_run(run_folder(folder)) if "resume_dir" in given else {}
+    run = read_run(run_folder(folder), resuming=True) if "resume_dir" in given else {}
     if not run:
         return {}
-    require(
-        run["command"] == command, f"{given['resume_dir']} is a run of `{run['command']}`, not `{command}`."
-    )
-    flags = {**run["settings"], "output_dir": None, "gradient_accumulation_steps": None, "device": "auto"}
-    if is_bare(folder):  # its adapter holds the parent too
-        flags["lora_path"] = None
+    made_by = run.get("command")
+    require(made_by == command, f"{given['resume_dir']} is a run of `{made_by}`, not `{command}`.")
+    flags = {
+        **run.get("settings", {}),
+        "output_dir": None,
+        "gradient_accumulation_steps": None,
+        "device": "auto",
+    }
+    if is_bare(folder):  # its adapter holds the parent and the tokenizer too
+        flags |= {"lora_path": None, **ModelSettings().tokenizer_flags()}
     if flags.get("scheme") == "eos" and given.keys() & _PADS:  # it is what --pad_num 0 resolved to
         flags["scheme"] = None
     return flags
@@ -141,7 +151,7 @@ def model_type_of(given: Mapping[str, str]) -> str | None:
     if given.get("lora_path") == PUBLISHED_ADAPTER:
         return "llada_base"
     if adapter := given.get("lora_path") or given.get("resume_dir"):
-        return base_of(Path(adapter).expanduser())[0]
+        return base_of(Path(adapter).expanduser().resolve(), resuming="lora_path" not in given)[0]
     return EMBEDDED
 
 

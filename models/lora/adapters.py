@@ -1,35 +1,29 @@
-"""Read PEFT adapters that were made on the published module names."""
+"""Put PEFT adapters into a model."""
 
 import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
-from pickle import UnpicklingError
 
-import torch
 from peft import LoraConfig, PeftModel, get_peft_model_state_dict, set_peft_model_state_dict
 from peft.import_utils import is_bnb_4bit_available, is_bnb_available
+from peft.tuners.lora import LoraLayer
 from peft.utils.other import TrainableTokensWrapper
-from safetensors import SafetensorError
-from safetensors.torch import load_file
 from torch import Tensor
 
-from rainbow_padding.errors import UserError, require
-from rainbow_padding.files import read_json
+from rainbow_padding.errors import UserError, in_brief, is_out_of_memory, require
 from rainbow_padding.models.denoiser import Denoiser
 from rainbow_padding.models.four_bit import hidden_package
-
-WEIGHTS_FILE = "adapter_model.safetensors"
-KEY_PREFIX = "base_model.model."
+from rainbow_padding.models.lora.files import KEY_PREFIX, read_adapter, variants
 
 
 def load_adapter(model: Denoiser, folder: Path) -> PeftModel:
     """Put a saved adapter into `model`. PEFT would skip weights that do not fit; here they are an error."""
-    weights = read_weights(folder)
+    config, weights = read_adapter(model, folder)
     misfit = f"The adapter {folder} does not fit {model.spec.name}"
     fix = "Choose its base with --model_type or --model_path."
     try:
-        adapter = inject(model, read_config(folder))
+        adapter = inject(model, config)
     except UserError as error:
         raise UserError(f"{misfit}: {error} {fix}") from None
     needed = adapter_state(adapter)
@@ -37,9 +31,12 @@ def load_adapter(model: Denoiser, folder: Path) -> PeftModel:
     for key, tensor in weights.items():
         name = key.removeprefix(KEY_PREFIX)
         require(key in known, f"{misfit}, which has no place for {name}. {fix}")
+        shape = list(known[key].shape)
+        is_resized = model.spec.rows in shape and model.spec.rows not in tensor.shape
+        resized = " If its vocabulary was resized, merge it with PEFT and give that as --model_path."
         require(
-            known[key].shape == tensor.shape,
-            f"{misfit}: {name} is {list(tensor.shape)}, not {list(known[key].shape)}. {fix}",
+            shape == list(tensor.shape),
+            f"{misfit}: {name} is {list(tensor.shape)}, not {shape}. {fix}{resized if is_resized else ''}",
         )
     missing = sorted(key.removeprefix(KEY_PREFIX) for key in needed.keys() - weights.keys())
     require(not missing, f"{misfit}: it lacks {len(missing)} tensors, such as {missing[:1]}. {fix}")
@@ -50,16 +47,30 @@ def load_adapter(model: Denoiser, folder: Path) -> PeftModel:
 
 def inject(model: Denoiser, config: LoraConfig) -> PeftModel:
     """Add fresh adapter weights to `model` in place, in float32. The result is a handle on them."""
+    if model.device.type == "meta" and str(config.init_lora_weights).lower() in ("pissa", "olora"):
+        config.init_lora_weights = True  # they decompose the base's weights, and there are none
     with warnings.catch_warnings(), _without_bitsandbytes():
-        warnings.filterwarnings("ignore", message=".*tie_word_embeddings.*")
+        warnings.filterwarnings("ignore", message=".*(tie_word_embeddings|lora_bias=True).*")
         try:
             adapter = PeftModel(model.network, config)
-        except (ValueError, TypeError) as error:
-            raise UserError(str(error).splitlines()[0]) from None
+        except Exception as error:  # each variant has its own way to refuse a model
+            if is_out_of_memory(error):
+                raise
+            raise UserError(in_brief(error)) from None
     for name, weight in adapter.named_parameters():
         if weight.requires_grad or ".modules_to_save." in name:
             weight.data = weight.data.float()
     return adapter
+
+
+def is_mergeable(model: Denoiser, adapter: PeftModel) -> bool:
+    """Whether folding it into the weights keeps the logits. A weight that is tied to another would change both."""
+    parameters = [weight for _, weight in model.network.named_parameters(remove_duplicate=False)]
+    merged = [layer.get_base_layer().weight for layer in adapter.modules() if isinstance(layer, LoraLayer)]
+    is_tied = any(sum(weight is other for other in parameters) > 1 for weight in merged)
+    config = adapter.peft_config["default"]
+    assert isinstance(config, LoraConfig)
+    return not is_tied and {*variants(config)} <= {"use_dora", "init_lora_weights"}
 
 
 def merge_token_rows(model: Denoiser) -> None:
@@ -73,31 +84,6 @@ def adapter_state(adapter: PeftModel) -> dict[str, Tensor]:
     """The adapter's tensors under the keys of its file."""
     state: dict[str, Tensor] = get_peft_model_state_dict(adapter, save_embedding_layers=False)
     return state
-
-
-def read_config(folder: Path) -> LoraConfig:
-    kind = read_json(folder / "adapter_config.json").get("peft_type")
-    require(kind == "LORA", f"{folder} holds a {kind} adapter, and only LoRA is supported.")
-    config = LoraConfig.from_pretrained(str(folder))
-    assert isinstance(config, LoraConfig)
-    config.task_type = None  # PEFT's task wrappers expect an autoregressive model
-    config.inference_mode = False
-    return config
-
-
-def is_plain(config: LoraConfig) -> bool:
-    """Whether the update is B @ A and nothing else. Variants such as DoRA and PiSSA read the base's weights."""
-    is_variant = config.use_dora or config.lora_bias or config.alora_invocation_tokens
-    return not is_variant and config.init_lora_weights in (True, False, "gaussian", "eva", "orthogonal")
-
-
-def read_weights(folder: Path) -> dict[str, Tensor]:
-    path, legacy = folder / WEIGHTS_FILE, folder / "adapter_model.bin"
-    require(path.exists() or legacy.exists(), f"{folder} has no {WEIGHTS_FILE}.")
-    try:
-        return load_file(path) if path.exists() else torch.load(legacy, map_location="cpu", weights_only=True)
-    except (SafetensorError, UnpicklingError, RuntimeError, EOFError):
-        raise UserError(f"The adapter weights in {folder} are damaged, or hold more than tensors.") from None
 
 
 @contextmanager

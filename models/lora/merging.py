@@ -1,6 +1,7 @@
 """Fold an adapter into its base's weights, in the base's published layout."""
 
 import math
+from collections import defaultdict
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -12,7 +13,8 @@ from torch import Tensor
 from rainbow_padding.errors import require
 from rainbow_padding.files import write_json
 from rainbow_padding.models.loading import load_base, read_shards, skeleton, warn_of_other_base
-from rainbow_padding.models.lora.adapters import KEY_PREFIX, is_plain, load_adapter, read_config, read_weights
+from rainbow_padding.models.lora.adapters import load_adapter
+from rainbow_padding.models.lora.files import KEY_PREFIX, base_tensors, read_adapter, require_plain
 from rainbow_padding.models.lora.parent import Parent
 from rainbow_padding.models.settings import ModelSettings
 from rainbow_padding.models.spec import INDEX_FILE, ModelSpec
@@ -31,21 +33,19 @@ class Merger:
     def __post_init__(self) -> None:
         """Read the adapter on its own, so that a misfit shows before gigabytes are fetched."""
         assert self.spec.adapter
-        require(
-            is_plain(read_config(self.spec.adapter)),
-            f"Only plain LoRA can be exported, and {self.spec.adapter} is a variant such as DoRA or PiSSA.",
-        )
+        require_plain(self.spec.adapter, "exported")
         model = skeleton(self.spec)
+        weights = read_adapter(model, self.spec.adapter)[1]
         load_adapter(model, self.spec.adapter)
         layers = model.network.named_modules()
         self._scale = {
             path: layer.scaling["default"] for path, layer in layers if isinstance(layer, LoraLayer)
         }
-        self._row_ids = {path: torch.tensor([*rows]) for path, rows in Parent.read(model).rows.items()}
-        self._saved = {
-            key.removeprefix(KEY_PREFIX).replace(".base_layer", ""): tensor.float()
-            for key, tensor in read_weights(self.spec.adapter).items()
-        }
+        changes = Parent.read(model)
+        self._row_ids = {path: torch.tensor([*rows]) for path, rows in changes.rows.items()}
+        self._full_rank = {*changes.full_rank}
+        stored = {key.removeprefix(KEY_PREFIX): tensor for key, tensor in weights.items()}
+        self._saved = stored | base_tensors(weights)
 
     @property
     def drift(self) -> float:
@@ -67,12 +67,13 @@ class Merger:
 
     def _exact(self, name: str, base: Tensor) -> Tensor:
         path, _, kind = name.rpartition(".")
-        weight = self._saved.get(name, base)  # tuned at full rank, or a copy that the adapter carries
+        # Tuned at full rank, or a copy that the adapter carries.
+        weight = self._saved[name].float() if name in self._saved else base
         if kind == "weight" and path in self._scale:
-            A, B = (self._saved[f"{path}.lora_{side}.weight"] for side in "AB")
+            A, B = (self._saved[f"{path}.lora_{side}.weight"].float() for side in "AB")
             weight = torch.addmm(weight.float(), B, A, alpha=self._scale[path])
         if kind == "weight" and path in self._row_ids:
-            rows = self._saved[f"{path}.token_adapter.trainable_tokens_delta"]
+            rows = self._saved[f"{path}.token_adapter.trainable_tokens_delta"].float()
             weight = weight.float().index_copy(0, self._row_ids[path], rows)
         return weight
 
@@ -95,10 +96,17 @@ class Merger:
         model = load_base(self.spec, ModelSettings(dtype="float32", device="cpu"))
         warn_of_other_base(self.spec, model.embedding)
         network, head = model.network, model.head_path
+        names = defaultdict(list)
+        for name, weight in network.named_parameters(remove_duplicate=False):
+            if name.rpartition(".")[0] not in self._full_rank:
+                names[weight].append(name)
+        for tied in names.values():  # a copy of one replaces them all
+            for name in self._saved.keys() & tied:
+                self._saved |= dict.fromkeys(tied, self._saved[name])
         merged = {name: self.merge(name, base) for name, base in network.state_dict().items()}
         embedding, output = (f"{path}.weight" for path in (model.embedding_path, head))
         if network.get_parameter(embedding) is network.get_parameter(output):
-            if head in self._scale or output in self._saved:
+            if head in self._scale or self._full_rank & {head, model.embedding_path}:
                 network.config.tie_word_embeddings = False  # type: ignore[union-attr]
                 merged = {name: tensor.clone() for name, tensor in merged.items()}
             else:

@@ -1,6 +1,7 @@
 """A run on top of a run: the parent adapter stays frozen, and is folded into every adapter that is saved."""
 
-from dataclasses import dataclass
+from collections.abc import Collection, Mapping
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
@@ -15,13 +16,8 @@ from torch import Tensor, nn
 
 from rainbow_padding.errors import require
 from rainbow_padding.models.denoiser import Denoiser
-from rainbow_padding.models.lora.adapters import (
-    KEY_PREFIX,
-    is_plain,
-    load_adapter,
-    merge_token_rows,
-    read_config,
-)
+from rainbow_padding.models.lora.adapters import load_adapter, merge_token_rows
+from rainbow_padding.models.lora.files import KEY_PREFIX, base_tensors, read_adapter, require_plain
 
 
 @dataclass(frozen=True)
@@ -45,6 +41,8 @@ class Parent:
     low_rank: dict[str, LowRank]
     rows: dict[str, dict[int, Tensor]]
     full_rank: dict[str, dict[str, Tensor]]
+    carried: dict[str, Tensor] = field(default_factory=dict)
+    """By tensor name: the other tensors of the base that it replaces, such as trained biases."""
 
     @classmethod
     def freeze(cls, model: Denoiser, folder: Path) -> "Parent":
@@ -52,12 +50,11 @@ class Parent:
 
         Low-rank updates stay apart from the weights, since bfloat16 would round them away.
         """
-        require(
-            is_plain(read_config(folder)),
-            f"Only plain LoRA can be built upon, and {folder} is a variant such as DoRA or PiSSA.",
-        )
+        require_plain(folder, "built upon")
+        replaced = base_tensors(read_adapter(model, folder)[1])
         adapter = load_adapter(model, folder)
         parent = cls.read(model)
+        parent.carried.update(_outside(parent.full_rank, replaced))
         merge_token_rows(model)
         adapter.unload()
         for path, state in parent.full_rank.items():
@@ -76,7 +73,7 @@ class Parent:
             if isinstance(module, LoraLayer):
                 require(
                     "default" in module.lora_A and not module.lora_variant,
-                    f"Only plain LoRA on linear layers can be built upon, and {path} has another kind.",
+                    f"Only plain LoRA on linear layers can be built upon or exported, and {path} has another kind.",
                 )
                 A, B = (
                     side["default"].get_parameter("weight").detach()
@@ -88,7 +85,10 @@ class Parent:
                 values = layer.trainable_tokens_delta["default"].detach()
                 changes.rows[path] = dict(zip(layer.token_indices["default"], values, strict=True))
             elif isinstance(module, ModulesToSaveWrapper):
-                changes.full_rank[path] = module.modules_to_save["default"].state_dict()
+                # By leaf, so that a later adapter can change one layer of a whole block.
+                for name, leaf in module.modules_to_save["default"].named_modules(prefix=path):
+                    if not [*leaf.children()] and (state := leaf.state_dict()):
+                        changes.full_rank[name] = state
         return changes
 
     def move(self, device: torch.device) -> None:
@@ -126,6 +126,7 @@ class Parent:
             weights |= {f"{path}.lora_A.weight": update.A, f"{path}.lora_B.weight": update.B}
         for path, values in rows.items():
             weights[f"{path}.token_adapter.trainable_tokens_delta"] = torch.stack([*values.values()])
+        weights |= _placed(_outside(full_rank, self.carried), low_rank, rows)
         ranks = {path: len(update.A) for path, update in low_rank.items()}
         usual = max(ranks.values(), default=1)
         unusual = {path: rank for path, rank in ranks.items() if rank != usual}
@@ -139,3 +140,16 @@ class Parent:
             trainable_token_indices={path: [*values] for path, values in rows.items()} or None,
         )
         return config, {KEY_PREFIX + key: value for key, value in weights.items()}
+
+
+def _placed(
+    tensors: Mapping[str, Tensor], low_rank: Collection[str], rows: Collection[str]
+) -> dict[str, Tensor]:
+    """Tensors of the base, under the names that they have once PEFT has wrapped the modules at these paths."""
+    inner = dict.fromkeys(low_rank, ".base_layer") | dict.fromkeys(rows, ".token_adapter.base_layer")
+    parts = {name: name.rpartition(".") for name in tensors}
+    return {f"{path}{inner.get(path, '')}.{kind}": tensors[name] for name, (path, _, kind) in parts.items()}
+
+
+def _outside(modules: Collection[str], tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:
+    return {name: tensor for name, tensor in tensors.items() if name.rpartition(".")[0] not in modules}

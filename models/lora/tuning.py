@@ -2,7 +2,7 @@
 
 import copy
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 
 import torch
@@ -14,13 +14,8 @@ from torch import Tensor, nn
 
 from rainbow_padding.errors import require
 from rainbow_padding.models.denoiser import Denoiser
-from rainbow_padding.models.lora.adapters import (
-    WEIGHTS_FILE,
-    adapter_state,
-    inject,
-    read_config,
-    read_weights,
-)
+from rainbow_padding.models.lora.adapters import adapter_state, inject
+from rainbow_padding.models.lora.files import WEIGHTS_FILE, base_tensors, read_adapter
 from rainbow_padding.models.lora.parent import Parent
 from rainbow_padding.models.settings import AdapterSettings
 
@@ -36,6 +31,8 @@ class Tuning:
     adapter: PeftModel
     config: LoraConfig
     parent: Parent | None
+    carried: dict[str, Tensor] = field(default_factory=dict)
+    """A warm start's tensors that do not train, such as its copy of the embedding."""
 
     @property
     def trains_rows(self) -> bool:
@@ -50,13 +47,14 @@ class Tuning:
         if self.parent:
             config, weights = self.parent.stack(self.model)
         else:
-            config, weights = copy.deepcopy(self.config), adapter_state(self.adapter)
+            config, weights = copy.deepcopy(self.config), self.carried | adapter_state(self.adapter)
         spec = self.model.spec
         config.base_model_name_or_path = spec.model_type if spec.is_embedded else spec.source
         config.inference_mode = True
         config.save_pretrained(str(folder))
         tensors = {key: tensor.detach().cpu().clone().contiguous() for key, tensor in weights.items()}
         save_file(tensors, folder / WEIGHTS_FILE, metadata={"format": "pt"})
+        spec.tokenizer_source.save(folder)
 
 
 def tune(
@@ -73,12 +71,13 @@ def tune(
     `parent` is an adapter that stays frozen underneath. `warm_start` is one whose weights train on.
     """
     frozen = Parent.freeze(model, parent) if parent else None
-    config = read_config(warm_start) if warm_start else _new_config(model, settings)
+    config, weights = read_adapter(model, warm_start) if warm_start else (_new_config(model, settings), {})
     redraw = False
     if not (config.trainable_token_indices or config.modules_to_save):
         # PEFT cannot train single rows of a module that has LoRA, and LoRA can tell that module's rows apart.
         paths = [path for path in _row_modules(model) if not check_target_module_exists(config, path)]
         paths = [path for path in paths if not (frozen and path in frozen.low_rank | frozen.full_rank)]
+        paths = [path for path in paths if f"{path}.weight" not in base_tensors(weights)]
         alike = [path for path in paths if nearly_equal(_weight(model, path), pad_ids)]
         never_ends = model.spec.family.is_masked_lm and not frozen
         if paths and {"on": True, "off": False, "auto": bool(alike) or never_ends}[settings.train_pad_rows]:
@@ -91,9 +90,12 @@ def tune(
         adapter = inject(model, config)
         if redraw:
             _spread_pad_rows(model)
+    trained = adapter_state(adapter) if warm_start else {}
     if warm_start and model.device.type != "meta":
-        set_peft_model_state_dict(adapter, adapter_state(adapter) | read_weights(warm_start))
-    return Tuning(model, adapter, config, frozen)
+        set_peft_model_state_dict(adapter, trained | weights)
+    return Tuning(
+        model, adapter, config, frozen, {key: weights[key] for key in weights.keys() - trained.keys()}
+    )
 
 
 def nearly_equal(weight: Tensor, ids: Sequence[int]) -> bool:

@@ -1,5 +1,6 @@
 """The `export` command: one model that needs no adapter, in its base's published layout."""
 
+import copy
 import json
 import shutil
 from collections.abc import Iterator
@@ -10,6 +11,7 @@ from typing import Any
 
 import torch
 from huggingface_hub import HfApi
+from tokenizers import AddedToken
 
 from rainbow_padding.commands.settings import ExportSettings
 from rainbow_padding.console import say, warn
@@ -17,16 +19,18 @@ from rainbow_padding.data.padding import Padding
 from rainbow_padding.data.tasks.settings import INSTRUCTION_FLAGS, identity
 from rainbow_padding.errors import UserError, in_brief, require
 from rainbow_padding.files import atomic, is_vacant, read_json, write_json
+from rainbow_padding.flags import flatten, override
+from rainbow_padding.method.train.run_folder import MANIFEST_FILE, step_of
 from rainbow_padding.models.lora.merging import Merger
-from rainbow_padding.models.record import RUN_FILE, RUN_FORMAT_VERSION
+from rainbow_padding.models.record import RUN_FILE, RUN_FORMAT_VERSION, list_checkpoints
 from rainbow_padding.models.settings import ModelSettings
 from rainbow_padding.models.spec import HUB_ERRORS, ModelSpec, fetch, read_spec
+from rainbow_padding.models.tokenizer import PLAIN_TEMPLATE, TOKENIZER_FILES, write_template
 
 # The base's own code is copied for those who load it with transformers. It is never run here.
-COMPANIONS = (
-    "config.json", "generation_config.json", "tokenizer*", "vocab.*", "merges.txt", "*.model",
-    "added_tokens.json", "special_tokens_map.json", "chat_template.*", "LICENSE*", "*.py",
-)  # fmt: skip
+COMPANIONS = ("config.json", "generation_config.json", "chat_template.*", "LICENSE*", "*.py")
+TOKENIZER_COMPANIONS = ("tokenizer*", *TOKENIZER_FILES)
+MODEL_FLAGS = ("model_type", "model_path", "lora_path", "tokenizer_path", "chat_template", "stop_tokens")
 NOTABLE_DRIFT = 0.05
 TASK_FLAGS = (
     "bare_prompt", *INSTRUCTION_FLAGS, "split_by_grid", "gen_length", "steps", "block_length", "alg", "ban_pads",
@@ -40,12 +44,10 @@ def run(settings: ExportSettings) -> None:
         is_vacant(target),
         f"{target} exists and is not an empty folder. Choose another --output_dir.",
     )
-    spec = read_spec(
-        ModelSettings(
-            model_type=settings.model_type, model_path=settings.model_path, lora_path=settings.lora_path
-        )
-    )
+    flags = flatten(settings)
+    spec = read_spec(override(ModelSettings(), {name: flags[name] for name in MODEL_FLAGS}))
     spec.announce()
+    _warn_if_unfinished(spec)
     padding = Padding.for_decoding(spec, settings.padding)
     merger = Merger(spec, None if settings.dtype == "auto" else getattr(torch, settings.dtype))
     if repository:  # first, so that a missing login costs no merging
@@ -54,6 +56,7 @@ def run(settings: ExportSettings) -> None:
     with atomic(target) as folder:
         folder.mkdir()
         _copy_companions(spec, folder)
+        _write_tokenizer(spec, folder, padding)
         merger.write(folder)
         _describe(folder, merger, padding)
     say(f"Wrote {target} in {_dtype(merger)}. Use it with --model_path {target}")
@@ -66,26 +69,62 @@ def run(settings: ExportSettings) -> None:
         say(f"Pushed it to {repository}.")
 
 
+def _warn_if_unfinished(spec: ModelSpec) -> None:
+    assert spec.adapter
+    newest = [spec.adapter, *list_checkpoints(spec.adapter)][-1]
+    if (newest / MANIFEST_FILE).exists() and (step := step_of(newest)) < spec.run.get("total_steps", 0):
+        warn(f"{spec.adapter} is unfinished: it holds step {step:,} of {spec.run['total_steps']:,}.")
+
+
 def _copy_companions(spec: ModelSpec, folder: Path) -> None:
-    source = fetch(spec.source, COMPANIONS, "--model_path")
-    for path in {path for pattern in COMPANIONS for path in source.glob(pattern) if path.is_file()}:
+    patterns = COMPANIONS if spec.tokenizer_source.has_vocabulary else COMPANIONS + TOKENIZER_COMPANIONS
+    try:
+        source = fetch(spec.source, patterns, "--model_path")
+    except UserError:
+        source = spec.folder
+        warn(
+            f"The hub cannot be reached, so the export has only those of {spec.source}'s licence and *.py files "
+            "that are cached. `rainbow` needs neither, but transformers needs the code: copy it in later."
+        )
+    for path in {path for pattern in patterns for path in source.glob(pattern) if path.is_file()}:
         shutil.copyfile(path, folder / path.name)
+
+
+def _write_tokenizer(spec: ModelSpec, folder: Path, padding: Padding) -> None:
+    """What the base's own files do not say, so that other programs prompt and stop as training did."""
+    spec.tokenizer_source.save(folder)
+    template: Any = spec.tokenizer.chat_template
+    if spec.family.is_masked_lm:
+        tokenizer: Any = copy.deepcopy(spec.tokenizer)
+        pads = tokenizer.convert_ids_to_tokens([i for i in padding.pad_ids if i in spec.tokens.free])
+        tokenizer.add_tokens([AddedToken(pad, special=True) for pad in pads if pad], special_tokens=True)
+        tokenizer.eos_token = tokenizer.convert_ids_to_tokens(spec.tokens.eos)
+        tokenizer.chat_template = template or PLAIN_TEMPLATE
+        tokenizer.save_pretrained(folder)
+    elif spec.tokenizer_source.overrides if template else "base" in spec.run:  # a run learned the plain one
+        write_template(folder, template or PLAIN_TEMPLATE)
 
 
 def _describe(folder: Path, merger: Merger, padding: Padding) -> None:
     """The export may be published, so nothing here names a path on this machine."""
     spec, config = merger.spec, read_json(folder / "config.json")
     key = "dtype" if "dtype" in config else "torch_dtype"
-    write_json(folder / "config.json", config | {key: _dtype(merger)})
+    config[key] = _dtype(merger)
+    if spec.family.is_masked_lm:
+        config["eos_token_id"] = spec.tokens.eos
+    write_json(folder / "config.json", config)
     record = {
         "format_version": RUN_FORMAT_VERSION,
         "command": "export",
         "padding": asdict(padding),
+        "more_stops": spec.tokens.more_stops,
         "export": {"base": spec.name, "dtype": _dtype(merger), "drift": merger.drift},
     }
     if task_flags := _task_flags(spec):
         record["settings"] = task_flags
-    write_json(folder / RUN_FILE, record | {key: spec.run[key] for key in spec.run.keys() & {"any_order"}})
+    if spec.any_order_block_length:
+        record["any_order"] = {"block_length": spec.any_order_block_length}
+    write_json(folder / RUN_FILE, record)
     (folder / "README.md").write_text(_model_card(merger, padding), encoding="utf-8")
 
 
@@ -106,7 +145,7 @@ def _model_card(merger: Merger, padding: Padding) -> str:
     facts = {
         "Tuned with": f"`rainbow {spec.run['command']}`" if "base" in spec.run else "a PEFT adapter",
         "Padding": padding.describe().replace("<eos>", "`<eos>`"),
-        "Attention": "any-order causal" if "any_order" in spec.run else "bidirectional",
+        "Attention": "any-order causal" if spec.any_order_block_length else "bidirectional",
         "Precision": f"{_dtype(merger)}; the rounding error is {merger.drift:.1%} of the adapter's update",
     }
     lines = [

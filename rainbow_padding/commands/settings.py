@@ -91,6 +91,12 @@ class ExportSettings:
     """The base. Default: the one that --lora_path names."""
     model_path: str | None = None
     """The base, as a folder or hub id."""
+    tokenizer_path: str | None = None
+    """The tokenizer to export with it. Default: the adapter's own if it has one, else the base's."""
+    chat_template: str | None = None
+    """The template to export with it: a Jinja file, a model's folder, or the text. Default: the tokenizer's."""
+    stop_tokens: tuple[str, ...] = ()
+    """Tokens or ids that end its answers, besides those that its files name."""
     dtype: Literal["auto", "float32", "bfloat16"] = "auto"
     """Precision of the merged weights. auto: that of the base's files. bfloat16 loses small updates."""
     push_to_hub: str | None = None

@@ -7,15 +7,16 @@ from unittest.mock import create_autospec
 
 import pytest
 import torch
-from adapter_tools import KINDS, TOKENS, all_logits, tuned
+from adapter_tools import KINDS, TOKENS, all_logits, one_still_step, tuned
 from huggingface_hub import HfApi, ModelCard
+from huggingface_hub.errors import LocalEntryNotFoundError
 from safetensors.torch import load_file, save_file
 
-from helpers import DREAM, LLADA, families, load, write_jsonl
+from helpers import DREAM, LLADA, edit_json, families, load, read_jsonl, write_jsonl
 from rainbow_padding import padding_for
 from rainbow_padding.commands import export
 from rainbow_padding.models.lora.tuning import tune
-from rainbow_padding.models.settings import AdapterSettings
+from rainbow_padding.models.settings import D2_STAGE_2, AdapterSettings
 
 LLADA_ADAPTER = f"--model_path={LLADA}", f"--lora_path={LLADA / 'adapter'}", "--output_dir=out"
 
@@ -119,3 +120,45 @@ def test_it_pushes_only_when_asked_and_a_failed_push_loses_nothing(rainbow, tmp_
     hub.upload_folder.side_effect = ConnectionError("no route")
     printed = rainbow("export", *LLADA_ADAPTER, "--output_dir=kept", "--push_to_hub=tuned", status=2)
     assert "hf upload me/tuned kept" in printed and layout(tmp_path / "kept") == layout(LLADA)
+
+
+def test_an_unfinished_run_is_exported_with_a_warning(rainbow, tmp_path):
+    one_still_step(rainbow)
+    assert "unfinished" not in rainbow("export", "--lora_path=run", "--output_dir=whole")
+    edit_json(tmp_path / "run/run.json", total_steps=40)
+    assert "step 1 of 40" in rainbow("export", "--lora_path=run", "--output_dir=part")
+
+
+@pytest.fixture
+def cached_d2(tmp_path, monkeypatch):
+    """The hub's cache as an offline machine has it: the weights and the small files, but none of the code."""
+    folder = shutil.copytree(LLADA, tmp_path / "snapshot")
+
+    def offline(source, allow_patterns, **_):
+        if "*.py" in allow_patterns:
+            raise LocalEntryNotFoundError("The cached snapshot is incomplete.")
+        return folder
+
+    monkeypatch.setattr("rainbow_padding.models.spec.snapshot_download", offline)
+    return f"--model_path={D2_STAGE_2}"
+
+
+def test_an_export_works_offline_and_keeps_d2s_attention(rainbow, tmp_path, cached_d2):
+    assert "*.py" in rainbow("export", *LLADA_ADAPTER, cached_d2)
+    model = load(tmp_path / "out")
+    assert model.spec.any_order_block_length == 32
+    torch.testing.assert_close(
+        all_logits(model), all_logits(load(LLADA, LLADA / "adapter")), atol=1e-3, rtol=0
+    )
+
+
+def test_d2s_checkpoints_decode_with_any_order_attention_unasked(rainbow, tmp_path, cached_d2):
+    def answer(*flags):
+        rainbow("generate", "--prompt=Hi", "--gen_length=32", "--output=answer.jsonl", *flags)
+        return read_jsonl("answer.jsonl")[0]["output_ids"]
+
+    shutil.copytree(LLADA, download := Path(D2_STAGE_2).name)
+    asked = answer(f"--model_path={LLADA}", "--any_order")
+    assert answer(cached_d2) == answer(f"--model_path={download}") == asked != answer(f"--model_path={LLADA}")
+    rainbow("diagnose", cached_d2, "--limit=1", "--gen_lengths=32,64", "--output_dir=out")
+    assert read(tmp_path / "out/diagnose.json")["runs"][0]["canvases"][0]["settings"]["any_order"]

@@ -16,7 +16,9 @@ from rainbow_padding.data.readers.token_ids import TokenizedRows
 from rainbow_padding.errors import UserError
 from rainbow_padding.models.families import FAMILIES
 from rainbow_padding.models.settings import ModelSettings
-from rainbow_padding.models.spec import SpecialTokens, read_spec, read_tokenizer
+from rainbow_padding.models.spec import read_spec
+from rainbow_padding.models.special_tokens import SpecialTokens
+from rainbow_padding.models.tokenizer import read_tokenizer
 
 SPECS = {folder.name: read_spec(ModelSettings(model_path=str(folder))) for folder in (LLADA, DREAM)}
 SPEC = SPECS["llada-tiny"]

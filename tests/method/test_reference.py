@@ -10,7 +10,7 @@ from helpers import DREAM, LLADA, load, reference_cases
 from rainbow_padding.method.sampler.loop import Sampler
 from rainbow_padding.method.sampler.settings import SamplerSettings
 from rainbow_padding.models.families import FAMILIES
-from rainbow_padding.models.spec import read_tokenizer
+from rainbow_padding.models.tokenizer import read_tokenizer
 
 
 @pytest.mark.parametrize(

@@ -5,10 +5,10 @@ import shutil
 
 import pytest
 import torch
-from adapter_tools import KINDS, TOKENS, all_logits, tuned
+from adapter_tools import KINDS, TOKENS, all_logits, stock_logits, stock_qwen, tuned
 from peft import PeftModel
 from safetensors.torch import load_file, save_file
-from transformers import AutoModelForMaskedLM, Qwen2Config, Qwen2ForCausalLM
+from transformers import AutoModelForMaskedLM
 
 from helpers import DREAM, LLADA, families, load
 from rainbow_padding import UserError, generate
@@ -51,18 +51,10 @@ def test_a_saved_adapter_stands_alone_even_on_top_of_another(folder, first, seco
 
 
 def test_stock_peft_loads_our_adapter_into_stock_transformers(tmp_path):
-    """Dream is Qwen2 with nothing masked, so this shares no model code with the project."""
     tuned(DREAM, tmp_path / "parent", **KINDS["rows"])
     ours = tuned(DREAM, tmp_path / "child", tmp_path / "parent", **KINDS["lora"]).model
-    config = json.loads((DREAM / "config.json").read_text())
-    qwen = Qwen2ForCausalLM(
-        Qwen2Config(**{key: value for key, value in config.items() if key != "model_type"})
-    )
-    qwen.load_state_dict(load(DREAM).network.state_dict())
-    raw = PeftModel.from_pretrained(qwen, tmp_path / "child")(
-        TOKENS, attention_mask=torch.zeros(1, 1, 10, 10)
-    ).logits[0]
-    torch.testing.assert_close(all_logits(ours)[1:], raw[:-1], atol=1e-3, rtol=0)
+    theirs = PeftModel.from_pretrained(stock_qwen(), tmp_path / "child")
+    torch.testing.assert_close(all_logits(ours), stock_logits(theirs), atol=1e-3, rtol=0)
 
 
 def test_pad_rows_are_trained_when_they_cannot_be_told_apart():
@@ -144,7 +136,15 @@ SHARD = "model-00002-of-00003.safetensors"
         ("config.json", lambda data: data.replace(b'"alibi": false', b'"alibi": true'), "sets alibi"),
         ("config.json", lambda data: data.replace(b": 160", b": 128"), "does not fit its config"),
         ("config.json", lambda data: data.replace(b'"llada"', b'"gpt2"'), "holds a gpt2 model"),
-        ("tokenizer.json", None, "tokenizer files"),
+        ("config.json", lambda data: data.replace(b": 160", b': "160"'), "config.json sets mlp_hidden_size"),
+        ("config.json", lambda data: data.replace(b'"n_heads": 4', b'"n_heads": 5'), "cannot have 5 heads"),
+        ("config.json", lambda data: data.replace(b": 472", b": 9472"), "config.json sets mask_token_id"),
+        ("tokenizer.json", None, "no tokenizer files.*--tokenizer_path"),
+        ("tokenizer.json", lambda data: data[:900], "tokenizer.json is not valid JSON"),
+        ("tokenizer.json", lambda data: b"{}", "cannot be read.*tokenizer.json"),
+        ("generation_config.json", lambda data: data[:9], "generation_config.json is not valid"),
+        ("model.safetensors.index.json", lambda data: b"{}", "index.json is damaged"),
+        ("model.safetensors.index.json", lambda data: b'{"weight_map": {"a": 1}}', "index.json is damaged"),
     ],
 )
 def test_a_broken_model_folder_is_named(tmp_path, name, edit, cause):

@@ -1,0 +1,181 @@
+"""A PEFT adapter's two files, read under the base's published module names."""
+
+import re
+import warnings
+from dataclasses import fields
+from pathlib import Path
+from pickle import UnpicklingError
+from typing import Any
+
+import torch
+from peft import LoraConfig
+from peft.utils.other import get_pattern_key
+from pydantic import FiniteFloat, PositiveInt, TypeAdapter, ValidationError
+from safetensors import SafetensorError
+from safetensors.torch import load_file
+from torch import Tensor
+
+from rainbow_padding.console import warn
+from rainbow_padding.errors import UserError, in_brief, require
+from rainbow_padding.files import read_json
+from rainbow_padding.models.denoiser import Denoiser
+
+CONFIG_FILE, WEIGHTS_FILE = "adapter_config.json", "adapter_model.safetensors"
+KEY_PREFIX = "base_model.model."
+
+_PLAIN_OPTIONS = {
+    "auto_mapping", "base_model_name_or_path", "inference_mode", "peft_type", "peft_version", "revision", "task_type",
+    "eva_config", "fan_in_fan_out", "lora_dropout", "megatron_core", "qalora_group_size", "runtime_config",
+    "r", "lora_alpha", "rank_pattern", "alpha_pattern", "use_rslora",
+    "target_modules", "exclude_modules", "layers_to_transform", "layers_pattern",
+    "bias", "modules_to_save", "trainable_token_indices",
+}  # fmt: skip
+"""With these alone, an adapter adds B @ A to linear layers and replaces whole tensors or rows."""
+_PLAIN_STARTS = (True, False, "gaussian", "eva", "orthogonal")
+_UNREPEATABLE_STARTS = ("pissa_niter", "loftq", "corda", "astra", "lora_ga")
+"""They change the base's weights by random draws, data or quantisation, and the adapter does not hold the change."""
+_NEED_TRANSFORMERS = ("alora_invocation_tokens", "layer_replication", "megatron_config")
+"""PEFT applies these only around transformers' own causal models."""
+
+_WRAPPERS = re.compile(r"(?<![^.])(_orig_mod|module|_fsdp_wrapped_module|_checkpoint_wrapped_module)\.")
+_OUTER_MODELS = re.compile(r"^((base_)?model\.)+")
+_ADAPTER_NAME = re.compile(
+    r"(\.lora_[AB])\.\w+(?=\.(?:weight|bias)$)|\.modules_to_save\.\w+(?=\.)"
+    r"|(\.(?:lora_embedding_[AB]|lora_magnitude_vector|trainable_tokens_delta))\.[\w.]+$"
+)
+"""`save_pretrained` leaves it out of the keys, and a saved `state_dict()` does not."""
+
+
+def read_adapter(model: Denoiser, folder: Path) -> tuple[LoraConfig, dict[str, Tensor]]:
+    """As if it had been made on `model` itself, whatever wrapped the network when it was trained."""
+    config, names, weights, targets = read_config(folder), _ModuleNames(model), {}, {}
+    for key, tensor in read_weights(folder).items():
+        if ".original_module." in key:  # what `modules_to_save` replaces
+            continue
+        theirs = _ADAPTER_NAME.sub(r"\1\2", key).removeprefix(KEY_PREFIX)
+        ours = names.published(theirs)
+        require(KEY_PREFIX + ours not in weights, f"The adapter {folder} holds {ours} twice, once as {key}.")
+        weights[KEY_PREFIX + ours] = tensor
+        if ".lora_" in ours:
+            targets[ours.partition(".lora_")[0]] = theirs.partition(".lora_")[0]
+
+    if any(ours != theirs for ours, theirs in targets.items()):
+        # The config's patterns describe the wrapped paths, so they are worked out on those.
+        config.rank_pattern = _by_path(config.rank_pattern, targets)
+        config.alpha_pattern = _by_path(config.alpha_pattern, targets)
+        config.target_modules = {*targets}  # type: ignore[assignment]
+        config.exclude_modules = config.layers_to_transform = config.layers_pattern = None
+    if config.modules_to_save:
+        config.modules_to_save = [*map(names.published, config.modules_to_save)]
+    if rows := config.trainable_token_indices:
+        rows = rows if isinstance(rows, dict) else {model.embedding_path: rows}
+        config.trainable_token_indices = {names.published(path): ids for path, ids in rows.items()}
+    return config, weights
+
+
+def read_config(folder: Path) -> LoraConfig:
+    """A key is passed to PEFT, refused, or named as unknown."""
+    path = folder / CONFIG_FILE
+    stored, known = read_json(path), {field.name for field in fields(LoraConfig)}
+    kind = stored.get("peft_type")
+    require(kind == "LORA", f"{path} describes a {kind} adapter, and only LoRA is supported.")
+    if unknown := sorted(stored.keys() - known):
+        warn(f"{path} has keys that this PEFT does not know, and that have no effect: {', '.join(unknown)}.")
+    for key in _NEED_TRANSFORMERS:
+        require(not stored.get(key), f"{path} sets {key}, which is not supported.")
+    start = str(stored.get("init_lora_weights"))
+    require(
+        not start.startswith(_UNREPEATABLE_STARTS),
+        f"{path} sets init_lora_weights to {start}, which changed the base's weights in a way that cannot be "
+        "repeated. Merge it into that changed base with PEFT, and give the result as --model_path.",
+    )
+    _check_types(stored, path)
+    try:
+        with warnings.catch_warnings(action="ignore"):  # of settings that only a fresh adapter reads
+            config = LoraConfig(**{key: stored[key] for key in stored.keys() & known})
+    except (ValueError, TypeError, AttributeError) as error:
+        raise UserError(f"PEFT cannot read {path}: {in_brief(error)}") from None
+    config.task_type = None  # PEFT's task wrappers expect an autoregressive model
+    config.inference_mode = False
+    return config
+
+
+def variants(config: LoraConfig) -> list[str]:
+    """The options that make an adapter other than plain LoRA, as DoRA and PiSSA do, which read the base's weights."""
+    found = [field.name for field in fields(config) if getattr(config, field.name)]
+    plain = _PLAIN_OPTIONS | ({"init_lora_weights"} if config.init_lora_weights in _PLAIN_STARTS else set())
+    return [name for name in found if name not in plain]
+
+
+def require_plain(folder: Path, purpose: str) -> None:
+    found = variants(read_config(folder))
+    require(
+        not found,
+        f"Only plain LoRA can be {purpose}, and {folder / CONFIG_FILE} sets {', '.join(found)}. "
+        "Merge it into its base with PEFT, and give the result as --model_path.",
+    )
+
+
+def read_weights(folder: Path) -> dict[str, Tensor]:
+    """Under the keys that they are stored with."""
+    path, legacy = folder / WEIGHTS_FILE, folder / "adapter_model.bin"
+    require(path.exists() or legacy.exists(), f"{folder} has no {WEIGHTS_FILE}.")
+    try:
+        weights = load_file(path) if path.exists() else torch.load(legacy, "cpu", weights_only=True)
+    except (SafetensorError, UnpicklingError, RuntimeError, EOFError, OSError):
+        weights = None
+    if not (isinstance(weights, dict) and all(isinstance(one, Tensor) for one in weights.values())):
+        raise UserError(f"{path if path.exists() else legacy} is damaged, or holds more than tensors.")
+    return weights
+
+
+def base_tensors(weights: dict[str, Tensor]) -> dict[str, Tensor]:
+    """Those of an adapter's tensors that replace the base's, such as trained biases, under the base's names."""
+    names = {key: key.removeprefix(KEY_PREFIX) for key in weights}
+    return {
+        name.replace(".token_adapter", "").replace(".base_layer", ""): weights[key]
+        for key, name in names.items()
+        if ".lora_" not in name and not name.endswith(".trainable_tokens_delta")
+    }
+
+
+class _ModuleNames:
+    """A trainer's wrappers add names to a module's path, and tuning the bare encoder drops one."""
+
+    def __init__(self, model: Denoiser) -> None:
+        paths = [path for path, _ in model.network.named_modules() if path not in ("", "model")]
+        self._outermost = {_OUTER_MODELS.sub("", path): path for path in paths}
+
+    def published(self, name: str) -> str:
+        """A name that leads to no module is left as it is."""
+        bare = _OUTER_MODELS.sub("", _WRAPPERS.sub("", name))
+        first, dot, rest = bare.partition(".")
+        return self._outermost[first] + dot + rest if first in self._outermost else name
+
+
+def _by_path(pattern: dict[str, Any] | None, targets: dict[str, str]) -> dict[str, Any]:
+    pattern = pattern or {}
+    keys = {ours: get_pattern_key([*pattern], theirs) for ours, theirs in targets.items()}
+    return {ours: pattern[key] for ours, key in keys.items() if key in pattern}
+
+
+def _check_types(stored: dict[str, Any], path: Path) -> None:
+    """PEFT checks none, and fails far from the cause."""
+    kinds: dict[str, Any] = {
+        "r": PositiveInt,
+        "lora_alpha": FiniteFloat,
+        "lora_dropout": FiniteFloat,
+        "use_rslora": bool | None,
+        "use_dora": bool | None,
+        "bias": str,
+        "rank_pattern": dict[str, PositiveInt] | None,
+        "alpha_pattern": dict[str, FiniteFloat] | None,
+        "target_modules": list[str] | str | None,
+        "modules_to_save": list[str] | None,
+        "trainable_token_indices": list[int] | dict[str, list[int]] | None,
+    }
+    for key in kinds.keys() & stored.keys():
+        try:
+            TypeAdapter(kinds[key]).validate_python(stored[key], strict=True)
+        except ValidationError as error:
+            raise UserError(f"{path} sets {key} to {stored[key]!r}: {error.errors()[0]['msg']}.") from None

@@ -1,0 +1,196 @@
+"""A model's tokenizer and chat template: from its base, or from an adapter or a flag that overrides the base's."""
+
+import json
+from collections.abc import Mapping, Sequence
+from contextlib import suppress
+from dataclasses import dataclass, field
+from fnmatch import fnmatch
+from pathlib import Path
+from tempfile import TemporaryDirectory
+from typing import Any
+
+import transformers
+from transformers import PreTrainedTokenizerBase
+
+from rainbow_padding.errors import UserError, in_brief, require
+from rainbow_padding.files import read_json
+from rainbow_padding.models.families import Family
+from rainbow_padding.models.settings import is_template_text
+
+CONFIG_FILE, TEMPLATE_FILE = "tokenizer_config.json", "chat_template.jinja"
+VOCABULARY_FILES = ("tokenizer.json", "vocab.*", "merges.txt", "*.model")
+TOKENIZER_FILES = (*VOCABULARY_FILES, CONFIG_FILE, "added_tokens.json", "special_tokens_map.json")
+
+PLAIN_TEMPLATE = (
+    "{{ cls_token or bos_token or '' }}"
+    "{% for m in messages %}{{ m['role'] | capitalize }}: {{ m['content'] | trim }}\n\n{% endfor %}"
+    "{% if add_generation_prompt %}{{ 'Assistant:\n' }}{% endif %}"
+)
+"""For models that have no template. It avoids [SEP], which is a masked LM's <eos>."""
+
+
+@dataclass(frozen=True)
+class Template:
+    text: str
+    origin: str
+
+
+@dataclass(frozen=True)
+class TokenizerSource:
+    """Where a tokenizer and its template came from."""
+
+    template_origin: str = "the model's files"
+    """As messages name it."""
+    overrides: Mapping[str, bytes] = field(default_factory=dict)
+    """File name -> contents, of all that is not the base's own. Held here, since the originals may go."""
+
+    @property
+    def has_vocabulary(self) -> bool:
+        return _has_vocabulary(self.overrides)
+
+    def save(self, folder: Path) -> None:
+        """Beside an adapter, these files override its base's, so that it needs no flags."""
+        for name, contents in self.overrides.items():
+            (folder / name).write_bytes(contents)
+
+
+def choose_tokenizer(
+    base: Path, over: Sequence[Path], chat_template: str | None, family: Family
+) -> tuple[PreTrainedTokenizerBase, TokenizerSource]:
+    """Each folder of `over` overrides those before it, as far as it has files. `chat_template` overrides all."""
+    files: dict[str, bytes] = {}
+    for folder in over:
+        own = _read_files(folder)
+        if own and not _has_vocabulary(own):
+            own = (files or _read_files(base)) | own
+        files = own or files
+    if files and files == _read_files(base):
+        files = {}
+    tokenizer = _load_copy(files, [base, *over], family) if files else read_tokenizer(base, family)
+
+    if chat_template:
+        given: Template | None = _given_template(chat_template)
+    else:
+        given = next(filter(None, map(_template_in, reversed(over))), None)
+    own_template = None if given and files else _template_in(base)
+    if given and given.text != (own_template and own_template.text):
+        _check_shows_messages(tokenizer, given)
+        files[TEMPLATE_FILE] = given.text.encode()
+    template = given or own_template
+    tokenizer.chat_template = template.text if template else None
+    return tokenizer, TokenizerSource(template.origin if template else str(base), files)
+
+
+def read_tokenizer(folder: Path, family: Family) -> PreTrainedTokenizerBase:
+    require(
+        _has_vocabulary(_paths(folder)),
+        f"{folder} has no tokenizer files. Give the folder or hub id that has them as --tokenizer_path.",
+    )
+    return _load(folder, [folder], family)
+
+
+def has_tokenizer_files(folder: Path) -> bool:
+    return bool(_paths(folder))
+
+
+def write_template(folder: Path, template: str) -> None:
+    """In both places: transformers 4.46, which the published code needs, reads only the tokenizer's config."""
+    (folder / TEMPLATE_FILE).write_text(template, encoding="utf-8")
+    config = read_json(folder / CONFIG_FILE) if (folder / CONFIG_FILE).exists() else {}
+    text = json.dumps(config | {"chat_template": template}, indent=2)
+    (folder / CONFIG_FILE).write_text(text, encoding="utf-8")
+
+
+def _paths(folder: Path) -> dict[str, Path]:
+    found = (path for pattern in TOKENIZER_FILES for path in folder.glob(pattern))
+    return {path.name: path for path in sorted(found) if path.is_file()}
+
+
+def _read_files(folder: Path) -> dict[str, bytes]:
+    return {name: path.read_bytes() for name, path in _paths(folder).items()}
+
+
+def _has_vocabulary(files: Mapping[str, object]) -> bool:
+    return any(fnmatch(name, pattern) for name in files for pattern in VOCABULARY_FILES)
+
+
+def _load_copy(
+    files: Mapping[str, bytes], origins: Sequence[Path], family: Family
+) -> PreTrainedTokenizerBase:
+    with TemporaryDirectory() as scratch:
+        config = (origins[0] / "config.json").read_bytes()  # AutoTokenizer may take its class from there
+        TokenizerSource(overrides={**files, "config.json": config}).save(Path(scratch))
+        return _load(Path(scratch), origins, family)
+
+
+def _load(folder: Path, origins: Sequence[Path], family: Family) -> PreTrainedTokenizerBase:
+    """`origins` are the folders that the files came from, of which the last wins."""
+    loader = getattr(transformers, family.tokenizer_class)
+    paths = {name: path for origin in origins for name, path in _paths(origin).items()}
+    paths = {name: path for name, path in paths.items() if (folder / name).exists()}
+    listed = ", ".join(map(str, paths.values()))
+    fix = "Copy them again from the model's source, or give others with --tokenizer_path."
+    try:
+        tokenizer: PreTrainedTokenizerBase = loader.from_pretrained(folder, trust_remote_code=False)
+    except (KeyboardInterrupt, SystemExit):
+        raise
+    except BaseException as error:  # a panic in Rust is no Exception
+        for path in paths.values():
+            if path.suffix == ".json":
+                read_json(path)  # names the one that is cut short
+        raise UserError(f"The tokenizer files cannot be read ({in_brief(error)}): {listed}. {fix}") from None
+    has_words = len(tokenizer) > len(tokenizer.added_tokens_decoder) + 1
+    require(has_words, f"The tokenizer files hold no vocabulary: {listed}. {fix}")
+    return tokenizer
+
+
+def _given_template(given: str) -> Template:
+    if is_template_text(given):
+        return Template(given, "the command line")
+    path = Path(given).expanduser()
+    require(
+        path.exists(),
+        f"--chat_template {given}: there is no such file. Give a Jinja file, a model's folder or the text itself.",
+    )
+    template = _template_in(path) if path.is_dir() else Template(_read_template(path), given)
+    if not (template and template.text):
+        raise UserError(f"--chat_template {given} holds no template.")
+    return template
+
+
+def _template_in(folder: Path) -> Template | None:
+    for path in (folder / name for name in (TEMPLATE_FILE, "chat_template.json", CONFIG_FILE)):
+        if path.is_file() and (text := _read_template(path)):
+            return Template(text, str(path))
+    return None
+
+
+def _read_template(path: Path) -> str:
+    if path.suffix != ".json":
+        try:
+            return path.read_text(encoding="utf-8-sig")
+        except UnicodeError:
+            raise UserError(f"{path} is not UTF-8 text. Save it as that.") from None
+    template: Any = read_json(path).get("chat_template") or ""
+    if isinstance(template, list):
+        template = {one.get("name"): one.get("template") for one in template if isinstance(one, dict)}
+    if isinstance(template, dict):
+        template = template.get("default")
+    require(
+        isinstance(template, str),
+        f"The chat_template of {path} is no text, and has no default. Give one with --chat_template.",
+    )
+    return str(template)
+
+
+def _check_shows_messages(tokenizer: Any, template: Template) -> None:
+    """Jinja writes nothing for a name that it does not know, such as another library's key for the content."""
+    probe = rendered = "1729"
+    with suppress(Exception):  # it may refuse this chat and accept the user's
+        chat = [{"role": "user", "content": probe}]
+        rendered = tokenizer.apply_chat_template(chat, chat_template=template.text, tokenize=False)
+    require(
+        probe in rendered,
+        f"The chat template of {template.origin} leaves out the user's message. "
+        "It must write the `content` of each of `messages`.",
+    )
