@@ -62,3 +62,21 @@ def test_the_work_is_that_of_a_full_trace(flags):
     answers = sampler([[5, 6, 7], [8]])
     passes, tokens = (sum(getattr(one, n) for one in answers) for n in ("forward_passes", "tokens_processed"))
     assert decoding_work(sampler.settings, [3, 1]) == Work(2, passes, tokens)
+
+
+@pytest.mark.parametrize(
+    ("line", "first_line"),
+    [
+        ("generate --prompt=Hi", "Generating 0/1 about 3.0 minutes left"),
+        ("eval-tasks --limit=2 --steps=4", "running_sum test, tiny_base 0/2 about 3.0 minutes left"),
+    ],
+)
+def test_one_pass_of_four_tells_the_time_left(line, first_line, rainbow, clock, monkeypatch):
+    step = Sampler._step
+
+    def slow_step(*arguments):
+        clock.now += 60
+        return step(*arguments)
+
+    monkeypatch.setattr(Sampler, "_step", slow_step)
+    assert first_line in rainbow(*line.split(), "--gen_length=4")
