@@ -12,6 +12,7 @@ from rainbow_padding.data.tasks import running_sum
 from rainbow_padding.eval import sweep
 from rainbow_padding.eval.scoring import cells
 from rainbow_padding.eval.scoring.arms import Arm, short_names
+from rainbow_padding.eval.scoring.decoder import Decoder
 from rainbow_padding.eval.scoring.intervals import paired_means, paired_shares, standard_error
 from rainbow_padding.eval.scoring.questions import PromptList
 from rainbow_padding.method.sampler import tail
@@ -36,9 +37,9 @@ def scored(monkeypatch):
     """The canvas of each cell that was really decoded."""
     seen, answer = [], PromptList.answer
 
-    def spy(self, sampler, *rest):
-        seen.append(sampler.settings.gen_length)
-        return answer(self, sampler, *rest)
+    def spy(self, decoder, settings, label):
+        seen.append(settings.gen_length)
+        return answer(self, decoder, settings, label)
 
     monkeypatch.setattr(PromptList, "answer", spy)
     return seen
@@ -69,18 +70,19 @@ def test_each_cell_is_what_generate_gives(result, tmp_path):
 
 
 def test_the_embedded_task_is_graded_and_compared_item_by_item(result, monkeypatch):
-    generate, right = PromptList.generate, {"a": [0, 1], "b": [1, 2, 3]}
+    decode, right = Decoder.decode, {"a": [0, 1], "b": [1, 2, 3]}
 
-    def scripted(self, sampler, processes, label):
-        assert all(running_sum.split_of(text) == "test" for text in self.texts)
+    def scripted(self, settings, prompts, label):
+        texts = running_sum.held_out_questions("test", len(prompts))
+        assert prompts == PromptList.of_texts("", texts, self.arm.spec).ids
+        assert all(running_sum.split_of(text) == "test" for text in texts)
+        answers = decode(self, settings, prompts, label)
         return [
             replace(answer, text=f"answer {running_sum.solution(text) + (index not in right[label[0]])}")
-            for index, (text, answer) in enumerate(
-                zip(self.texts, generate(self, sampler, processes, label), strict=True)
-            )
+            for index, (text, answer) in enumerate(zip(texts, answers, strict=True))
         ]
 
-    monkeypatch.setattr(PromptList, "generate", scripted)
+    monkeypatch.setattr(Decoder, "decode", scripted)
     found = result(*TASK, "--runs", LLADA, LLADA / "adapter", "--labels", "a", "b", "--gen_lengths=4")
     assert [cell["accuracy"] for cell in found["cells"]] == [0.5, 0.75]
     assert found["cells"][1]["accuracy_stderr"] == pytest.approx(0.25)
