@@ -1,7 +1,10 @@
 """The processes that `accelerate launch` or torchrun started. Alone, every operation here is free."""
 
+import heapq
 import math
-from collections.abc import Callable, Sequence
+import platform
+from bisect import bisect_left
+from collections.abc import Callable, Mapping, Sequence
 from datetime import timedelta
 from typing import TypeVar
 
@@ -11,9 +14,12 @@ from accelerate.state import is_initialized
 from accelerate.utils import InitProcessGroupKwargs, gather_object
 from torch import Tensor
 
-from rainbow_padding.errors import UserError, explain
+from rainbow_padding.errors import UserError, explain, require
 from rainbow_padding.models import sharding
 from rainbow_padding.models.loading import choose_device
+
+FILLER_WORTH_A_PASS = 512
+"""Tokens. On a GPU, launching a pass takes about as long as feeding these."""
 
 T = TypeVar("T")
 Rows = TypeVar("Rows", list[int], Tensor)
@@ -31,12 +37,34 @@ class Processes:
         self.rank: int = self.accelerator.process_index
         self.count: int = self.accelerator.num_processes
         sharding.configure(self.count)
+        if self.count > 1 and device not in ("auto", "cpu", "cuda"):
+            require(
+                len({*self.gather((platform.node(), device))}) == self.count,
+                f"--device {device} would put several processes on one GPU. Leave it out: each then takes its own.",
+            )
 
     def share(self, items: Sequence[T], *, consecutive: bool = False) -> Sequence[T]:
         """This process's part of `items`, which may be empty. They are dealt in turn, or cut into stretches."""
         if consecutive:
             return items[len(items) * self.rank // self.count : len(items) * (self.rank + 1) // self.count]
         return items[self.rank :: self.count]
+
+    def even_share(self, costs: Mapping[T, int]) -> list[T]:
+        """This process's part of the items. From the dearest down, each goes to the process with the least work."""
+        loads, mine = [(0, rank) for rank in range(self.count)], []
+        for item in sorted(costs, key=costs.__getitem__, reverse=True):
+            load, rank = loads[0]
+            heapq.heapreplace(loads, (load + costs[item], rank))
+            if rank == self.rank:
+                mine.append(item)
+        return mine
+
+    def even_micro_batches(self, rows: list[int], widths: Sequence[int], most: int) -> list[list[int]]:
+        """As `micro_batches`, for rows of unequal `widths`: each process feeds about as many tokens."""
+        if self.count == 1:
+            return self.micro_batches(rows, most)
+        parts = split_by_tokens(widths, most, self.count)
+        return [[rows[place] for place in some] for some in parts[self.rank]]
 
     def micro_batches(self, rows: Rows, most: int) -> list[Rows]:
         """This process's parts of `rows`: of `most` rows, or fewer if a process would be idle."""
@@ -72,3 +100,33 @@ class Processes:
         if failure:
             raise UserError(failure)
         return result  # type: ignore[return-value]
+
+
+def split_by_tokens(widths: Sequence[int], most: int, processes: int) -> list[list[list[int]]]:
+    """For each process, its micro-batches of at most `most` places in `widths`.
+
+    A step waits for its slowest process, and a micro-batch is as wide as its widest row. So the rows are cut, from
+    the widest down, into stretches under the lowest limit of tokens that needs no more than `processes`.
+    """
+    order = sorted(range(len(widths)), key=lambda place: -widths[place])
+
+    def cut(limit: int) -> list[list[list[int]]]:
+        parts: list[list[list[int]]] = []
+        tokens = 0
+        for place in order:
+            last = parts[-1][-1] if parts else []
+            room = most - len(last)
+            joins = last and room and room * (widths[last[0]] - widths[place]) <= FILLER_WORTH_A_PASS
+            tokens += widths[last[0] if joins else place]
+            if not parts or tokens > limit:
+                parts.append([[place]])
+                tokens = widths[place]
+            elif joins:
+                last.append(place)
+            else:
+                parts[-1].append([place])
+        return parts
+
+    limits = range(len(widths) * max(widths, default=0) + 1)
+    parts = cut(bisect_left(limits, True, key=lambda limit: len(cut(limit)) <= processes))
+    return parts + [[]] * (processes - len(parts))

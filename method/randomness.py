@@ -38,8 +38,14 @@ def keyed_bits(*keys: int | Tensor) -> Tensor:
 
 
 def uniform(*keys: int | Tensor) -> Tensor:
-    """Float64 draws from [0, 1), one for each element of the broadcast keys."""
-    return keyed_bits(*keys).double() / 2**53
+    """Draws from [0, 1), one for each element of the broadcast keys.
+
+    They are float64 on a CPU and on CUDA. Other devices, such as Apple's, may lack it, and get the first 24 bits.
+    """
+    bits = keyed_bits(*keys)
+    if bits.device.type in ("cpu", "cuda"):
+        return bits.double() / 2**53
+    return (bits >> 29).float() / 2**24
 
 
 def permutation(count: int, *keys: int) -> Tensor:

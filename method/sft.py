@@ -44,8 +44,9 @@ def run(flags: SFTSettings) -> Path:
     padding = Padding.for_model(start.spec, flags.padding)  # one <eos>, then a cycle of --pad_num pads
     settings = resolve(flags, start, padding)
     job = Job("sft", start, settings, padding, default_name(settings, padding))
+    widths = partial(_widths, settings, start, padding)
     if settings.training.dry_run:
-        return job.dry_run(workload(settings, start, partial(_widths, settings, start, padding)))
+        return job.dry_run(workload(settings, start, widths))
 
     with job.claim() as claimed:
         corpus = load_corpus(settings.corpus, start.spec, start.rules)
@@ -55,7 +56,7 @@ def run(flags: SFTSettings) -> Path:
             f"{len(epochs.training):,} rows to train on and {len(epochs.validation)} to validate. "
             f"Padding: {padding.describe()}."
         )
-        if (tuning := job.load(claimed, training_data(corpus, epochs))) is None:
+        if (tuning := job.load(claimed, training_data(corpus, epochs, widths))) is None:
             return claimed.folder
         model, rules = tuning.model, start.rules
 
@@ -71,7 +72,9 @@ def run(flags: SFTSettings) -> Path:
                 fully_masked=settings.fully_masked,
                 always_mask_eos=bool(settings.always_mask_eos),
             )
-            for some in start.processes.micro_batches([*chain(*groups)], settings.training.batch_size):
+            order = [*chain(*groups)]
+            fed = batch.visible[order].sum(dim=1).tolist()
+            for some in start.processes.even_micro_batches(order, fed, settings.training.batch_size):
                 yield denoising_loss(model, batch.select(some, model.device))
 
         sample = partial(_sample_lengths, model, corpus, epochs, padding, settings)

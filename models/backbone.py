@@ -7,16 +7,21 @@ V vocabulary, G completions of one prompt.
 """
 
 from collections.abc import Mapping
+from typing import Any
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
+from rainbow_padding.console import warn
 from rainbow_padding.models.cache import KVCache, LayerCache
+from rainbow_padding.models.devices import cudnn_attention
 from rainbow_padding.models.families import Architecture
 
 Rotation = tuple[Tensor, Tensor]
+COMPILED_VARIANTS = 64
+"""Of a block: with and without a mask, a cache, gradients and the adapter, and for sizes of 1. torch allows 8."""
 
 
 class RoleMappedModule(nn.Module):
@@ -53,7 +58,13 @@ class RMSNorm(nn.Module):
     def forward(self, x: Tensor) -> Tensor:
         if x.dtype == self.weight.dtype == torch.float32:
             return torch.rms_norm(x, x.shape[-1:], self.weight, self.eps)
-        return self.weight * F.rms_norm(x.float(), x.shape[-1:], eps=self.eps).to(x.dtype)
+        with _without_autocast(x):
+            return self.weight * F.rms_norm(x, x.shape[-1:], eps=self.eps)
+
+
+def _without_autocast(x: Tensor) -> torch.autocast:
+    """For kernels that compute in float32 by themselves. CUDA's autocast would make float32 copies around them."""
+    return torch.autocast(x.device.type, enabled=False)
 
 
 def rotation(positions: Tensor, head_size: int, theta: float) -> Rotation:
@@ -67,7 +78,25 @@ def rotation(positions: Tensor, head_size: int, theta: float) -> Rotation:
 def rotate(x: Tensor, by: Rotation) -> Tensor:
     """Rotate channel i with channel i + head_size / 2, in float32."""
     cos, signed_sin = by
-    return torch.addcmul(x * cos, x.roll(x.shape[-1] // 2, dims=-1), signed_sin).to(x.dtype)
+    straight, crossed = x * cos, x.roll(x.shape[-1] // 2, dims=-1)
+    if x.requires_grad or torch.compiler.is_compiling():
+        return straight.addcmul_(crossed, signed_sin).to(x.dtype)
+    return torch.addcmul(straight, crossed, signed_sin, out=crossed)  # it rounds as it writes
+
+
+def attention(q: Tensor, k: Tensor, v: Tensor, visible: Tensor | None) -> Tensor:
+    """[B, H, T, head_size]. Where there are fewer heads of keys and values, each serves a group of the queries'."""
+    group = q.shape[1] // k.shape[1]
+    # On a GPU, the kernel that takes a mask or float32 takes no groups.
+    if group == 1 or q.is_cpu or (visible is None and q.dtype != torch.float32):
+        return F.scaled_dot_product_attention(q, k, v, attn_mask=visible, enable_gqa=group > 1)
+    if (
+        visible is None or visible.shape[2] == 1
+    ):  # all queries see the same keys, so a group can pass as one head
+        in_one_head = q.reshape(*k.shape[:2], -1, q.shape[3])
+        return F.scaled_dot_product_attention(in_one_head, k, v, attn_mask=visible).reshape(q.shape)
+    k, v = (heads.repeat_interleave(group, dim=1) for heads in (k, v))
+    return F.scaled_dot_product_attention(q, k, v, attn_mask=visible)
 
 
 def take(x: Tensor, columns: Tensor | None) -> Tensor:
@@ -90,7 +119,7 @@ class Block(RoleMappedModule):
             up=nn.Linear(width, sizes.mlp_width, bias=False),
             down=nn.Linear(sizes.mlp_width, width, bias=False),
         )
-        self.head_size, self.is_grouped = sizes.head_size, sizes.kv_heads != sizes.heads
+        self.head_size = sizes.head_size
 
     def forward(
         self, h: Tensor, rope: Rotation, visible: Tensor | None, cache: LayerCache | None, read: Tensor | None
@@ -111,12 +140,7 @@ class Block(RoleMappedModule):
             visible = take(visible[:, 0].expand(len(read), -1, -1), read)[:, None]
         if cache is not None:
             k, v = cache.update(k, v)
-        grouped = self.is_grouped
-        if grouped and visible is not None and q.is_cuda:  # CUDA's masked kernel takes no grouped heads
-            k, v = (heads.repeat_interleave(q.shape[1] // heads.shape[1], dim=1) for heads in (k, v))
-            grouped = False
-        mixed = F.scaled_dot_product_attention(q, k, v, attn_mask=visible, enable_gqa=grouped)
-        out: Tensor = self.part("out")(mixed.transpose(1, 2).flatten(2))
+        out: Tensor = self.part("out")(attention(q, k, v, visible).transpose(1, 2).flatten(2))
         return out
 
 
@@ -130,7 +154,7 @@ class Backbone(RoleMappedModule):
             head=nn.Linear(sizes.width, sizes.rows, bias=False),
         )
         self.sizes = sizes
-        self.gradient_checkpointing = self.is_compiled = False
+        self.gradient_checkpointing = self.is_compiled = self._is_out_of_variants = False
 
     def compile_blocks(self) -> None:
         """Each is traced at its first call, so with any adapter in place."""
@@ -155,15 +179,36 @@ class Backbone(RoleMappedModule):
         if visible is not None:
             visible = visible[:, None, None] if visible.ndim == 2 else visible[:, None]
         rope = rotation(positions, self.sizes.head_size, self.sizes.rope_theta)
+        # Only the sampler runs in inference mode, and only without a cache does it keep a shape for many passes.
+        repeats_its_shape = torch.is_inference_mode_enabled() and cache is None
         h = self.part("embedding")(tokens)
         for index, block in enumerate(self.part("blocks").children()):
-            stored = cache and cache.layers[index]
-            # A compiled block would be compiled again for each number of columns.
-            trims = index == self.sizes.layers - 1 and not self.is_compiled
-            now, read = (read, None) if trims else (None, read)
+            stored, is_last = cache and cache.layers[index], index == self.sizes.layers - 1
+            inputs = h, rope, visible, stored, read if is_last else None
             if self.gradient_checkpointing and torch.is_grad_enabled():
-                h = checkpoint(block, h, rope, visible, stored, now, use_reentrant=False)
+                h = checkpoint(self._run, block, *inputs, allows_cudnn=False, use_reentrant=False)
             else:
-                h = block(h, rope, visible, stored, now)
-        normed: Tensor = self.part("norm")(take(h, read))
+                h = self._run(block, *inputs, allows_cudnn=repeats_its_shape)
+        normed: Tensor = self.part("norm")(h)
         return normed
+
+    def _run(self, block: nn.Module, *inputs: Any, allows_cudnn: bool) -> Any:
+        """The backward pass recomputes through here too, and so with the same kernels."""
+        with cudnn_attention(allowed=allows_cudnn):
+            return self._run_compiled(block, *inputs) if self.is_compiled else block(*inputs)
+
+    def _run_compiled(self, block: nn.Module, *inputs: Any) -> Any:
+        """At its limit torch goes on without compiling. It is made to stop once, so that this can be said."""
+        limits = {
+            "recompile_limit": COMPILED_VARIANTS,
+            "fail_on_recompile_limit_hit": not self._is_out_of_variants,
+        }
+        try:
+            with torch._dynamo.config.patch(limits):
+                return block(*inputs)
+        except torch._dynamo.exc.FailOnRecompileLimitHit:
+            warn(
+                f"--compile has made {COMPILED_VARIANTS} variants of a block. Other kinds of pass run uncompiled."
+            )
+            self._is_out_of_variants = True
+            return self._run_compiled(block, *inputs)

@@ -144,12 +144,16 @@ class DiffusionLM(Denoiser):
         cache: KVCache | None,
         at: Places,
     ) -> Tensor:
-        rows, columns = at[0].contiguous(), at[1]
-        place = torch.arange(len(rows), device=rows.device) - torch.searchsorted(rows, rows)  # within its row
-        width = int(place.max()) + 1 if len(rows) else 1
-        read = rows.new_zeros(len(tokens), width).index_put_((rows, place), columns)
+        # Running the last block on the slots alone gives nearly every pass a new shape. On a GPU, or compiled, that
+        # costs more than it saves.
+        read = None
+        if tokens.is_cpu and not self.network.is_compiled:
+            rows, columns = at[0].contiguous(), at[1]
+            place = torch.arange(len(rows)) - torch.searchsorted(rows, rows)  # within its row
+            width = int(place.max()) + 1 if len(rows) else 1
+            read, at = rows.new_zeros(len(tokens), width).index_put_((rows, place), columns), (rows, place)
         states: Tensor = self.network(tokens, positions, visible, cache, read)
-        return states[rows, place]
+        return states[at]
 
     def enable_gradient_checkpointing(self) -> None:
         self.network.gradient_checkpointing = True

@@ -2,9 +2,11 @@
 
 from collections.abc import Iterator
 from pathlib import Path
+from typing import Any
 
 import torch
-from torch import Tensor
+from peft import PeftModel
+from torch import Tensor, nn
 
 from rainbow_padding.console import progress, warn
 from rainbow_padding.errors import require
@@ -13,6 +15,7 @@ from rainbow_padding.models.backbone import Backbone
 from rainbow_padding.models.denoiser import Denoiser, DiffusionLM
 from rainbow_padding.models.identity import describe_base, is_same_base
 from rainbow_padding.models.lora.adapters import is_mergeable, load_adapter, merge_token_rows
+from rainbow_padding.models.lora.drift import drift_if_merged
 from rainbow_padding.models.lora.files import read_config, variants
 from rainbow_padding.models.masked_lm import build_masked_lm, load_masked_lm
 from rainbow_padding.models.record import trained_in_4bit
@@ -20,6 +23,9 @@ from rainbow_padding.models.settings import ModelSettings
 from rainbow_padding.models.spec import ModelSpec, fetch_weights, open_shard
 
 LARGE_MODEL_PARAMETERS = 10**9
+MERGEABLE_DRIFT = 0.2
+"""In bfloat16, that of an update of about 1% of the weights. Most of it then moves a weight, so the error is noise,
+and no more than any bfloat16 pass has. A smaller update would be rounded back to the base."""
 
 Tensors = Iterator[tuple[str, Tensor]]
 
@@ -27,8 +33,7 @@ Tensors = Iterator[tuple[str, Tensor]]
 def load_model(spec: ModelSpec, settings: ModelSettings, *, merge: bool = True) -> Denoiser:
     """The base with its adapter, ready to decode.
 
-    With `merge`, an adapter is folded into float32 weights, which is faster. Fewer bits would lose small
-    updates, so there only trained token rows are.
+    With `merge`, an adapter is folded into the weights, which is faster, unless their precision would lose it.
     """
     if spec.adapter is None:
         return distribute(load_base(spec, settings), settings)
@@ -36,11 +41,32 @@ def load_model(spec: ModelSpec, settings: ModelSettings, *, merge: bool = True) 
     model = load_base(spec, settings)
     warn_of_other_base(spec, model.embedding)
     adapter = load_adapter(model, spec.adapter)
-    if merge and model.dtype == torch.float32 and not settings.load_in_4bit and is_mergeable(model, adapter):
-        adapter.merge_and_unload()
-    elif merge:
-        merge_token_rows(model)
+    if merge:
+        prepare_for_decoding(model, adapter, fold=not settings.load_in_4bit and _can_fold(model, adapter))
     return distribute(model.requires_grad_(False).eval(), settings)
+
+
+def prepare_for_decoding(model: Denoiser, adapter: PeftModel, *, fold: bool) -> None:
+    """Do once what each pass would: add the trained token rows, round the adapter, and with `fold` add all of it."""
+    if fold:
+        adapter.merge_and_unload()
+    else:
+        merge_token_rows(model)
+    config: Any = adapter.peft_config["default"]
+    if not variants(config):  # a variant also reads its weights outside autocast's products
+        for layer in model.modules():
+            if isinstance(layer, nn.Linear):
+                layer.to(model.dtype)
+
+
+def _can_fold(model: Denoiser, adapter: PeftModel) -> bool:
+    if not is_mergeable(model, adapter):
+        return False
+    if model.dtype == torch.float32:
+        return True
+    # The drift of a stack is that of its large parent, and says nothing of the small update that RL put on top.
+    is_rl_on_parent = (model.spec.run.get("command"), model.spec.run.get("start")) == ("rl", "parent")
+    return not is_rl_on_parent and drift_if_merged(adapter) <= MERGEABLE_DRIFT
 
 
 def load_base(spec: ModelSpec, settings: ModelSettings) -> Denoiser:
@@ -49,6 +75,10 @@ def load_base(spec: ModelSpec, settings: ModelSettings) -> Denoiser:
     if spec.adapter and trained_in_4bit(spec.run) and not settings.load_in_4bit:
         warn(f"{spec.adapter} was trained on 4-bit weights, and these are unquantised. See --load_in_4bit.")
     device, model = choose_device("cpu" if sharding.shard_count() > 1 else settings.device), skeleton(spec)
+    if device.type == "mps":
+        warn(
+            "This code has never been run on Apple's GPU. If it fails or seems wrong, compare with --device cpu."
+        )
     dtype = choose_dtype(model, settings.dtype)
     if not isinstance(model, DiffusionLM):
         return load_masked_lm(spec, fetch_weights(spec)[0].parent, dtype, device).requires_grad_(False).eval()
@@ -103,9 +133,15 @@ def choose_device(name: str) -> torch.device:
     """A bare `cuda` is the current GPU, which joining a process group sets to this process's own."""
     if name == "auto":
         name = "cuda" if torch.cuda.is_available() else "cpu"
+    if name == "mps":
+        require(
+            torch.backends.mps.is_available(), "--device mps needs a Mac with Apple's GPU. Try --device cpu."
+        )
+        return torch.device(name)
     kind, _, index = name.partition(":")
     require(
-        name == "cpu" or (kind == "cuda" and (index or "0").isdigit()), f"--device {name} is not cpu or cuda."
+        name == "cpu" or (kind == "cuda" and (index or "0").isdigit()),
+        f"--device {name} is not cpu, cuda or mps.",
     )
     require(
         kind == "cpu" or int(index or 0) < torch.cuda.device_count(),

@@ -68,7 +68,7 @@ class ModelSettings:
     load_in_4bit: bool = False
     """Keep the blocks' base weights in 4 bits (NF4), which changes results a little. Needs bitsandbytes."""
     device: str = "auto"
-    """cpu, cuda or cuda:N. auto: this process's GPU if there is one."""
+    """cpu, cuda, cuda:N, or mps (Apple's GPU, untested). auto: this process's CUDA GPU if there is one."""
     compile: bool = False
     """Run the blocks of LLaDA or Dream through torch.compile. The first passes are slow."""
     tokenizer_path: str | None = None

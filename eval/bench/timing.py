@@ -11,6 +11,7 @@ import torch
 from rainbow_padding.console import progress
 from rainbow_padding.models.backbone import Backbone, RMSNorm
 from rainbow_padding.models.denoiser import Denoiser, DiffusionLM
+from rainbow_padding.models.devices import seeded
 from rainbow_padding.models.settings import ModelSettings
 from rainbow_padding.models.spec import read_spec
 
@@ -61,8 +62,7 @@ def random_llada(
     )
     with torch.device("meta"):
         network = Backbone(sizes).to(dtype)
-    with torch.random.fork_rng([device] if device.type == "cuda" else []):
-        torch.manual_seed(0)
+    with seeded(0, device):
         for module in network.to_empty(device=device).modules():  # an 8B model never exists in float32
             if isinstance(module, torch.nn.Linear | torch.nn.Embedding):
                 module.reset_parameters()

@@ -254,8 +254,10 @@ class HarnessModel(LM):  # type: ignore[misc]
                 return
             self._load()  # before the progress bar, since loading shows its own
             # The queries of one prompt stay together, since they can share passes.
-            prompts = sorted(dict.fromkeys(query.prompt for query in missing), key=len)
-            my_prompts = set(self.processes.share(prompts) if self.processes else prompts)
+            tokens: Counter[tuple[int, ...]] = Counter()
+            for query in missing:
+                tokens[query.prompt] += self._work(query).tokens
+            my_prompts = set(self.processes.even_share(tokens) if self.processes else tokens)
             mine = [query for query in missing if query.prompt in my_prompts]
             with metered("Evaluating", len(mine), sum(map(self._work, missing), Work())) as advance:
                 for query, reply in worker(mine, advance):

@@ -28,7 +28,6 @@ _PAPER: dict[str, Any] = {
     "validation_rows": 10**6,  # that is, 5% of the data
     "eval_steps": 1000,
     "save_steps": 1000,
-    "gradient_checkpointing": True,
     "max_length": 1536,
 }
 RECIPES = {"gsm8k": _PAPER, "math": _PAPER}

@@ -41,19 +41,21 @@ def run(flags: AnyOrderSFTSettings) -> Path:
     padding = Padding.for_model(start.spec, flags.padding, len(Padding.for_decoding(start.spec).pad_ids))
     settings = resolve(flags, start, padding)
     job = Job("any-order-sft", start, settings, padding, default_name(settings), settings.block_length)
+    widths = partial(_widths, settings.block_length)
     if settings.training.dry_run:
-        return job.dry_run(workload(settings, start, partial(_widths, settings.block_length)))
+        return job.dry_run(workload(settings, start, widths))
 
     with job.claim() as claimed:
         corpus = load_corpus(settings.corpus, start.spec, start.rules)
         epochs = Epochs(len(corpus), settings.validation_rows, settings.training)
-        if (tuning := job.load(claimed, training_data(corpus, epochs))) is None:
+        if (tuning := job.load(claimed, training_data(corpus, epochs, widths))) is None:
             return claimed.folder
         model = tuning.model
 
         def losses(indices: Sequence[int], seed: int, step: int) -> Iterator[tuple[Tensor, Tally]]:
             by_length = sorted(indices, key=lambda index: -corpus.lengths[index])
-            for some in start.processes.micro_batches(by_length, settings.training.batch_size):
+            fed = widths(corpus.lengths[by_length].tolist(), corpus.prompt_lengths[by_length].tolist())
+            for some in start.processes.even_micro_batches(by_length, fed, settings.training.batch_size):
                 rows = corpus.rows(some)
                 batch = make_batch(rows, some, padding, settings.block_length, model.spec.context, seed, step)
                 total, tally = any_order_loss(

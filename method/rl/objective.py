@@ -36,7 +36,7 @@ class Round:
     rows: Trajectories
     """The G completions of a prompt are consecutive."""
     rewards: dict[str, Tensor]
-    """[B] for each component."""
+    """[B] for each component. They are float64, which not every device has, and so stay on the CPU."""
     old: Tensor
     """[B, L] log-probabilities under the weights that drew the rollouts, for each way of masking the prompts."""
     ref: Tensor
@@ -44,17 +44,17 @@ class Round:
 
     @property
     def reward(self) -> Tensor:
-        return sum(self.rewards.values(), torch.zeros_like(self.rows.prompt_length, dtype=torch.float64))
+        return sum(self.rewards.values(), torch.zeros(len(self.rows), dtype=torch.float64))
 
     def state(self) -> dict[str, Tensor]:
         rewards = {_REWARD + name: values for name, values in self.rewards.items()}
         return vars(self.rows) | rewards | {"old": self.old, "ref": self.ref}
 
     @classmethod
-    def load(cls, state: Mapping[str, Tensor]) -> "Round":
+    def load(cls, state: Mapping[str, Tensor], device: torch.device) -> "Round":
         rows = Trajectories(*(state[field.name] for field in fields(Trajectories)))
         rewards = {key.removeprefix(_REWARD): state[key] for key in sorted(state) if key.startswith(_REWARD)}
-        return cls(rows, rewards, state["old"], state["ref"])
+        return cls(rows.to(device), rewards, state["old"].to(device), state["ref"].to(device))
 
 
 def encode(task: Task, encoder: ChatEncoder, item: Item, *, training: bool) -> list[int]:
@@ -167,7 +167,7 @@ class GRPO(Objective):
         return self.round.state() | {"forward_passes": torch.tensor(self.forward_passes)}
 
     def load_state(self, state: Mapping[str, Tensor]) -> None:
-        self.round = Round.load({name: tensor.to(self.model.device) for name, tensor in state.items()})
+        self.round = Round.load(state, self.model.device)
         self.forward_passes = int(state["forward_passes"])
 
     def _draw(self, number: int) -> Round:
@@ -186,7 +186,7 @@ class GRPO(Objective):
         )
         rows = Trajectories.of(prompts, [a.canvas for a in answers], [a.reveal_step for a in answers])
         old, ref = (torch.zeros(self.patterns, *rows.x.shape, device=device) for _ in range(2))
-        return Round(rows.to(device), {name: values.to(device) for name, values in rewards.items()}, old, ref)
+        return Round(rows.to(device), rewards, old, ref)
 
     @torch.no_grad()
     def _score_in_advance(self, number: int, c: Tensor, with_advantage: Tensor) -> None:
@@ -228,7 +228,9 @@ class GRPO(Objective):
 
     def _advantages(self) -> Tensor:
         scale = bool(self.settings.grpo.scale_advantages)
-        return grpo.advantages(self.round.reward.view(-1, self.G), scale=scale).flatten()
+        return (
+            grpo.advantages(self.round.reward.view(-1, self.G), scale=scale).flatten().to(self.model.device)
+        )
 
     def _up_to_stop(self) -> Tensor:
         return grpo.completion_mask(self.round.rows.x, self.model.spec.tokens.stops, ())

@@ -39,7 +39,6 @@ _TRAINING = TrainingSettings(
     adam_betas=(0.9, 0.99),
     max_grad_norm=0.2,
     epochs=10,
-    gradient_checkpointing=True,
     eval_steps=120,
     save_steps=120,
     keep_checkpoints=0,

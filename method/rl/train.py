@@ -51,7 +51,7 @@ def run(flags: RLSettings) -> Path:
 
     with job.claim() as claimed:
         items = task.items("train")
-        _check_prompts(task, spec, settings)
+        work = _workload(task, spec, settings, start.processes.count)
         say(
             f"{settings.grpo.method} on {len(items):,} items of {task.name}. A round is "
             f"{settings.training.rows_per_step // rollouts.group_size} prompts x {rollouts.group_size} "
@@ -59,9 +59,8 @@ def run(flags: RLSettings) -> Path:
         )
         fingerprint = digest([(item.question, item.ground_truth) for item in items])
         named_by = "--task, --data_dir or --train_data"
-        if tuning := job.load(
-            claimed, TrainingData(fingerprint, len(items), schedule(task, settings)[1], named_by)
-        ):
+        data = TrainingData(fingerprint, len(items), schedule(task, settings)[1], work, named_by)
+        if tuning := job.load(claimed, data):
             job.train(claimed, tuning, GRPO(tuning, task, padding, settings, start.processes))
     return claimed.folder
 
@@ -141,7 +140,7 @@ def _check_prompts(task: Task, spec: ModelSpec, settings: RLSettings) -> int:
 
 
 def _workload(task: Task, spec: ModelSpec, settings: RLSettings, processes: int) -> Workload:
-    """As if every completion filled its canvas after the longest prompt."""
+    """As if every completion filled its canvas after the longest prompt, which is refused if it does not fit."""
     rollouts, completions = settings.rollouts, settings.training.rows_per_step
     method = ESTIMATORS[str(settings.grpo.method)]
     width = _check_prompts(task, spec, settings) + (rollouts.gen_length or 0) * method.canvases_per_pass

@@ -10,7 +10,7 @@ from rainbow_padding.console import say, show_table
 from rainbow_padding.method.train.settings import TrainingSettings
 from rainbow_padding.models import four_bit, sharding
 from rainbow_padding.models.denoiser import LOGITS_PER_CHUNK
-from rainbow_padding.models.loading import choose_device, choose_dtype, skeleton
+from rainbow_padding.models.loading import choose_dtype, skeleton
 from rainbow_padding.models.lora.tuning import Tuning
 from rainbow_padding.models.settings import ModelSettings
 
@@ -35,7 +35,7 @@ class Workload:
 
 
 def estimate_memory(
-    tuning: Tuning, settings: ModelSettings, work: Workload, recompute: bool
+    tuning: Tuning, settings: ModelSettings, work: Workload, device: torch.device, recompute: bool
 ) -> dict[str, int]:
     """Bytes of tensors on one device at the peak, by kind. `tuning` may be on the meta device."""
     base = skeleton(tuning.model.spec)
@@ -49,8 +49,7 @@ def estimate_memory(
     weights += _parent_size(tuning)
     memory = {"Base weights": weights, "Trained weights, gradients, AdamW": 4 * FLOAT32 * tuning.count}
     if blocks:
-        on_cpu = choose_device(settings.device).type == "cpu"
-        memory["Activations and logits"] = _activations(tuning, work, size, recompute, on_cpu)
+        memory["Activations and logits"] = _activations(tuning, work, size, recompute, device.type == "cpu")
     return memory
 
 
@@ -64,8 +63,8 @@ def show_plan(
         "Trainable parameters": f"{tuning.count:,}",
         "Processes": f"{processes}{', sharded' if sharding.shard_count() > 1 else ''}",
         "Largest pass": f"{work.rows} x {work.width:,} tokens",
-        **{kind: _in_units(size) for kind, size in memory.items()},
-        "Memory per device, about": _in_units(sum(memory.values())),
+        **{kind: in_units(size) for kind, size in memory.items()},
+        "Memory per device, about": in_units(sum(memory.values())),
         "Checkpoints on disk, about": _disk(tuning, work.steps, training),
     }
     show_table(["Plan", ""], [*rows.items()])
@@ -78,10 +77,10 @@ def _disk(tuning: Tuning, steps: int | None, training: TrainingSettings) -> str:
     """A checkpoint holds the adapter, and for AdamW the weights and their two moments."""
     each = 4 * FLOAT32 * tuning.count + _parent_size(tuning)
     if steps is None:
-        return f"{_in_units(each)} each"
+        return f"{in_units(each)} each"
     saved = math.ceil(steps / training.save_steps)
     kept = min(saved, training.keep_checkpoints or saved)
-    return f"{_in_units(kept * each)} ({kept:,} x {_in_units(each)})"
+    return f"{in_units(kept * each)} ({kept:,} x {in_units(each)})"
 
 
 def _parent_size(tuning: Tuning) -> int:
@@ -97,11 +96,11 @@ def _activations(tuning: Tuning, work: Workload, size: int, recompute: bool, on_
     adapted = sum(layer.in_features or 0 for layer in block.modules() if isinstance(layer, LoraLayer))
 
     # Bytes for one token. A block keeps its norms' inputs, q, k, v, their mix, and three values of the MLP.
-    kept = 2 * D * FLOAT32 + (2 * D + 2 * K + 3 * F) * size
+    kept = 2 * D * (FLOAT32 if on_cpu else size) + (2 * D + 2 * K + 3 * F) * size
     if adapted and tuning.config.lora_dropout:  # each adapted layer keeps its input and its dropout's mask
-        kept += adapted * (size + (FLOAT32 if on_cpu else 1))
-    else:  # the layers share their inputs, unless each casts its own
-        kept += (adapted if adapted and size < FLOAT32 else 2 * D + F) * size
+        kept += adapted * (size + (size if on_cpu else 1))
+    else:  # the layers share their inputs
+        kept += (2 * D + F) * size
     passing = 2 * F * FLOAT32
 
     tokens = work.rows * work.width
@@ -119,5 +118,5 @@ def _count(module: torch.nn.Module) -> int:
     return sum(weight.numel() for weight in module.parameters())
 
 
-def _in_units(size: int) -> str:
+def in_units(size: int) -> str:
     return f"{size / 1e9:,.1f} GB" if size >= 1e9 else f"{size / 1e6:,.0f} MB"

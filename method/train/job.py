@@ -7,12 +7,15 @@ from dataclasses import asdict, dataclass, field, replace
 from pathlib import Path
 from typing import Any, Protocol, TypeVar
 
+import torch
+
 from rainbow_padding.console import say
 from rainbow_padding.data.corpus.load import READING_RULE
 from rainbow_padding.data.padding import Padding
 from rainbow_padding.errors import UserError, require
 from rainbow_padding.flags import flatten, override
 from rainbow_padding.method.processes import Processes
+from rainbow_padding.method.train import checkpointing
 from rainbow_padding.method.train.dry_run import Workload, estimate_memory, show_plan
 from rainbow_padding.method.train.loop import Objective, train
 from rainbow_padding.method.train.optimizer import Optimizer
@@ -20,11 +23,12 @@ from rainbow_padding.method.train.run_folder import ResumePoint, Run
 from rainbow_padding.method.train.settings import TrainingSettings
 from rainbow_padding.models import sharding
 from rainbow_padding.models.denoiser import Denoiser
+from rainbow_padding.models.devices import free_memory
 from rainbow_padding.models.identity import describe_base, is_same_base
 from rainbow_padding.models.loading import (
     check_loadable,
+    choose_device,
     distribute,
-    is_large,
     load_base,
     skeleton,
     warn_of_other_base,
@@ -146,6 +150,7 @@ class TrainingData:
     fingerprint: str
     rows: int
     total_steps: int
+    work: Workload
     named_by: str = "--data"
     flags: Mapping[str, Any] = field(default_factory=dict)
     """Those that had to wait for the data."""
@@ -169,10 +174,10 @@ class Job:
 
     def dry_run(self, work: Workload) -> Path:
         """Make the checks of `claim` and print the plan. Returns the folder, which is left untouched."""
-        tuning, folder, processes = self._check_on_meta_device(), self._folder, self.start.processes.count
-        work = replace(work, rows=min(self.settings.training.batch_size, math.ceil(work.rows / processes)))
-        memory = estimate_memory(tuning, self.settings.model, work, self._uses_gradient_checkpointing)
-        show_plan(tuning, work, memory, processes, self.settings.training)
+        tuning, folder, work = self._check_on_meta_device(), self._folder, self._largest_pass(work)
+        recompute = self._choose_checkpointing(tuning, work)
+        memory = estimate_memory(tuning, self.settings.model, work, self._device, recompute.is_on)
+        show_plan(tuning, work, memory, self.start.processes.count, self.settings.training)
         say(f"Without --dry_run, the run goes to {folder}.")
         return folder
 
@@ -189,6 +194,8 @@ class Job:
             say(f"{resume.run} has finished, at step {resume.step}. Extend it with --epochs or --max_steps.")
             return None
 
+        work = self._largest_pass(data.work)
+        recompute = self._choose_checkpointing(self._check_on_meta_device(), work)
         model, adapter = load_base(spec, self.settings.model), self.settings.adapter
         base = describe_base(spec, model.embedding)
         resume.require_same(is_same_base(before.get("base", {}), base), "--model_path")
@@ -200,8 +207,7 @@ class Job:
         distribute(model, self.settings.model)
         if tuning.parent:
             tuning.parent.move(model.device)
-        if self._uses_gradient_checkpointing:
-            model.enable_gradient_checkpointing()
+        checkpointing.apply(recompute, model, work)
         rows = ", with the rows of <eos> and the pads" if tuning.trains_rows else ""
         say(f"Training {tuning.count:,} weights{rows}, for {data.total_steps:,} steps, in {run.folder}.")
         run.begin(
@@ -234,10 +240,22 @@ class Job:
         return folder
 
     @property
-    def _uses_gradient_checkpointing(self) -> bool:
-        asked = self.settings.training.gradient_checkpointing
-        wanted = is_large(skeleton(self.start.spec)) if asked is None else asked
-        return wanted or sharding.recomputes_activations()
+    def _device(self) -> torch.device:
+        return choose_device(self.settings.model.device)
+
+    def _largest_pass(self, work: Workload) -> Workload:
+        rows = math.ceil(work.rows / self.start.processes.count)
+        return replace(work, rows=min(self.settings.training.batch_size, rows))
+
+    def _choose_checkpointing(self, tuning: Tuning, work: Workload) -> checkpointing.Choice:
+        """Before the weights are loaded, so that a dry run sees the same free memory."""
+        asked, device = self.settings.training.gradient_checkpointing, self._device
+        free = free_memory(device)
+        if free and device.type == "cpu":
+            free //= self.start.processes.count
+        choice = checkpointing.choose(asked, tuning, self.settings.model, work, device, free)
+        say(str(choice))
+        return choice
 
     def _check_on_meta_device(self) -> Tuning:
         """Check the settings, and tune a model that has no weights."""

@@ -19,6 +19,7 @@ from rainbow_padding.method.train.metrics import MetricsLog, Tally, as_floats, m
 from rainbow_padding.method.train.optimizer import Optimizer, learning_rate
 from rainbow_padding.method.train.run_folder import Run, read_state
 from rainbow_padding.method.train.settings import TrainingSettings
+from rainbow_padding.models.devices import seeded
 
 OBJECTIVE_STATE = "objective/"
 
@@ -108,9 +109,8 @@ def _take_step(
     began, processes = time.perf_counter(), run.processes
     model.train()
     losses, tallies = [], []
-    in_use = [torch.cuda.current_device()] if torch.cuda.is_initialized() else []
-    with torch.random.fork_rng(in_use):  # dropout alone draws from the global generator
-        torch.manual_seed(int(keyed_bits(settings.seed, Stream.DROPOUT, step, processes.rank)))
+    seed = int(keyed_bits(settings.seed, Stream.DROPOUT, step, processes.rank))
+    with seeded(seed, next(model.parameters()).device):  # dropout alone draws from the global generator
         for loss, tally in objective.losses(step - 1):
             loss.backward()
             losses.append(loss.detach())

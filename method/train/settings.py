@@ -63,7 +63,7 @@ class TrainingSettings:
     seed: int = 42
     """Fixes the adapter's start, the data order and the noise."""
     gradient_checkpointing: bool | None = None
-    """Recompute activations in the backward pass, to save memory. Default: from a billion parameters up."""
+    """Recompute activations in the backward pass, to save memory. Default: if the run would not fit without."""
     log_steps: int = 1
     """Steps between rows of metrics.jsonl."""
     eval_steps: int = 500

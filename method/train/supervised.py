@@ -19,6 +19,8 @@ from rainbow_padding.method.train.settings import TrainingSettings
 
 Losses = Callable[[Sequence[int], int, int], Iterator[tuple[Tensor, Tally]]]
 """From a step's row indices, the seed and the step: this process's micro-batches of those rows' mean loss."""
+Widths = Callable[[list[int], list[int], int, int], list[int]]
+"""From a step's lengths, its prompts' lengths, --max_length and the step: the tokens that are fed for each row."""
 
 
 class SupervisedSettings(Protocol):
@@ -59,28 +61,23 @@ class Supervised(Objective):
         return {**{f"val_{name}": value for name, value in scores.items()}, **self.sample()}
 
 
-def training_data(corpus: Corpus, epochs: Epochs) -> TrainingData:
-    flags = {"max_length": corpus.max_length}
-    return TrainingData(corpus.fingerprint, len(corpus), epochs.total_steps, flags=flags)
+def training_data(corpus: Corpus, epochs: Epochs, widths: Widths) -> TrainingData:
+    work, flags = _workload_of(corpus, epochs, widths), {"max_length": corpus.max_length}
+    return TrainingData(corpus.fingerprint, len(corpus), epochs.total_steps, work, flags=flags)
 
 
-def workload(
-    settings: SupervisedSettings,
-    start: Start,
-    widths: Callable[[list[int], list[int], int, int], list[int]],
-) -> Workload:
-    """`widths(lengths, prompt_lengths, max_length, step)` gives the tokens that are fed for each row of a step.
-
-    Data that would have to be fetched is taken to fill --max_length.
-    """
+def workload(settings: SupervisedSettings, start: Start, widths: Widths) -> Workload:
+    """For a dry run. Data that would have to be fetched is taken to fill --max_length."""
     training, spec = settings.training, start.spec
     if needs_download(settings.corpus, spec):
         length = settings.corpus.max_length or min(DEFAULT_MAX_LENGTH, spec.context)
         (width,) = widths([length], [0], length, 0)
         return Workload(steps=training.max_steps, tokens=None, rows=training.rows_per_step, width=width)
     corpus = load_corpus(settings.corpus, spec, start.rules)
-    epochs = Epochs(len(corpus), settings.validation_rows, training)
+    return _workload_of(corpus, Epochs(len(corpus), settings.validation_rows, training), widths)
 
+
+def _workload_of(corpus: Corpus, epochs: Epochs, widths: Widths) -> Workload:
     def fed(step: int) -> list[int]:
         rows = epochs.rows(step)
         return widths(

@@ -60,6 +60,11 @@ def inject(model: Denoiser, config: LoraConfig) -> PeftModel:
     for name, weight in adapter.named_parameters():
         if weight.requires_grad or ".modules_to_save." in name:
             weight.data = weight.data.float()
+    for layer in adapter.modules():
+        if isinstance(
+            layer, LoraLayer
+        ):  # PEFT would copy each input to float32, and autocast would copy it back
+            layer.cast_input_dtype_enabled = False
     return adapter
 
 

@@ -1,8 +1,7 @@
 """Fold an adapter into its base's weights, in the base's published layout."""
 
-import math
 from collections import defaultdict
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 
 import torch
@@ -14,6 +13,7 @@ from rainbow_padding.errors import require
 from rainbow_padding.files import write_json
 from rainbow_padding.models.loading import load_base, read_shards, skeleton, warn_of_other_base
 from rainbow_padding.models.lora.adapters import load_adapter
+from rainbow_padding.models.lora.drift import Drift
 from rainbow_padding.models.lora.files import KEY_PREFIX, base_tensors, read_adapter, require_plain
 from rainbow_padding.models.lora.parent import Parent
 from rainbow_padding.models.settings import ModelSettings
@@ -27,8 +27,7 @@ class Merger:
     spec: ModelSpec
     dtype: torch.dtype | None
     """None keeps the precision that the base is stored in."""
-    squared_update: float = 0.0
-    squared_error: float = 0.0
+    _drift: Drift = field(default_factory=Drift)
 
     def __post_init__(self) -> None:
         """Read the adapter on its own, so that a misfit shows before gigabytes are fetched."""
@@ -49,8 +48,7 @@ class Merger:
 
     @property
     def drift(self) -> float:
-        """|stored - exact| / |exact - base|, over the tensors that the adapter changes."""
-        return math.sqrt(self.squared_error / self.squared_update) if self.squared_update else 0.0
+        return self._drift.value
 
     def write(self, folder: Path) -> None:
         (self._write_masked_lm if self.spec.family.is_masked_lm else self._write_shards)(folder)
@@ -60,8 +58,7 @@ class Merger:
         exact = self._exact(name, base)
         stored = exact.to(self.dtype)
         if exact is not base:
-            self.squared_update += float(torch.dist(exact, base.float())) ** 2
-            self.squared_error += float(torch.dist(exact, stored.float())) ** 2
+            self._drift.add(base, exact, stored)
         require(stored.isfinite().all(), f"{name} is not finite once merged. The weights may be damaged.")
         return stored
 

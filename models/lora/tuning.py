@@ -14,6 +14,7 @@ from torch import Tensor, nn
 
 from rainbow_padding.errors import require
 from rainbow_padding.models.denoiser import Denoiser
+from rainbow_padding.models.devices import seeded
 from rainbow_padding.models.lora.adapters import adapter_state, inject
 from rainbow_padding.models.lora.files import WEIGHTS_FILE, base_tensors, read_adapter
 from rainbow_padding.models.lora.parent import Parent
@@ -85,8 +86,7 @@ def tune(
             redraw = model.embedding_path in alike
     if frozen:
         frozen.check_stackable(config)
-    with torch.random.fork_rng():
-        torch.manual_seed(seed)
+    with seeded(seed, model.device):
         adapter = inject(model, config)
         if redraw:
             _spread_pad_rows(model)
@@ -102,8 +102,9 @@ def nearly_equal(weight: Tensor, ids: Sequence[int]) -> bool:
     """Whether two of these rows are so close that a model cannot learn a cycle from them."""
     if len(ids) < 2 or weight.is_meta:
         return False
-    ordinary = weight[:: max(1, len(weight) // 256)].float()
-    return bool(torch.pdist(weight[list(ids)].float()).min() < NEARLY_EQUAL * torch.pdist(ordinary).median())
+    these, ordinary = weight[list(ids)], weight[:: max(1, len(weight) // 256)]
+    apart, usual = (torch.pdist(rows.cpu().float()) for rows in (these, ordinary))  # Apple's GPU has no pdist
+    return bool(apart.min() < NEARLY_EQUAL * usual.median())
 
 
 def _new_config(model: Denoiser, settings: AdapterSettings) -> LoraConfig:

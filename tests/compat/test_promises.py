@@ -28,6 +28,9 @@ def as_then(values, then):
         values["batch_size"] = rows_per_batch(sampler, 2048, "cpu")
     if "parts" in then:  # the benchmark may gain parts
         values = values | {"parts": [part for part in values["parts"] if part in then["parts"]]}
+    # Checkpointing changes no result. Where it was always on, it is now on if the memory needs it.
+    if then.get("gradient_checkpointing") and values["gradient_checkpointing"] is None:
+        values = values | {"gradient_checkpointing": True}
     return {name: values.get(name, "<gone>") for name in then}
 
 

@@ -10,7 +10,8 @@ from trials.published import describe
 from trials.small_runs import arguments
 
 from rainbow_padding.data.corpus import load
-from rainbow_padding.models.denoiser import Denoiser
+from rainbow_padding.method.train import job
+from rainbow_padding.models.denoiser import Denoiser, DiffusionLM
 
 
 def figure(printed, label):
@@ -67,3 +68,33 @@ def test_running_out_of_memory_names_the_flags(rainbow, tmp_path, monkeypatch):
     monkeypatch.setattr(Denoiser, "hidden", lambda *_, **__: torch.empty(2**50))
     printed = rainbow(*arguments("sft", tmp_path, "run"), status=2)
     assert all(flag in printed for flag in ("--batch_size", "--gradient_checkpointing", "--load_in_4bit"))
+
+
+@pytest.mark.parametrize("command", ["sft", "any-order-sft", "rl"])
+def test_checkpointing_follows_the_free_memory_in_the_plan_and_in_the_run(
+    rainbow, tmp_path, monkeypatch, command
+):
+    line = [
+        word for word in arguments(command, tmp_path, "run", max_steps=1) if not word.startswith("--gradient")
+    ]
+    enabled = []
+    monkeypatch.setattr(DiffusionLM, "enable_gradient_checkpointing", lambda _: enabled.append(True))
+    for free, state in ((10**9, "off"), (10**6, "on")):
+        monkeypatch.setattr(job, "free_memory", lambda _, free=free: free)
+        (choice,) = re.findall(f"Gradient checkpointing is {state}: .*", rainbow(*line, "--dry_run"))
+        assert choice in rainbow(*line, f"--output_dir={state}") and bool(enabled) == (state == "on")
+    assert "checkpointing is off" in rainbow(*line, "--gradient_checkpointing=false", "--dry_run")
+
+
+@pytest.mark.parametrize(
+    ("family", "free", "state"), [("llada", 84e9, "off"), ("dream", 48e9, "on"), ("dream", None, "on")]
+)
+def test_an_8b_model_is_checkpointed_unless_it_is_known_to_fit(
+    rainbow, tmp_path, monkeypatch, family, free, state
+):
+    monkeypatch.setattr(job, "free_memory", lambda _: free)
+    monkeypatch.setattr(job, "choose_device", lambda _: torch.device("cuda"))
+    folder = describe(family, tmp_path / family)
+    assert f"checkpointing is {state}" in rainbow(
+        f"--model_type={family}_base", f"--model_path={folder}", "--dry_run"
+    )

@@ -155,7 +155,7 @@ def test_a_broken_model_folder_is_named(tmp_path, name, edit, cause):
 
 
 def test_trained_rows_are_written_into_bfloat16_weights_at_no_loss(tmp_path):
-    tuned(DREAM, tmp_path / "a", **KINDS["rows"])
+    tuned(DREAM, tmp_path / "a", lora_alpha=1e-3, **KINDS["rows"])  # LoRA that is too small to merge
     apart, merged = (load(DREAM, tmp_path / "a", merge, dtype="bfloat16") for merge in (False, True))
     assert merged.network.part("head").token_adapter.merged
     assert torch.equal(all_logits(merged), all_logits(apart))

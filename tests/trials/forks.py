@@ -34,10 +34,8 @@ class Fork:
         self.process.join(patience)
         self.kill()
         printed = self.log.read_text()
-        assert self.process.exitcode == status and "Traceback" not in printed, (
-            self.process.exitcode,
-            printed,
-        )
+        code = self.process.exitcode
+        assert code == status and "Traceback" not in printed, f"Status {code}:\n{printed}"
         return printed
 
     def kill(self):

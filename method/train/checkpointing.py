@@ -1,0 +1,90 @@
+"""Gradient checkpointing costs half as much time again, so it is on only where the memory needs it."""
+
+from typing import NamedTuple
+
+import torch
+
+from rainbow_padding.console import warn
+from rainbow_padding.errors import is_out_of_memory
+from rainbow_padding.method.losses import cross_entropy
+from rainbow_padding.method.train.dry_run import FLOAT32, Workload, estimate_memory, in_units
+from rainbow_padding.models import sharding
+from rainbow_padding.models.denoiser import Denoiser
+from rainbow_padding.models.devices import seeded
+from rainbow_padding.models.loading import is_large
+from rainbow_padding.models.lora.tuning import Tuning
+from rainbow_padding.models.settings import ModelSettings
+
+USABLE_SHARE = 0.8
+"""Of the free memory. The estimate leaves out the allocator's slack and the kernels' workspaces."""
+SPARE_SHARE = 0.1
+"""Of the free memory, held back during the trial pass: later passes find the memory more fragmented."""
+
+
+class Choice(NamedTuple):
+    is_on: bool
+    reason: str
+    spare_bytes: int | None = None
+    """If the choice rests on the estimate: what the largest pass must leave free."""
+
+    def __str__(self) -> str:
+        return f"Gradient checkpointing is {'on' if self.is_on else 'off'}: {self.reason}."
+
+
+def choose(
+    asked: bool | None,
+    tuning: Tuning,
+    settings: ModelSettings,
+    work: Workload,
+    device: torch.device,
+    free: int | None,
+) -> Choice:
+    """`tuning` may be on the meta device. `free` are the device's bytes before the model is loaded."""
+    if sharding.recomputes_activations():
+        return Choice(True, "the launcher's fsdp_activation_checkpointing says so")
+    if asked is not None:
+        return Choice(asked, "the settings say so")
+    # Under FSDP a wrong guess cannot be undone: the other processes would wait in the pass that failed.
+    if free is None or not tuning.model.blocks() or sharding.shard_count() > 1:
+        large = is_large(tuning.model)
+        return Choice(
+            large, f"the model is {'large' if large else 'small'}, and its memory cannot be checked here"
+        )
+    needed = sum(estimate_memory(tuning, settings, work, device, recompute=False).values())
+    reason = f"without it the run needs about {in_units(needed)}, and {in_units(free)} are free"
+    if needed > USABLE_SHARE * free:
+        return Choice(True, f"{reason}, of which a fifth is kept in reserve")
+    adam_moments = 2 * FLOAT32 * tuning.count
+    return Choice(False, reason, adam_moments + int(SPARE_SHARE * free))
+
+
+def apply(choice: Choice, model: Denoiser, work: Workload) -> None:
+    """Where the estimate turned it off, the largest pass has to bear that out. On a CPU, a pass that does not fit
+    would get the process killed, so there is nothing to learn."""
+    is_on = choice.is_on
+    if choice.spare_bytes is not None and model.device.type != "cpu":
+        is_on = not _fits(model, work, choice.spare_bytes)
+        if is_on:
+            warn(
+                f"A trial pass of {work.rows} x {work.width:,} tokens left too little memory, so gradient "
+                "checkpointing is on after all. Results do not change."
+            )
+    if is_on:
+        model.enable_gradient_checkpointing()
+
+
+def _fits(model: Denoiser, work: Workload, spare_bytes: int) -> bool:
+    """Run the largest pass with every slot scored. It leaves no gradient, and uses up no random number."""
+    try:
+        with seeded(0, model.device):
+            _spare = torch.empty(spare_bytes, dtype=torch.uint8, device=model.device)
+            tokens = torch.zeros(work.rows, work.width, dtype=torch.long, device=model.device)
+            hidden = model.train().hidden(tokens, tokens == 0)
+            cross_entropy(model.head, hidden, tokens.flatten(), model.chunks(len(hidden))).sum().backward()
+    except RuntimeError as error:
+        if is_out_of_memory(error):
+            return False
+        raise
+    finally:
+        model.eval().zero_grad()
+    return True
