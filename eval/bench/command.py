@@ -12,7 +12,7 @@ from rainbow_padding.console import say, show_table
 from rainbow_padding.data.corpus.load import check_sources
 from rainbow_padding.data.settings import DataSettings
 from rainbow_padding.errors import require
-from rainbow_padding.eval.bench import decoding, full_size, long_prompt, reinforcement, training
+from rainbow_padding.eval.bench import cost_model, decoding, full_size, long_prompt, reinforcement, training
 from rainbow_padding.eval.bench.settings import FULL_SIZE_PARTS, BenchSettings
 from rainbow_padding.eval.bench.timing import Measures
 from rainbow_padding.eval.report import plots
@@ -33,9 +33,14 @@ PARTS: dict[str, tuple[str, Callable[[BenchSettings], tuple[Measures, dict[str, 
     "sft_8b": ("SFT, random 8B model", full_size.sft),
     "decode_8b": ("Decoding at GSM8K's shape, random 8B model", full_size.decode),
     "stepmerge_8b": ("A round of d2-StepMerge, random 8B model", full_size.stepmerge),
+    "cost_model": ("LLaDA-8B on one H100: an estimate, not a measurement", cost_model.h100),
 }
 FORMATS = {
     "seconds": ".3f",
+    "estimated_ms": ",.0f",
+    "kernels": ",d",
+    "syncs": ",d",
+    "gigabytes": ".1f",
     "passes": ",.1f",
     "tokens": ",.0f",
     "accuracy": ".1%",
@@ -88,7 +93,7 @@ def _plot(path: Path, raw: Mapping[str, Mapping[str, Measures]]) -> None:
     with plots.figure(path, 8, 0.24 * sum(heights) + 0.8 * len(heights)) as figure:
         panels = figure.subplots(len(raw), squeeze=False, height_ratios=heights)[:, 0]
         for axes, (part, rows) in zip(panels, raw.items(), strict=True):
-            unit = "megabytes" if part == "memory" else "seconds"
+            unit = {"memory": "megabytes", "cost_model": "estimated_ms"}.get(part, "seconds")
             bars = axes.barh(
                 list(rows), [row[unit] for row in rows.values()], color=plots.line_style(1)["color"]
             )

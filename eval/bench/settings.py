@@ -8,7 +8,7 @@ from rainbow_padding.errors import require, require_at_least
 
 Part = Literal[
     "decode", "cache", "memory", "canvas", "any_order", "stepmerge", "stepmerge_trained", "long_prompt",
-    "sft_8b", "decode_8b", "stepmerge_8b",
+    "cost_model", "sft_8b", "decode_8b", "stepmerge_8b",
 ]  # fmt: skip
 FULL_SIZE_PARTS = ("sft_8b", "decode_8b", "stepmerge_8b")
 
