@@ -11,8 +11,8 @@ from dataclasses import dataclass
 
 from rainbow_padding.console import Advance, duration, inform, progress
 
-QUIET_BELOW_TOKENS = 10**6
-"""Under a minute for an 8B model on a GPU, or for the miniature on a CPU."""
+QUIET_BELOW_TOKENS = 2 * 10**6
+"""A short wait, for an 8B model on a GPU or the miniature on a CPU. The miniature's own `sft` lies below it."""
 MORE_PROCESSES = "more GPUs (accelerate launch)"
 
 
@@ -26,6 +26,9 @@ class Work:
 
     def __add__(self, other: "Work") -> "Work":
         return Work(self.answers + other.answers, self.passes + other.passes, self.tokens + other.tokens)
+
+    def __mul__(self, times: int) -> "Work":
+        return Work(self.answers * times, self.passes * times, self.tokens * times)
 
     def __str__(self) -> str:
         passes, tokens = in_words(self.passes), in_words(self.tokens)

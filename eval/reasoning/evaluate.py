@@ -83,7 +83,7 @@ class TaskEvaluation:
         sampler, total = self.decoding.for_model(arm.spec, arm.padding), Work()
         for split in splits:
             work = decoding_work(sampler, [*map(len, self._prompts(arm.spec, split)[1])])
-            total = sum([work] * (len(models) if split == "validation" else 1), total)
+            total += work * (len(models) if split == "validation" else 1)
         return total
 
     def run(self, models: Sequence[ModelSettings], splits: Sequence[Split]) -> dict[str, Any]:

@@ -17,6 +17,7 @@ from rainbow_padding.flags import flatten, override
 from rainbow_padding.method.rl.estimators import ESTIMATORS
 from rainbow_padding.method.rl.objective import GRPO, encode, schedule
 from rainbow_padding.method.rl.settings import RLSettings
+from rainbow_padding.method.sampler.cost import decoding_work
 from rainbow_padding.method.sampler.settings import d2_decoding
 from rainbow_padding.method.train.dry_run import Workload
 from rainbow_padding.method.train.job import Job, Start, TrainingData
@@ -143,9 +144,12 @@ def _workload(task: Task, spec: ModelSpec, settings: RLSettings, processes: int)
     """As if every completion filled its canvas after the longest prompt, which is refused if it does not fit."""
     rollouts, completions = settings.rollouts, settings.training.rows_per_step
     method = ESTIMATORS[str(settings.grpo.method)]
-    width = _check_prompts(task, spec, settings) + (rollouts.gen_length or 0) * method.canvases_per_pass
+    longest = _check_prompts(task, spec, settings)
+    width = longest + (rollouts.gen_length or 0) * method.canvases_per_pass
     rows = completions * (settings.grpo.segments if method.is_segmented else 1)
     steps = schedule(task, settings)[1]
+    sampler = rollouts.sampler(seed=0).for_model(spec, Padding.for_decoding(spec, settings.padding))
+    rounds = math.ceil(steps / settings.grpo.inner_iterations)
     return Workload(
         steps=steps,
         tokens=steps * rows * width,
@@ -153,4 +157,5 @@ def _workload(task: Task, spec: ModelSpec, settings: RLSettings, processes: int)
         width=width,
         decoded_rows=min(rollouts.decode_batch_size, math.ceil(completions / processes)),
         caches=bool(rollouts.any_order) or rollouts.cache != "none",
+        rollouts=decoding_work(sampler, [longest]) * (rounds * completions),
     )

@@ -1,12 +1,13 @@
-"""--dry_run: what a run would do, and how much memory it would need. No weights are read."""
+"""What a run will do, and for --dry_run how much memory it would need. No weights are read."""
 
 import math
-from dataclasses import dataclass
+from dataclasses import astuple, dataclass, field
 
 import torch
 from peft.tuners.lora import LoraLayer
 
 from rainbow_padding.console import say, show_table
+from rainbow_padding.cost import MORE_PROCESSES, Shortcuts, Work, announce, in_words
 from rainbow_padding.method.train.settings import TrainingSettings
 from rainbow_padding.models import four_bit, sharding
 from rainbow_padding.models.denoiser import LOGITS_PER_CHUNK
@@ -32,6 +33,22 @@ class Workload:
     """That one process decodes at once."""
     caches: bool = False
     """Decoding keeps keys and values."""
+    rollouts: Work = field(default_factory=Work)
+    """Decoded over the whole run."""
+
+
+def announce_training(work: Workload, steps_done: int) -> None:
+    """The work that is left, at the start of a real run."""
+    assert work.steps and work.tokens is not None
+    steps = work.steps - steps_done
+    tokens, *decoded = (count * steps // work.steps for count in (work.tokens, *astuple(work.rollouts)))
+    what, rollouts = f"{steps:,} steps that train on about {in_words(tokens)} tokens", Work(*decoded)
+    inexact = ["--max_steps", "a lower --max_length"]
+    if rollouts.answers:
+        what, inexact = f"{what}, and {rollouts}", ["--max_steps", "a lower --gen_length or --steps"]
+        inexact += [] if work.caches else ["--cache live"]
+    exact = MORE_PROCESSES, "a larger --batch_size at the same --rows_per_step (both redraw any LoRA dropout)"
+    announce(what, tokens + rollouts.tokens, Shortcuts(exact, inexact))
 
 
 def estimate_memory(

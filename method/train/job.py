@@ -16,7 +16,7 @@ from rainbow_padding.errors import UserError, require
 from rainbow_padding.flags import flatten, override
 from rainbow_padding.method.processes import Processes
 from rainbow_padding.method.train import checkpointing
-from rainbow_padding.method.train.dry_run import Workload, estimate_memory, show_plan
+from rainbow_padding.method.train.dry_run import Workload, announce_training, estimate_memory, show_plan
 from rainbow_padding.method.train.loop import Objective, train
 from rainbow_padding.method.train.optimizer import Optimizer
 from rainbow_padding.method.train.run_folder import ResumePoint, Run
@@ -194,6 +194,7 @@ class Job:
             say(f"{resume.run} has finished, at step {resume.step}. Extend it with --epochs or --max_steps.")
             return None
 
+        announce_training(data.work, resume.step)
         work = self._largest_pass(data.work)
         recompute = self._choose_checkpointing(self._check_on_meta_device(), work)
         model, adapter = load_base(spec, self.settings.model), self.settings.adapter

@@ -1,10 +1,11 @@
 """The work that is announced, and the time left, on a clock that the test moves."""
 
+import re
 from types import SimpleNamespace
 
 import pytest
 
-from helpers import LLADA, load
+from helpers import LLADA, load, write_jsonl
 from rainbow_padding import console, cost
 from rainbow_padding.cost import Shortcuts, Work, metered, planned, skip
 from rainbow_padding.method.sampler.cost import decoding_work
@@ -80,3 +81,28 @@ def test_one_pass_of_four_tells_the_time_left(line, first_line, rainbow, clock, 
 
     monkeypatch.setattr(Sampler, "_step", slow_step)
     assert first_line in rainbow(*line.split(), "--gen_length=4")
+
+
+@pytest.mark.parametrize("command", ["sft", "any-order-sft"])
+def test_training_announces_the_steps_that_are_left(command, rainbow, monkeypatch, tmp_path):
+    monkeypatch.setattr(cost, "QUIET_BELOW_TOKENS", 0)
+    data = write_jsonl(tmp_path / "chats.jsonl", [{"prompt": "Hi", "response": "Hello"}])
+    flags = f"--model_path={LLADA}", f"--data={data}", "--output_dir=run"
+    tokens = int(
+        re.search(r"Tokens, about\D+(\d+)", rainbow(command, *flags, "--max_steps=1", "--dry_run"))[1]
+    )
+    assert f"1 steps that train on about {tokens} tokens" in rainbow(command, *flags, "--max_steps=1")
+    printed = rainbow(command, "--resume_dir=run", "--max_steps=3")
+    assert f"2 steps that train on about {2 * tokens} tokens" in printed
+
+
+def test_rl_announces_its_rollouts_before_it_loads_weights(rainbow, monkeypatch):
+    def interrupt(*_):
+        raise KeyboardInterrupt
+
+    monkeypatch.setattr("rainbow_padding.method.train.job.load_base", interrupt)
+    flags = (
+        "--max_steps=1000 --inner_iterations=4 --rows_per_step=12 --group_size=6 --gen_length=32 --steps=16"
+    )
+    printed = rainbow("rl", *flags.split(), status=130)
+    assert "1,000 steps" in printed and "3,000 answers, in at most 48,000 forward passes" in printed
