@@ -90,9 +90,8 @@ def attention(q: Tensor, k: Tensor, v: Tensor, visible: Tensor | None) -> Tensor
     # On a GPU, the kernel that takes a mask or float32 takes no groups.
     if group == 1 or q.is_cpu or (visible is None and q.dtype != torch.float32):
         return F.scaled_dot_product_attention(q, k, v, attn_mask=visible, enable_gqa=group > 1)
-    if (
-        visible is None or visible.shape[2] == 1
-    ):  # all queries see the same keys, so a group can pass as one head
+    # Where all queries see the same keys, a group can pass as one long head, and no key is copied.
+    if visible is None or visible.shape[2] == 1:
         in_one_head = q.reshape(*k.shape[:2], -1, q.shape[3])
         return F.scaled_dot_product_attention(in_one_head, k, v, attn_mask=visible).reshape(q.shape)
     k, v = (heads.repeat_interleave(group, dim=1) for heads in (k, v))
@@ -207,8 +206,6 @@ class Backbone(RoleMappedModule):
             with torch._dynamo.config.patch(limits):
                 return block(*inputs)
         except torch._dynamo.exc.FailOnRecompileLimitHit:
-            warn(
-                f"--compile has made {COMPILED_VARIANTS} variants of a block. Other kinds of pass run uncompiled."
-            )
+            warn(f"--compile has made {COMPILED_VARIANTS} variants of a block. Further ones run uncompiled.")
             self._is_out_of_variants = True
             return self._run_compiled(block, *inputs)

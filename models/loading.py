@@ -76,9 +76,7 @@ def load_base(spec: ModelSpec, settings: ModelSettings) -> Denoiser:
         warn(f"{spec.adapter} was trained on 4-bit weights, and these are unquantised. See --load_in_4bit.")
     device, model = choose_device("cpu" if sharding.shard_count() > 1 else settings.device), skeleton(spec)
     if device.type == "mps":
-        warn(
-            "This code has never been run on Apple's GPU. If it fails or seems wrong, compare with --device cpu."
-        )
+        warn("Apple's GPU is untested. If a command fails or seems wrong, compare with --device cpu.")
     dtype = choose_dtype(model, settings.dtype)
     if not isinstance(model, DiffusionLM):
         return load_masked_lm(spec, fetch_weights(spec)[0].parent, dtype, device).requires_grad_(False).eval()

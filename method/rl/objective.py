@@ -228,9 +228,8 @@ class GRPO(Objective):
 
     def _advantages(self) -> Tensor:
         scale = bool(self.settings.grpo.scale_advantages)
-        return (
-            grpo.advantages(self.round.reward.view(-1, self.G), scale=scale).flatten().to(self.model.device)
-        )
+        A = grpo.advantages(self.round.reward.view(-1, self.G), scale=scale)
+        return A.flatten().to(self.model.device)
 
     def _up_to_stop(self) -> Tensor:
         return grpo.completion_mask(self.round.rows.x, self.model.spec.tokens.stops, ())

@@ -46,10 +46,8 @@ def choose(
         return Choice(asked, "the settings say so")
     # Under FSDP a wrong guess cannot be undone: the other processes would wait in the pass that failed.
     if free is None or not tuning.model.blocks() or sharding.shard_count() > 1:
-        large = is_large(tuning.model)
-        return Choice(
-            large, f"the model is {'large' if large else 'small'}, and its memory cannot be checked here"
-        )
+        is_on = is_large(tuning.model)
+        return Choice(is_on, f"the model is {'large' if is_on else 'small'}, and its fit cannot be checked")
     needed = sum(estimate_memory(tuning, settings, work, device, recompute=False).values())
     reason = f"without it the run needs about {in_units(needed)}, and {in_units(free)} are free"
     if needed > USABLE_SHARE * free:
@@ -64,6 +62,7 @@ def apply(choice: Choice, model: Denoiser, work: Workload) -> None:
     is_on = choice.is_on
     if choice.spare_bytes is not None and model.device.type != "cpu":
         is_on = not _fits(model, work, choice.spare_bytes)
+        torch.cuda.empty_cache()  # NCCL cannot use what the allocator holds on to
         if is_on:
             warn(
                 f"A trial pass of {work.rows} x {work.width:,} tokens left too little memory, so gradient "
