@@ -13,10 +13,12 @@ from __future__ import annotations
 import random
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import cached_property
 from itertools import chain, cycle, islice
 from typing import TYPE_CHECKING, Any, Literal
 
 from rainbow_padding.errors import UserError, require, require_at_least
+from rainbow_padding.extensions import check_name, identity, look_up, python_file
 
 if TYPE_CHECKING:
     from rainbow_padding.models.spec import ModelSpec
@@ -26,7 +28,9 @@ Ids = tuple[int, ...]
 
 @dataclass(frozen=True)
 class SchemeRule:
-    description: str
+    """What follows the first <eos>."""
+
+    description: str = "one <eos>, then a pattern of {ids}"
     """With {ids} for the pads."""
     period: Callable[[Ids], Ids] = tuple
     """From the K pads, the sequence that repeats after <eos>."""
@@ -45,10 +49,6 @@ SCHEMES = {
     "random": SchemeRule("one <eos>, then random draws from {ids}", is_random=True, fewest_pads=2),
     "void": SchemeRule("one <eos>, then Void's pad {ids[0]}", pad_num=1, is_void=True),
 }
-if TYPE_CHECKING:
-    Scheme = str
-else:
-    Scheme = Literal[tuple(SCHEMES)]
 Canvas = Literal["paper", "fixed", "grouped", "random", "void"]
 """The rule for how far a tail goes. `PaddingCollator.widths` applies it."""
 
@@ -59,9 +59,9 @@ PAPER_PAD_NUM = 7
 class PaddingSettings:
     """What follows an answer. A run remembers its own padding."""
 
-    scheme: Scheme | None = None
-    """After one <eos> come: more of it, a cycle of pads, random pads, or Void's one pad. Default: the run's
-    own, and rainbow for a new run or with --pad_num."""
+    scheme: str | None = None
+    """After one <eos> come: more of it (eos), a cycle of pads (rainbow), random pads (random), Void's one pad (void),
+    or your FILE.py:NAME. Default: the run's own, and rainbow for a new run or with --pad_num."""
     pad_num: int | None = None
     """K, the number of distinct pads; 0 pads with <eos>. Default: the run's own, and 7 for a new run."""
     pad_ids: tuple[str, ...] = ()
@@ -69,7 +69,19 @@ class PaddingSettings:
 
     def __post_init__(self) -> None:
         require_at_least(0, pad_num=self.pad_num)
-        _check_scheme(self.scheme or "rainbow", self.pad_num if self.scheme else None)
+        check_name(SCHEMES, self.scheme or "rainbow", "--scheme")
+        if self.scheme in SCHEMES and self.pad_num is not None:
+            _check_count(self.scheme, SCHEMES[self.scheme], self.pad_num)
+
+
+@dataclass(frozen=True)
+class Pattern:
+    """A scheme's rule, applied to its pads. A run stores that of a user's scheme, and so decodes without its file."""
+
+    period: Ids
+    is_random: bool
+    is_void: bool
+    description: str
 
 
 @dataclass(frozen=True)
@@ -78,53 +90,67 @@ class Padding:
 
     eos: int
     pad_ids: tuple[int, ...] = ()
-    scheme: Scheme = "rainbow"
+    scheme: str = "rainbow"
+    own_pattern: Pattern | None = None
+    """Set for a scheme that is FILE.py:NAME."""
 
     def __post_init__(self) -> None:
         object.__setattr__(self, "pad_ids", tuple(self.pad_ids))
-        _check_scheme(self.scheme, len(self.pad_ids))
-        if not self.pad_ids:
-            object.__setattr__(self, "scheme", "eos")
+        if self.own_pattern is None:
+            pattern = _apply(self.scheme, self.pad_ids)
+            if python_file(self.scheme):
+                object.__setattr__(self, "own_pattern", pattern)
+                object.__setattr__(self, "scheme", identity(self.scheme))
+            elif not self.pad_ids:
+                object.__setattr__(self, "scheme", "eos")
         require(
             len({self.eos, *self.pad_ids}) == 1 + len(self.pad_ids),
             f"The pad ids {list(self.pad_ids)} must differ from each other and from <eos> ({self.eos}).",
         )
 
+    @cached_property
+    def _pattern(self) -> Pattern:
+        return self.own_pattern or _apply(self.scheme, self.pad_ids)
+
     @property
     def room(self) -> int:
         """Slots that <eos> and one cycle take."""
-        return 1 + len(SCHEMES[self.scheme].period(self.pad_ids))
+        return 1 + len(self._pattern.period)
 
     @property
     def filler(self) -> Ids:
         """The ids that repeat after the first <eos>."""
-        return SCHEMES[self.scheme].period(self.pad_ids) or (self.eos,)
+        return self._pattern.period or (self.eos,)
 
     @property
     def is_void(self) -> bool:
-        return SCHEMES[self.scheme].is_void
+        return self._pattern.is_void
 
     hides_pads = is_void
     """Its name in release 0.1.0."""
 
     def tail(self, length: int, key: str = "") -> list[int]:
         """The first `length` tokens after an answer. `key` fixes the draws of a random scheme."""
-        is_random = SCHEMES[self.scheme].is_random
+        is_random = self._pattern.is_random
         pads = random.Random(key).choices(self.filler, k=length) if is_random else self.filler
         return list(islice(chain([self.eos], cycle(pads)), length))
 
     def describe(self) -> str:
-        return SCHEMES[self.scheme].description.format(ids=list(self.pad_ids))
+        return self._pattern.description
 
     def flags(self) -> dict[str, Any]:
-        """The `PaddingSettings` that ask for this very padding."""
-        return {"scheme": self.scheme, "pad_num": len(self.pad_ids), "pad_ids": [*map(str, self.pad_ids)]}
+        """The `PaddingSettings` that ask for this very padding, less the path of a user's scheme, which it lacks."""
+        pads = {"pad_num": len(self.pad_ids), "pad_ids": [*map(str, self.pad_ids)]}
+        return pads if self.own_pattern else {"scheme": self.scheme, **pads}
 
     @classmethod
     def recorded(cls, spec: ModelSpec) -> Padding | None:
         """That of the model's run, if it has one."""
-        record = spec.run.get("padding")
-        return record and cls(spec.tokens.eos, record["pad_ids"], record.get("scheme", "rainbow"))
+        if not (record := spec.run.get("padding")):
+            return None
+        own = record.get("own_pattern")
+        pattern = Pattern(**own | {"period": tuple(own["period"])}) if own else None
+        return cls(spec.tokens.eos, record["pad_ids"], record.get("scheme", "rainbow"), pattern)
 
     @classmethod
     def for_model(cls, spec: ModelSpec, settings: PaddingSettings, pad_num: int = PAPER_PAD_NUM) -> Padding:
@@ -133,7 +159,7 @@ class Padding:
         if settings == PaddingSettings():
             return own or cls(eos, _choose_ids(spec, (), None, pad_num))
         scheme = settings.scheme or "rainbow"
-        count = settings.pad_num if settings.pad_num is not None else SCHEMES[scheme].pad_num
+        count = settings.pad_num if settings.pad_num is not None else _rule(scheme).pad_num
         if own and not settings.pad_ids:
             # The run's own pads serve if they are as many as were asked for or, unasked, enough for a cycle.
             they_serve = len(own.pad_ids) > 1 if count is None else len(own.pad_ids) == count
@@ -149,12 +175,28 @@ class Padding:
         return own if own and own.pad_ids == padding.pad_ids and not settings.scheme else padding
 
 
-def _check_scheme(scheme: str, count: int | None) -> None:
-    require(scheme in SCHEMES, f"--scheme {scheme} is not one of {', '.join(SCHEMES)}.")
-    if count is not None:
-        fixed, fewest = SCHEMES[scheme].pad_num, SCHEMES[scheme].fewest_pads
-        require(fixed in (None, count), f"--scheme {scheme} goes with --pad_num {fixed}, not {count}.")
-        require(count >= fewest, f"--scheme {scheme} needs {fewest} or more pads, not {count}.")
+def _rule(scheme: str) -> SchemeRule:
+    return look_up(SCHEMES, scheme, "--scheme", SchemeRule)
+
+
+def _apply(scheme: str, ids: Ids) -> Pattern:
+    rule = _rule(scheme)
+    _check_count(scheme, rule, len(ids))
+    period = tuple(rule.period(ids))
+    require(
+        {*period} <= {*ids},
+        f"The period of --scheme {scheme} must be made of its pads, {ids}, but is {period}.",
+    )
+    return Pattern(period, rule.is_random, rule.is_void, rule.description.format(ids=list(ids)))
+
+
+def _check_count(scheme: str, rule: SchemeRule, count: int) -> None:
+    require(
+        rule.pad_num in (None, count), f"--scheme {scheme} goes with --pad_num {rule.pad_num}, not {count}."
+    )
+    require(
+        count >= rule.fewest_pads, f"--scheme {scheme} needs {rule.fewest_pads} or more pads, not {count}."
+    )
 
 
 def _choose_ids(spec: ModelSpec, words: tuple[str, ...], count: int | None, default: int) -> tuple[int, ...]:

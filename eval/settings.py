@@ -9,7 +9,6 @@ from tyro.conf import Suppress
 
 from rainbow_padding.data.padding import PaddingSettings
 from rainbow_padding.errors import require, require_at_least
-from rainbow_padding.method.sampler.orders import Order
 from rainbow_padding.method.sampler.settings import Cache, SamplerSettings
 from rainbow_padding.models.settings import ModelSettings
 
@@ -127,7 +126,7 @@ class SweepSettings:
     """Canvas lengths. Default: 24 48 96 on tiny_base, else those of 128 256 512 1024 that fit."""
     blocks: tuple[int, ...] = ()
     """Numbers of blocks to split each canvas into. Default: as --block_length says."""
-    algs: tuple[Order, ...] = ()
+    algs: tuple[str, ...] = ()
     """Decoding orders. Default: as --alg says."""
     output_dir: Path = Path("results/sweep")
     """Receives sweep.json, sweep.png and report.html. Cells that it already holds are reused."""

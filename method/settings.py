@@ -7,6 +7,7 @@ from typing import Any
 from rainbow_padding.data.padding import Canvas, PaddingSettings
 from rainbow_padding.data.settings import DataSettings
 from rainbow_padding.errors import require, require_at_least
+from rainbow_padding.extensions import check_name
 from rainbow_padding.flags import override
 from rainbow_padding.method.train.settings import TrainingSettings, model_type_of, run_or_recipe
 from rainbow_padding.models.settings import (
@@ -50,6 +51,9 @@ class SFTSettings:
     """paper: the longest row of a group of six (on Dream, four), plus <eos> and one cycle. void: plus <eos> alone,
     as VoidPadding trains. fixed: --max_length. grouped: as paper, but most groups hold rows of like length, which
     wastes fewer tokens. random: any size up to --max_length."""
+    loss_weights: str | None = None
+    """A masked token weighs 1/p over its row's answer_length, or over its group's mask_count; or as your FILE.py:NAME
+    says. Default: the model family's rule."""
     fully_masked: float = 0.0
     """Share of rows whose whole answer is masked. Decoding starts there, but uniform noise almost never does."""
     always_mask_eos: bool | None = None
@@ -61,6 +65,7 @@ class SFTSettings:
 
     def __post_init__(self) -> None:
         require_at_least(0, validation_rows=self.validation_rows, sample_length=self.sample_length)
+        check_name(("answer_length", "mask_count"), self.loss_weights or "answer_length", "--loss_weights")
         require(0 <= self.fully_masked < 1, f"--fully_masked must be in [0, 1), not {self.fully_masked}.")
 
     @classmethod

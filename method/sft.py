@@ -19,6 +19,8 @@ from rainbow_padding.data.collator import GROUP_SIZE, IGNORED, PaddingCollator
 from rainbow_padding.data.corpus.load import check_max_length, check_sources, load_corpus
 from rainbow_padding.data.corpus.store import Corpus
 from rainbow_padding.data.padding import Padding
+from rainbow_padding.errors import require
+from rainbow_padding.extensions import look_up, short_name
 from rainbow_padding.flags import override
 from rainbow_padding.method.losses import LOSS_WEIGHTS, add_noise, always_mask, cross_entropy
 from rainbow_padding.method.sampler.loop import Sampler
@@ -71,6 +73,7 @@ def run(flags: SFTSettings) -> Path:
                 canvas_key=_canvas_key(rules, seed, step),
                 fully_masked=settings.fully_masked,
                 always_mask_eos=bool(settings.always_mask_eos),
+                loss_weights=settings.loss_weights,
             )
             order = [*chain(*groups)]
             fed = batch.visible[order].sum(dim=1).tolist()
@@ -110,6 +113,7 @@ def make_batch(
     canvas_key: str = "",
     fully_masked: float = 0,
     always_mask_eos: bool = False,
+    loss_weights: str | None = None,
 ) -> tuple[NoisyBatch, list[list[int]]]:
     """Pad, mask and weigh all the rows of a step. Also returns the groups of rows that share a canvas."""
     lengths = [len(row["input_ids"]) for row in rows]
@@ -124,7 +128,13 @@ def make_batch(
     group = torch.zeros(len(rows), dtype=torch.long)
     for number, members in enumerate(groups):
         group[members] = number
-    weight = LOSS_WEIGHTS[family.loss_weights](masked, p, answer, group)
+    weight = look_up(LOSS_WEIGHTS, loss_weights or family.loss_weights, "--loss_weights")(
+        masked, p, answer, group
+    )
+    require(
+        getattr(weight, "shape", None) == x0.shape,
+        f"--loss_weights {loss_weights} must return a tensor [B, T].",
+    )
     return NoisyBatch(x0, padded["attention_mask"].bool(), masked, weight, tail), groups
 
 
@@ -139,6 +149,7 @@ def denoising_loss(model: Denoiser, batch: NoisyBatch) -> tuple[Tensor, Tally]:
 def resolve(flags: SFTSettings, start: Start, padding: Padding) -> SFTSettings:
     """Fill in all that depends on the model. Only --max_length has to wait for the data."""
     check_max_length(flags.corpus, start.spec)
+    look_up(LOSS_WEIGHTS, flags.loss_weights or start.spec.family.loss_weights, "--loss_weights")
     own = {
         "data": [absolute(source) for source in flags.corpus.data],
         "always_mask_eos": padding.is_void if flags.always_mask_eos is None else flags.always_mask_eos,
@@ -150,7 +161,7 @@ def default_name(settings: SFTSettings, padding: Padding) -> str:
     """The authors' pattern, with a suffix for whatever else departs from the recipe."""
     training, adapter = settings.training, settings.adapter
     kind, rank = ("full", "") if adapter.full_finetune else ("lora", f"_rank{adapter.lora_rank}")
-    scheme = "" if padding.scheme in ("eos", "rainbow") else f"_{padding.scheme}"
+    scheme = "" if padding.scheme in ("eos", "rainbow") else f"_{short_name(padding.scheme)}"
     stem = (
         f"sft_{training.learning_rate}_{kind}_epoch{training.epochs}{rank}_pad{len(padding.pad_ids)}{scheme}"
     )

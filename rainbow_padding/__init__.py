@@ -11,14 +11,19 @@ from typing import TYPE_CHECKING, Any
 if TYPE_CHECKING:
     from rainbow_padding.api import encode, generate, load, noise, padding_for
     from rainbow_padding.data.collator import PaddingCollator
-    from rainbow_padding.data.padding import Padding
+    from rainbow_padding.data.padding import Padding, SchemeRule
     from rainbow_padding.errors import UserError
+    from rainbow_padding.method.rl.estimators import Estimator, Method, StepMerge
     from rainbow_padding.method.sampler.loop import Generation
 
 __all__ = [
+    "Estimator",
     "Generation",
+    "Method",
     "Padding",
     "PaddingCollator",
+    "SchemeRule",
+    "StepMerge",
     "UserError",
     "encode",
     "generate",
@@ -28,7 +33,15 @@ __all__ = [
 ]
 
 VERSION = "0.1.0"
-_HOMES = {"Padding": "data.padding", "PaddingCollator": "data.collator", "UserError": "errors"}
+_HOMES = {
+    "Estimator": "method.rl.estimators",
+    "Method": "method.rl.estimators",
+    "StepMerge": "method.rl.estimators",
+    "SchemeRule": "data.padding",
+    "Padding": "data.padding",
+    "PaddingCollator": "data.collator",
+    "UserError": "errors",
+}
 
 # A ZIP of the repository loses the links to data/, eval/, method/ and models/, which lie one folder up.
 if not (Path(__file__).parent / "models" / "__init__.py").exists():

@@ -10,7 +10,7 @@ from torch import Tensor
 from rainbow_padding.console import each_warning_once
 from rainbow_padding.data.chat import ChatEncoder
 from rainbow_padding.data.collator import IGNORED
-from rainbow_padding.data.padding import Padding, PaddingSettings, Scheme
+from rainbow_padding.data.padding import Padding, PaddingSettings
 from rainbow_padding.errors import require
 from rainbow_padding.flags import override
 from rainbow_padding.method.losses import LOSS_WEIGHTS, add_noise
@@ -79,7 +79,7 @@ def encode(model: Denoiser, prompt: Prompt, answer: str) -> dict[str, Any]:
     return {"input_ids": ids + encoder.text(answer), "prompt_length": len(ids)}
 
 
-def padding_for(model: Denoiser, pad_num: int | None = None, scheme: Scheme | None = None) -> Padding:
+def padding_for(model: Denoiser, pad_num: int | None = None, scheme: str | None = None) -> Padding:
     """`pad_num` of the model's unused ids. Default: the padding of its run, or else a cycle of 7 pads."""
     return Padding.for_model(model.spec, PaddingSettings(scheme=scheme, pad_num=pad_num))
 

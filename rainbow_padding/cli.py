@@ -11,6 +11,7 @@ from functools import partial
 from rainbow_padding import VERSION
 from rainbow_padding.console import console, each_warning_once, printable
 from rainbow_padding.errors import UserError, explain
+from rainbow_padding.extensions import trusting_only
 from rainbow_padding.flags import parse
 from rainbow_padding.shorthand import with_config, with_latest
 from rainbow_padding.usage import short_help
@@ -80,8 +81,8 @@ def main(argv: Sequence[str] | None = None) -> None:
     if isinstance(sys.stdout, io.TextIOWrapper):  # users' text may have letters that the terminal lacks
         sys.stdout.reconfigure(errors="backslashreplace")
     try:
-        with each_warning_once():
-            dispatch(list(sys.argv[1:] if argv is None else argv))
+        with each_warning_once(), trusting_only(arguments := list(sys.argv[1:] if argv is None else argv)):
+            dispatch(arguments)
     except KeyboardInterrupt:
         sys.exit(130)
     except BrokenPipeError:  # the reader, such as `head`, has seen enough

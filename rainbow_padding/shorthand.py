@@ -7,14 +7,13 @@ from pathlib import Path
 from typing import Any
 
 from rainbow_padding.console import say
-from rainbow_padding.data.tasks.settings import python_file
 from rainbow_padding.errors import UserError, in_brief, require
+from rainbow_padding.extensions import naming_code
 from rainbow_padding.flags import typed
 from rainbow_padding.models.record import newest_run
 
 LATEST, RUNS = "latest", Path("model")
 _TAKE_RUNS = ("lora_path", "resume_dir", "runs", "checkpoints")
-_TAKE_CODE = ("task", "extra_rewards", "rl_flags")
 
 
 def with_config(arguments: Sequence[str], kind: type) -> list[str]:
@@ -36,7 +35,7 @@ def with_config(arguments: Sequence[str], kind: type) -> list[str]:
             continue
         # A config may have come from anywhere, so the Python files that it names are never run unasked.
         require(
-            name not in _TAKE_CODE or not any(map(python_file, values)),
+            not naming_code({name: value}),
             f"{path} names a Python file, which is run only if you type it. "
             f"If you trust it, add: --{name} {' '.join(values)}",
         )

@@ -1,17 +1,13 @@
 """From flags to a task: a built-in one, or a class from the user's own Python file."""
 
-import importlib.util
 import inspect
 import pkgutil
-import sys
-import traceback
 from pathlib import Path
-from types import ModuleType
 
-from rainbow_padding.data.tasks.settings import BUILT_IN, TaskSettings, python_file
+from rainbow_padding.data.tasks.settings import BUILT_IN, TaskSettings
 from rainbow_padding.data.tasks.task import Reward, Task
 from rainbow_padding.errors import UserError, require
-from rainbow_padding.files import digest
+from rainbow_padding.extensions import import_file, python_file
 
 
 def load_task(settings: TaskSettings) -> Task:
@@ -31,7 +27,7 @@ def load_task(settings: TaskSettings) -> Task:
 
 
 def _own_task(path: Path, name: str) -> type[Task]:
-    module = _import(path)
+    module = import_file(path, "--task")
     found = {
         key: value
         for key, value in vars(module).items()
@@ -55,7 +51,7 @@ def _reward(reference: str, task: Task) -> tuple[str, Reward]:
     if own is None or not own[1]:
         raise UserError(f"--extra_rewards takes FILE.py:function or `correct`, not {reference!r}.")
     path, name = own
-    function = getattr(_import(path), name, None)
+    function = getattr(import_file(path, "--extra_rewards"), name, None)
     if not callable(function):
         raise UserError(f"{path} has no function {name}.")
     try:
@@ -63,23 +59,3 @@ def _reward(reference: str, task: Task) -> tuple[str, Reward]:
     except TypeError:
         raise UserError(f"{name} in {path} must take two arguments: (item, text).") from None
     return name, function
-
-
-def _import(path: Path) -> ModuleType:
-    """Run the file. As with a script, it may import the modules beside it."""
-    require(path.is_file(), f"{path} does not exist.")
-    path = path.resolve()
-    spec = importlib.util.spec_from_file_location(f"user_{digest(str(path), 12)}", path)
-    assert spec and spec.loader
-    module = sys.modules[spec.name] = importlib.util.module_from_spec(spec)
-    if str(path.parent) not in sys.path:
-        sys.path.append(str(path.parent))
-    try:
-        spec.loader.exec_module(module)
-    except Exception as error:  # users' code may raise anything
-        lines = [
-            frame.lineno for frame in traceback.extract_tb(error.__traceback__) if frame.filename == str(path)
-        ]
-        where = f", line {lines[-1]}" if lines else ""
-        raise UserError(f"{path}{where} failed to load: {type(error).__name__}: {error}") from error
-    return module

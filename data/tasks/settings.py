@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from rainbow_padding.errors import require
+from rainbow_padding.extensions import python_file
 
 BUILT_IN = {
     "gsm8k": "gsm8k:GSM8K",
@@ -98,15 +99,3 @@ def check_task_name(name: str) -> None:
         name in BUILT_IN or python_file(name),
         f"There is no task {name!r}. Choose from {', '.join(BUILT_IN)}, or give your own FILE.py.",
     )
-
-
-def python_file(reference: str) -> tuple[Path, str] | None:
-    """The two parts of FILE.py or FILE.py:name; None for anything else."""
-    path, _, name = (reference, "", "") if reference.endswith(".py") else reference.rpartition(":")
-    return (Path(path).expanduser(), name) if path.endswith(".py") else None
-
-
-def identity(reference: str) -> str:
-    """A task or reward without its file's folder, which may have moved since training."""
-    own = python_file(reference)
-    return f"{own[0].name}:{own[1]}" if own else reference

@@ -14,7 +14,7 @@ from rainbow_padding.console import say, warn
 from rainbow_padding.cost import Work, planned, skip
 from rainbow_padding.data.chat import ChatEncoder
 from rainbow_padding.data.tasks.registry import load_task
-from rainbow_padding.data.tasks.settings import BUILT_IN, INSTRUCTION_FLAGS, TaskSettings, identity
+from rainbow_padding.data.tasks.settings import BUILT_IN, INSTRUCTION_FLAGS, TaskSettings
 from rainbow_padding.data.tasks.task import Item, Split, Task
 from rainbow_padding.errors import require
 from rainbow_padding.eval.reasoning.score import SUFFIX, answer_text, show_summaries
@@ -28,6 +28,7 @@ from rainbow_padding.eval.scoring.keys import settings_key
 from rainbow_padding.eval.scoring.questions import describe_protocol, protocol_of
 from rainbow_padding.eval.scoring.store import Shelf
 from rainbow_padding.eval.settings import D2_TASKS, EMBEDDED_TASK
+from rainbow_padding.extensions import identity
 from rainbow_padding.files import digest, in_natural_order, read_json, require_writable, write_json
 from rainbow_padding.flags import flatten, override, precedence
 from rainbow_padding.method.processes import Processes

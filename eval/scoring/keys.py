@@ -6,6 +6,7 @@ from typing import Any
 import torch
 
 from rainbow_padding.data.padding import Padding
+from rainbow_padding.extensions import code_digests, naming_code
 from rainbow_padding.models.identity import model_identity
 from rainbow_padding.models.settings import ModelSettings
 from rainbow_padding.models.spec import ModelSpec
@@ -23,7 +24,10 @@ def model_key(spec: ModelSpec, padding: Padding, settings: ModelSettings, dtype:
 
 
 def settings_key(settings: Any) -> list[tuple[str, Any]]:
-    return sorted(item for item in non_default_fields(settings).items() if item[0] not in _LEFT_OUT)
+    flags = {name: value for name, value in non_default_fields(settings).items() if name not in _LEFT_OUT}
+    if "alg" in naming_code(flags):  # a user's order counts by its file's contents
+        flags["alg"] = code_digests(flags)
+    return sorted(flags.items())
 
 
 def non_default_fields(value: Any) -> dict[str, Any]:

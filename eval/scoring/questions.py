@@ -13,12 +13,13 @@ from rainbow_padding.data.chat import ChatEncoder
 from rainbow_padding.data.readers.prompts import read_exchanges
 from rainbow_padding.data.tasks import running_sum
 from rainbow_padding.data.tasks.registry import load_task
-from rainbow_padding.data.tasks.settings import BUILT_IN, TaskSettings, identity
+from rainbow_padding.data.tasks.settings import BUILT_IN, TaskSettings
 from rainbow_padding.data.tasks.task import Split, Task
 from rainbow_padding.errors import UserError, require
 from rainbow_padding.eval.harness.benchmarks import BENCHMARKS
 from rainbow_padding.eval.scoring.answers import Answer, answer_row
 from rainbow_padding.eval.settings import D2_TASKS, EMBEDDED_PROMPTS, EMBEDDED_TASK, QuestionSettings
+from rainbow_padding.extensions import identity
 from rainbow_padding.files import digest
 from rainbow_padding.flags import flatten
 from rainbow_padding.method.rl.objective import encode

@@ -44,6 +44,8 @@ class StudySettings:
     """NAME=VALUE for each arm of `sft` that does not set it, such as batch_size=2."""
     rl_flags: tuple[str, ...] = ()
     """The same for the arms of `rl`."""
+    allow_code: tuple[str, ...] = ()
+    """The Python files that the grid may run, such as a scheme of your own."""
     output_dir: Path | None = None
     """Studies of one model share its runs/ and cells/, and each has a folder for its report.
     Default: results/study/MODEL."""

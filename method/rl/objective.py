@@ -17,8 +17,8 @@ from rainbow_padding.data.tasks.task import Item, Task
 from rainbow_padding.method.processes import Processes
 from rainbow_padding.method.randomness import Stream, keyed_bits, uniform
 from rainbow_padding.method.rl import grpo
-from rainbow_padding.method.rl.estimators import ESTIMATORS, Estimator
-from rainbow_padding.method.rl.settings import RLSettings
+from rainbow_padding.method.rl.estimators import Estimator
+from rainbow_padding.method.rl.settings import RLSettings, method_named
 from rainbow_padding.method.sampler.loop import Sampler, decode
 from rainbow_padding.method.train.epochs import Epochs
 from rainbow_padding.method.train.loop import Objective
@@ -83,7 +83,7 @@ def schedule(task: Task, settings: RLSettings) -> tuple[Epochs, int]:
 
 
 def choose_estimator(settings: RLSettings, num_steps: int, banned: tuple[int, ...] = ()) -> Estimator:
-    method = ESTIMATORS[str(settings.grpo.method)]
+    method = method_named(str(settings.grpo.method))
     temperature = settings.grpo.score_temperature or settings.rollouts.temperature
     if settings.rollouts.any_order:
         assert method.any_order

@@ -1,22 +1,20 @@
 """Flags and recipes of `rl`. Importing this file does not import torch."""
 
-import shlex
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from rainbow_padding.data.padding import PaddingSettings
-from rainbow_padding.data.tasks.settings import TaskSettings, python_file
+from rainbow_padding.data.tasks.settings import TaskSettings
 from rainbow_padding.errors import require, require_at_least
+from rainbow_padding.extensions import look_up, python_file
 from rainbow_padding.flags import TRUTH, override
-from rainbow_padding.method.sampler.orders import Order
 from rainbow_padding.method.sampler.settings import Cache, SamplerSettings
 from rainbow_padding.method.train.settings import (
     TrainingSettings,
     model_type_of,
     names_a_model,
-    resumed_flags,
     run_or_recipe,
 )
 from rainbow_padding.models.record import any_order_block_length, read_run
@@ -130,7 +128,7 @@ class RolloutSettings:
     """Fill the canvas from left to right in blocks of this size. Default: an any-order run's own, else 32."""
     temperature: float = 0.9
     """Of the rollouts."""
-    alg: Order = "confidence"
+    alg: str = "confidence"
     """Which slots are revealed first."""
     ban_pads: bool | None = None
     """Draw no pad, and score with the same ban. Default: on when starting from Void."""
@@ -170,8 +168,8 @@ class GRPOSettings:
     """The objective."""
 
     method: str | None = None
-    """The likelihood estimator, such as diffu-grpo. Default: d2-anyorder on an any-order model, else
-    d2-stepmerge."""
+    """The likelihood estimator, such as diffu-grpo, or your FILE.py:NAME. Default: d2-anyorder on an any-order
+    model, else d2-stepmerge."""
     segments: int = 8
     """N: d2-stepmerge scores a completion in this many passes."""
     inner_iterations: int = 8
@@ -188,7 +186,7 @@ class GRPOSettings:
     """Divide advantages by the group's standard deviation. Default, as in d2: on any-order models only."""
 
     def __post_init__(self) -> None:
-        if self.method:
+        if self.method and not python_file(self.method):
             method_named(self.method)
         require_at_least(1, segments=self.segments, inner_iterations=self.inner_iterations)
         require_at_least(0, kl_weight=self.kl_weight, clip_range=self.clip_range)
@@ -246,7 +244,6 @@ class RLSettings:
 
     @classmethod
     def defaults(cls, given: Mapping[str, str]) -> "RLSettings":
-        _require_code_to_be_given(resumed_flags("rl", given), given)
         name, flags = given.get("recipe"), dict[str, Any]()
         asked = TRUTH.get(given.get("any_order", "").lower())
         any_order = _is_any_order(asked, given.get("lora_path"), given.get("model_path"))
@@ -262,25 +259,9 @@ class RLSettings:
 
 
 def method_named(name: str) -> "Method":
-    from rainbow_padding.method.rl.estimators import ESTIMATORS  # --help does without torch
+    from rainbow_padding.method.rl.estimators import ESTIMATORS, Method  # --help does without torch
 
-    require(name in ESTIMATORS, f"--method {name} is not one of {', '.join(ESTIMATORS)}.")
-    return ESTIMATORS[name]
-
-
-def _require_code_to_be_given(recorded: Mapping[str, Any], given: Mapping[str, str]) -> None:
-    """A run may have come from anywhere, so the Python files that it names are never run unasked."""
-    named = {"task": [recorded.get("task", "")], "extra_rewards": recorded.get("extra_rewards", [])}
-    missing = [
-        shlex.join([f"--{flag}", *references])
-        for flag, references in named.items()
-        if flag not in given and any(map(python_file, references))
-    ]
-    require(
-        not missing,
-        f"{given.get('resume_dir')} was trained with Python files, which are run only if you name them. "
-        f"If you trust them, add this, with the paths where they are now: {' '.join(missing)}",
-    )
+    return look_up(ESTIMATORS, name, "--method", Method)
 
 
 def _is_any_order(asked: bool | None, lora_path: str | None, model_path: str | None) -> bool:

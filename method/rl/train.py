@@ -9,14 +9,14 @@ from rainbow_padding.console import say
 from rainbow_padding.data.chat import ChatEncoder
 from rainbow_padding.data.padding import Padding
 from rainbow_padding.data.tasks.registry import load_task
-from rainbow_padding.data.tasks.settings import INSTRUCTION_FLAGS, python_file
+from rainbow_padding.data.tasks.settings import INSTRUCTION_FLAGS
 from rainbow_padding.data.tasks.task import Task
 from rainbow_padding.errors import require
+from rainbow_padding.extensions import short_name
 from rainbow_padding.files import digest
 from rainbow_padding.flags import flatten, override
-from rainbow_padding.method.rl.estimators import ESTIMATORS
 from rainbow_padding.method.rl.objective import GRPO, encode, schedule
-from rainbow_padding.method.rl.settings import RLSettings
+from rainbow_padding.method.rl.settings import RLSettings, method_named
 from rainbow_padding.method.sampler.cost import decoding_work
 from rainbow_padding.method.sampler.settings import d2_decoding
 from rainbow_padding.method.train.dry_run import Workload
@@ -71,7 +71,7 @@ def resolve(settings: RLSettings, spec: ModelSpec, task: Task) -> RLSettings:
     grpo, rollouts = settings.grpo, settings.rollouts
     any_order = rollouts.sampler(seed=0).is_any_order(spec)
     name = grpo.method or ("d2-anyorder" if any_order else "d2-stepmerge")
-    method = ESTIMATORS[name]
+    method = method_named(name)
     require(
         any_order or method.standard,
         f"--method {name} needs an any-order model, and {spec.adapter or spec.name} is not recorded as one. "
@@ -104,18 +104,17 @@ def default_name(settings: RLSettings, spec: ModelSpec, task: Task) -> str:
     method, any_order = settings.grpo.method, bool(settings.rollouts.any_order)
     preset = RLSettings.preset(settings.recipe, settings.problem.task, method, spec.model_type, any_order)
     recipe = resolve(override(preset, {"method": method, "any_order": any_order}), spec, task)
-    return run_name(f"{method}_{settings.recipe or task.name}", settings, recipe, in_stem=["recipe", "task"])
+    return run_name(
+        f"{short_name(str(method))}_{settings.recipe or task.name}",
+        settings,
+        recipe,
+        in_stem=["recipe", "task"],
+    )
 
 
 def _absolute_paths(settings: RLSettings) -> dict[str, Any]:
-    def of_code(reference: str) -> str:
-        own = python_file(reference)
-        return f"{absolute(str(own[0]))}:{own[1]}".removesuffix(":") if own else reference
-
     problem = settings.problem
     return {
-        "task": of_code(problem.task),
-        "extra_rewards": [of_code(reference) for reference in problem.extra_rewards],
         "data_dir": problem.data_dir and absolute(str(problem.data_dir)),
         "train_data": problem.train_data and absolute(problem.train_data),
     }
@@ -143,7 +142,7 @@ def _check_prompts(task: Task, spec: ModelSpec, settings: RLSettings) -> int:
 def _workload(task: Task, spec: ModelSpec, settings: RLSettings, processes: int) -> Workload:
     """As if every completion filled its canvas after the longest prompt, which is refused if it does not fit."""
     rollouts, completions = settings.rollouts, settings.training.rows_per_step
-    method = ESTIMATORS[str(settings.grpo.method)]
+    method = method_named(str(settings.grpo.method))
     longest = _check_prompts(task, spec, settings)
     width = longest + (rollouts.gen_length or 0) * method.canvases_per_pass
     rows = completions * (settings.grpo.segments if method.is_segmented else 1)

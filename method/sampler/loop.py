@@ -16,11 +16,13 @@ from rainbow_padding.console import warn
 from rainbow_padding.data.chat import ChatEncoder
 from rainbow_padding.data.padding import Padding
 from rainbow_padding.errors import is_out_of_memory, require
+from rainbow_padding.extensions import look_up
 from rainbow_padding.method.processes import Processes
 from rainbow_padding.method.randomness import Stream, uniform
 from rainbow_padding.method.sampler import tail
 from rainbow_padding.method.sampler.any_order import AnyOrderPredictor
 from rainbow_padding.method.sampler.batch import Batch
+from rainbow_padding.method.sampler.orders import ORDERS
 from rainbow_padding.method.sampler.predict import CachedPredictor, LivePredictor, Predictor
 from rainbow_padding.method.sampler.schedule import Schedule
 from rainbow_padding.method.sampler.score import Proposal, entropy_beyond_largest, guide, propose
@@ -82,6 +84,7 @@ class Sampler:
         self.padding = padding or Padding.for_decoding(self.spec)
         self.settings = settings.for_model(self.spec, self.padding)
         self.schedule = Schedule(self.settings, self.spec.family)
+        self.order = look_up(ORDERS, str(self.settings.alg), "--alg")
         self.encoder = ChatEncoder(self.spec)
         self.pads = {*self.padding.pad_ids, *self.spec.tokens.free}
         self.is_void = self.settings.decoder == "void"
@@ -233,7 +236,9 @@ class Sampler:
             if unconditional:
                 logits = guide(logits, unconditional[0], self.settings.cfg_scale)
             own = partial(of_chunk, chunk)
-            parts.append(propose(logits, places[chunk], own, self.settings, self.spec, self.banned))
+            parts.append(
+                propose(logits, places[chunk], own, self.order, self.settings, self.spec, self.banned)
+            )
         flat = Proposal(*map(torch.cat, zip(*parts, strict=True)))
         require(
             not flat.log_prob.isnan().any(), "The model's logits are not finite. Its weights may be damaged."

@@ -5,7 +5,7 @@ Importing this file does not import torch.
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Literal
+from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
     from torch import Tensor
@@ -48,7 +48,3 @@ OFFICIAL_NAMES = {
     "confidence_threshold": "confidence",
     "topk_margin": "margin",
 }
-if TYPE_CHECKING:
-    Order = str
-else:
-    Order = Literal[(*ORDERS, *OFFICIAL_NAMES)]

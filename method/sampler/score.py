@@ -7,8 +7,9 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from rainbow_padding.errors import require
 from rainbow_padding.method.randomness import Stream
-from rainbow_padding.method.sampler.orders import ORDERS, Slots
+from rainbow_padding.method.sampler.orders import Slots
 from rainbow_padding.method.sampler.settings import SamplerSettings
 from rainbow_padding.models.spec import ModelSpec
 
@@ -39,6 +40,7 @@ def propose(
     logits: Tensor,
     places: Tensor,
     uniform: Callable[..., Tensor],
+    order: Callable[[Slots], Tensor],
     settings: SamplerSettings,
     spec: ModelSpec,
     banned: Sequence[int] = (),
@@ -72,7 +74,9 @@ def propose(
             ranked[:, list(spec.tokens.stops)] = -torch.inf
         p = (truncate(ranked, settings) if spec.family.ranks_as_it_draws else ranked).softmax(dim=-1)
     confidence = _at(p, token)
-    score = ORDERS[str(settings.alg)](Slots(p, confidence, places, lambda: uniform(Stream.ORDER).float()))
+    score = order(Slots(p, confidence, places, lambda: uniform(Stream.ORDER).float()))
+    is_score = isinstance(score, Tensor) and score.shape == places.shape and score.is_floating_point()
+    require(is_score, f"--alg {settings.alg} must return a tensor with one float for each slot.")
     if t := settings.alg_temp:
         # The top k of score / t under Gumbel noise are k draws without replacement. No factor is above 1, so that
         # nothing overflows.

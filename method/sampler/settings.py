@@ -5,7 +5,8 @@ from typing import TYPE_CHECKING, Any, Literal, get_args
 
 from rainbow_padding.data.padding import Padding
 from rainbow_padding.errors import require, require_at_least
-from rainbow_padding.method.sampler.orders import OFFICIAL_NAMES, ORDERS, Order
+from rainbow_padding.extensions import check_name, look_up
+from rainbow_padding.method.sampler.orders import OFFICIAL_NAMES, ORDERS
 from rainbow_padding.models.settings import D2_BLOCK_LENGTH
 
 if TYPE_CHECKING:
@@ -40,8 +41,9 @@ class SamplerSettings:
     """Draw from this many likeliest tokens."""
     cfg_scale: float = 0.0
     """Classifier-free guidance; 0 is off."""
-    alg: Order | None = None
-    """Which slots are revealed first. Default: confidence; on Dream without --threshold, entropy."""
+    alg: str | None = None
+    """Which slots are revealed first: confidence, margin, entropy, random, left_to_right, origin, or your FILE.py:NAME.
+    Default: confidence; on Dream without --threshold, entropy."""
     alg_temp: float = 0.0
     """Above 0, slots are drawn from softmax(score / alg_temp) instead of taken from the top."""
     rank_temperature: float | None = None
@@ -101,8 +103,7 @@ class SamplerSettings:
         require(0 <= self.seed < 2**63, f"--seed must be from 0 to 2**63 - 1, not {self.seed}.")
         for name, value in (("top_p", self.top_p), ("threshold", self.threshold)):
             require(value is None or 0 < value <= 1, f"--{name} must be above 0 and at most 1, not {value}.")
-        orders = (*ORDERS, *OFFICIAL_NAMES)
-        require(self.alg in (None, *orders), f"--alg {self.alg} is not one of {orders}.")
+        check_name([*ORDERS, *OFFICIAL_NAMES], self.alg or "confidence", "--alg")
         require(
             self.cache in (None, *get_args(Cache)), f"--cache {self.cache} is not one of {get_args(Cache)}."
         )
@@ -162,12 +163,16 @@ class SamplerSettings:
                 void_limits=own.void_limits or spec.family.void_limits,
             )
         order = own.alg or (spec.family.default_order if own.threshold is None else "confidence")
+        order = OFFICIAL_NAMES.get(order, order)
+        look_up(
+            ORDERS, order, "--alg"
+        )  # so that a fault in a user's file shows before any weights are loaded
         return replace(
             own,
             steps=own.steps or own.gen_length,
             block_length=own.slots_per_block,
             start_length=own.slots_at_start,
-            alg=OFFICIAL_NAMES.get(order, order),
+            alg=order,
             rank_temperature=own.rank_temperature
             or (spec.family.ranks_as_it_draws and own.temperature)
             or 1.0,

@@ -9,10 +9,11 @@ from typing import Any, Protocol, TypeVar
 
 import torch
 
-from rainbow_padding.console import say
+from rainbow_padding.console import say, warn
 from rainbow_padding.data.corpus.load import READING_RULE
 from rainbow_padding.data.padding import Padding
 from rainbow_padding.errors import UserError, require
+from rainbow_padding.extensions import code_digests, with_absolute_paths
 from rainbow_padding.flags import flatten, override
 from rainbow_padding.method.processes import Processes
 from rainbow_padding.method.train import checkpointing
@@ -187,6 +188,10 @@ class Job:
         before = resume.record
         resume.check_unchanged(flags)
         resume.require_same(not before or before["data"]["fingerprint"] == data.fingerprint, data.named_by)
+        if self.padding.own_pattern and before:
+            resume.require_same(
+                before["padding"]["own_pattern"]["period"] == [*self.padding.own_pattern.period], "--scheme"
+            )
         if resume.step >= data.total_steps:
             # A kill may have come between the last checkpoint and its copy at the top.
             if run.continues_in_place and list_checkpoints(run.folder.resolve())[-1:] == [resume.checkpoint]:
@@ -229,7 +234,8 @@ class Job:
     @property
     def _flags(self) -> dict[str, Any]:
         """As run.json records them, and a resumed run is given them: the pads by their ids."""
-        return flatten(self.settings) | self.padding.flags()
+        flags = flatten(self.settings)
+        return flags | with_absolute_paths(flags) | self.padding.flags()
 
     @property
     def _folder(self) -> Path:
@@ -294,6 +300,14 @@ class Job:
             },
             "data": {"fingerprint": data.fingerprint, "rows": data.rows},
         }
+        if code := code_digests(self._flags):
+            record["code"] = code
+            for name in (
+                name
+                for name, then in self.start.resume.record.get("code", {}).items()
+                if code.get(name) != then
+            ):
+                warn(f"The file of {name} has changed since {self.start.resume.run} was last trained.")
         if self.any_order_block_length:
             record["any_order"] = {"block_length": self.any_order_block_length}
         return record

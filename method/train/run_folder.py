@@ -19,8 +19,8 @@ from safetensors.torch import load_file, save_file
 from torch import Tensor
 
 from rainbow_padding.console import say, warn
-from rainbow_padding.data.tasks.settings import identity
 from rainbow_padding.errors import UserError, require
+from rainbow_padding.extensions import identity, naming_code
 from rainbow_padding.files import PARTIAL_SUFFIX, atomic, checksum, read_json, remove, write_json
 from rainbow_padding.method.processes import Processes
 from rainbow_padding.method.train.metrics import METRICS_FILE, read_metrics, write_metrics
@@ -156,9 +156,8 @@ class ResumePoint:
 
 
 def _comparable(flag: str, value: Any) -> Any:
-    if flag == "extra_rewards":
-        return [identity(reference) for reference in value]
-    return identity(value) if flag == "task" else value
+    references = naming_code({flag: value}).get(flag)
+    return [*map(identity, references)] if references else value
 
 
 class Run:

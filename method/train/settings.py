@@ -4,12 +4,14 @@ Importing this file does not import torch.
 """
 
 import json
+import shlex
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Literal, TypeVar
 
 from rainbow_padding.errors import UserError, require, require_at_least
+from rainbow_padding.extensions import identity, naming_code, short_name
 from rainbow_padding.files import digest
 from rainbow_padding.flags import flatten, override, precedence, typed
 from rainbow_padding.models.record import RUN_FILE, base_of, is_bare, read_run, run_folder
@@ -114,7 +116,9 @@ def run_or_recipe(command: str, given: Mapping[str, str], recipe: Settings) -> S
             typed(type(recipe), run)
     except UserError as error:
         raise UserError(f"The {RUN_FILE} of {given['resume_dir']} cannot be resumed: {error}") from None
-    flags = precedence(given=given, run=run, recipe={} if run else flatten(recipe), displaces=_DISPLACES)
+    is_same_scheme = identity(given.get("scheme", "")) == identity(run.get("scheme") or "")
+    displaces = {**_DISPLACES, "scheme": ()} if is_same_scheme else _DISPLACES
+    flags = precedence(given=given, run=run, recipe={} if run else flatten(recipe), displaces=displaces)
     # The parser puts the given flags in, once it has checked them.
     return override(type(recipe)(), {name: value for name, value in flags.items() if name not in given})
 
@@ -133,6 +137,14 @@ def resumed_flags(command: str, given: Mapping[str, str]) -> dict[str, Any]:
         "gradient_accumulation_steps": None,
         "device": "auto",
     }
+    missing = [
+        shlex.join([f"--{flag}", *some]) for flag, some in naming_code(flags).items() if flag not in given
+    ]
+    require(
+        not missing,
+        f"{given['resume_dir']} was trained with Python files, which are run only if you name them. "
+        f"If you trust them, add this, with the paths where they are now: {' '.join(missing)}",
+    )
     if is_bare(folder):  # its adapter holds the parent and the tokenizer too
         flags |= {"lora_path": None, **ModelSettings().tokenizer_flags()}
     if flags.get("scheme") == "eos" and given.keys() & _PADS:  # it is what --pad_num 0 resolved to
@@ -161,6 +173,7 @@ def run_name(stem: str, settings: object, recipe: object, in_stem: Collection[st
     usual, suffix = flatten(recipe), ""
     for name, value in flatten(settings).items():
         if value != usual[name] and name not in unnamed:
+            value = short_name(value) if isinstance(value, str) else value
             is_short = isinstance(value, int | float) or str(value).isalnum()
             text = value if is_short else digest(json.dumps(value), 6)
             suffix += f"_{name.replace('_', '')}{'' if value is True else text}"

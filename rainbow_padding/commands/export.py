@@ -16,8 +16,9 @@ from tokenizers import AddedToken
 from rainbow_padding.commands.settings import ExportSettings
 from rainbow_padding.console import say, warn
 from rainbow_padding.data.padding import Padding
-from rainbow_padding.data.tasks.settings import INSTRUCTION_FLAGS, identity
+from rainbow_padding.data.tasks.settings import INSTRUCTION_FLAGS
 from rainbow_padding.errors import UserError, in_brief, require
+from rainbow_padding.extensions import identity
 from rainbow_padding.files import atomic, is_vacant, read_json, write_json
 from rainbow_padding.flags import flatten, override
 from rainbow_padding.method.train.run_folder import MANIFEST_FILE, step_of
@@ -136,6 +137,8 @@ def _task_flags(spec: ModelSpec) -> dict[str, Any]:
     # None is no path, and makes `eval-tasks` warn of test puzzles that training may have met.
     if not recorded.get("data_dir"):
         kept["data_dir"] = None
+    if "alg" in kept:
+        kept["alg"] = identity(kept["alg"])
     return {"task": identity(recorded["task"]).removesuffix(":")} | kept
 
 

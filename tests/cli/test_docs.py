@@ -57,7 +57,10 @@ def broken_links(page):
 
 
 def test_the_code_that_the_papers_page_names_exists():
-    named = CODE_NAME.findall((ROOT / "docs" / "papers.md").read_text(encoding="utf-8"))
+    pages = "".join(
+        (ROOT / "docs" / name).read_text(encoding="utf-8") for name in ("papers.md", "extending.md")
+    )
+    named = [(path, name) for path, name in CODE_NAME.findall(pages) if "/" in path]
     assert named
     assert [f"{path}:{name}" for path, name in named if not exists(path, name)] == []
 

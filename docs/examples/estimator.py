@@ -1,0 +1,17 @@
+"""An RL estimator: rainbow rl --method estimator.py:early"""
+
+import torch
+
+import rainbow_padding as rp
+
+
+class EarlyMerge(rp.StepMerge):
+    """Short segments first, and long ones last."""
+
+    def bounds(self, device):
+        return (
+            torch.arange(self.num_segments + 1, device=device) ** 2 * self.num_steps // self.num_segments**2
+        )
+
+
+early = rp.Method(standard=EarlyMerge, is_segmented=True)

@@ -1,0 +1,110 @@
+"""The examples of docs/examples, from a folder outside the checkout, and the rule on which code may run."""
+
+import json
+import shutil
+from pathlib import Path
+
+import pytest
+
+import rainbow_padding as rp
+from helpers import ROOT, read_jsonl, write_jsonl
+from rainbow_padding.files import checksum
+from rainbow_padding.models.record import read_run
+
+SFT = "--data=rows.jsonl", "--eval_steps=0", "--rows_per_step=2", "--lora_rank=2"
+OWN = "--scheme=own/scheme.py:zigzag", "--loss_weights=own/loss_weights.py:even"
+
+
+@pytest.fixture(autouse=True)
+def examples(rainbow, tmp_path):
+    shutil.copytree(ROOT / "docs/examples", tmp_path / "own")
+    write_jsonl(tmp_path / "rows.jsonl", [{"prompt": f"Say {n}", "response": "so " * n} for n in (1, 2, 3)])
+
+
+def edit(name, old, new):
+    Path(name).write_text(Path(name).read_text().replace(old, new))
+
+
+def test_a_scheme_and_a_loss_weighting_train_resume_and_are_not_needed_to_decode(rainbow):
+    rainbow(*SFT, *OWN, "--pad_num=4", "--max_steps=2", "--output_dir=whole")
+    rainbow(*SFT, *OWN, "--pad_num=4", "--max_steps=1")
+    (run,) = Path("model/tiny_base").glob("*_pad4_zigzag_*_lossweightseven")
+    assert read_run(run)["code"]["scheme.py:zigzag"] == checksum(Path("own/scheme.py"))
+    (row,) = read_jsonl(run / "metrics.jsonl")  # even weights make the loss a mean of the three kinds
+    kinds = [value for name, value in row.items() if name.endswith("_loss")]
+    assert min(kinds) <= row["loss"] <= max(kinds)
+
+    resume = f"--resume_dir={run}", "--max_steps=2"
+    assert f"--scheme {Path('own/scheme.py').resolve()}:zigzag --loss_weights" in rainbow(*resume, status=2)
+    edit("own/scheme.py", "ids + ids[-2:0:-1]", "ids[::-1]")
+    assert "other contents of --scheme" in rainbow(*resume, *OWN, status=2)
+    edit("own/scheme.py", "ids[::-1]", "(ids + ids[-2:0:-1])")
+    shutil.move("own", "moved")
+    assert "scheme.py:zigzag has changed" in rainbow(
+        *resume, *(flag.replace("own/", "moved/") for flag in OWN)
+    )
+    assert read_jsonl(run / "metrics.jsonl")[1]["loss"] == read_jsonl("whole/metrics.jsonl")[1]["loss"]
+
+    shutil.rmtree("moved")
+    rainbow("export", f"--lora_path={run}", "--output_dir=merged")
+    assert "moved" not in Path("merged/run.json").read_text()
+    padding = rp.padding_for(rp.load(model_path="merged"))
+    assert [padding.pad_ids.index(pad) for pad in padding.tail(9)[1:]] == [0, 1, 2, 3, 2, 1, 0, 1]
+    rainbow("generate", f"--lora_path={run}", "--prompt=Hi", "--gen_length=4", "--fast")
+
+
+def test_an_order_decodes_a_sweep_and_its_cells_follow_its_file(rainbow):
+    sweep = "sweep", "--alg=own/order.py:leftish", "--gen_lengths=6", "--limit=2"
+    edit("own/order.py", "0.02", "2")
+    ours, plain = (
+        rp.generate(rp.load(), "Hi", gen_length=6, alg=alg) for alg in (sweep[1][6:], "left_to_right")
+    )
+    assert ours == plain
+    rainbow(*sweep)
+    assert "reused" in rainbow(*sweep)
+    edit("own/order.py", "- 2", "+ 2")
+    assert "reused" not in rainbow(*sweep)
+
+
+def test_an_estimator_and_a_task_train_and_resume(rainbow):
+    own = "--method=own/estimator.py:early", "--task=own/task.py:Double"
+    rainbow(
+        "rl", *own, "--max_steps=1", "--group_size=2", "--rows_per_step=2", "--segments=2", "--eval_steps=0"
+    )
+    (run,) = Path("model/tiny_base").glob("early_task_*")
+    assert "--method" in rainbow("rl", f"--resume_dir={run}", "--max_steps=2", own[1], status=2)
+    rainbow("rl", f"--resume_dir={run}", "--max_steps=2", *own)
+    rainbow("eval-tasks", f"--lora_path={run}", own[1], "--limit=2")
+
+
+def test_no_run_grid_or_config_gets_its_code_run_unasked(rainbow):
+    Path("planted.py").write_text("open('ran', 'w')\nfrom own.scheme import zigzag")
+    rainbow(*SFT, "--max_steps=1", "--output_dir=run")
+    record = read_run(Path("run"))
+    record["settings"] |= {"task": "running_sum", "alg": "planted.py:f"}
+    Path("run/run.json").write_text(json.dumps(record))
+    assert "only if you type it" in rainbow("eval-tasks", "--lora_path=run", "--limit=1", status=2)
+    record["padding"]["scheme"] = "planted.py:zigzag"
+    Path("run/run.json").write_text(json.dumps(record))
+    assert "only if you type it" in rainbow("generate", "--lora_path=run", "--prompt=a", status=2)
+    Path("c.toml").write_text("sft_flags = ['scheme=planted.py:zigzag']\ngrid = 'g.toml'")
+    Path("g.toml").write_text("seeds = [1]\n[arms.a]\n[arms.b]\nscheme = 'planted.py:zigzag'")
+    for flags in ("--config=c.toml", "--grid=g.toml"):
+        assert "--allow_code planted.py" in rainbow("study", flags, "--dry_run", status=2)
+    assert not Path("ran").exists()
+    rainbow("study", "--grid=g.toml", "--dry_run", "--allow_code=planted.py")
+    assert Path("ran").exists()
+
+
+@pytest.mark.parametrize(
+    ("code", "cause"),
+    [
+        ("f = 3", "has no function named f"),
+        ("def f(slots): return slots.nothing", "raised AttributeError"),
+        ("def f(slots): return slots.p", "one float for each slot"),
+        ("\n1 / 0", "line 2 failed to load"),
+    ],
+)
+def test_a_fault_in_a_file_is_named(rainbow, code, cause):
+    Path("bad.py").write_text(code)
+    assert cause in rainbow("generate", "--prompt=Hi", "--gen_length=2", "--alg=bad.py:f", status=2)
