@@ -39,6 +39,10 @@ JOBS = {
         "sweep": Command("score runs against canvas length, blocks and order", "eval.settings:SweepSettings", "eval.sweep:sweep",
             "runs labels model_type task input limit gen_lengths blocks algs tokens_per_step data_dir output_dir"),
     },
+    "Repair my model": {
+        "repair": Command("cure a tuned model that stops early, and prove it", "eval.repair.settings:RepairSettings", "eval.repair.command:run",
+            f"{_MODEL} input data task data_dir limit gen_lengths sft_flags output_dir"),
+    },
     "Train": {
         "sft": Command("tune a model with Rainbow Padding (the default)", "method.settings:SFTSettings", "method.sft:run",
             f"{_MODEL} data pad_num scheme max_length canvas learning_rate epochs max_steps lora_rank batch_size output_dir resume_dir dry_run"),

@@ -67,7 +67,7 @@ def typed(kind: type, values: Mapping[str, Any]) -> dict[str, Any]:
     for name, value in values.items():
         adapter = TypeAdapter(types[name] | None, config=ConfigDict(coerce_numbers_to_str=True))
         words = _words(types[name], str(value)) if isinstance(value, str | Path) else [value]
-        is_one_of_many = get_origin(types[name]) is tuple and not isinstance(value, list | tuple | None)
+        is_one_of_many = _item_types(types[name]) and not isinstance(value, list | tuple | None)
         try:
             found[name] = adapter.validate_python(words if is_one_of_many else words[0])
         except ValidationError as error:
@@ -75,6 +75,13 @@ def typed(kind: type, values: Mapping[str, Any]) -> dict[str, Any]:
         is_misread_switch = isinstance(value, bool) and not isinstance(found[name], bool)
         require(not is_misread_switch, f"{name} cannot be {value!r}: it is not a switch.")
     return found
+
+
+def named_values(pairs: Iterable[str], flag: str) -> dict[str, str]:
+    """From the NAME=VALUE words of a flag that passes settings on."""
+    for pair in pairs:
+        require("=" in pair.strip("="), f"{flag} takes NAME=VALUE, not {pair!r}.")
+    return {name.replace("-", "_"): value for name, _, value in (pair.partition("=") for pair in pairs)}
 
 
 def precedence(
@@ -202,8 +209,7 @@ def _normalise(arguments: Sequence[str], types: Mapping[str, Any]) -> tuple[list
                 continue
         words = _words(types[name], value)
         given[name] = " ".join(words)
-        is_list = get_origin(types[name]) is tuple and not _takes(types[name], str)
-        out += [flag, *words] if is_list else [f"{flag}={words[0]}"]
+        out += [flag, *words] if _is_numbers(types[name]) else [f"{flag}={words[0]}"]
     return out, given
 
 
@@ -213,8 +219,16 @@ def _words(hint: Any, value: str) -> list[str]:
         return [str(TRUTH.get(value.lower(), value))]
     if _takes(hint, Path):
         return [os.path.expanduser(value)]  # noqa: PTH111 (Path raises on an unknown ~name)
-    is_numbers = get_origin(hint) is tuple and (_takes(hint, int) or _takes(hint, float))
-    return value.replace(",", " ").split() if is_numbers else [value]
+    return value.replace(",", " ").split() if _is_numbers(hint) else [value]
+
+
+def _is_numbers(hint: Any) -> bool:
+    return bool({int, float} & _item_types(hint))
+
+
+def _item_types(hint: Any) -> set[Any]:
+    """Of a tuple, also where it may be None; empty for any other type."""
+    return {item for one in (hint, *get_args(hint)) if get_origin(one) is tuple for item in get_args(one)}
 
 
 def _takes(hint: Any, kind: type) -> bool:

@@ -7,7 +7,7 @@ from typing import Any
 from rainbow_padding.console import RAINBOW, progress, say, warn
 from rainbow_padding.cost import MORE_PROCESSES, Shortcuts, Work, planned
 from rainbow_padding.eval.diagnose import analyses
-from rainbow_padding.eval.diagnose.report import publish, verdict_line
+from rainbow_padding.eval.diagnose.report import SCOPE, publish, verdict_line
 from rainbow_padding.eval.report.page import prepare_folder
 from rainbow_padding.eval.scoring.arms import choose_canvases, read_arms
 from rainbow_padding.eval.scoring.cells import summarise, work_of
@@ -60,6 +60,7 @@ def run(settings: DiagnoseSettings) -> None:
     shelf.clear()
     for found in runs:
         say(verdict_line(found))
+    say(SCOPE)
 
 
 def examine(

@@ -17,6 +17,7 @@ from rainbow_padding.eval.diagnose.analyses import EARLY_STEPS, PAPER_PAD_NUMS
 from rainbow_padding.eval.report import page, plots
 from rainbow_padding.eval.report.page import Result, Section, Table, clip, interval, number, percent
 
+SCOPE = "This judges length alone: a long answer may still be wrong. `sweep --task` scores the answers."
 REVEAL_FILE, ANALYSES_FILE = "reveal.png", "analyses.png"
 _MASKED = np.array(to_rgb("#f2f2f5"))
 _PADS = [0.4 + 0.6 * np.array(to_rgb(colour)) for colour in RAINBOW]  # paler, so that <eos> stands out
@@ -61,11 +62,12 @@ def publish(folder: Path, result: Result) -> None:
         Section("Answers", ["The first few on each canvas. diagnose.json has them all."], folded=samples),
         Section("Settings", tables=[page.model_table(runs)]),
     ]
-    page.write_report(folder, "Overflow diagnosis", list(map(verdict_line, runs)), sections)
+    page.write_report(folder, "Overflow diagnosis", [*map(verdict_line, runs), SCOPE], sections)
 
 
 def verdict_line(run: Result) -> str:
-    return f"{run['verdict'].upper()} ({run['run']}): {run['reason']}."
+    advice = " `rainbow repair` cures that, from prompts alone." if run["verdict"] == "overflow" else ""
+    return f"{run['verdict'].upper()} ({run['run']}): {run['reason']}.{advice}"
 
 
 def canvas_table(runs: Sequence[Result]) -> Table:

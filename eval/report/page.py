@@ -15,7 +15,7 @@ from rainbow_padding.files import atomic, require_writable
 
 REPORT_FILE = "report.html"
 SHOWN_ANSWERS = 5
-_RESULT_FILES = ("sweep.json", "diagnose.json", "study.json")
+_RESULT_FILES = ("sweep.json", "diagnose.json", "study.json", "repair.json")
 _TEMPLATE = Path(__file__).with_name("report.html.jinja")
 
 Result = Mapping[str, Any]

@@ -159,7 +159,7 @@ class HarnessQuestions:
         self.benchmark = BENCHMARKS[self.name]
         evaluation = self._evaluation(skeleton(spec), gen_length=1)
         task = evaluation.tasks[self.benchmark.task]
-        ids = [evaluation.model.queries(request)[0].prompt for request in task.instances]
+        self.ids = ids = [evaluation.model.queries(request)[0].prompt for request in task.instances]
         self.lengths = [*map(len, ids)]
         self.longest = max(self.lengths)
         self.protocol = evaluation.protocol(self.benchmark.task, self.benchmark.metrics[:1])

@@ -19,7 +19,7 @@ from rainbow_padding.eval.settings import EMBEDDED_TASK, DecodingSettings
 from rainbow_padding.eval.study.grid import Comparison, Flags, Grid, Treatment, read_grid, within
 from rainbow_padding.eval.study.settings import StudySettings
 from rainbow_padding.files import digest
-from rainbow_padding.flags import flag_types, from_values, non_default_flags, override
+from rainbow_padding.flags import flag_types, from_values, named_values, non_default_flags, override
 from rainbow_padding.method.rl import train as rl
 from rainbow_padding.method.rl.settings import RLSettings
 from rainbow_padding.method.settings import SFTSettings
@@ -157,7 +157,7 @@ class _Planner:
 
     def _own_flags(self, arm: Treatment) -> Flags:
         pairs = self.settings.sft_flags if arm.command == "sft" else self.settings.rl_flags
-        given = {name.replace("-", "_"): value for name, _, value in (pair.partition("=") for pair in pairs)}
+        given = named_values(pairs, f"--{arm.command}_flags")
         return {**getattr(self.grid, arm.command), **given, **arm.flags}
 
     def _sft(self, study: Flags, own: Flags) -> tuple[dict[str, Any], SFTSettings]:

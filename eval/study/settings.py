@@ -9,7 +9,7 @@ from tyro.conf import Suppress
 
 from rainbow_padding.errors import require, require_at_least
 from rainbow_padding.eval.settings import EMBEDDED_BATCH_SIZE, DecodingSettings, QuestionSettings
-from rainbow_padding.flags import override
+from rainbow_padding.flags import named_values, override
 from rainbow_padding.method.train.settings import model_type_of
 from rainbow_padding.models.settings import EMBEDDED, ModelSettings
 
@@ -60,9 +60,8 @@ class StudySettings:
     def __post_init__(self) -> None:
         require_at_least(1, gen_lengths=min(self.gen_lengths, default=1))
         require(len(set(self.seeds)) == len(self.seeds), "--seeds names the same seed twice.")
-        for flag, pairs in (("sft_flags", self.sft_flags), ("rl_flags", self.rl_flags)):
-            for pair in pairs:
-                require("=" in pair.strip("="), f"--{flag} takes NAME=VALUE, not {pair!r}.")
+        named_values(self.sft_flags, "--sft_flags")
+        named_values(self.rl_flags, "--rl_flags")
 
     @classmethod
     def defaults(cls, given: Mapping[str, str]) -> "StudySettings":

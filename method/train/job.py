@@ -186,7 +186,7 @@ class Job:
         """The model with its trainable weights, once `run` has its record. None if the run has finished."""
         spec, resume, flags = self.start.spec, self.start.resume, self._flags | dict(data.flags)
         before = resume.record
-        resume.check_unchanged(flags)
+        resume.check_unchanged(flags, flatten(type(self.settings)()))
         resume.require_same(not before or before["data"]["fingerprint"] == data.fingerprint, data.named_by)
         if self.padding.own_pattern and before:
             resume.require_same(
@@ -269,7 +269,8 @@ class Job:
         spec, settings = self.start.spec, self.settings
         # A flag that the data will fill in is compared later, by `load`.
         self.start.resume.check_unchanged(
-            {name: value for name, value in self._flags.items() if value is not None}
+            {name: value for name, value in self._flags.items() if value is not None},
+            flatten(type(settings)()),
         )
         check_loadable(spec, settings.model)
         require(

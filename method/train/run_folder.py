@@ -129,16 +129,17 @@ class ResumePoint:
     def record(self) -> dict[str, Any]:
         return read_run(self.run, resuming=True) if self.run else {}
 
-    def check_unchanged(self, settings: Mapping[str, Any]) -> None:
-        """Refuse to continue a run under settings that would make it another run."""
+    def check_unchanged(self, settings: Mapping[str, Any], defaults: Mapping[str, Any]) -> None:
+        """Refuse to continue a run under settings that would make it another run. A flag that is newer than the run
+        was at its default."""
         record = self.record
-        before, free = record.get("settings", {}), FREE_FLAGS | PATH_FLAGS
+        before, free = {**defaults, **record["settings"]} if record else settings, FREE_FLAGS | PATH_FLAGS
         if record.get("command") == "rl":  # elsewhere, these rows are taken out of the training data
             free |= {"validation_rows"}
         changes = [
             f"--{name} was {before[name]} and is now {value}"
             for name, value in settings.items()
-            if name not in free and _comparable(name, before.get(name, value)) != _comparable(name, value)
+            if name not in free and _comparable(name, before[name]) != _comparable(name, value)
         ]
         require(
             not changes,

@@ -1,0 +1,49 @@
+"""The canvases and the training of a repair, from the model's size and the lengths of its prompts and answers."""
+
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from rainbow_padding.data.padding import PAPER_PAD_NUM
+from rainbow_padding.models.loading import is_large, skeleton
+from rainbow_padding.models.spec import ModelSpec
+
+PAPER_CANVAS, PAPER_RATE, PAPER_WIDTH, PAPER_ROWS = 1024, 5e-5, 4096, 48
+FEWEST_ROWS_SEEN, MOST_EPOCHS = 7200, 10
+
+
+def choose_lengths(spec: ModelSpec, answer_lengths: Sequence[int], room: int) -> list[int]:
+    """Three canvases: from one that holds 95% of the good answers to four times that, or on a large model to 1,024."""
+    fitting = 8 * math.ceil((np.percentile(answer_lengths, 95) + 1 + PAPER_PAD_NUM) / 8)
+    longest = min(room, PAPER_CANVAS if is_large(skeleton(spec)) else min(PAPER_CANVAS, 4 * fitting))
+    shortest = max(2, min(fitting, longest // 2))
+    return sorted({shortest, round(math.sqrt(shortest * longest)), longest})
+
+
+def choose_recipe(spec: ModelSpec, prompt_lengths: Sequence[int], longest_canvas: int) -> dict[str, Any]:
+    """Flags of `sft`. At LLaDA-8B's width they have the paper's rate, rank and batch, and one epoch of a large corpus.
+
+    The paper's canvas is the longest of six rows. A model that is repaired with it meets neither short nor very long
+    canvases, and loses what it could do on them. So canvases are drawn from all sizes, and a fifth of the rows are
+    masked whole, as in decoding's first pass.
+    """
+    model, rows = skeleton(spec), len(prompt_lengths)
+    rows_per_step = PAPER_ROWS if is_large(model) else PAPER_ROWS // 2
+    steps = math.ceil(max(rows, min(FEWEST_ROWS_SEEN, MOST_EPOCHS * rows)) / rows_per_step)
+    return {
+        "pad_num": PAPER_PAD_NUM,
+        "canvas": "random",
+        "fully_masked": 0.2,
+        "max_length": min(spec.context, int(np.percentile(prompt_lengths, 95)) + longest_canvas * 5 // 4),
+        "learning_rate": PAPER_RATE * PAPER_WIDTH / model.embedding.shape[1],
+        "lr_schedule": "linear",
+        "warmup_steps": math.ceil(steps / 20),
+        "max_steps": steps,
+        "rows_per_step": rows_per_step,
+        "lora_dropout": 0.05 if is_large(model) else 0.0,
+        "validation_rows": 0,
+        "eval_steps": 0,
+        "save_steps": 100,
+    }

@@ -1,0 +1,105 @@
+"""`repair`, on the embedded model with the adapter of the demo's <eos> run, which overflows."""
+
+import json
+import random
+import signal
+from dataclasses import replace
+from itertools import islice
+from pathlib import Path
+
+import pytest
+from torch.optim.optimizer import register_optimizer_step_post_hook
+from trials.published import describe
+
+from helpers import FIXTURES, read_jsonl, write_jsonl
+from rainbow_padding.data.tasks import running_sum
+from rainbow_padding.eval import sweep
+from rainbow_padding.eval.repair import recipe
+from rainbow_padding.models.settings import ModelSettings
+from rainbow_padding.models.spec import read_spec
+
+QUESTIONS = list(islice(running_sum.questions("train", random.Random(0)), 120))
+OVERFLOWING = f"--lora_path={FIXTURES / 'eos-tuned'}"
+SMALL = "--limit=12", "--gen_lengths=20,48", "--split=validation"
+TASKS = pytest.mark.parametrize("task", [[], ["--task=running_sum"]], ids=["agreement", "accuracy"])
+
+
+@pytest.fixture
+def repair(rainbow, tmp_path, monkeypatch):
+    monkeypatch.setattr(sweep, "plot", lambda path, _: path.write_bytes(b""))
+    write_jsonl(tmp_path / "prompts.jsonl", [{"prompt": question} for question in QUESTIONS])
+
+    def run(*flags, folder="out"):
+        printed = rainbow("repair", *SMALL, *flags, f"--output_dir={folder}")
+        return json.loads(Path(folder, "repair.json").read_text()), printed
+
+    return run
+
+
+def test_prompts_alone_repair_a_model_through_a_stop_and_then_none_is_needed(repair, rainbow, request):
+    flags, steps = (
+        (OVERFLOWING, "--input=prompts.jsonl", "--sft_flags", "max_steps=70", "rows_per_step=12"),
+        [],
+    )
+
+    def count(*_):
+        steps.append(1)
+        if len(steps) == 3:
+            signal.raise_signal(signal.SIGTERM)
+
+    request.addfinalizer(register_optimizer_step_post_hook(count).remove)
+    rainbow("repair", *SMALL, *flags, "--output_dir=out", status=128 + signal.SIGTERM)
+    result, printed = repair(*flags)
+    assert (result["verdict"], result["judged_by"], len(steps)) == ("REPAIRED", "agreement", 70)
+    assert (
+        "Before: reused 2 of 2" in printed
+        and "cannot show whether an answer is right" in Path("out/report.html").read_text()
+    )
+    (rows,) = Path("out/rows").iterdir()
+    assert len(read_jsonl(rows)) == result["training_rows"] == len(set(QUESTIONS)) - 12
+
+    result, _ = repair("--lora_path=out/run", "--input=prompts.jsonl", "--task=running_sum", folder="again")
+    assert result["verdict"] == "NOT NEEDED" and not Path("again/run").exists()
+    assert min(cell["accuracy"] for cell in result["cells"]) > 0.7
+
+
+@TASKS
+def test_a_repair_on_the_wrong_data_has_regressed(repair, task):
+    wrong = "Hmm well let me see now okay so right then hmm well"
+    write_jsonl(Path("chats.jsonl"), [{"prompt": question, "response": wrong} for question in QUESTIONS])
+    result, _ = repair(
+        OVERFLOWING, "--data=chats.jsonl", *task, "--sft_flags", "max_steps=20", "rows_per_step=6"
+    )
+    assert (result["verdict"], result["judged_by"]) == ("REGRESSED", "accuracy" if task else "agreement")
+
+
+def test_too_little_training_has_not_repaired(repair):
+    flags = "--input=prompts.jsonl", "--task=running_sum", "--sft_flags", "max_steps=1", "learning_rate=1e-9"
+    assert repair(OVERFLOWING, *flags)[0]["verdict"] == "NOT REPAIRED"
+
+
+@pytest.mark.parametrize(
+    ("flags", "cause"),
+    [
+        ("", "either --input"),
+        ("--input=prompts.jsonl --sft_flags max_step=3", "Did you mean max_steps"),
+        ("--input=prompts.jsonl --gen_lengths 9999", "over the context"),
+        ("--input=prompts.jsonl --sft_flags pad_num=99", "more pad ids"),
+    ],
+)
+def test_a_mistake_shows_before_any_decoding(repair, rainbow, flags, cause):
+    assert cause in rainbow("repair", *flags.split(), status=2)
+    assert not Path("results").exists()
+
+
+def test_on_an_8b_model_the_recipe_is_about_the_papers(tmp_path):
+    describe(tmp_path / "llada", "llada")
+    spec = replace(read_spec(ModelSettings(model_path=str(tmp_path / "llada"))), model_type=None)
+    assert recipe.choose_lengths(spec, [60, 240, 248], room=3000) == [256, 512, 1024]
+    flags = recipe.choose_recipe(spec, [100] * 480_000, 1024)
+    assert [flags[name] for name in ("learning_rate", "rows_per_step", "max_steps", "pad_num")] == [
+        5e-5,
+        48,
+        10_000,
+        7,
+    ]
