@@ -8,7 +8,9 @@ from typing import Literal
 from tyro.conf import Suppress
 
 from rainbow_padding.data.padding import PaddingSettings
+from rainbow_padding.data.tasks.settings import is_trainable
 from rainbow_padding.errors import require, require_at_least
+from rainbow_padding.eval.task_names import PAPER_BENCHMARKS, HarnessTaskSettings
 from rainbow_padding.method.sampler.settings import Cache, SamplerSettings
 from rainbow_padding.models.settings import ModelSettings
 
@@ -79,11 +81,12 @@ class TracingSettings(DecodingSettings):
 
 
 @dataclass(frozen=True, kw_only=True)
-class QuestionSettings:
+class QuestionSettings(HarnessTaskSettings):
     """What to ask."""
 
-    task: Literal["running_sum", "gsm8k", "math500", "humaneval"] | None = None
-    """A graded task. Default on tiny_base: its own, running_sum."""
+    task: str | None = None
+    """gsm8k, math500, humaneval, countdown, sudoku, running_sum, your own FILE.py[:Class], or a generative task of
+    lm-eval's. Default on tiny_base: its own, running_sum."""
     input: Path | None = None
     """Instead of a task: a file of prompts, as `generate` reads. Answers are not graded, but where the rows have
     answers of their own, the overlap in wording is reported."""
@@ -92,30 +95,37 @@ class QuestionSettings:
     limit: int | None = None
     """Use the first items only. Default: all, and 200 of running_sum."""
     data_dir: Path | None = None
-    """A folder with the benchmark's files, to use instead of the hub."""
+    """A folder with the task's files, to use instead of the hub."""
     num_fewshot: int | None = None
     """Worked examples before each question of a benchmark. Default: the benchmark's own."""
     fewshot_as_multiturn: bool = False
     """Give each example its own turns of the chat. The paper's harness puts all in the question's turn."""
-    confirm_run_unsafe_code: bool = False
-    """Let humaneval run the code that the model writes."""
 
     def __post_init__(self) -> None:
         require(not (self.task and self.input), "Give --task or --input, not both.")
         require_at_least(1, limit=self.limit)
         require_at_least(0, num_fewshot=self.num_fewshot)
+        self.check_names([] if self.task is None else [self.task])
         require(
-            self.is_benchmark or (self.data_dir is None and self.num_fewshot is None),
-            "--data_dir and --num_fewshot need --task gsm8k, math500 or humaneval.",
+            self.data_dir is None or self.task not in (None, EMBEDDED_TASK),
+            "--data_dir needs a --task that reads files.",
+        )
+        require(
+            self.num_fewshot is None or self.is_from_lm_eval,
+            "--num_fewshot needs --task gsm8k, math500, humaneval or another of lm-eval's.",
         )
 
     def unused(self) -> dict[str, str]:
-        has_examples = self.is_benchmark and self.num_fewshot != 0
+        has_examples = self.is_from_lm_eval and self.num_fewshot != 0
         return {} if has_examples else {"fewshot_as_multiturn": "without a benchmark's examples"}
 
     @property
     def is_benchmark(self) -> bool:
-        return self.task not in (None, EMBEDDED_TASK)
+        return self.task in PAPER_BENCHMARKS
+
+    @property
+    def is_from_lm_eval(self) -> bool:
+        return self.is_benchmark or not is_trainable(self.task or EMBEDDED_TASK)
 
 
 @dataclass(frozen=True, kw_only=True)

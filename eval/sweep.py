@@ -24,7 +24,8 @@ from rainbow_padding.eval.scoring.cells import (
     work_of,
 )
 from rainbow_padding.eval.scoring.intervals import Interval
-from rainbow_padding.eval.scoring.questions import Questions, describe_protocol, read_questions
+from rainbow_padding.eval.scoring.protocol import describe_protocol
+from rainbow_padding.eval.scoring.questions import Questions, read_questions
 from rainbow_padding.eval.settings import SweepSettings
 from rainbow_padding.files import write_json
 from rainbow_padding.flags import flatten
@@ -148,6 +149,7 @@ def score_table(cells: Sequence[Result]) -> Table:
             **_place(cell),
             "Used": number(cell["canvas_used"]) if grows else "",
             "Accuracy %": percent(cell["accuracy"], cell["accuracy_stderr"]),
+            "Score (x100)": percent(None if cell["score"] == cell["accuracy"] else cell["score"]),
             "Overlap %": percent(cell["overlap"]),
             "Length": number(cell["mean_length"]),
             "Empty %": percent(cell["empty_share"]),

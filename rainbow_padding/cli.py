@@ -67,7 +67,7 @@ JOBS = {
             f"{_MODEL} {_SAMPLER} mc_num use_cache"),
         "eval-paper": Command("run the paper's benchmarks, as eval/eval.sh does", "eval.harness.settings:PaperSettings", "eval.harness.paper:run",
             f"{_MODEL} benchmarks data_dir limit output_path confirm_run_unsafe_code gen_length fast mc_num"),
-        "eval-tasks": Command("evaluate on GSM8K, MATH-500, Countdown and Sudoku", "eval.reasoning.settings:EvalTasksSettings", "eval.reasoning.evaluate:run",
+        "eval-tasks": Command("evaluate on GSM8K, Sudoku or another task, as d2 does", "eval.reasoning.settings:EvalTasksSettings", "eval.reasoning.evaluate:run",
             f"{_MODEL} task checkpoints data_dir split limit gen_length fast output_dir"),
         "score": Command("grade saved generations of those tasks", "eval.reasoning.settings:ScoreSettings", "eval.reasoning.score:run"),
         "study": Command("train and score a grid of settings over seeds", "eval.study.settings:StudySettings", "eval.study.command:run",

@@ -21,7 +21,7 @@ from rainbow_padding.files import checksum, digest
 Entry = TypeVar("Entry")
 
 CODE_FLAGS = ("scheme", "loss_weights", "alg", "method", "task", "extra_rewards")
-_typed: ContextVar[set[Path] | None] = ContextVar("typed", default=None)
+_typed: ContextVar[set[Path | str] | None] = ContextVar("typed", default=None)
 
 
 @contextmanager
@@ -30,11 +30,19 @@ def trusting_only(arguments: Sequence[str]) -> Iterator[None]:
     pieces = [
         piece for word in arguments for piece in (word, word.partition("=")[2], *re.split("[=,]", word))
     ]
-    token = _typed.set({own[0].resolve() for piece in pieces if (own := python_file(piece))})
+    files = {own[0].resolve() for piece in pieces if (own := python_file(piece))}
+    flags = {"--" + piece[2:].replace("-", "_") for piece in pieces if piece.startswith("--")}
+    token = _typed.set({*files, *flags})
     try:
         yield
     finally:
         _typed.reset(token)
+
+
+def require_typed(flag: str) -> None:
+    """For a flag that names a whole folder of code."""
+    typed = _typed.get()
+    require(typed is None or flag in typed, f"{flag} can run code, so it counts only if you type it.")
 
 
 def python_file(reference: str) -> tuple[Path, str] | None:

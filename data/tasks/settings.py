@@ -94,8 +94,14 @@ def _read_instruction(given: str, flag: str, task: str) -> str:
     return text
 
 
+def is_trainable(name: str) -> bool:
+    """Whether it names a `Task` with training items and a reward. eval/task_names.py has the other names."""
+    return name in BUILT_IN or python_file(name) is not None
+
+
 def check_task_name(name: str) -> None:
     require(
-        name in BUILT_IN or python_file(name),
-        f"There is no task {name!r}. Choose from {', '.join(BUILT_IN)}, or give your own FILE.py.",
+        is_trainable(name),
+        f"There is no task {name!r} to train on. Choose from {', '.join(BUILT_IN)}, or write your own FILE.py "
+        "(docs/tasks.md). lm-eval's tasks have no reward: they are for `eval`, `eval-tasks` and `sweep`.",
     )

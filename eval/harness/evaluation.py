@@ -22,9 +22,9 @@ from rainbow_padding.eval.harness import saving
 from rainbow_padding.eval.harness.model import HarnessModel
 from rainbow_padding.eval.harness.other_harnesses import LENGTH_NAMES
 from rainbow_padding.eval.harness.settings import MODEL_NAMES
-from rainbow_padding.eval.harness.tasks import explained
+from rainbow_padding.eval.harness.tasks import FEWSHOT_SEED, explained
 from rainbow_padding.eval.scoring.answers import answer_row, length_statistics
-from rainbow_padding.eval.scoring.questions import TaskProtocol, describe_prompt
+from rainbow_padding.eval.scoring.protocol import TaskProtocol, describe_prompt
 from rainbow_padding.eval.scoring.store import Reply
 from rainbow_padding.method.sampler.loop import Generation
 from rainbow_padding.method.train.metrics import wandb_run
@@ -46,7 +46,7 @@ class Prompting:
     fewshot_as_multiturn: bool = True
     system_instruction: str | None = None
     gen_kwargs: Mapping[str, Any] = field(default_factory=dict)
-    fewshot_seed: int | None = 1234
+    fewshot_seed: int | None = FEWSHOT_SEED
 
     def __post_init__(self) -> None:
         require(

@@ -25,6 +25,7 @@ from rainbow_padding.data.padding import Padding
 from rainbow_padding.errors import UserError, require
 from rainbow_padding.eval.harness.requests import Query, QueryMaker
 from rainbow_padding.eval.harness.settings import MODEL_NAMES, HarnessSettings, combine
+from rainbow_padding.eval.harness.tasks import before_stop
 from rainbow_padding.eval.scoring import old_keys
 from rainbow_padding.eval.scoring.arms import Arm
 from rainbow_padding.eval.scoring.decoder import as_reply
@@ -171,9 +172,7 @@ class HarnessModel(LM):  # type: ignore[misc]
     def generate_until(self, requests: list[Instance]) -> list[str]:
         texts = []
         for request, (reply,) in zip(requests, self._reply(requests, self._generate), strict=True):
-            until, text = request.args[1].get("until") or [], reply["generation"]["text"]
-            stops = filter(None, [until] if isinstance(until, str) else until)
-            texts.append(text[: min((text.find(stop) for stop in stops if stop in text), default=None)])
+            texts.append(before_stop(reply["generation"]["text"], request.args[1]))
             reply["text"] = texts[-1]  # what is graded
         return texts
 

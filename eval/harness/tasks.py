@@ -25,6 +25,7 @@ from rainbow_padding.eval.harness import humaneval, local_data, minerva
 from rainbow_padding.eval.settings import EMBEDDED_CANVASES
 
 RUNNING_SUM_QUESTIONS = 500
+FEWSHOT_SEED = 1234
 _STOCK = Path(lm_eval.tasks.__file__).parent
 _LOCAL_TASKS = ("gsm8k", "minerva_math500", "humaneval", "hellaswag", "mmlu")
 _USUAL_FOLDERS = ("gsm8k", "minerva_math", "humaneval", "hellaswag", "mmlu/default")
@@ -36,6 +37,8 @@ class TaskLoader:
     num_fewshot: int | None = None
     confirm_run_unsafe_code: bool = False
     include_path: str | None = None
+    folder: Path | None = None
+    """Where the tasks are known to be, so that no other folder is indexed."""
     metadata: Mapping[str, Any] = field(default_factory=dict)
     left_out: list[str] = field(default_factory=list)
     """MMLU subjects that --data_dir does not have."""
@@ -68,6 +71,8 @@ class TaskLoader:
         return (own or 0) if own == 0 or self.num_fewshot is None else self.num_fewshot
 
     def _find(self, names: Sequence[str]) -> tuple[TaskManager, list[str]]:
+        if self.folder:
+            return self._manager([self.folder]), list(names)
         # Indexing all of lm-eval's 14,000 files takes many seconds, so the usual benchmarks are tried first.
         likely = [one for one in _USUAL_FOLDERS if any(name.startswith(one.split("/")[0]) for name in names)]
         manager = self._manager([_STOCK / folder for folder in likely])
@@ -119,6 +124,13 @@ class TaskLoader:
             config = local_data.configure(config, self.data_dir, self._shots(config.get("num_fewshot")))
         index[name] = replace(entry, yaml_path=None, cfg=config)
         return True
+
+
+def before_stop(text: str, options: Mapping[str, Any]) -> str:
+    """What is graded of an answer: all before the first stop string of a request's `options`."""
+    until = options.get("until") or []
+    stops = filter(None, [until] if isinstance(until, str) else until)
+    return text[: min((text.find(stop) for stop in stops if stop in text), default=None)]
 
 
 @contextmanager

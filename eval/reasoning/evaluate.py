@@ -14,10 +14,10 @@ from rainbow_padding.console import say, warn
 from rainbow_padding.cost import Work, planned, skip
 from rainbow_padding.data.chat import ChatEncoder
 from rainbow_padding.data.tasks.registry import load_task
-from rainbow_padding.data.tasks.settings import BUILT_IN, INSTRUCTION_FLAGS, TaskSettings
+from rainbow_padding.data.tasks.settings import BUILT_IN, INSTRUCTION_FLAGS, TaskSettings, is_trainable
 from rainbow_padding.data.tasks.task import Item, Split, Task
 from rainbow_padding.errors import require
-from rainbow_padding.eval.reasoning.score import SUFFIX, answer_text, show_summaries
+from rainbow_padding.eval.reasoning.score import SUFFIX, answer_text, is_share, show_summaries
 from rainbow_padding.eval.reasoning.settings import EvalTasksSettings, TaskSamplerSettings
 from rainbow_padding.eval.report import plots
 from rainbow_padding.eval.scoring import old_keys
@@ -25,9 +25,11 @@ from rainbow_padding.eval.scoring.answers import answer_row, length_statistics
 from rainbow_padding.eval.scoring.arms import Arm
 from rainbow_padding.eval.scoring.decoder import Decoder
 from rainbow_padding.eval.scoring.keys import settings_key
-from rainbow_padding.eval.scoring.questions import describe_protocol, protocol_of
+from rainbow_padding.eval.scoring.protocol import describe_protocol, has_accuracy, protocol_of
+from rainbow_padding.eval.scoring.questions import render_prompt
 from rainbow_padding.eval.scoring.store import Shelf
 from rainbow_padding.eval.settings import D2_TASKS, EMBEDDED_TASK
+from rainbow_padding.eval.task_names import open_task
 from rainbow_padding.extensions import identity
 from rainbow_padding.files import digest, in_natural_order, read_json, require_writable, write_json
 from rainbow_padding.flags import flatten, override, precedence
@@ -94,7 +96,7 @@ class TaskEvaluation:
         candidates, best = [], 0
         if "validation" in splits:
             candidates = [self.score(model, "validation") for model in models]
-            best = choose([candidate["scores"] for candidate in candidates])
+            best = choose([candidate["scores"] for candidate in candidates]) if len(models) > 1 else 0
             result |= {"candidates": candidates, "validation": candidates[best]}
         if len(models) > 1:
             show_summaries(
@@ -139,9 +141,8 @@ class TaskEvaluation:
 
     def _prompts(self, spec: ModelSpec, split: Split) -> tuple[list[str], Prompts]:
         """As text and as tokens."""
-        encoder, prefill = ChatEncoder(spec), self.task.prefill(training=False)
-        items = self.task.items(split)[: self.settings.limit]
-        rendered = [encoder.render(self.task.messages(item, training=False), prefill) for item in items]
+        encoder, items = ChatEncoder(spec), self.task.items(split)[: self.settings.limit]
+        rendered = [render_prompt(self.task, item, encoder) for item in items]
         prompts = [encoder.encode_rendered(text) for text in rendered]
         check_prompts(spec, prompts, self.decoding.gen_length)
         return rendered, prompts
@@ -222,6 +223,13 @@ def default_tasks(spec: ModelSpec) -> Sequence[str]:
 
 def plan(name: str, spec: ModelSpec, settings: EvalTasksSettings, processes: Processes) -> TaskEvaluation:
     """Flags win over what an RL run on this task recorded, which wins over d2's settings."""
+    if not is_trainable(name):
+        task = open_task(name, settings.data_dir, settings, limit=settings.limit)
+        require(
+            has_accuracy(task) or not settings.checkpoints,
+            f"--checkpoints chooses by accuracy, which {name} does not have. Give one as --lora_path.",
+        )
+        return TaskEvaluation(task, decoding_for(task, settings.sampler, {}, spec), settings, processes)
     recorded = spec.run.get("settings", {})
     if identity(name) != identity(recorded.get("task") or ""):
         recorded = {}
@@ -280,7 +288,7 @@ def plot_candidates(candidates: Sequence[Mapping[str, Any]], best: int, task: st
     x = steps if has_steps else list(range(1, len(candidates) + 1))
     with plots.figure(path, 6.4, 3.8) as figure:
         axes = figure.subplots()
-        for index, name in enumerate(candidates[0]["scores"]):
+        for index, name in enumerate(one for one in candidates[0]["scores"] if is_share(one)):
             scores = [candidate["scores"][name] for candidate in candidates]
             axes.plot(x, scores, label=name, **plots.line_style(index))
         axes.axvline(x[best], color=plots.GREY, linestyle=":", label="chosen")

@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Iterator, Mapping, Sequence
+from contextlib import suppress
 from functools import cache
 from pathlib import Path
 from typing import Any
@@ -11,12 +12,14 @@ from rainbow_padding.data.readers.cells import as_text, is_blank, plain_name
 from rainbow_padding.data.readers.files import Record, read_records
 from rainbow_padding.data.readers.ledger import Cells, Ledger
 from rainbow_padding.data.tasks.reading import cell
-from rainbow_padding.data.tasks.registry import load_task
-from rainbow_padding.data.tasks.settings import BUILT_IN, TaskSettings
+from rainbow_padding.data.tasks.settings import BUILT_IN
 from rainbow_padding.data.tasks.task import Grade, Item, Task
 from rainbow_padding.errors import UserError, require
 from rainbow_padding.eval.reasoning.settings import ScoreSettings
-from rainbow_padding.files import write_jsonl
+from rainbow_padding.eval.scoring.protocol import ForeignTask
+from rainbow_padding.eval.task_names import open_task
+from rainbow_padding.extensions import python_file
+from rainbow_padding.files import read_json, write_jsonl
 
 SUFFIX = "_generations.json"
 QUESTION = ("question", "problem", "puzzle", "prompt")
@@ -40,8 +43,8 @@ def run(settings: ScoreSettings) -> None:
         require(settings.output.resolve() not in inputs, "--output is an input file, and would replace it.")
     rows, summaries = [], []
     for (label, name), paths in groups.items():
-        task = load_task(TaskSettings(task=name, data_dir=settings.data_dir))
-        named = task_in_name(paths[0])
+        task = open_task(name, settings.data_dir, settings, num_fewshot=0)
+        named = task_of_file(paths[0])
         if named not in (None, name) and not label.startswith(task.name):
             warn(f"The name of {paths[0].name} says {named}, but it is graded as --task {name}.")
         graded = [row for path in paths for row in grade_file(task, path, settings)]
@@ -60,14 +63,26 @@ def find_groups(path: Path, task: str | None) -> dict[tuple[str, str], list[Path
     files = [path]
     if path.is_dir():
         files = sorted(path.glob(f"[!.]*{SUFFIX}"), key=_label_and_rank)
-        files = [file for file in files if task not in BUILT_IN or task_in_name(file) in (None, task)]
+        files = [
+            file for file in files if not task or python_file(task) or task_of_file(file) in (None, task)
+        ]
         require(files, f"{path} has no {task or ''}*{SUFFIX} files. Give another folder, or a file.")
     groups: dict[tuple[str, str], list[Path]] = {}
     for file in files:
-        name = task or task_in_name(file)
+        name = task or task_of_file(file)
         require(name, f"The name of {file} does not say which task it holds. Add --task.")
         groups.setdefault((_label_and_rank(file)[0], str(name)), []).append(file)
     return groups
+
+
+def task_of_file(path: Path) -> str | None:
+    """What `eval-tasks` recorded of an lm-eval task comes first, since gsm8k_cot is not gsm8k."""
+    if path.name.endswith(SUFFIX):
+        with suppress(UserError, LookupError, TypeError):  # other people's files have no such header
+            header = read_json(path)
+            if str(header["protocol"]["prompt"]).startswith("lm-eval "):
+                return str(header["task"])
+    return task_in_name(path)
 
 
 def task_in_name(path: Path) -> str | None:
@@ -81,8 +96,10 @@ def grade_file(task: Task, path: Path, settings: ScoreSettings) -> Iterator[Grad
     records = list(read_records(path, (*QUESTION, *TRUTH)))
     if not records:
         return
-    graded, truths = choose_columns(records, settings)
-    say(f"Grading the column {' or '.join(graded)} of {path} against {', else '.join(truths)}.")
+    knows_truth = isinstance(task, ForeignTask)
+    graded, truths = choose_columns(records, settings, needs_truth=not knows_truth)
+    against = f"the documents of {task.name}" if knows_truth else ", else ".join(truths)
+    say(f"Grading the column {' or '.join(graded)} of {path} against {against}.")
 
     @cache
     def test_items() -> dict[str, Item]:
@@ -95,7 +112,8 @@ def grade_file(task: Task, path: Path, settings: ScoreSettings) -> Iterator[Grad
                 with ledger.row(record) as row:
                     text, question = _generation(row, graded, record.where), str(cell(row, QUESTION))
                     truth = row.take(*truths)
-                item = test_items().get(question.strip()) if is_blank(truth) else task.item(question, truth)
+                is_missing = is_blank(truth) and not knows_truth
+                item = test_items().get(question.strip()) if is_missing else task.item(question, truth)
             except UserError:
                 raise
             except ValueError as error:
@@ -122,7 +140,9 @@ def grade_file(task: Task, path: Path, settings: ScoreSettings) -> Iterator[Grad
         )
 
 
-def choose_columns(records: Sequence[Record], settings: ScoreSettings) -> tuple[list[str], list[str]]:
+def choose_columns(
+    records: Sequence[Record], settings: ScoreSettings, *, needs_truth: bool
+) -> tuple[list[str], list[str]]:
     """Those with the model's text, and those with the ground truth, of which a row's first counts."""
     present = list(dict.fromkeys(name for record in records for name in record.fields))
     found = f"{records[0].source} has the columns {', '.join(present[:20])}"
@@ -141,7 +161,9 @@ def choose_columns(records: Sequence[Record], settings: ScoreSettings) -> tuple[
         truths = [name for name in TRUTH if name in present and name not in graded]
         if truths != ["solution"]:  # its result has a column of its own
             truths = [name for name in truths if name != "solution"]
-    require(truths, f"{found}. Name the one with the right answer: --ground_truth_column NAME.")
+    require(
+        truths or not needs_truth, f"{found}. Name the one with the right answer: --ground_truth_column NAME."
+    )
     require(truths != graded, f"The column {graded[0]} cannot be graded against itself.")
     return graded, truths
 
@@ -193,10 +215,22 @@ def answer_text(generation: str) -> str:
 def show_summaries(what: str, summaries: Sequence[tuple[str, int, Mapping[str, float]]]) -> None:
     names = list(dict.fromkeys(name for _, _, summary in summaries for name in summary))
     rows = [
-        [label, f"{count:,}", *(f"{summary[name]:.1%}" if name in summary else "" for name in names)]
+        [
+            label,
+            f"{count:,}",
+            *(
+                format(summary[name], ".1%" if is_share(name) else ".4g") if name in summary else ""
+                for name in names
+            ),
+        ]
         for label, count, summary in summaries
     ]
     show_table([what, "items", *names], rows)
+
+
+def is_share(name: str) -> bool:
+    """Of an entry in a summary. One of lm-eval's, `metric,filter`, may have any scale."""
+    return "," not in name
 
 
 def _label_and_rank(path: Path) -> tuple[str, int]:

@@ -5,21 +5,23 @@ from pathlib import Path
 from typing import Literal
 
 from rainbow_padding.data.padding import PaddingSettings
-from rainbow_padding.data.tasks.settings import check_task_name
+from rainbow_padding.data.tasks.settings import is_trainable
 from rainbow_padding.errors import require, require_at_least
+from rainbow_padding.eval.task_names import HarnessTaskSettings
 from rainbow_padding.method.sampler.settings import SamplerSettings
 from rainbow_padding.models.settings import ModelSettings
 
 
 @dataclass(frozen=True, kw_only=True)
-class ScoreSettings:
+class ScoreSettings(HarnessTaskSettings):
     """Grade saved generations. No model is loaded."""
 
     input: Path
     """A generation file of d2 or `eval-tasks`, a folder of them, or rows with question, generations and
     ground_truth."""
     task: str | None = None
-    """gsm8k, math500, countdown, sudoku, running_sum or your own FILE.py. Default: from each file's name."""
+    """gsm8k, math500, countdown, sudoku, running_sum, humaneval, your own FILE.py, or a generative task of
+    lm-eval's. Default: from each file."""
     output: Path | None = None
     """Write a JSON line per item here, in the order of the input, with `correct` and the parsed answer."""
     data_dir: Path | None = None
@@ -30,8 +32,7 @@ class ScoreSettings:
     """The column with the right answer. Default: gold, ground_truth, answer or solution, in that order."""
 
     def __post_init__(self) -> None:
-        if self.task is not None:
-            check_task_name(self.task)
+        self.check_names([] if self.task is None else [self.task])
         require(
             not (self.output and self.output.is_dir()), f"--output {self.output} is a folder. Name a file."
         )
@@ -60,12 +61,12 @@ class TaskModelSettings(ModelSettings):
 
 
 @dataclass(frozen=True, kw_only=True)
-class EvalTasksSettings:
+class EvalTasksSettings(HarnessTaskSettings):
     """Evaluate a model on the reasoning tasks, or choose among checkpoints on validation data and test the best."""
 
     task: tuple[str, ...] = ()
-    """Any of gsm8k, math500, countdown, sudoku, running_sum and FILE.py. Default: an RL run's own task; else
-    the first four, or running_sum for the embedded model."""
+    """Any of gsm8k, math500, countdown, sudoku, running_sum, humaneval, FILE.py and lm-eval's generative tasks.
+    Default: an RL run's own task; else the first four, or running_sum for the embedded model."""
     checkpoints: Path | None = None
     """A run, or any folder of adapters or models, to choose from."""
     split: Literal["test", "validation"] = "test"
@@ -93,8 +94,12 @@ class EvalTasksSettings:
         require(not isinstance(self.task, str), f"task must be a tuple of names: ({self.task!r},).")
         names = (name for word in self.task for name in word.split(",") if name)
         object.__setattr__(self, "task", tuple(dict.fromkeys(names)))
+        self.check_names(self.task)
         for name in self.task:
-            check_task_name(name)
+            require(
+                is_trainable(name) or not (self.instruction or self.bare_prompt or self.train_data),
+                f"{name} has lm-eval's prompt and data, and takes no --instruction, --bare_prompt or --train_data.",
+            )
         require_at_least(1, limit=self.limit)
         require(not (self.checkpoints and self.model.lora_path), "Give either --checkpoints or --lora_path.")
         require(

@@ -126,9 +126,13 @@ def split_prompts(settings: RepairSettings, model: Arm) -> tuple[Questions, list
         f"{name} has {len(distinct)} distinct prompts. A repair needs hundreds.",
     )
     if settings.task:
-        names = ("task", "data_dir", "split", "limit", "confirm_run_unsafe_code")
+        names = ("task", "data_dir", "split", "limit", "include_path", "confirm_run_unsafe_code")
         questions = read_questions(
             QuestionSettings(**{name: getattr(settings, name) for name in names}), spec
+        )
+        require(
+            questions.has_accuracy,
+            f"Harm is judged by accuracy, which {settings.task} does not have. Give another --task, or none.",
         )
     else:
         # A prompt that leaves no room for a long canvas would shorten it for all.

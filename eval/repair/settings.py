@@ -5,11 +5,12 @@ from pathlib import Path
 from typing import Literal
 
 from rainbow_padding.errors import require, require_at_least
+from rainbow_padding.eval.task_names import HarnessTaskSettings
 from rainbow_padding.models.settings import ModelSettings
 
 
 @dataclass(frozen=True, kw_only=True)
-class RepairSettings:
+class RepairSettings(HarnessTaskSettings):
     """Repair a tuned model that stops early on a long canvas, and compare it before and after.
 
     The same command goes on after an interruption.
@@ -26,8 +27,6 @@ class RepairSettings:
     """A folder with the task's files, to use instead of the hub."""
     split: Literal["test", "validation"] = "test"
     """Of --task. Try out settings on validation prompts, and keep the test prompts for the result."""
-    confirm_run_unsafe_code: bool = False
-    """Let the task run the code that the model writes."""
     limit: int = 100
     """Prompts to judge on. Without --task they are held out, and are at most a fifth of all."""
     gen_lengths: tuple[int, ...] = ()
@@ -45,3 +44,4 @@ class RepairSettings:
         )
         require_at_least(2, limit=self.limit, gen_lengths=min(self.gen_lengths, default=2))
         require(self.task or not self.data_dir, "--data_dir needs --task.")
+        self.check_names([self.task] if self.task else [])

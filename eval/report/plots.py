@@ -18,6 +18,7 @@ from rainbow_padding.files import atomic
 INK, GREY = "#1c2024", "#8b8d98"
 MEASURES = {
     "accuracy": ("Accuracy (%)", 100),
+    "score": ("Score (x100)", 100),
     "overlap": ("Word overlap (%)", 100),
     "length": ("Length (tokens)", 1),
     "empty_share": ("Empty answers (%)", 100),

@@ -119,10 +119,12 @@ def write_cell(path: Path, about: dict[str, Any], answers: Sequence[Answer]) -> 
 def summarise(answers: Sequence[Answer]) -> dict[str, Any]:
     """Shares are from 0 to 1, and costs are means per answer."""
     grades, overlaps = _column(answers, "correct"), _column(answers, "overlap")
+    scores = _column(answers, "score")
     return {
         "n": len(answers),
         "accuracy": None if None in grades else fmean(grades),
         "accuracy_stderr": None if None in grades else standard_error(grades),
+        "score": None if None in scores else fmean(scores),
         "overlap": None if None in overlaps else fmean(overlaps),
         **length_statistics(answers),
         "mean_length_stderr": standard_error(_column(answers, "length")),

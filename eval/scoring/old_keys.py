@@ -45,6 +45,7 @@ def cell_name(arm: Arm, questions: Questions, sampler: SamplerSettings, device: 
     model += [*_newer_fields(arm.settings, arm.padding, spec.tokens), *spec.tokenizer_source.overrides]
     if isinstance(questions, PromptList):
         asked: list[object] = [questions.ids, questions.grade is not None, *questions.references]
+        asked += questions.grading_key
     else:
         folder = questions.settings.data_dir and questions.settings.data_dir.expanduser()
         files = stamps([*folder.glob("*"), *folder.glob(f"{questions.name}/*")]) if folder else None

@@ -6,7 +6,7 @@ from collections import Counter
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, TypedDict
+from typing import TYPE_CHECKING, Any
 
 from rainbow_padding.console import warn
 from rainbow_padding.data.chat import ChatEncoder
@@ -14,15 +14,22 @@ from rainbow_padding.data.readers.prompts import read_exchanges
 from rainbow_padding.data.tasks import running_sum
 from rainbow_padding.data.tasks.registry import load_task
 from rainbow_padding.data.tasks.settings import BUILT_IN, TaskSettings
-from rainbow_padding.data.tasks.task import Split, Task
+from rainbow_padding.data.tasks.task import Item, Split, Task
 from rainbow_padding.errors import UserError, require
 from rainbow_padding.eval.harness.benchmarks import BENCHMARKS
 from rainbow_padding.eval.scoring.answers import Answer, answer_row
-from rainbow_padding.eval.settings import D2_TASKS, EMBEDDED_PROMPTS, EMBEDDED_TASK, QuestionSettings
-from rainbow_padding.extensions import identity
+from rainbow_padding.eval.scoring.protocol import (
+    ForeignTask,
+    TaskProtocol,
+    has_accuracy,
+    protocol_of,
+    zero_shot,
+)
+from rainbow_padding.eval.settings import EMBEDDED_PROMPTS, EMBEDDED_TASK, QuestionSettings
+from rainbow_padding.eval.task_names import open_task
+from rainbow_padding.extensions import code_digests
 from rainbow_padding.files import digest
 from rainbow_padding.flags import flatten
-from rainbow_padding.method.rl.objective import encode
 from rainbow_padding.method.sampler.loop import Generation, check_prompts
 from rainbow_padding.method.sampler.settings import SamplerSettings
 from rainbow_padding.models.loading import skeleton
@@ -33,56 +40,20 @@ if TYPE_CHECKING:
     from rainbow_padding.eval.scoring.decoder import Decoder
 
 
-class TaskProtocol(TypedDict):
-    """What stands behind a task's name. Scores under different protocols do not compare."""
-
-    prompt: str
-    grader: str | None
-    shots: int
-    fewshot_as_multiturn: bool
-    """Whether each example has its own turns of the chat."""
-    chat_template: bool
-
-
-def zero_shot(prompt: str, grader: str | None) -> TaskProtocol:
-    return TaskProtocol(prompt=prompt, grader=grader, shots=0, fewshot_as_multiturn=False, chat_template=True)
-
-
-def protocol_of(task: Task) -> TaskProtocol:
-    """As `rl` and `eval-tasks` ask and grade it."""
-    name, is_bare = task.settings.task, task.settings.bare_prompt
-    owner = f"rainbow-padding {name}" if name in BUILT_IN else identity(name).removesuffix(":")
-    prompt = "bare question" if is_bare else f"d2-style {name}" if name in D2_TASKS else owner
-    if wording := task.settings.wording(training=False):
-        prompt = f"own wording {digest(wording, 8)}"
-    return zero_shot(prompt, owner)
-
-
-def describe_prompt(protocol: TaskProtocol) -> str:
-    shots = f"{protocol['shots']}-shot"
-    if not protocol["chat_template"]:
-        return f"{shots}, no chat template"
-    turns = "a turn for each example" if protocol["fewshot_as_multiturn"] else "one user turn"
-    return f"{shots}, {turns}, chat template"
-
-
-def describe_protocol(protocol: TaskProtocol) -> str:
-    return (
-        f"Prompt: {protocol['prompt']}, {describe_prompt(protocol)}. Grader: {protocol['grader'] or 'none'}."
-    )
-
-
 @dataclass(frozen=True)
 class PromptList:
-    """Prompts as one model reads them. `grade` takes a prompt and its answer."""
+    """Prompts as one model reads them. `grade` takes a prompt's place and its answer, and adds to the row."""
 
     name: str
     texts: list[str]
     ids: list[list[int]]
-    grade: Callable[[str, str], bool] | None = None
+    grade: Callable[[int, str], Answer] | None = None
     references: Sequence[str] = ()
     """An answer to each prompt to compare the wording with, or none at all."""
     protocol: TaskProtocol = field(default_factory=lambda: zero_shot("as given", None))
+    grading_key: Sequence[object] = ()
+    """What decides the grades of a task that is not built in."""
+    has_accuracy: bool = False
 
     @classmethod
     def of_texts(cls, name: str, texts: Sequence[str], spec: ModelSpec) -> "PromptList":
@@ -103,13 +74,26 @@ class PromptList:
     @classmethod
     def of_task(cls, task: Task, split: Split, spec: ModelSpec, limit: int | None) -> "PromptList":
         """Asked and graded as in `eval-tasks`."""
-        items, encoder = {item.question: item for item in task.items(split)[:limit]}, ChatEncoder(spec)
-        ids = [encode(task, encoder, item, training=False) for item in items.values()]
+        items, encoder = task.items(split)[:limit], ChatEncoder(spec)
+        ids = [encoder.encode_rendered(render_prompt(task, item, encoder)) for item in items]
 
-        def grade(question: str, text: str) -> bool:
-            return bool(task.checked_grade(items[question], text)["correct"])
+        def grade(place: int, text: str) -> Answer:
+            found = task.checked_grade(items[place], text)
+            if isinstance(task, ForeignTask):
+                return {"correct": found["correct"], "score": task.score_of(found)}
+            if found["correct"] not in (0, 1):
+                warn(f"`grade` of {task.name} gives partial credit. All but 0 counts as correct.")
+            return {"correct": bool(found["correct"])}
 
-        return cls(task.name, [*items], ids, grade, protocol=protocol_of(task))
+        return cls(
+            task.name,
+            [item.question for item in items],
+            ids,
+            grade,
+            protocol=protocol_of(task),
+            grading_key=_grading_key(task, items),
+            has_accuracy=has_accuracy(task),
+        )
 
     @classmethod
     def embedded(cls, spec: ModelSpec, count: int, split: Split = "test") -> "PromptList":
@@ -119,7 +103,10 @@ class PromptList:
         )
         protocol = protocol_of(load_task(TaskSettings(task=EMBEDDED_TASK)))
         return replace(
-            cls.of_texts(EMBEDDED_TASK, texts, spec), protocol=protocol, grade=running_sum.is_correct
+            cls.of_texts(EMBEDDED_TASK, texts, spec),
+            protocol=protocol,
+            grade=lambda place, text: {"correct": running_sum.is_correct(texts[place], text)},
+            has_accuracy=True,
         )
 
     @property
@@ -139,12 +126,13 @@ class PromptList:
     @property
     def key(self) -> object:
         """Changes whenever the items do."""
-        return [self.ids, self.grade is not None, *self.references]
+        return [self.ids, self.grade is not None, *self.references, *self.grading_key]
 
     def answer(self, decoder: "Decoder", settings: SamplerSettings, label: str) -> list[Answer]:
         rows = [
-            graded_row(text, self.grade(text, answer.text) if self.grade else None, answer)
-            for text, answer in zip(self.texts, decoder.decode(settings, self.ids, label), strict=True)
+            graded_row(self.texts[place], None, answer)
+            | (self.grade(place, answer.text) if self.grade else {})
+            for place, answer in enumerate(decoder.decode(settings, self.ids, label))
         ]
         for row, reference in zip(rows, self.references, strict=False):
             row["overlap"] = overlap(row["text"], reference)
@@ -153,6 +141,8 @@ class PromptList:
 
 class HarnessQuestions:
     """A benchmark, asked and graded as by `eval-paper` on a chat model, in one process. Making it needs no weights."""
+
+    has_accuracy = True
 
     def __init__(self, settings: QuestionSettings, spec: ModelSpec) -> None:
         self.name, self.settings = str(settings.task), settings
@@ -205,19 +195,39 @@ Questions = PromptList | HarnessQuestions
 
 
 def read_questions(settings: QuestionSettings, spec: ModelSpec) -> Questions:
-    require(
-        settings.split == "test" or not (settings.input or settings.is_benchmark),
-        "--split validation is for running_sum, and for a study of `rl`. Give held-out prompts as --input.",
-    )
+    """`task_names.py` says what each name means."""
+    name, split, limit = settings.task, settings.split, settings.limit
     if settings.input:
-        return PromptList.of_file(settings.input, spec, settings.limit)
+        require(split == "test", "--split validation is for a --task. Give held-out prompts as --input.")
+        return PromptList.of_file(settings.input, spec, limit)
     if settings.is_benchmark:
+        hint = " `eval-tasks` and a study of `rl` have one, with d2's prompt." if name in BUILT_IN else ""
+        require(split == "test", f"As a benchmark, {name} has no validation split.{hint}")
         return HarnessQuestions(settings, spec)
     require(
-        settings.task or spec.is_embedded,
-        f"Say what to ask {spec.name}: --task gsm8k, math500 or humaneval, or a file of prompts as --input.",
+        name or spec.is_embedded,
+        f"Say what to ask {spec.name}: a --task such as gsm8k, or a file of prompts as --input.",
     )
-    return PromptList.embedded(spec, settings.limit or EMBEDDED_PROMPTS, settings.split)
+    if name is None or name == EMBEDDED_TASK:
+        return PromptList.embedded(spec, limit or EMBEDDED_PROMPTS, split)
+    examples = {flag: getattr(settings, flag) for flag in ("num_fewshot", "fewshot_as_multiturn")}
+    task = open_task(name, settings.data_dir, settings, limit=limit, **examples)
+    return PromptList.of_task(task, split, spec, limit)
+
+
+def render_prompt(task: Task, item: Item, encoder: ChatEncoder) -> str:
+    """As a model is asked in evaluation."""
+    messages = task.messages(item, training=False)
+    if isinstance(task, ForeignTask) and messages[-1]["role"] == "assistant":
+        return encoder.render(messages[:-1], messages[-1]["content"])
+    return encoder.render(messages, task.prefill(training=False))
+
+
+def _grading_key(task: Task, items: Sequence[Item]) -> list[object]:
+    if isinstance(task, ForeignTask):
+        return task.grading_key(items)
+    code = code_digests({"task": task.settings.task})
+    return [code, [item.ground_truth for item in items]] if code else []
 
 
 def overlap(text: str, reference: str) -> float:

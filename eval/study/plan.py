@@ -9,7 +9,7 @@ from typing import Any
 from rainbow_padding.data.corpus.load import check_max_length, check_sources
 from rainbow_padding.data.padding import Padding
 from rainbow_padding.data.tasks.registry import load_task
-from rainbow_padding.data.tasks.settings import TaskSettings
+from rainbow_padding.data.tasks.settings import BUILT_IN, TaskSettings, is_trainable
 from rainbow_padding.data.tasks.task import Task
 from rainbow_padding.errors import UserError, require
 from rainbow_padding.eval.scoring.arms import choose_canvases
@@ -110,7 +110,7 @@ class _Planner:
         self.folders: dict[tuple[str | None, int], Path] = {}
         asked = settings.questions
         self.task_flags = {"task": asked.task or EMBEDDED_TASK, "data_dir": asked.data_dir}
-        self.has_reward = not asked.input and asked.task != "humaneval" and (asked.task or spec.is_embedded)
+        self.has_reward = is_trainable(asked.task) if asked.task else spec.is_embedded and not asked.input
 
     def run(self, label: str, seed: int) -> ArmRun:
         arm, study = self.grid.arms[label], self.settings
@@ -172,7 +172,8 @@ class _Planner:
         asked = self.settings.questions
         require(
             self.has_reward,
-            "`rl` needs a reward. Give --task gsm8k or math500, or running_sum on tiny_base.",
+            f"`rl` needs a reward. Give --task {', '.join(BUILT_IN)} or your own FILE.py (docs/tasks.md). "
+            "For an lm-eval task, leave out the arms of `rl` with --arms.",
         )
         require(asked.num_fewshot is None, "`rl` trains on d2's prompts, which take no --num_fewshot.")
         flags = {**study, **self.task_flags, **own}

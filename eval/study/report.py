@@ -13,7 +13,7 @@ from rainbow_padding.eval.report.page import Result, Section, Table, interval, n
 from rainbow_padding.eval.report.plots import MEASURES, error_bar_chart
 from rainbow_padding.eval.scoring.cells import Cell
 from rainbow_padding.eval.scoring.intervals import Interval, crossed_mean, crossed_share, crossed_share_change
-from rainbow_padding.eval.scoring.questions import describe_protocol
+from rainbow_padding.eval.scoring.protocol import describe_protocol
 from rainbow_padding.eval.study.grid import Comparison
 from rainbow_padding.eval.study.plan import ArmRun, StudyPlan, places
 from rainbow_padding.eval.study.settings import StudySettings
@@ -25,6 +25,7 @@ FORMAT_VERSION = 1
 RESULT_FILE = "study.json"
 _COLUMNS = {
     "accuracy": "correct",
+    "score": "score",
     "overlap": "overlap",
     "length": "length",
     "forward_passes": "forward_passes",
@@ -84,13 +85,13 @@ def _measure(name: str, seeds: list[Cell], baseline: list[Cell] | None) -> dict[
     if baseline:
         before = _values(name, baseline)
         change = crossed_share_change(before, values) if is_share else crossed_mean(values - before)
-    low = level["low"] and max(0.0, level["low"])
+    low = level["low"] if name == "score" else level["low"] and max(0.0, level["low"])
     return {**level, "low": low, "by_seed": values.mean(axis=1).tolist(), "change": change}
 
 
 def _values(name: str, seeds: list[Cell]) -> NDArray[np.float64]:
     """[seeds, items], NaN where there is no such measure."""
-    return np.array([[item[_COLUMNS[name]] for item in items] for _, items in seeds], dtype=float)
+    return np.array([[item.get(_COLUMNS[name]) for item in items] for _, items in seeds], dtype=float)
 
 
 def _run(one: ArmRun) -> dict[str, Any]:
@@ -173,4 +174,5 @@ def _runs(runs: Sequence[Result]) -> Table:
 
 
 def _measures(rows: Sequence[Result]) -> list[str]:
-    return [name for name in MEASURES if name in _COLUMNS and rows[0][name]]
+    found = [name for name in MEASURES if name in _COLUMNS and rows[0][name]]
+    return [name for name in found if name != "score" or "accuracy" not in found]

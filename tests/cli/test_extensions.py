@@ -66,6 +66,27 @@ def test_an_order_decodes_a_sweep_and_its_cells_follow_its_file(rainbow):
     assert "reused" not in rainbow(*sweep)
 
 
+def test_a_study_takes_a_scheme_an_order_and_a_task(rainbow, monkeypatch):
+    monkeypatch.setattr(
+        "rainbow_padding.eval.study.command.publish", lambda _, found, __: results.append(found)
+    )
+    Path("g.toml").write_text("seeds = [1]\n[arms.zigzag]\nscheme = 'own/scheme.py:zigzag'\nmax_steps = 1")
+    study, results = (
+        ["study", "--grid=g.toml", "--allow_code=own/scheme.py", "--limit=2", "--gen_lengths=4"],
+        [],
+    )
+    study += SFT[0], "--sft_flags", *(flag[2:] for flag in SFT[1:])
+    study += "--task=own/task.py:Double", "--alg=own/order.py:leftish"
+    rainbow(*study)
+    edit("own/task.py", "text.strip() == item.ground_truth", "True")
+    assert "has finished" in rainbow(*study)
+    before, after = (found["tables"][0]["rows"][0] for found in results)
+    assert (before["accuracy"]["mean"], after["accuracy"]["mean"]) == (0, 1)
+    assert (
+        after["settings"]["alg"].endswith("leftish") and results[0]["protocol"]["grader"] == "task.py:Double"
+    )
+
+
 def test_an_estimator_and_a_task_train_and_resume(rainbow):
     own = "--method=own/estimator.py:early", "--task=own/task.py:Double"
     rainbow(

@@ -1,0 +1,75 @@
+"""How a task was asked and graded, as results record it."""
+
+from abc import abstractmethod
+from collections.abc import Sequence
+from typing import TypedDict
+
+from rainbow_padding.data.tasks.settings import BUILT_IN
+from rainbow_padding.data.tasks.task import Grade, Item, Task
+from rainbow_padding.eval.settings import D2_TASKS
+from rainbow_padding.extensions import identity
+from rainbow_padding.files import digest
+
+
+class TaskProtocol(TypedDict):
+    """What stands behind a task's name. Scores under different protocols do not compare."""
+
+    prompt: str
+    grader: str | None
+    shots: int
+    fewshot_as_multiturn: bool
+    """Whether each example has its own turns of the chat."""
+    chat_template: bool
+
+
+class ForeignTask(Task):
+    """A task of another harness, which has its own protocol and may give partial credit."""
+
+    has_accuracy: bool
+    """Whether an answer is right or wrong. If not, a grade's `correct` is None."""
+
+    @property
+    @abstractmethod
+    def protocol(self) -> TaskProtocol: ...
+
+    @abstractmethod
+    def grading_key(self, items: Sequence[Item]) -> list[object]:
+        """All that decides the grades of these items."""
+
+    @abstractmethod
+    def score_of(self, grade: Grade) -> float | None:
+        """One answer's value, if the task's metric is the mean of such values."""
+
+
+def has_accuracy(task: Task) -> bool:
+    return not isinstance(task, ForeignTask) or task.has_accuracy
+
+
+def zero_shot(prompt: str, grader: str | None) -> TaskProtocol:
+    return TaskProtocol(prompt=prompt, grader=grader, shots=0, fewshot_as_multiturn=False, chat_template=True)
+
+
+def protocol_of(task: Task) -> TaskProtocol:
+    """As `rl` and `eval-tasks` ask and grade it."""
+    if isinstance(task, ForeignTask):
+        return task.protocol
+    name, is_bare = task.settings.task, task.settings.bare_prompt
+    owner = f"rainbow-padding {name}" if name in BUILT_IN else identity(name).removesuffix(":")
+    prompt = "bare question" if is_bare else f"d2-style {name}" if name in D2_TASKS else owner
+    if wording := task.settings.wording(training=False):
+        prompt = f"own wording {digest(wording, 8)}"
+    return zero_shot(prompt, owner)
+
+
+def describe_prompt(protocol: TaskProtocol) -> str:
+    shots = f"{protocol['shots']}-shot"
+    if not protocol["chat_template"]:
+        return f"{shots}, no chat template"
+    turns = "a turn for each example" if protocol["fewshot_as_multiturn"] else "one user turn"
+    return f"{shots}, {turns}, chat template"
+
+
+def describe_protocol(protocol: TaskProtocol) -> str:
+    return (
+        f"Prompt: {protocol['prompt']}, {describe_prompt(protocol)}. Grader: {protocol['grader'] or 'none'}."
+    )
