@@ -17,15 +17,24 @@ demo: install
 test: install
 	$(BIN)/pytest --quiet --numprocesses 2
 
-# The pure-Python packages that GPU images lack. Run this where there is a network, and take wheels/ along.
+# The small packages that GPU images lack. Run this where there is a network, and take wheels/ along.
+# pydantic-core is compiled, so it comes once for each Python that the image may have.
+LACKING := tyro docstring-parser typeguard pydantic pydantic-core annotated-types typing-inspection
+GPU_PLATFORM ?= manylinux2014_x86_64
 wheels:
-	$(PYTHON) -m pip download --quiet --no-deps --constraint requirements.lock --dest wheels tyro docstring-parser typeguard
+	for version in 3.11 3.12 3.13; do \
+		$(PYTHON) -m pip download --quiet --no-deps --constraint requirements.lock --dest wheels \
+			--platform $(GPU_PLATFORM) --python-version $$version $(LACKING) || exit; \
+	done
 
-# The CUDA tests, then timings at 8B size. It uses .venv if there is one, and else the machine's own Python and
-# wheels/. It installs nothing, and needs no weights and no network.
+# The CUDA tests, then timings at 8B size. It uses .venv if there is one, and else the machine's own Python with
+# wheels/ unpacked in place. It changes no environment, and needs no weights and no network.
+gpu-check: CHECKED = $(firstword $(wildcard $(BIN)/python) $(PYTHON))
 gpu-check:
-	PYTHONPATH=$(CURDIR):$(CURDIR)/tests$$(printf ':%s' $(abspath $(wildcard wheels/*.whl)) $$PYTHONPATH) \
-		$(firstword $(wildcard $(BIN)/python) $(PYTHON)) -m trials.gpu_check
+	$(if $(wildcard wheels/*.whl),$(CHECKED) -m pip install --quiet --no-index --no-deps --find-links wheels \
+		--upgrade --target wheels/unpacked $(LACKING))
+	PYTHONPATH=$(CURDIR):$(CURDIR)/tests:$(CURDIR)/wheels/unpacked$${PYTHONPATH:+:$$PYTHONPATH} \
+		$(CHECKED) -m trials.gpu_check
 
 lint: install
 	$(BIN)/ruff check .

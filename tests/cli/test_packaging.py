@@ -83,3 +83,16 @@ def test_an_unpacked_zip_runs_without_being_installed(links, sources, tmp_path):
     libraries = {"PYTHONPATH": os.pathsep.join(sys.path)}
     printed = python("-S", project / "main.py", "prepare", "--help", cwd=tmp_path, env=os.environ | libraries)
     assert "--data" in printed
+
+
+def test_the_gpu_check_imports_nothing_that_gpu_images_and_its_wheels_lack():
+    absent = ["bitsandbytes", "datasets", "gdown", "lm_eval", "math_verify", "wandb"]
+    script = f"""
+import sys
+sys.modules.update(dict.fromkeys({absent}))
+sys.path.insert(0, "tests")
+import pytest, rainbow_padding.eval.bench.command
+from trials.gpu_check import FILES
+sys.exit(pytest.main(["--collect-only", "--quiet", "-m", "cuda", *map(str, FILES)]))
+"""
+    assert "test_full_trace" in python("-c", script, cwd=ROOT)

@@ -15,7 +15,8 @@ from rainbow_padding.eval.bench.settings import FULL_SIZE_PARTS
 from rainbow_padding.files import read_json, write_json
 
 OUTPUT = Path("results/gpu-check.json")
-FOLDERS = ("tests/models", "tests/method")  # the others import packages that GPU images lack
+FILES = [path for path in sorted(ROOT.glob("tests/*/test_*.py")) if "mark.cuda" in path.read_text("utf-8")]
+"""No other is collected, since it may import a package that GPU images lack."""
 SECONDS_FOR_TESTS, SECONDS_IN_ALL = 200, 450
 
 
@@ -28,9 +29,7 @@ def run(arguments, seconds):
 
 
 def run_tests(report):
-    status = run(
-        ["-m", "pytest", "--quiet", "-m", "cuda", f"--junitxml={report}", *FOLDERS], SECONDS_FOR_TESTS
-    )
+    status = run(["-m", "pytest", "--quiet", "-m", "cuda", f"--junitxml={report}", *FILES], SECONDS_FOR_TESTS)
     outcomes = {"passed": [], "failure": [], "error": [], "skipped": []}
     for case in ElementTree.parse(report).iter("testcase") if report.exists() else ():
         outcome = next((child.tag for child in case if child.tag in outcomes), "passed")
