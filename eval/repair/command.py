@@ -1,5 +1,6 @@
 """Diagnose, tune with Rainbow Padding, and compare. Every stage stores its work, so the same command resumes."""
 
+import gc
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import partial
@@ -15,7 +16,7 @@ from rainbow_padding.data.readers.prompts import read_prompts
 from rainbow_padding.data.settings import DataSettings
 from rainbow_padding.errors import require
 from rainbow_padding.eval.repair import verdict
-from rainbow_padding.eval.repair.recipe import PAPER_CANVAS, choose_lengths, choose_recipe
+from rainbow_padding.eval.repair.recipe import PAPER_CANVAS, choose_lengths, choose_padding, choose_recipe
 from rainbow_padding.eval.repair.report import RESULT_FILE, publish
 from rainbow_padding.eval.repair.settings import RepairSettings
 from rainbow_padding.eval.report.page import prepare_folder
@@ -24,17 +25,21 @@ from rainbow_padding.eval.scoring.cells import Cell, Point, score_arm, work_of
 from rainbow_padding.eval.scoring.questions import PromptList, Questions, read_questions
 from rainbow_padding.eval.settings import QuestionSettings
 from rainbow_padding.files import digest, write_json, write_jsonl
-from rainbow_padding.flags import flatten, from_values, named_values, non_default_flags, typed
+from rainbow_padding.flags import flatten, from_values, named_values, non_default_flags, override, typed
 from rainbow_padding.method import sft
 from rainbow_padding.method.processes import Processes
 from rainbow_padding.method.sampler.cost import decoding_shortcuts
 from rainbow_padding.method.sampler.settings import SamplerSettings
 from rainbow_padding.method.settings import SFTSettings
 from rainbow_padding.method.train.job import train_or_resume
+from rainbow_padding.models.record import read_run
 
 FORMAT_VERSION = 1
 FIRST_CANVAS, SMALL_BLOCK, MOST_FINISH, LEVELS_OFF = 32, 8, 0.9, 1.1
 FEWEST_PROMPTS = 10
+_SET_BY_REPAIR = {
+    "model_type", "model_path", "lora_path", "data", "seed", "output_dir", "resume_dir", "dry_run",
+}  # fmt: skip
 
 Row = dict[str, Any]
 """`input_ids` and `prompt_length`. It is a prompt alone until the model has answered it."""
@@ -55,20 +60,20 @@ class _Bench:
 
 def run(settings: RepairSettings) -> None:
     bench = _Bench(settings.output_dir.expanduser(), Processes(settings.model.device))
-    own_flags = typed(SFTSettings, named_values(settings.sft_flags, "--sft_flags"))
+    own_flags, reading = read_sft_flags(settings)
     model = Arm.of(settings.model, label="Before")
     model.spec.announce()
     require(
         not model.spec.any_order_block_length,
         "An any-order model never sees its canvas's end, and needs no repair.",
     )
-    Padding.for_model(
-        model.spec, PaddingSettings(pad_num=own_flags.get("pad_num", 7), pad_ids=own_flags.get("pad_ids", ()))
-    )
-    questions, rows = split_prompts(settings, model)
+    Padding.for_model(model.spec, PaddingSettings(**choose_padding(own_flags)))
+    questions, rows = split_prompts(settings, reading, model)
     for length in settings.gen_lengths or [FIRST_CANVAS]:
         questions.check_fits(model.spec, length)
     bench.processes.on_first(partial(prepare_folder, bench.folder, RESULT_FILE))
+    model_name = digest(model.key(), 8)
+    require_run_of(model_name, bench.folder / "run")
 
     say("\n[1/3] Does it overflow?")
     good = good_answers(model, questions, bench)
@@ -83,8 +88,8 @@ def run(settings: RepairSettings) -> None:
         say(f"Yes: {reason}.\n\n[2/3] Tuning with Rainbow Padding")
         if settings.input:
             rows = answered(rows, model, good[0]["gen_length"], bench)
-        recipe = choose_recipe(model.spec, [row["prompt_length"] for row in rows], max(lengths)) | own_flags
-        adapter = tune(rows, recipe, settings, bench)
+        recipe = choose_recipe(model.spec, [row["prompt_length"] for row in rows], max(lengths), own_flags)
+        adapter = tune(rows, model_name, recipe, settings, bench)
         say("\n[3/3] Is it repaired?")
         after = bench.score(
             Arm.of(replace(settings.model, lora_path=str(adapter)), label="After"), questions, points
@@ -110,14 +115,33 @@ def run(settings: RepairSettings) -> None:
     bench.processes.on_first(partial(publish, bench.folder, result, [good, *before, *after]))
 
 
-def split_prompts(settings: RepairSettings, model: Arm) -> tuple[Questions, list[Row]]:
+def read_sft_flags(settings: RepairSettings) -> tuple[dict[str, Any], DataSettings]:
+    """Those that are about the training, and how to read --data. `sft` itself gets tokens, which are past reading."""
+    flags = typed(SFTSettings, named_values(settings.sft_flags, "--sft_flags"))
+    taken = ", ".join(sorted(flags.keys() & _SET_BY_REPAIR))
+    require(not taken, f"--sft_flags cannot set {taken}, which follows from the flags of `repair` itself.")
+    reading = replace(override(SFTSettings(), flags).corpus, data=settings.data)
+    spent = flatten(reading).keys() - {"max_length"} if settings.data else set()
+    return {name: value for name, value in flags.items() if name not in spent}, reading
+
+
+def require_run_of(model_name: str, run: Path) -> None:
+    """A finished run is not loaded again, so the name of its rows says which model it repairs."""
+    if record := read_run(run, resuming=True):
+        require(
+            all(Path(data).name.startswith(model_name) for data in record["settings"]["data"]),
+            f"{run} holds the repair of another model or adapter. Choose another --output_dir.",
+        )
+
+
+def split_prompts(settings: RepairSettings, reading: DataSettings, model: Arm) -> tuple[Questions, list[Row]]:
     """The prompts to judge on, and the rows to train on. No prompt is in both."""
     spec, name = model.spec, str(settings.input or settings.data[0])
     if settings.input:
         prompts = dict.fromkeys(tuple(prompt.ids) for prompt in read_prompts(settings.input, spec))
         rows: list[Row] = [{"input_ids": [*ids], "prompt_length": len(ids)} for ids in prompts]
     else:
-        corpus = load_corpus(DataSettings(data=settings.data), spec)
+        corpus = load_corpus(reading, spec)
         rows = corpus.rows(range(len(corpus)))
     asked = [tuple(row["input_ids"][: row["prompt_length"]]) for row in rows]
     distinct = sorted(set(asked) - {()}, key=digest)
@@ -149,7 +173,8 @@ def split_prompts(settings: RepairSettings, model: Arm) -> tuple[Questions, list
 
 def good_answers(model: Arm, questions: Questions, bench: _Bench) -> Cell:
     """What the model writes in small blocks, which do not overflow, on a canvas that no longer cramps it."""
-    length, most, last = FIRST_CANVAS, min(PAPER_CANVAS, model.spec.context - questions.longest), None
+    most = min(PAPER_CANVAS, model.spec.context - questions.longest)
+    length, last = min(FIRST_CANVAS, most), None
     while True:
         ((row, answers),) = bench.score(model, questions, [_in_small_blocks(length)])
         has_room = last is not None and row["mean_length"] <= LEVELS_OFF * last
@@ -184,9 +209,12 @@ def answered(prompts: Sequence[Row], model: Arm, length: int, bench: _Bench) -> 
     return rows
 
 
-def tune(rows: Sequence[Row], recipe: dict[str, Any], settings: RepairSettings, bench: _Bench) -> Path:
+def tune(
+    rows: Sequence[Row], model_name: str, recipe: dict[str, Any], settings: RepairSettings, bench: _Bench
+) -> Path:
     """An ordinary run of `sft`, on a file of its own beside it."""
-    data = bench.folder / "rows" / f"{digest(rows)}.jsonl"
+    gc.collect()  # an adapter's layers form cycles, which would keep the decoded model's weights alive
+    data = bench.folder / "rows" / f"{model_name}-{digest(rows)}.jsonl"
     if not bench.processes.on_first(data.exists):
         bench.processes.on_first(partial(write_jsonl, data, rows))
     own = {"data": [str(data)], "seed": settings.seed, "output_dir": bench.folder / "run"}

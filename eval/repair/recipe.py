@@ -1,7 +1,7 @@
 """The canvases and the training of a repair, from the model's size and the lengths of its prompts and answers."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -22,18 +22,29 @@ def choose_lengths(spec: ModelSpec, answer_lengths: Sequence[int], room: int) ->
     return sorted({shortest, round(math.sqrt(shortest * longest)), longest})
 
 
-def choose_recipe(spec: ModelSpec, prompt_lengths: Sequence[int], longest_canvas: int) -> dict[str, Any]:
+def choose_padding(own: Mapping[str, Any]) -> dict[str, Any]:
+    """The user's `own` flags about the padding, or else the paper's."""
+    given = {name: own[name] for name in ("scheme", "pad_num", "pad_ids") if name in own}
+    return given or {"pad_num": PAPER_PAD_NUM}
+
+
+def choose_recipe(
+    spec: ModelSpec, prompt_lengths: Sequence[int], longest_canvas: int, own: Mapping[str, Any]
+) -> dict[str, Any]:
     """Flags of `sft`. At LLaDA-8B's width they have the paper's rate, rank and batch, and one epoch of a large corpus.
 
     The paper's canvas is the longest of six rows. A model that is repaired with it meets neither short nor very long
     canvases, and loses what it could do on them. So canvases are drawn from all sizes, and a fifth of the rows are
     masked whole, as in decoding's first pass.
+
+    The user's `own` flags win, and the number of steps and the warm-up follow them.
     """
     model, rows = skeleton(spec), len(prompt_lengths)
-    rows_per_step = PAPER_ROWS if is_large(model) else PAPER_ROWS // 2
-    steps = math.ceil(max(rows, min(FEWEST_ROWS_SEEN, MOST_EPOCHS * rows)) / rows_per_step)
+    rows_per_step = own.get("rows_per_step") or (PAPER_ROWS if is_large(model) else PAPER_ROWS // 2)
+    seen = rows * own["epochs"] if "epochs" in own else max(rows, min(FEWEST_ROWS_SEEN, MOST_EPOCHS * rows))
+    steps = own.get("max_steps") or math.ceil(seen / rows_per_step)
     return {
-        "pad_num": PAPER_PAD_NUM,
+        **choose_padding(own),
         "canvas": "random",
         "fully_masked": 0.2,
         "max_length": min(spec.context, int(np.percentile(prompt_lengths, 95)) + longest_canvas * 5 // 4),
@@ -46,4 +57,5 @@ def choose_recipe(spec: ModelSpec, prompt_lengths: Sequence[int], longest_canvas
         "validation_rows": 0,
         "eval_steps": 0,
         "save_steps": 100,
+        **{name: value for name, value in own.items() if name != "epochs"},
     }

@@ -78,6 +78,15 @@ def test_too_little_training_has_not_repaired(repair):
     assert repair(OVERFLOWING, *flags)[0]["verdict"] == "NOT REPAIRED"
 
 
+def test_chats_are_read_as_the_flags_say_and_a_run_serves_one_model(repair, rainbow):
+    chats = [{"asked": question, "said": "Hmm"} for question in QUESTIONS]
+    write_jsonl(Path("chats.jsonl"), chats)
+    reading = "prompt_column=asked", "response_column=said"
+    flags = "--data=chats.jsonl", "--sft_flags", *reading, "max_steps=1", "scheme=void"
+    assert repair(OVERFLOWING, *flags)[0]["training_rows"] > 100
+    assert "repair of another model" in rainbow("repair", *SMALL, *flags, "--output_dir=out", status=2)
+
+
 @pytest.mark.parametrize(
     ("flags", "cause"),
     [
@@ -85,6 +94,8 @@ def test_too_little_training_has_not_repaired(repair):
         ("--input=prompts.jsonl --sft_flags max_step=3", "Did you mean max_steps"),
         ("--input=prompts.jsonl --gen_lengths 9999", "over the context"),
         ("--input=prompts.jsonl --sft_flags pad_num=99", "more pad ids"),
+        ("--input=prompts.jsonl --sft_flags learning_rate=-1", "--learning_rate"),
+        ("--input=prompts.jsonl --sft_flags seed=1", "cannot set seed"),
     ],
 )
 def test_a_mistake_shows_before_any_decoding(repair, rainbow, flags, cause):
@@ -96,10 +107,13 @@ def test_on_an_8b_model_the_recipe_is_about_the_papers(tmp_path):
     describe(tmp_path / "llada", "llada")
     spec = replace(read_spec(ModelSettings(model_path=str(tmp_path / "llada"))), model_type=None)
     assert recipe.choose_lengths(spec, [60, 240, 248], room=3000) == [256, 512, 1024]
-    flags = recipe.choose_recipe(spec, [100] * 480_000, 1024)
+    flags = recipe.choose_recipe(spec, [100] * 480_000, 1024, {})
     assert [flags[name] for name in ("learning_rate", "rows_per_step", "max_steps", "pad_num")] == [
         5e-5,
         48,
         10_000,
         7,
     ]
+    for own, steps in (({"max_steps": 100}, 100), ({"epochs": 2, "rows_per_step": 24}, 40_000)):
+        flags = recipe.choose_recipe(spec, [100] * 480_000, 1024, own)
+        assert (flags["max_steps"], flags["warmup_steps"]) == (steps, steps / 20)
