@@ -43,7 +43,8 @@ def run(settings: ChatSettings) -> None:
 
 def answer(sampler: Sampler, opening: Turns, turns: Turns, key: int) -> Turns:
     """Print the answer to the last of `turns`. Returns the conversation, less the turns that no longer fit."""
-    room, start = sampler.spec.context - sampler.settings.gen_length, 0
+    context = min(sampler.spec.context, sampler.spec.family.usable_context or sampler.spec.context)
+    room, start = context - sampler.settings.gen_length, 0
     while len(prompt := sampler.encoder.prompt([*opening, *turns[start:]])) > room and start + 1 < len(turns):
         start += 2
     with live_canvas(sampler) if console(stderr=True).is_terminal else nullcontext() as watch:

@@ -3,6 +3,7 @@
 import io
 import os
 import re
+from dataclasses import replace
 from importlib.metadata import version
 
 import pytest
@@ -10,7 +11,10 @@ import pytest
 import rainbow_padding as rp
 from helpers import LLADA, read_jsonl, write_jsonl
 from rainbow_padding.cli import COMMANDS
+from rainbow_padding.commands.chat import answer
 from rainbow_padding.flags import parse
+from rainbow_padding.method.sampler.loop import Sampler
+from rainbow_padding.method.sampler.settings import SamplerSettings
 from rainbow_padding.method.settings import SFTSettings
 from rainbow_padding.shorthand import with_config
 
@@ -104,3 +108,17 @@ def test_chat_keeps_the_conversation_until_it_is_reset_or_too_long(rainbow, monk
     said = [line for line in printed.split("\n") if line in (chat[2]["content"], chat[4]["content"])]
     assert said == [chat[2]["content"], chat[4]["content"]] * 2 and said[0] != said[1]
     assert printed.count("That message is left out") == printed.count("are forgotten") == 1
+
+
+def test_chat_forgets_what_lies_beyond_the_usable_context():
+    model, turns = rp.load(model_path=LLADA), [{"role": "user", "content": "x " * 40}]
+    turns += [{"role": "assistant", "content": "y"}, {"role": "user", "content": "z"}]
+    for usable, kept in ((None, 4), (60, 2)):
+        sampler = Sampler(model, SamplerSettings(gen_length=2))
+        sampler.spec = replace(
+            model.spec,
+            architecture=replace(
+                model.spec.architecture, family=replace(model.spec.family, usable_context=usable)
+            ),
+        )
+        assert len(answer(sampler, [], turns, 0)) == kept
