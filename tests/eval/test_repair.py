@@ -104,7 +104,7 @@ def test_a_mistake_shows_before_any_decoding(repair, rainbow, flags, cause):
 
 
 def test_on_an_8b_model_the_recipe_is_about_the_papers(tmp_path):
-    describe(tmp_path / "llada", "llada")
+    describe("llada", tmp_path / "llada")
     spec = replace(read_spec(ModelSettings(model_path=str(tmp_path / "llada"))), model_type=None)
     assert recipe.choose_lengths(spec, [60, 240, 248], room=3000) == [256, 512, 1024]
     flags = recipe.choose_recipe(spec, [100] * 480_000, 1024, {})
