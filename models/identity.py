@@ -26,7 +26,8 @@ _BOOKKEEPING = {
 
 def model_identity(spec: ModelSpec) -> str:
     """Of all that decides a model's answers: the base, the tokenizer, and the adapter's config and every weight."""
-    parts: list[object] = [base_identity(spec), sorted(spec.tokenizer.get_vocab().items())]
+    vocabulary = sorted(spec.tokenizer.get_vocab().items())
+    parts: list[object] = [base_identity(spec), vocabulary, spec.tokenizer.chat_template]
     if spec.adapter:
         weights = {name: _hash(tensor) for name, tensor in sorted(read_weights(spec.adapter).items())}
         parts += _config(spec.adapter / "adapter_config.json"), weights

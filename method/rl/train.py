@@ -9,7 +9,6 @@ from rainbow_padding.console import say
 from rainbow_padding.data.chat import ChatEncoder
 from rainbow_padding.data.padding import Padding
 from rainbow_padding.data.tasks.registry import load_task
-from rainbow_padding.data.tasks.settings import INSTRUCTION_FLAGS
 from rainbow_padding.data.tasks.task import Task
 from rainbow_padding.errors import require
 from rainbow_padding.extensions import short_name
@@ -39,9 +38,6 @@ def run(flags: RLSettings) -> Path:
             f"{resumed} is an adapter, not a run of `rl`. To start from it, give it as --lora_path.",
         )
     start = Start.find(flags)
-    for flag in INSTRUCTION_FLAGS if start.resume.run else ():  # a run that lacks the flag had no such text
-        is_same = start.resume.record["settings"].get(flag) == getattr(flags.problem, flag)
-        start.resume.require_same(is_same, f"--{flag}")
     spec, padding = start.spec, Padding.for_decoding(start.spec, flags.padding)
     settings = resolve(override(flags, start.flags(flags.training) | _absolute_paths(flags)), spec, task)
     rollouts = settings.rollouts

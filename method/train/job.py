@@ -14,6 +14,7 @@ from rainbow_padding.data.corpus.load import READING_RULE
 from rainbow_padding.data.padding import Padding
 from rainbow_padding.errors import UserError, require
 from rainbow_padding.extensions import code_digests, with_absolute_paths
+from rainbow_padding.files import digest
 from rainbow_padding.flags import flatten, override
 from rainbow_padding.method.processes import Processes
 from rainbow_padding.method.train import checkpointing
@@ -188,6 +189,8 @@ class Job:
         before = resume.record
         resume.check_unchanged(flags, flatten(type(self.settings)()))
         resume.require_same(not before or before["data"]["fingerprint"] == data.fingerprint, data.named_by)
+        template = digest(spec.tokenizer.chat_template)  # RL's data fingerprint does not cover it
+        resume.require_same(before.get("template", template) == template, "the base's chat template")
         if self.padding.own_pattern and before:
             resume.require_same(
                 before["padding"]["own_pattern"]["period"] == [*self.padding.own_pattern.period], "--scheme"
@@ -216,9 +219,8 @@ class Job:
         checkpointing.apply(recompute, model, work)
         rows = ", with the rows of <eos> and the pads" if tuning.trains_rows else ""
         say(f"Training {tuning.count:,} weights{rows}, for {data.total_steps:,} steps, in {run.folder}.")
-        run.begin(
-            {"command": self.command, "settings": flags, "base": base, **self._record(tuning, data)}, spec
-        )
+        record = {"command": self.command, "settings": flags, "base": base, "template": template}
+        run.begin(record | self._record(tuning, data), spec)
         return tuning
 
     def train(self, run: Run, tuning: Tuning, objective: Objective) -> None:

@@ -19,6 +19,7 @@ from safetensors.torch import load_file, save_file
 from torch import Tensor
 
 from rainbow_padding.console import say, warn
+from rainbow_padding.data.tasks.settings import INSTRUCTION_FLAGS
 from rainbow_padding.errors import UserError, require
 from rainbow_padding.extensions import identity, naming_code
 from rainbow_padding.files import PARTIAL_SUFFIX, atomic, checksum, read_json, remove, write_json
@@ -133,11 +134,15 @@ class ResumePoint:
         """Refuse to continue a run under settings that would make it another run. A flag that is newer than the run
         was at its default."""
         record = self.record
-        before, free = {**defaults, **record["settings"]} if record else settings, FREE_FLAGS | PATH_FLAGS
+        if not record:
+            return
+        before, free = {**defaults, **record["settings"]}, FREE_FLAGS | PATH_FLAGS
+        if "scheme" not in record["settings"]:  # the first runs had the paper's two, and no flag for them
+            before |= {"scheme": "rainbow" if before.get("pad_ids") else "eos", "always_mask_eos": False}
         if record.get("command") == "rl":  # elsewhere, these rows are taken out of the training data
             free |= {"validation_rows"}
         changes = [
-            f"--{name} was {before[name]} and is now {value}"
+            _describe_change(name, before[name], value)
             for name, value in settings.items()
             if name not in free and _comparable(name, before[name]) != _comparable(name, value)
         ]
@@ -154,6 +159,12 @@ class ResumePoint:
             f"{self.run} was trained with other contents of {flag}. Give the original, "
             "or start a new run on top of it with --lora_path.",
         )
+
+
+def _describe_change(flag: str, before: object, now: object) -> str:
+    if flag in INSTRUCTION_FLAGS:  # they hold a file's whole text
+        return f"--{flag} has another text"
+    return f"--{flag} was {before} and is now {now}"
 
 
 def _comparable(flag: str, value: Any) -> Any:

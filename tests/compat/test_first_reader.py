@@ -21,7 +21,7 @@ def fingerprint(run):
 def test_it_resumes_twice_on_its_own_rows_and_a_new_run_gets_todays(rainbow, tmp_path):
     shutil.copytree(FILES, tmp_path, dirs_exist_ok=True)
     assert "Data: 13 rows" in rainbow("--resume_dir=run", "--max_steps=3", "--dry_run")
-    assert "newer than this run" in rainbow("--resume_dir=run", "--reasoning=drop", status=2)
+    assert "--reasoning was keep" in rainbow("--resume_dir=run", "--reasoning=drop", status=2)
     for steps in (3, 4):  # the first resume rewrites run.json
         assert "read as it was then" in rainbow("--resume_dir=run", f"--max_steps={steps}", "--device=cpu")
     losses = [row["loss"] for row in read_jsonl("run/metrics.jsonl")]

@@ -68,7 +68,7 @@ def test_a_run_keeps_its_wording_after_the_files_have_gone(rainbow):
     )
     Path("train.txt").write_text("Well")
     resume = "rl", "--resume_dir=run", "--max_steps=2"
-    assert "other contents of --instruction" in rainbow(*resume, "--instruction=train.txt", status=2)
+    assert "--instruction has another text" in rainbow(*resume, "--instruction=train.txt", status=2)
     Path("train.txt").unlink()
     Path("test.txt").unlink()
     rainbow(*resume)
@@ -94,7 +94,7 @@ def test_a_run_keeps_its_wording_after_the_files_have_gone(rainbow):
 def test_a_run_from_before_the_flag_takes_no_wording(rainbow):
     shutil.copytree(ROOT / "tests/compat/0.1.0/files/rl-stepmerge", "run")
     printed = rainbow("rl", "--resume_dir=run", "--instruction=So {question}", status=2)
-    assert "other contents of --instruction" in printed
+    assert "--instruction has another text" in printed
 
 
 def test_one_wording_is_not_given_to_several_tasks(rainbow):

@@ -37,8 +37,11 @@ def test_a_new_field_counts_only_away_from_its_default(part):
         return [
             (model_key(spec, padding, settings, torch.float32), settings_key(sampler), query.name(None)),
             old_keys.cell_name(one, questions, sampler, "cpu", "float32"),
-            old_keys.generations_fingerprint(LLADA, one, sampler, PaddingSettings(), questions.ids),
-            (old_keys.cache_name(model, padding, settings), old_keys.reply_name(query.tokens, sampler, None)),
+            [*old_keys.generations_fingerprints(LLADA, one, sampler, PaddingSettings(), questions.ids)],
+            (
+                old_keys.cache_name(model, padding, settings),
+                old_keys.reply_names(query.tokens, sampler, None),
+            ),
         ]
 
     today, at_default, changed = (
@@ -56,7 +59,7 @@ def test_an_old_fingerprint_counts_only_where_it_covers_the_adapter(tmp_path):
     def fingerprint(config_written_at):
         stored.touch()
         os.utime(run / "adapter_config.json", (config_written_at, config_written_at))
-        return old_keys.generations_fingerprint(stored, arm, SamplerSettings(), PaddingSettings(), [[1]])
+        return [*old_keys.generations_fingerprints(stored, arm, SamplerSettings(), PaddingSettings(), [[1]])]
 
     assert fingerprint(config_written_at=0)
     assert not fingerprint(config_written_at=stored.stat().st_mtime + 60)

@@ -41,7 +41,7 @@ def test_paths_shards_and_file_formats_play_no_part(tmp_path):
     assert identity_of(base, adapter) == identity_of(LLADA, LLADA / "adapter") != identity_of(LLADA)
 
 
-def test_every_tensor_and_both_configs_play_a_part(tmp_path, monkeypatch):
+def test_every_tensor_both_configs_and_the_template_play_a_part(tmp_path, monkeypatch):
     monkeypatch.setattr(identity, "VALUES_PER_TENSOR", 256)  # so that these small tensors are sampled too
     base, adapter = copy_of_base(tmp_path / "base"), shutil.copytree(LLADA / "adapter", tmp_path / "adapter")
     spec, seen = read_spec(ModelSettings(model_path=str(base))), set()
@@ -53,7 +53,9 @@ def test_every_tensor_and_both_configs_play_a_part(tmp_path, monkeypatch):
     seen.add(identity_of(base, adapter))
     edit(base / "config.json", rope_theta=7.0)
     seen.add(identity_of(base, adapter))
-    assert len(seen) == len(WEIGHTS) + 3
+    edit(base / "tokenizer_config.json", chat_template="{{ messages[0].content }}")
+    seen.add(identity_of(base, adapter))
+    assert len(seen) == len(WEIGHTS) + 4
 
 
 @pytest.fixture
