@@ -33,7 +33,7 @@ from rainbow_padding.eval.scoring.keys import model_key
 from rainbow_padding.eval.scoring.store import Replies, Reply, Store, complete
 from rainbow_padding.files import digest
 from rainbow_padding.flags import flatten, override, precedence
-from rainbow_padding.method.likelihood import Likelihood, Pair
+from rainbow_padding.method.likelihood import Likelihood, Pair, Tokens
 from rainbow_padding.method.processes import Processes
 from rainbow_padding.method.sampler.cost import decoding_work, report_steps
 from rainbow_padding.method.sampler.loop import Sampler
@@ -234,31 +234,38 @@ class HarnessModel(LM):  # type: ignore[misc]
 
     def work(self, requests: Iterable[Instance]) -> Work:
         """What answering them takes at most. It needs no weights."""
-        return sum((self._work(query) for request in requests for query in self.queries(request)), Work())
+        return sum(self._work(one for request in requests for one in self.queries(request)).values(), Work())
 
-    def _work(self, query: Query) -> Work:
-        if query.sampler:
-            return decoding_work(query.sampler, [len(query.prompt)])
-        settings = self.settings
-        passes = settings.mc_num + len(query.answer) * (settings.is_check_greedy is not False)
-        tokens = self.make_queries.length(query) * (2 if settings.sampler.cfg_scale else 1)
-        return Work(1, passes, passes * tokens)
+    def _work(self, queries: Iterable[Query]) -> dict[Tokens, Work]:
+        """For each prompt. Equal inputs run once, so its one-token answers share a pass."""
+        settings, work, has_shared_pass = self.settings, defaultdict[Tokens, Work](Work), set()
+        for query in queries:
+            if query.sampler:
+                work[query.prompt] += decoding_work(query.sampler, [len(query.prompt)])
+                continue
+            passes = min(settings.mc_num, 2 ** len(query.answer) - 1)
+            if len(query.answer) == 1:
+                passes = int(query.prompt not in has_shared_pass)
+                has_shared_pass.add(query.prompt)
+            passes += len(query.answer) * (settings.is_check_greedy is not False)
+            tokens = self.make_queries.length(query) * (2 if settings.sampler.cfg_scale else 1)
+            work[query.prompt] += Work(1, passes, passes * tokens)
+        return work
 
     def _run(self, names: Mapping[Query, str], worker: Worker, scoring: object) -> dict[Query, Reply]:
         """Look each query up in the store, and share out the rest between the processes."""
 
         def answer(missing: list[Query]) -> Replies[Query]:
-            skip(sum(map(self._work, names.keys() - missing), Work()))
+            skip(sum(self._work(names.keys() - missing).values(), Work()))
             if not missing:
                 return
             self._load()  # before the progress bar, since loading shows its own
             # The queries of one prompt stay together, since they can share passes.
-            tokens: Counter[tuple[int, ...]] = Counter()
-            for query in missing:
-                tokens[query.prompt] += self._work(query).tokens
+            work = self._work(missing)
+            tokens = {prompt: one.tokens for prompt, one in work.items()}
             my_prompts = set(self.processes.even_share(tokens) if self.processes else tokens)
             mine = [query for query in missing if query.prompt in my_prompts]
-            with metered("Evaluating", len(mine), sum(map(self._work, missing), Work())) as advance:
+            with metered("Evaluating", len(mine), sum(work.values(), Work())) as advance:
                 for query, reply in worker(mine, advance):
                     yield query, reply
                     advance()

@@ -219,7 +219,7 @@ def test_the_work_is_stated_before_the_weights_load(rainbow, data, monkeypatch):
     chats = [[{"role": "user", "content": f"Question: {q} and 2.\nAnswer:"}] for q in ("add 0", "Now add 1")]
     tokens = sum(4 * (len(encoder.prompt(chat)) + 8) for chat in chats)
     assert f"gsm8k, 2 items: 2 answers, in at most 8 forward passes over {tokens} tokens." in printed
-    assert "mmlu, 2 items: 8 answers, in at most 8 forward passes" in printed
+    assert "mmlu, 2 items: 8 answers, in at most 2 forward passes" in printed
     assert "Work: 10 answers" in printed
     assert "with other results: --fast, a lower --gen_length, --limit." in printed
     assert "fewer --tasks" in rainbow("eval", "--tasks=gsm8k", *flags.split(), status=130)
