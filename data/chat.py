@@ -91,7 +91,10 @@ class ChatEncoder:
         """Equal for two models that have the same vocabulary and write the same prompt."""
         chat = [{"role": role, "content": " Sample 12.\n"} for role in ("user", "assistant", "user")]
         vocabulary = sorted(self._tokenizer.get_vocab().items())
-        return digest([vocabulary, self.prompt(chat)])
+        try:
+            return digest([vocabulary, self.prompt(chat)])
+        except UserError:  # it takes single turns only, or wants a system turn
+            return digest([vocabulary, self._template])
 
     def _finished_chat(self, answer: str) -> str:
         chat = [{"role": "user", "content": "?"}, {"role": "assistant", "content": answer}]

@@ -138,7 +138,7 @@ def choose_device(name: str) -> torch.device:
         return torch.device(name)
     kind, _, index = name.partition(":")
     require(
-        name == "cpu" or (kind == "cuda" and (index or "0").isdigit()),
+        name == "cpu" or (kind == "cuda" and (index or "0").isdecimal()),
         f"--device {name} is not cpu, cuda or mps.",
     )
     require(

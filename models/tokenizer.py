@@ -20,6 +20,8 @@ from rainbow_padding.models.settings import is_template_text
 CONFIG_FILE, TEMPLATE_FILE = "tokenizer_config.json", "chat_template.jinja"
 VOCABULARY_FILES = ("tokenizer.json", "vocab.*", "merges.txt", "*.model")
 TOKENIZER_FILES = (*VOCABULARY_FILES, CONFIG_FILE, "added_tokens.json", "special_tokens_map.json")
+_MOST_UNMERGED = 256 + 64
+"""Tokens that no merge makes: the bytes, and a few that were written in by hand."""
 
 PLAIN_TEMPLATE = (
     "{{ cls_token or bos_token or '' }}"
@@ -141,6 +143,14 @@ def _load(folder: Path, origins: Sequence[Path], family: Family) -> PreTrainedTo
         raise UserError(f"The tokenizer files cannot be read ({in_brief(error)}): {listed}. {fix}") from None
     has_words = len(tokenizer) > len(tokenizer.added_tokens_decoder) + 1
     require(has_words, f"The tokenizer files hold no vocabulary: {listed}. {fix}")
+    if "merges.txt" in paths and "tokenizer.json" not in paths and not family.is_masked_lm:
+        # Cut at the end of a line it still loads, and text is then split into other tokens.
+        merges = len((folder / "merges.txt").read_bytes().splitlines())
+        words = len(tokenizer) - len(tokenizer.added_tokens_decoder)
+        require(
+            merges + _MOST_UNMERGED >= words,
+            f"{paths['merges.txt']} is cut short: it has {merges:,} lines for {words:,} tokens. {fix}",
+        )
     return tokenizer
 
 

@@ -30,13 +30,15 @@ from rainbow_padding.data.readers.token_ids import TokenizedRows, is_tokenized
 from rainbow_padding.data.readers.turns import Turn, tagged
 from rainbow_padding.data.settings import DataSettings
 from rainbow_padding.errors import UserError, require
-from rainbow_padding.files import PARTIAL_SUFFIX, atomic, remove
+from rainbow_padding.files import PARTIAL_SUFFIX, atomic, digest, remove
 from rainbow_padding.models.spec import ModelSpec
 
 _BATCH_ROWS, _BATCH_CHARACTERS = 1024, 1_000_000
 _ROWS_TO_TELL_ORIGIN = 64
 _FIRST_PROBED_ANSWER = 8
 _WRITTEN_TRACE = re.compile(r"\s*<(think|thinking)>.*?</\1>\s*", re.DOTALL)
+_OPENED_BY_THE_PROMPT = re.compile(r"(?:(?!<think>).)*?</think>\s*", re.DOTALL)
+"""A reasoning model's template writes `<think>` itself, so its saved answers only close the tag."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -125,6 +127,7 @@ class Pipeline:
         manifest = {
             "model": self.spec.name,
             "tokenizer": self.encoder.fingerprint,
+            "template": digest(self.spec.tokenizer.chat_template),
             "max_length": self.max_length,
             "sources": names,
             "rows": count,
@@ -299,7 +302,11 @@ class Pipeline:
 
     def _drop_traces(self, turns: list[Turn]) -> None:
         for turn in turns:
-            written = turn.role == "assistant" and _WRITTEN_TRACE.match(turn.content)
+            if turn.role != "assistant":
+                continue
+            written = _WRITTEN_TRACE.match(turn.content)
+            if not written and "</think>" in turn.content:
+                written = _OPENED_BY_THE_PROMPT.match(turn.content)
             if turn.trace or written:
                 turn.trace, turn.content = "", turn.content[written.end() if written else 0 :]
                 self.ledger.note("Reasoning traces are left out, as --reasoning drop asks")
@@ -324,10 +331,10 @@ class Pipeline:
         if row.prompt_length == len(row.input_ids):
             return "empty answer"
         if self.keep.unique:
-            digest = hashlib.blake2b(array("i", [row.prompt_length, *row.input_ids]), digest_size=16).digest()
-            if digest in self._seen:
+            key = hashlib.blake2b(array("i", [row.prompt_length, *row.input_ids]), digest_size=16).digest()
+            if key in self._seen:
                 return "duplicate"
-            self._seen.add(digest)
+            self._seen.add(key)
         return None
 
 

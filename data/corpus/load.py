@@ -11,19 +11,19 @@ from filelock import FileLock, Timeout
 from rainbow_padding.console import say, warn
 from rainbow_padding.data.chat import ChatEncoder
 from rainbow_padding.data.corpus.build import Pipeline, Selection, describe_drops, report_reading
-from rainbow_padding.data.corpus.store import FORMAT_VERSION, MANIFEST, Corpus
+from rainbow_padding.data.corpus.store import Corpus, read_manifest
 from rainbow_padding.data.readers.sources import Source, local_files, open_source, rows_source
 from rainbow_padding.data.settings import DEFAULT_MAX_LENGTH, DataSettings
 from rainbow_padding.data.tasks import running_sum
 from rainbow_padding.errors import UserError, in_brief, require
-from rainbow_padding.files import cache_folder, digest, read_json
+from rainbow_padding.files import cache_folder, digest
 from rainbow_padding.models.families import Family
 from rainbow_padding.models.spec import ModelSpec
 
 EMBEDDED_ROWS = 20_000
 READING_RULE = "data_read_whole"
 """A run that began without this rule resumes on the rows that release 0.1.0 made of its data."""
-_CACHE_VERSION, _LEGACY_CACHE_VERSION = 3, 2
+_CACHE_VERSION, _LEGACY_CACHE_VERSION = 4, 2
 """Raise the first when the same input comes to give other rows."""
 
 
@@ -61,7 +61,7 @@ def load_corpus(settings: DataSettings, spec: ModelSpec, rules: Collection[str] 
         if legacy:  # under that release's key, so that its cache still serves
             del tokens["more_stops"], tokens["template"]
             newer = flags.pop("reasoning"), flags.pop("ignore_columns")
-            require(
+            require(  # a dry run reads the data before it compares flags, and would spoil that cache
                 newer == ("keep", ()),
                 "--reasoning and --ignore_columns are newer than this run. Leave them out.",
             )
@@ -108,12 +108,17 @@ def resolve_max_length(
     """The flag, or else the length that the data was prepared for. Refuses another model's prepared data."""
     lengths = [DEFAULT_MAX_LENGTH for source in sources if not source.prepared]
     for folder in (folder for source in sources for folder in source.prepared):
-        manifest = read_json(folder / MANIFEST, format_version=FORMAT_VERSION)
+        manifest = read_manifest(folder)
         require(
             manifest["tokenizer"] == encoder.fingerprint,
             f"{folder} was tokenized for another model, {manifest['model']}, whose tokenizer or template "
             f"is not that of {spec.name}. Run `prepare` on the text with this model.",
         )
+        if manifest.get("template") not in (None, digest(spec.tokenizer.chat_template)):
+            warn(
+                f"{folder} was prepared with another chat template. The two write a plain chat alike, but may "
+                "differ on others, such as one with a system turn. `prepare` on the text avoids the doubt."
+            )
         lengths.append(manifest["max_length"])
     return settings.max_length or min(max(lengths), spec.context)
 

@@ -20,6 +20,11 @@ ROWS_FILE = "data-00000-of-00001.arrow"
 _SCHEMA = pa.schema({"input_ids": pa.list_(pa.int32()), "prompt_length": pa.int32(), "truncated": pa.bool_()})
 _ROWS_PER_BATCH = 2048
 _T = TypeVar("_T")
+_FIELDS = {
+    "model": str, "tokenizer": str, "fingerprint": str, "sources": list,
+    "max_length": int, "rows": int, "cut": int, "dropped": dict, "first_dropped": dict,
+}  # fmt: skip
+_NEWER_FIELDS = {"ledger": dict, "template": str}
 
 
 class TokenRow(NamedTuple):
@@ -35,7 +40,7 @@ class Corpus:
 
     def __init__(self, folder: Path) -> None:
         self.folder = folder
-        self.manifest = read_json(folder / MANIFEST, format_version=FORMAT_VERSION)
+        self.manifest = read_manifest(folder)
         self.max_length: int = self.manifest["max_length"]
         self.fingerprint: str = self.manifest["fingerprint"]
         """A hash of the rows, and of nothing else."""
@@ -89,6 +94,16 @@ def read_rows(path: Path) -> Iterator[TokenRow]:
     with pa.OSFile(str(path)) as file:
         for batch in pa.ipc.open_stream(file):
             yield from (TokenRow(**row) for row in batch.to_pylist())
+
+
+def read_manifest(folder: Path) -> dict[str, Any]:
+    manifest = read_json(folder / MANIFEST, format_version=FORMAT_VERSION)
+    for name, kind in (_FIELDS | _NEWER_FIELDS).items():
+        require(
+            isinstance(manifest[name], kind) if name in manifest else name in _NEWER_FIELDS,
+            f"{folder / MANIFEST} is damaged: its {name} cannot be read. Copy or prepare the folder again.",
+        )
+    return manifest
 
 
 def write_manifest(folder: Path, manifest: dict[str, Any]) -> None:

@@ -28,6 +28,7 @@ from rainbow_padding.data.readers.columns import (
     RESPONSE_COLUMNS,
     SYSTEM_COLUMNS,
     TOOLS_COLUMNS,
+    has_chat_roles,
     known_columns,
     tidy,
 )
@@ -181,9 +182,14 @@ class ChatReader:
         """Turns, or Alpaca's `history`, instruction and input."""
         if is_turns(row.fields[asked]):
             return self.turns.turns(row.take(asked), asked)
-        names = [asked, *(n for n in CONTEXT_COLUMNS if n in row.left and n not in (asked, answered))]
-        texts = [self._content("user", row, name).content for name in names]
-        return [*self._history(row), Turn("user", "\n\n".join(text for text in texts if text.strip()))]
+        beside = [name for name in CONTEXT_COLUMNS if name in row.left and name not in (asked, answered)]
+        chats, earlier = [name for name in beside if has_chat_roles(row.left[name])], self._history(row)
+        texts = [self._content("user", row, name).content for name in (asked, *beside) if name not in chats]
+        question = Turn("user", "\n\n".join(text for text in texts if text.strip()))
+        for name in chats:
+            self.ledger.doubt(f"{name} holds turns, so it is read as the chat before {asked}")
+            earlier += self.turns.turns(row.take(name), name)
+        return earlier if chats and earlier[-1:] == [question] else [*earlier, question]
 
     def _history(self, row: Cells) -> list[Turn]:
         history = as_list(row.take("history"), "history")

@@ -88,10 +88,16 @@ def _is_request(value: Any) -> bool:
     return isinstance(value, dict) and any(is_turns(value.get(name)) for name in MESSAGES_COLUMNS)
 
 
+def has_chat_roles(value: Any) -> bool:
+    """Whether a cell holds the turns of a chat, and not documents that have an `author`, say."""
+    first = value[0] if isinstance(value, list) and value else value
+    role = first.get("role", first.get("from")) if isinstance(first, dict) else None
+    return isinstance(role, list) or bool(role and role_of(str(role)))
+
+
 def _is_chat_content(value: Any) -> bool:
     first = value[0] if isinstance(value, list) and value else value
     if not isinstance(first, dict):
         return False
-    role = first.get("role", first.get("from"))
     is_parts = "parts" in first or (isinstance(value, list) and first.get("type") in ("text", "thinking"))
-    return is_parts or isinstance(role, list) or bool(role_of(str(role)))
+    return is_parts or has_chat_roles(value)

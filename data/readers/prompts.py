@@ -8,20 +8,23 @@ from typing import Any
 
 from rainbow_padding.console import warn
 from rainbow_padding.data.chat import ChatEncoder
-from rainbow_padding.data.readers.cells import is_blank
+from rainbow_padding.data.readers.cells import as_list, is_blank
 from rainbow_padding.data.readers.chats import ChatReader
 from rainbow_padding.data.readers.columns import known_columns
 from rainbow_padding.data.readers.files import Record, read_lines, read_records, suffix_of, to_records
 from rainbow_padding.data.readers.ledger import Cells, Ledger
 from rainbow_padding.data.readers.tables import PassedOver
-from rainbow_padding.data.readers.token_ids import is_tokenized, read_ids
+from rainbow_padding.data.readers.token_ids import is_tokenized, read_prompt_ids
 from rainbow_padding.data.settings import DataSettings
 from rainbow_padding.errors import UserError, require
 from rainbow_padding.models.spec import ModelSpec
 
 MAX_CHARACTERS_PER_TOKEN = 128
 """Text with more characters than this for each slot it may fill is too long, and is not tokenized."""
-ID_COLUMNS = ("id", "custom_id", "prompt_id", "question_id", "task_id", "unique_id", "uid", "uuid")
+ID_COLUMNS = (
+    *("id", "custom_id", "prompt_id", "question_id", "task_id", "unique_id", "uid", "uuid"),
+    *("qid", "idx", "index"),
+)
 
 
 @dataclass(frozen=True)
@@ -81,7 +84,9 @@ def _read(row: Cells, index: int, reader: ChatReader, encoder: ChatEncoder, spec
     too_long = f"the prompt is over the context of {spec.name} ({spec.context} tokens). Shorten it"
     answer = None
     if is_tokenized(row.fields):
-        given = ids = read_ids(row, spec)
+        given = ids = read_prompt_ids(row, spec)
+        if len(ids) < len(as_list(row.fields["input_ids"], "input_ids")):
+            reader.ledger.note("Padding and answers are left out of input_ids, as the row marks them")
     else:
         chat = reader.read(row)
         given, messages = chat.given, chat.messages

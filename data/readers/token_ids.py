@@ -17,6 +17,7 @@ from rainbow_padding.models.spec import ModelSpec
 AUTHORS_MAX_LENGTH = 1024
 """The authors cut their rows here without marking them, so a row of this length with no ending was cut."""
 ANOTHER_MODEL = "It was tokenized for another model. Run `prepare` on the text with this one"
+_LENGTH_COLUMNS = ("prompt_length", "prompt_lengths", "prompt_len")
 _MARKER = re.compile(r"(<\|\w+\|>)")
 
 
@@ -33,6 +34,15 @@ def read_ids(row: Cells, spec: ModelSpec) -> list[int]:
             f"input_ids holds {stray}, but {spec.name} has ids 0 to {spec.rows - 1}. {ANOTHER_MODEL}"
         )
     return ids
+
+
+def read_prompt_ids(row: Cells, spec: ModelSpec) -> list[int]:
+    """Without a batch's padding and, in a row that was made for training, without the answer."""
+    ids = read_ids(row, spec)
+    start, stop = _attended_span(row, len(ids))
+    if row.filled((*_LENGTH_COLUMNS, "labels")) and (length := _prompt_length(row, len(ids))) > start:
+        stop = min(stop, length)
+    return ids[start:stop]
 
 
 class TurnMarkers:
@@ -185,7 +195,7 @@ def _attended_span(row: Cells, length: int) -> tuple[int, int]:
 
 
 def _prompt_length(row: Cells, length: int) -> int:
-    if name := row.filled(("prompt_length", "prompt_lengths", "prompt_len")):
+    if name := row.filled(_LENGTH_COLUMNS):
         value = row.take(name)
         return _integer(value[0] if isinstance(value, list) and len(value) == 1 else value, name)
     require(

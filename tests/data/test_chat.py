@@ -111,6 +111,11 @@ def test_prompt_files_take_prompts_messages_and_ids(tmp_path):
     hi = encoder.prompt(user("Hi"))
     assert prompt_ids(write_jsonl(tmp_path / "in.jsonl", rows), SPEC) == [hi, hi, hi, [5, 472, 449]]
 
+    marks = {"attention_mask": [0, 1, 1, 1]}, {"prompt_length": 2}, {"labels": [-100, -100, -100, 8]}
+    rows = [{"input_ids": [5, 6, 7, 8], **mark} for mark in (*marks, {"labels": [5, 6, 7, 8]})]
+    expected = [[6, 7, 8], [5, 6], [5, 6, 7], [5, 6, 7, 8]]
+    assert prompt_ids(write_jsonl(tmp_path / "in.jsonl", rows), SPEC) == expected
+
     (tmp_path / "in.txt").write_text('Hi\r\n\r\n{"a", b}', encoding="utf-16", newline="")
     assert prompt_ids(tmp_path / "in.txt", SPEC) == [hi, encoder.prompt(user('{"a", b}'))]
     (tmp_path / "in.csv").write_text("Prompt\nHi\nOne, two; three\n")

@@ -193,6 +193,33 @@ def test_a_vocabulary_that_its_merges_do_not_fit_is_refused(rainbow, tmp_path):
     assert "vocab.json" in rainbow("generate", "--model_path=model", "--prompt=Hi", status=2)
 
 
+def test_merges_that_were_cut_are_refused(rainbow, tmp_path):
+    path = copy(DREAM, tmp_path) / "merges.txt"
+    path.write_bytes(b"".join(path.read_bytes().splitlines(keepends=True)[:100]))
+    assert "merges.txt is cut short" in rainbow("generate", "--model_path=model", "--prompt=Hi", status=2)
+
+
+def test_a_template_for_single_turns_prepares_and_a_like_one_is_warned_of(rainbow):
+    Path("rows.jsonl").write_text('{"system": "S", "prompt": "Q", "response": "A"}')
+    prepare = "prepare", f"--model_path={LLADA}"
+    single = "{% if messages[2] %}{{ raise_exception('one turn') }}{% endif %}" + TEMPLATE
+    rainbow(*prepare, "--data=rows.jsonl", f"--chat_template={single}")
+    rainbow(*prepare, "--data=rows.jsonl", f"--chat_template={TEMPLATE}", "--output_dir=rows")
+    like = "{% if messages[0].role == 'system' %}!{% endif %}" + TEMPLATE
+    assert "another chat template" in rainbow(*prepare, "--data=rows", f"--chat_template={like}")
+    assert "another chat template" not in rainbow(*prepare, "--data=rows", f"--chat_template={TEMPLATE}")
+    edit_json(Path("rows/prepared.json"), max_length=None)
+    assert "prepared.json is damaged" in rainbow(*prepare, "--data=rows", status=2)
+
+
+def test_rl_does_not_resume_on_a_base_whose_template_was_edited(rainbow, tmp_path):
+    base = copy(LLADA, tmp_path)
+    small = "--gen_length=2", "--group_size=2", "--rows_per_step=2", "--eval_steps=0", "--segments=1"
+    rainbow("rl", f"--model_path={base}", "--task=running_sum", "--max_steps=1", "--output_dir=run", *small)
+    edit_json(base / "tokenizer_config.json", chat_template=TEMPLATE)
+    assert "base's chat template" in rainbow("rl", "--resume_dir=run", "--max_steps=2", status=2)
+
+
 def test_a_run_of_the_first_release_resumes_with_the_tokens_that_it_began_with(
     rainbow, tmp_path, monkeypatch
 ):
