@@ -139,7 +139,7 @@ class SweepSettings:
     algs: tuple[str, ...] = ()
     """Decoding orders. Default: as --alg says."""
     output_dir: Path = Path("results/sweep")
-    """Receives sweep.json, sweep.png and report.html. Cells that it already holds are reused."""
+    """Receives sweep.json and report.html, with its tables and figure. Cells that it already holds are reused."""
     arms: ArmSettings = field(default_factory=ArmSettings)
     questions: QuestionSettings = field(default_factory=QuestionSettings)
     decoding: DecodingSettings = field(default_factory=DecodingSettings)
@@ -163,7 +163,7 @@ class DiagnoseSettings:
     gen_lengths: tuple[int, ...] = ()
     """At least two canvases. Default: 24 48 96 on tiny_base, else those of 128 256 512 1024 that fit."""
     output_dir: Path = Path("results/diagnose")
-    """Receives diagnose.json, reveal.png, analyses.png and report.html."""
+    """Receives diagnose.json and report.html, with its tables and figures."""
     arms: ArmSettings = field(default_factory=ArmSettings)
     decoding: TracingSettings = field(default_factory=TracingSettings)
 
@@ -181,7 +181,7 @@ class DemoSettings:
     """Tune the embedded model with <eos> padding and with 7 pads, and score both against canvas length."""
 
     output_dir: Path = Path("results/demo")
-    """Receives both runs, results.json, sweep.png and report.html. Runs that it holds are resumed."""
+    """Receives both runs, results.json, and a sweep's report. Runs that it holds are resumed."""
     seed: int | None = None
     """The training seed of both runs. Default: that of `sft`."""
     max_steps: int | None = None

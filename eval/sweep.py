@@ -11,8 +11,10 @@ from rainbow_padding.console import say
 from rainbow_padding.cost import Work, planned
 from rainbow_padding.errors import require
 from rainbow_padding.eval.report import page
-from rainbow_padding.eval.report.page import Result, Section, Table, interval, number, percent
+from rainbow_padding.eval.report.page import Result, Section, interval, number, percent
 from rainbow_padding.eval.report.plots import error_bar_chart
+from rainbow_padding.eval.report.runs import runs_table, training_of
+from rainbow_padding.eval.report.tables import Table
 from rainbow_padding.eval.scoring.arms import Arm, choose_canvases, read_arms
 from rainbow_padding.eval.scoring.cells import (
     Cell,
@@ -91,6 +93,7 @@ def carry_out(
         "task": plan.questions[0].name,
         "protocol": plan.questions[0].protocol,
         "flags": {name: value for name, value in flatten(settings).items() if name not in _SET_BY_THE_GRID},
+        "training": {arm.label: training_of(arm) for arm in plan.arms},
         "cells": [row for row, _ in cells],
         "comparisons": [compare(*pair) for some in by_arm[1:] for pair in zip(by_arm[0], some, strict=True)],
     }
@@ -126,6 +129,11 @@ def publish(folder: Path, result: Result, scored: Sequence[Cell], title: str, re
         "is cut off when it reaches the end of the canvas without one. Passes are per answer."
     )
     sections = [Section("Scores", [note], folder / FIGURE_FILE, [scores])]
+    if len(result.get("training", ())) > 1:
+        measure, runs = runs_table(cells, result["training"])
+        runs.show(f"{measure}, by run")
+        note = f"{measure} on each canvas, beside the settings in which the runs' training differs."
+        sections.append(Section("Runs side by side", [note], tables=[runs]))
     if comparisons:
         heading, changes = f"Change from {comparisons[0]['baseline']}", comparison_table(comparisons)
         changes.show(f"{heading} (95% intervals)")
@@ -158,7 +166,7 @@ def score_table(cells: Sequence[Result]) -> Table:
         }
         for cell in cells
     ]
-    return Table.of(rows, text_columns=2)
+    return Table.of(rows, text_columns=2, name="scores")
 
 
 def comparison_table(comparisons: Sequence[Result]) -> Table:
@@ -166,12 +174,13 @@ def comparison_table(comparisons: Sequence[Result]) -> Table:
         {
             **_place(change),
             "Accuracy, points": interval(change["accuracy"], scale=100),
-            "Won/lost": f"{change['gained']}/{change['lost']}" if change["accuracy"] else "",
+            "Won": str(change["gained"]) if change["accuracy"] else "",
+            "Lost": str(change["lost"]) if change["accuracy"] else "",
             "Length, tokens": interval(change["length"]),
         }
         for change in comparisons
     ]
-    return Table.of(rows, text_columns=2)
+    return Table.of(rows, text_columns=2, name="changes")
 
 
 def plot(path: Path, cells: Sequence[Result]) -> None:
@@ -192,7 +201,7 @@ def plot(path: Path, cells: Sequence[Result]) -> None:
 def _sampler_table(cells: Sequence[Result]) -> Table:
     settings = [cell["settings"] for cell in cells]
     rows = [[name, ", ".join(map(str, page.distinct(settings, name)))] for name in settings[0]]
-    return Table(["Flag", "Resolved values"], rows, text_columns=2)
+    return Table(["Flag", "Resolved values"], rows, text_columns=2, name="sampler")
 
 
 def _place(row: Result) -> dict[str, str]:

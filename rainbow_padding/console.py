@@ -31,7 +31,12 @@ def console(*, stderr: bool = False) -> Console:
 
 def printable(text: str) -> str:
     """Spell out control characters, which a terminal would obey, and bytes of a file's name that are no text."""
-    return _CONTROL.sub(lambda match: f"\\x{ord(match[0]) & 0xFF:02x}", text)
+    return _CONTROL.sub(lambda match: _spell(ord(match[0])), text)
+
+
+def _spell(code: int) -> str:
+    is_byte = code < 0x100 or 0xDC80 <= code <= 0xDCFF  # as Python holds those that it cannot decode
+    return f"\\x{code & 0xFF:02x}" if is_byte else f"\\u{code:04x}"
 
 
 def say(message: str) -> None:

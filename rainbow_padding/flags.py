@@ -113,6 +113,15 @@ def flatten(settings: Any) -> dict[str, Any]:
     return flat
 
 
+def as_arguments(flags: Mapping[str, Any]) -> list[str]:
+    """The words of a command line that gives these flags. None is a flag that is not given."""
+    words: list[str] = []
+    for name, value in flags.items():
+        if value is not None:
+            words += [f"--{name}", *map(str, value)] if isinstance(value, list) else [f"--{name}={value}"]
+    return words
+
+
 def non_default_flags(settings: Any) -> dict[str, Any]:
     """The flags that differ from their defaults. A digest of these survives the addition of a flag."""
     defaults = flatten(type(settings)())

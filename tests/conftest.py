@@ -11,6 +11,7 @@ import torch
 from transformers import AutoConfig, AutoModelForMaskedLM, BertTokenizer
 
 from rainbow_padding.cli import main
+from rainbow_padding.eval.report import plots
 
 
 def pytest_runtest_setup(item):
@@ -21,6 +22,13 @@ def pytest_runtest_setup(item):
 @pytest.fixture(scope="session", autouse=True)
 def private_cache(tmp_path_factory):
     os.environ["XDG_CACHE_HOME"] = str(tmp_path_factory.mktemp("cache"))
+
+
+@pytest.fixture(autouse=True)
+def pdfs_only_on_request(request, monkeypatch):
+    """Embedding a PDF's fonts takes longer than many a test."""
+    if not request.node.get_closest_marker("pdf"):
+        monkeypatch.setattr(plots, "_save_pdf", lambda *_: None)
 
 
 @pytest.fixture

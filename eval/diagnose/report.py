@@ -15,9 +15,10 @@ from matplotlib.ticker import MaxNLocator
 from rainbow_padding.console import RAINBOW
 from rainbow_padding.eval.diagnose.analyses import EARLY_STEPS, PAPER_PAD_NUMS
 from rainbow_padding.eval.report import page, plots
-from rainbow_padding.eval.report.page import Result, Section, Table, clip, interval, number, percent
+from rainbow_padding.eval.report.page import Result, Section, clip, interval, number, percent
+from rainbow_padding.eval.report.tables import Table
 
-SCOPE = "This judges length alone: a long answer may still be wrong. `sweep --task` scores the answers."
+SCOPE = "This judges length alone: a long answer may still be wrong. To score answers, use sweep --task."
 REVEAL_FILE, ANALYSES_FILE = "reveal.png", "analyses.png"
 _MASKED = np.array(to_rgb("#f2f2f5"))
 _PADS = [0.4 + 0.6 * np.array(to_rgb(colour)) for colour in RAINBOW]  # paler, so that <eos> stands out
@@ -66,7 +67,7 @@ def publish(folder: Path, result: Result) -> None:
 
 
 def verdict_line(run: Result) -> str:
-    advice = " `rainbow repair` cures that, from prompts alone." if run["verdict"] == "overflow" else ""
+    advice = " To cure that from prompts alone, use rainbow repair." if run["verdict"] == "overflow" else ""
     return f"{run['verdict'].upper()} ({run['run']}): {run['reason']}.{advice}"
 
 
@@ -84,12 +85,12 @@ def canvas_table(runs: Sequence[Result]) -> Table:
         for run in runs
         for canvas in run["canvases"]
     ]
-    return Table.of(rows)
+    return Table.of(rows, name="lengths")
 
 
 def _changes(runs: Sequence[Result]) -> Table:
     rows = [[run["run"], interval(run["length_change"])] for run in runs]
-    return Table(["Run", "Change in length, shortest to longest canvas (95% interval)"], rows)
+    return Table(["Run", "Change in length, shortest to longest canvas (95% interval)"], rows, name="changes")
 
 
 def _pad_table(runs: Sequence[Result]) -> Table:
@@ -97,7 +98,7 @@ def _pad_table(runs: Sequence[Result]) -> Table:
     rows = [
         [run["run"], *(percent(run["choice_of_k"]["share_below"].get(K)) for K in counts)] for run in runs
     ]
-    return Table(["Run", *(f"Content below 1/{K}, %" for K in counts)], rows)
+    return Table(["Run", *(f"Content below 1/{K}, %" for K in counts)], rows, name="choice_of_k")
 
 
 def typical_prompt(run: Result) -> int:

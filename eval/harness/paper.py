@@ -9,17 +9,18 @@ from typing import Any
 
 from lm_eval.utils import setup_logging
 
-from rainbow_padding.console import say, show_table, warn
+from rainbow_padding.console import say, warn
 from rainbow_padding.data.padding import PaddingSettings
 from rainbow_padding.eval.harness import evaluation as output
 from rainbow_padding.eval.harness.benchmarks import BENCHMARKS, PAPER_FIGURES, Benchmark
 from rainbow_padding.eval.harness.evaluation import Evaluation, Prompting, on_every_process
 from rainbow_padding.eval.harness.model import HarnessModel
 from rainbow_padding.eval.harness.run import is_chat_tuned, resumable
-from rainbow_padding.eval.harness.saving import open_tracker
+from rainbow_padding.eval.harness.saving import beside_results, open_tracker
 from rainbow_padding.eval.harness.settings import PaperSettings
 from rainbow_padding.eval.harness.tasks import TaskLoader
 from rainbow_padding.eval.harness.work import plan
+from rainbow_padding.eval.report.tables import Table, save_tables
 from rainbow_padding.eval.settings import EMBEDDED_TASK
 from rainbow_padding.models.record import newest_run
 from rainbow_padding.models.settings import PUBLISHED_ADAPTER
@@ -74,7 +75,10 @@ def run(settings: PaperSettings) -> None:
                     if logger:
                         output.log(logger, parts[name], log_samples=False)
         if model.is_first:
-            _show(names, parts, model, settings)
+            table = _table(names, parts, model)
+            table.show()
+            save_tables(beside_results(tracker, "paper"), [_with_every_title(table)])
+            _explain(names, parts, model, settings)
 
 
 def choose_model(given: Mapping[str, Any]) -> dict[str, Any]:
@@ -109,12 +113,23 @@ def _prepare(
     return Evaluation(model.with_defaults(**defaults), loader.load([benchmark.task]), prompting)
 
 
-def _show(
+def _table(names: Sequence[str], parts: Mapping[str, output.Results], model: HarnessModel) -> Table:
+    columns, figures = ("Benchmark", *output.COLUMNS[:4], "Paper", *output.COLUMNS[4:]), paper_figures(model)
+    rows = [row for name in names for row in _rows(name, parts.get(name), figures.get(name))]
+    return Table(columns, [row + [""] * (len(columns) - len(row)) for row in rows], name="scores")
+
+
+def _with_every_title(table: Table) -> Table:
+    """In a file, a benchmark's further metrics name it too, so that rows can be sorted and filtered."""
+    rows: list[list[str]] = []
+    for title, *cells in table.rows:
+        rows.append([title or rows[-1][0], *cells])
+    return replace(table, rows=rows)
+
+
+def _explain(
     names: Sequence[str], parts: Mapping[str, output.Results], model: HarnessModel, settings: PaperSettings
 ) -> None:
-    figures = paper_figures(model)
-    rows = [row for name in names for row in _rows(name, parts.get(name), figures.get(name))]
-    show_table(("Benchmark", *output.COLUMNS[:4], "Paper", *output.COLUMNS[4:]), rows)
     output.show_settings(list(parts.values()))
     if not set(names).intersection(_PAPER_BENCHMARKS):
         say("The paper has no figures for the embedded model's task.")

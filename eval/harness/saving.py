@@ -54,6 +54,13 @@ def write(tracker: EvaluationTracker, results: dict[str, Any], samples: Samples)
             remote.recreate_metadata_card()
 
 
+def beside_results(tracker: EvaluationTracker, name: str) -> Path:
+    """A path in the folder that `write` has put the results in."""
+    path = Path(tracker.output_path)
+    model = "" if path.suffix == ".json" else tracker.general_config_tracker.model_name_sanitized
+    return _folder(path) / (model or "") / name
+
+
 def _folder(output_path: Path) -> Path:
     return output_path.parent if output_path.suffix == ".json" else output_path
 

@@ -17,9 +17,10 @@ from rainbow_padding.data.tasks.registry import load_task
 from rainbow_padding.data.tasks.settings import BUILT_IN, INSTRUCTION_FLAGS, TaskSettings, is_trainable
 from rainbow_padding.data.tasks.task import Item, Split, Task
 from rainbow_padding.errors import require
-from rainbow_padding.eval.reasoning.score import SUFFIX, answer_text, is_share, show_summaries
+from rainbow_padding.eval.reasoning.score import SUFFIX, answer_text, is_share, summary_table
 from rainbow_padding.eval.reasoning.settings import EvalTasksSettings, TaskSamplerSettings
 from rainbow_padding.eval.report import plots
+from rainbow_padding.eval.report.tables import Table, save_tables
 from rainbow_padding.eval.scoring import old_keys
 from rainbow_padding.eval.scoring.answers import answer_row, length_statistics
 from rainbow_padding.eval.scoring.arms import Arm
@@ -66,11 +67,12 @@ def run(settings: EvalTasksSettings) -> None:
     work = sum((evaluation.work(models, splits) for evaluation in evaluations), Work())
     with planned(work, decoding_shortcuts(settings.sampler, "--limit", "fewer --steps")):
         results = [evaluation.run(models, splits) for evaluation in evaluations]
-    finals = [(f"{result['task']}, {result['model']}", result[settings.split]) for result in results]
-    show_summaries(f"{settings.split} set", [(label, final["n"], final["scores"]) for label, final in finals])
+    scores = _score_table(results, settings.split)
+    scores.show()
+    processes.on_first(lambda: save_tables(settings.output_dir.expanduser() / "summary", [scores]))
     for result in results:
         say(f"{result['task']}. {describe_protocol(result['protocol'])}")
-    say(f"Generations and results are in {settings.output_dir}.")
+    say(f"Generations, results and tables are in {settings.output_dir}.")
 
 
 @dataclass(frozen=True)
@@ -93,21 +95,22 @@ class TaskEvaluation:
         """Score each model on validation and the best on the test set, as far as `splits` has them."""
         name, on_first = self.task.name, self.processes.on_first
         result: dict[str, Any] = {"format_version": FORMAT_VERSION, "task": name}
-        candidates, best = [], 0
+        candidates, best, tables = [], 0, []
         if "validation" in splits:
             candidates = [self.score(model, "validation") for model in models]
             best = choose([candidate["scores"] for candidate in candidates]) if len(models) > 1 else 0
             result |= {"candidates": candidates, "validation": candidates[best]}
         if len(models) > 1:
-            show_summaries(
-                f"{name} validation", [(one["model"], one["n"], one["scores"]) for one in candidates]
-            )
+            summaries = [(one["model"], one["n"], one["scores"]) for one in candidates]
+            tables.append(replace(summary_table(f"{name} validation", summaries), name="validation"))
+            tables[0].show()
             say(f"Best on validation: {candidates[best]['path']}.")
         if "test" in splits:
             result["test"] = self.score(models[best], "test")
         result |= {"model": result[splits[-1]]["model"], "protocol": protocol_of(self.task)}
         stem = self._stem(result["model"], splits[-1]) + ("_chosen" if len(models) > 1 else "")
         on_first(lambda: write_json(Path(f"{stem}_results.json"), result))
+        on_first(lambda: save_tables(Path(stem), [*tables, _score_table([result], splits[-1])]))
         if len(models) > 1:
             on_first(lambda: plot_candidates(candidates, best, name, Path(f"{stem}.png")))
         return result
@@ -189,6 +192,11 @@ class TaskEvaluation:
         if (share := lengths["out_of_canvas_share"]) > 0.5:
             warn(f"{share:.0%} of the answers in {path.name} ran out of canvas. See --gen_length.")
         return {"n": len(rows), "scores": self.task.summarize(grades), **lengths, "file": str(path)}
+
+
+def _score_table(results: Sequence[Mapping[str, Any]], split: Split) -> Table:
+    rows = [(f"{one['task']}, {one['model']}", one[split]["n"], one[split]["scores"]) for one in results]
+    return summary_table(f"{split} set", rows)
 
 
 def choose(summaries: Sequence[Mapping[str, float]]) -> int:

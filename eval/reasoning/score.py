@@ -7,7 +7,7 @@ from functools import cache
 from pathlib import Path
 from typing import Any
 
-from rainbow_padding.console import progress, say, show_table, warn
+from rainbow_padding.console import progress, say, warn
 from rainbow_padding.data.readers.cells import as_text, is_blank, plain_name
 from rainbow_padding.data.readers.files import Record, read_records
 from rainbow_padding.data.readers.ledger import Cells, Ledger
@@ -16,6 +16,7 @@ from rainbow_padding.data.tasks.settings import BUILT_IN
 from rainbow_padding.data.tasks.task import Grade, Item, Task
 from rainbow_padding.errors import UserError, require
 from rainbow_padding.eval.reasoning.settings import ScoreSettings
+from rainbow_padding.eval.report.tables import Table
 from rainbow_padding.eval.scoring.protocol import ForeignTask
 from rainbow_padding.eval.task_names import open_task
 from rainbow_padding.extensions import python_file
@@ -51,7 +52,7 @@ def run(settings: ScoreSettings) -> None:
         require(graded, f"{paths[0]} has no rows.")
         rows += graded
         summaries.append((label, len(graded), task.summarize(graded)))
-    show_summaries("file", summaries)
+    summary_table("file", summaries).show()
     if settings.output:
         write_jsonl(settings.output, rows)
         say(f"Wrote {len(rows):,} rows to {settings.output}.")
@@ -212,7 +213,7 @@ def answer_text(generation: str) -> str:
     return _SPECIAL.sub("", _END.split(generation, maxsplit=1)[0])
 
 
-def show_summaries(what: str, summaries: Sequence[tuple[str, int, Mapping[str, float]]]) -> None:
+def summary_table(what: str, summaries: Sequence[tuple[str, int, Mapping[str, float]]]) -> Table:
     names = list(dict.fromkeys(name for _, _, summary in summaries for name in summary))
     rows = [
         [
@@ -225,7 +226,7 @@ def show_summaries(what: str, summaries: Sequence[tuple[str, int, Mapping[str, f
         ]
         for label, count, summary in summaries
     ]
-    show_table([what, "items", *names], rows)
+    return Table([what, "items", *names], rows, name="scores")
 
 
 def is_share(name: str) -> bool:

@@ -7,7 +7,8 @@ from shlex import quote
 from rainbow_padding.console import say
 from rainbow_padding.eval import sweep
 from rainbow_padding.eval.report import page
-from rainbow_padding.eval.report.page import Result, Section, Table, interval, percent
+from rainbow_padding.eval.report.page import Result, Section, interval, percent
+from rainbow_padding.eval.report.tables import Table
 from rainbow_padding.eval.scoring.cells import Cell, cell_label
 
 RESULT_FILE, FIGURE_FILE = "repair.json", "repair.png"
@@ -39,9 +40,8 @@ def publish(folder: Path, result: Result, cells: Sequence[Cell]) -> None:
         changes = _change_table(result["changes"])
         changes.show("After against before (95% intervals)")
         say(harm)
-        recipe = Table(
-            ["Flag of sft", "Value"], [[name, str(value)] for name, value in result["recipe"].items()], 2
-        )
+        flags = [[name, str(value)] for name, value in result["recipe"].items()]
+        recipe = Table(["Flag of sft", "Value"], flags, text_columns=2, name="recipe")
         sections += [
             Section(
                 "After against before",
@@ -76,4 +76,4 @@ def _change_table(changes: Sequence[Result]) -> Table:
         }
         for one in sorted(changes, key=lambda one: one["measure"])
     ]
-    return Table.of(rows)
+    return Table.of(rows, name="changes")

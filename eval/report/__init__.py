@@ -1,1 +1,1 @@
-"""The HTML page and the plots of every report."""
+"""The HTML page, the tables and the plots of every report."""

@@ -8,8 +8,9 @@ from typing import Any
 
 from jinja2 import Environment, StrictUndefined
 
-from rainbow_padding.console import printable, say, show_table
+from rainbow_padding.console import printable, say
 from rainbow_padding.errors import require
+from rainbow_padding.eval.report.tables import Table, save_tables
 from rainbow_padding.eval.scoring.intervals import Interval
 from rainbow_padding.files import atomic, require_writable
 
@@ -23,24 +24,6 @@ Result = Mapping[str, Any]
 
 
 @dataclass(frozen=True)
-class Table:
-    columns: Sequence[str]
-    rows: Sequence[Sequence[str]]
-    text_columns: int = 1
-    """This many columns at the left hold words, and the rest numbers."""
-
-    @classmethod
-    def of(cls, rows: Sequence[dict[str, str]], text_columns: int = 1) -> "Table":
-        """From rows keyed by column, less the columns that are blank throughout."""
-        columns = [name for name in rows[0] if any(row[name] for row in rows)]
-        words = sum(name in columns for name in list(rows[0])[:text_columns])
-        return cls(columns, [[row[name] for name in columns] for row in rows], words)
-
-    def show(self, title: str | None = None) -> None:
-        show_table(self.columns, self.rows, title)
-
-
-@dataclass(frozen=True)
 class Section:
     title: str
     notes: Sequence[str] = ()
@@ -48,7 +31,7 @@ class Section:
     """A PNG file, which is copied into the page."""
     tables: Sequence[Table] = ()
     folded: Sequence[tuple[str, Table]] = ()
-    """Tables that open on a click, each under its heading."""
+    """Tables that open on a click, each under its heading. They are of one kind, and share their files."""
 
 
 def prepare_folder(folder: Path, result_file: str) -> None:
@@ -72,7 +55,13 @@ def write_report(folder: Path, title: str, lead: Sequence[str], sections: Sequen
     page = printable(template.render(title=title, lead=lead, sections=sections))
     with atomic(folder / REPORT_FILE) as scratch:
         scratch.write_text(page, encoding="utf-8", errors="replace")
-    say(f"Wrote {folder / REPORT_FILE}, with its figures and JSON beside it.")
+    tables = [table for section in sections for table in section.tables]
+    tables += [Table.stacked(section.folded) for section in sections if section.folded]
+    figures = [section.figure for section in sections if section.figure]
+    save_tables((folder / REPORT_FILE).with_suffix(""), tables, figures)
+    say(
+        f"Wrote {folder / REPORT_FILE}. Beside it are its JSON, tables (.csv, .tex) and figures (.png, .pdf)."
+    )
 
 
 def answer_table(items: Sequence[Result]) -> Table:
@@ -85,7 +74,7 @@ def answer_table(items: Sequence[Result]) -> Table:
         }
         for item in items[:SHOWN_ANSWERS]
     ]
-    return Table.of(rows, text_columns=2)
+    return Table.of(rows, text_columns=2, name="answers")
 
 
 def model_table(rows: Sequence[Result]) -> Table:
@@ -96,7 +85,7 @@ def model_table(rows: Sequence[Result]) -> Table:
         | {"Scheme": row["scheme"], "Pads": str(row["pad_num"])}
         for row in rows
     }
-    return Table.of(list(lines.values()), text_columns=len(columns) + 1)
+    return Table.of(list(lines.values()), text_columns=len(columns) + 1, name="models")
 
 
 def distinct(rows: Sequence[Result], key: str) -> list[Any]:

@@ -31,6 +31,7 @@ _STYLE: Any = {
     "font.size": 10,
     "text.parse_math": False,  # a $ in a label or an answer is a dollar sign
     "text.usetex": False,
+    "pdf.fonttype": 42,  # TrueType: many venues refuse Type 3, the default
     "text.color": INK,
     "axes.edgecolor": GREY,
     "axes.spines.top": False,
@@ -52,13 +53,20 @@ Series = Sequence[Sequence[Result]]
 
 @contextmanager
 def figure(path: Path, width: float, height: float) -> Iterator[Figure]:
-    """Yield a figure of that many inches, and save it as a PNG file."""
+    """Yield a figure of that many inches, and save it as a PNG file and, beside that, a PDF."""
     with matplotlib.rc_context(_STYLE), warnings.catch_warnings():
         warnings.filterwarnings("ignore", "Glyph .* missing")  # the page has the same text in full
         canvas = Figure(figsize=(width, height), layout=ConstrainedLayoutEngine(h_pad=0.08, w_pad=0.1))
         yield canvas
         with atomic(path) as scratch:
             canvas.savefig(scratch, format="png", dpi=150)
+        _save_pdf(canvas, path.with_suffix(".pdf"))
+
+
+def _save_pdf(canvas: Figure, path: Path) -> None:
+    canvas.set_layout_engine("none")  # saving the PNG has laid it out
+    with atomic(path) as scratch:
+        canvas.savefig(scratch, format="pdf", dpi=300, metadata={"CreationDate": None})
 
 
 def error_bar_chart(path: Path, rows: Sequence[Result], measures: Sequence[str]) -> None:

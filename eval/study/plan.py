@@ -19,7 +19,14 @@ from rainbow_padding.eval.settings import EMBEDDED_TASK, DecodingSettings
 from rainbow_padding.eval.study.grid import Comparison, Flags, Grid, Treatment, read_grid, within
 from rainbow_padding.eval.study.settings import StudySettings
 from rainbow_padding.files import digest
-from rainbow_padding.flags import flag_types, from_values, named_values, non_default_flags, override
+from rainbow_padding.flags import (
+    as_arguments,
+    flag_types,
+    from_values,
+    named_values,
+    non_default_flags,
+    override,
+)
 from rainbow_padding.method.rl import train as rl
 from rainbow_padding.method.rl.settings import RLSettings
 from rainbow_padding.method.settings import SFTSettings
@@ -128,7 +135,7 @@ class _Planner:
             if settings.adapter.lora_targets:  # a misspelt one would otherwise show when its arm's turn comes
                 tune(skeleton(self.spec).requires_grad_(False), settings.adapter, seed=seed)
         folder = self.folders[label, seed] = self.folder / "runs" / _name(arm.command, settings, parent)
-        line = shlex.join(["rainbow", arm.command, *_arguments(flags), f"--output_dir={folder}"])
+        line = shlex.join(["rainbow", arm.command, *as_arguments(flags), f"--output_dir={folder}"])
         return ArmRun(label, seed, override(settings, {"output_dir": folder}), folder, line, parent)
 
     def point(self, label: str, length: int) -> Point:
@@ -207,11 +214,3 @@ def _split_into_blocks(flags: Flags, length: int) -> dict[str, Any]:
         require(str(blocks).isdecimal() and int(blocks), f"blocks must be 1 or more, not {blocks!r}.")
         rest["block_length"] = block_length(length, int(blocks))
     return rest
-
-
-def _arguments(flags: Flags) -> list[str]:
-    words: list[str] = []
-    for name, value in flags.items():
-        if value is not None:
-            words += [f"--{name}", *map(str, value)] if isinstance(value, list) else [f"--{name}={value}"]
-    return words

@@ -9,8 +9,9 @@ from numpy.typing import NDArray
 
 from rainbow_padding.console import say
 from rainbow_padding.eval.report import page
-from rainbow_padding.eval.report.page import Result, Section, Table, interval, number, percent
+from rainbow_padding.eval.report.page import Result, Section, interval, number, percent
 from rainbow_padding.eval.report.plots import MEASURES, error_bar_chart
+from rainbow_padding.eval.report.tables import Table
 from rainbow_padding.eval.scoring.cells import Cell
 from rainbow_padding.eval.scoring.intervals import Interval, crossed_mean, crossed_share, crossed_share_change
 from rainbow_padding.eval.scoring.protocol import describe_protocol
@@ -111,7 +112,7 @@ def publish(folder: Path, result: Result, cells: Cells) -> None:
     write_json(folder / RESULT_FILE, result)
     sections, seeds = [], result["seeds"]
     for place, table in enumerate(result["tables"], start=1):
-        figure, scores = folder / f"table{place}.png", _scores(table["rows"])
+        figure, scores = folder / f"table{place}.png", _scores(table["rows"], f"table{place}")
         how = (
             f"with {table['baseline_decoding']}" if table["baseline_decoding"] else "decoded in the same way"
         )
@@ -142,7 +143,7 @@ def publish(folder: Path, result: Result, cells: Cells) -> None:
     page.write_report(folder, result["title"], lead, sections)
 
 
-def _scores(rows: Sequence[Result]) -> Table:
+def _scores(rows: Sequence[Result], name: str) -> Table:
     score = _measures(rows)[0]
     (heading, scale), lines = MEASURES[score], []
     for row in rows:
@@ -162,7 +163,7 @@ def _scores(rows: Sequence[Result]) -> Table:
                 "Tokens": f"{row['tokens_processed']['mean']:,.0f}",
             }
         )
-    return Table.of(lines, text_columns=2)
+    return Table.of(lines, text_columns=2, name=name)
 
 
 def _runs(runs: Sequence[Result]) -> Table:
@@ -170,7 +171,7 @@ def _runs(runs: Sequence[Result]) -> Table:
         [run["arm"], run["command"], str(run["seed"]), f"{run['steps']:,}", f"{run['training_seconds']:,.0f}"]
         for run in runs
     ]
-    return Table(["Arm", "Command", "Seed", "Steps", "Seconds"], rows, text_columns=2)
+    return Table(["Arm", "Command", "Seed", "Steps", "Seconds"], rows, text_columns=2, name="runs")
 
 
 def _measures(rows: Sequence[Result]) -> list[str]:

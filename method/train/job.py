@@ -18,12 +18,14 @@ from rainbow_padding.files import digest
 from rainbow_padding.flags import flatten, override
 from rainbow_padding.method.processes import Processes
 from rainbow_padding.method.train import checkpointing
+from rainbow_padding.method.train.card import run_card
 from rainbow_padding.method.train.dry_run import Workload, announce_training, estimate_memory, show_plan
 from rainbow_padding.method.train.loop import Objective, train
 from rainbow_padding.method.train.optimizer import Optimizer
 from rainbow_padding.method.train.run_folder import ResumePoint, Run
 from rainbow_padding.method.train.settings import TrainingSettings
 from rainbow_padding.models import sharding
+from rainbow_padding.models.card import write_unless_edited
 from rainbow_padding.models.denoiser import Denoiser
 from rainbow_padding.models.devices import free_memory
 from rainbow_padding.models.identity import describe_base, is_same_base
@@ -199,6 +201,7 @@ class Job:
             # A kill may have come between the last checkpoint and its copy at the top.
             if run.continues_in_place and list_checkpoints(run.folder.resolve())[-1:] == [resume.checkpoint]:
                 run.begin(before)
+                self._write_card(run, data)
             say(f"{resume.run} has finished, at step {resume.step}. Extend it with --epochs or --max_steps.")
             return None
 
@@ -221,6 +224,7 @@ class Job:
         say(f"Training {tuning.count:,} weights{rows}, for {data.total_steps:,} steps, in {run.folder}.")
         record = {"command": self.command, "settings": flags, "base": base, "template": template}
         run.begin(record | self._record(tuning, data), spec)
+        self._write_card(run, data)
         return tuning
 
     def train(self, run: Run, tuning: Tuning, objective: Objective) -> None:
@@ -287,6 +291,16 @@ class Job:
         start = {self.start.role: self.start.spec.adapter} if self.start.role else {}
         return tune(model, settings, seed=self.settings.training.seed, pad_ids=self.padding.pad_ids, **start)
 
+    def _write_card(self, run: Run, data: TrainingData) -> None:
+        def write() -> None:
+            rows = {"fingerprint": data.fingerprint, "rows": data.rows}
+            record = {"total_steps": data.total_steps, **run.record, "data": rows}
+            kind, is_current = type(self.settings), {*self.start.rules} == {*RULES}
+            card = run_card(run.folder, record, kind, self.start.spec, self.padding, is_current=is_current)
+            write_unless_edited(run.folder, card)
+
+        self.start.processes.on_first(write)
+
     def _record(self, tuning: Tuning, data: TrainingData) -> dict[str, Any]:
         record: dict[str, Any] = {
             "start": self.start.role,
@@ -303,6 +317,12 @@ class Job:
             },
             "data": {"fingerprint": data.fingerprint, "rows": data.rows},
         }
+        resume = self.start.resume
+        rescheduled_at = resume.record.get("rescheduled_at", [])
+        if resume.step and resume.record.get("total_steps") != data.total_steps:
+            rescheduled_at = [*rescheduled_at, resume.step]
+        if rescheduled_at:
+            record["rescheduled_at"] = rescheduled_at
         if code := code_digests(self._flags):
             record["code"] = code
             for name in (

@@ -244,6 +244,7 @@ class Run:
                 scratch.mkdir()
                 for path in [*start.adapter.glob("adapter_*"), *start.adapter.glob(RUN_FILE)]:
                     shutil.copyfile(path, scratch / path.name)
+                start.tokenizer_source.save(scratch)
         if start:
             start.tokenizer_source.save(self.folder)
         write_json(self.folder / RUN_FILE, self.record)

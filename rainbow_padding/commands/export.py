@@ -1,7 +1,6 @@
 """The `export` command: one model that needs no adapter, in its base's published layout."""
 
 import copy
-import json
 import shutil
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -22,6 +21,7 @@ from rainbow_padding.extensions import identity
 from rainbow_padding.files import atomic, is_vacant, read_json, write_json
 from rainbow_padding.flags import flatten, override
 from rainbow_padding.method.train.run_folder import MANIFEST_FILE, step_of
+from rainbow_padding.models.card import CARD_FILE, code, code_block, model_card
 from rainbow_padding.models.lora.merging import Merger
 from rainbow_padding.models.record import RUN_FILE, RUN_FORMAT_VERSION, list_checkpoints
 from rainbow_padding.models.settings import ModelSettings
@@ -126,7 +126,7 @@ def _describe(folder: Path, merger: Merger, padding: Padding) -> None:
     if spec.any_order_block_length:
         record["any_order"] = {"block_length": spec.any_order_block_length}
     write_json(folder / RUN_FILE, record)
-    (folder / "README.md").write_text(_model_card(merger, padding), encoding="utf-8")
+    (folder / CARD_FILE).write_text(_model_card(merger, padding), encoding="utf-8")
 
 
 def _task_flags(spec: ModelSpec) -> dict[str, Any]:
@@ -144,29 +144,17 @@ def _task_flags(spec: ModelSpec) -> dict[str, Any]:
 
 def _model_card(merger: Merger, padding: Padding) -> str:
     spec = merger.spec
-    on_hub = not Path(spec.source).is_dir()
     facts = {
-        "Tuned with": f"`rainbow {spec.run['command']}`" if "base" in spec.run else "a PEFT adapter",
-        "Padding": padding.describe().replace("<eos>", "`<eos>`"),
+        "Tuned with": code(f"rainbow {spec.run['command']}") if "base" in spec.run else "a PEFT adapter",
+        "Padding": code(padding.describe()),
         "Attention": "any-order causal" if spec.any_order_block_length else "bidirectional",
         "Precision": f"{_dtype(merger)}; the rounding error is {merger.drift:.1%} of the adapter's update",
     }
-    lines = [
-        "---",
-        *([f"base_model: {json.dumps(spec.source)}"] if on_hub else []),
-        "tags: [masked-diffusion, rainbow-padding]",
-        "---",
-        f"# {spec.name}, tuned",
-        "",
-        "A masked diffusion language model with its adapter merged in. The base model's licence applies.",
-        "",
-        *(f"- {name}: {fact}." for name, fact in facts.items()),
-        "",
-        '    rainbow generate --model_path THIS_MODEL --prompt "Hello"',
-        "",
+    usage = [
+        code_block('rainbow generate --model_path THIS_MODEL --prompt "Hello"'),
         "Other samplers should cut each answer at its first `<eos>`, and drop any pad before it.",
     ]
-    return "\n".join(lines) + "\n"
+    return model_card(spec, "A masked diffusion language model with its adapter merged in.", facts, usage)
 
 
 def _dtype(merger: Merger) -> str:

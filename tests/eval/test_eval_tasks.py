@@ -98,6 +98,8 @@ def test_only_the_best_on_validation_sees_the_test_set(rainbow, tmp_path, decode
     assert [candidate["scores"]["accuracy"] for candidate in result["candidates"]] == [0, 0.5, 0.25]
     assert (result["test"]["scores"]["accuracy"], result["test"]["empty_share"]) == (0.5, 0.5)
     assert (tmp_path / "out/sudoku_checkpoint-20_16_16_16_chosen.png").read_bytes().startswith(b"\x89PNG")
+    tables = {path.stem.rpartition("_16_")[2] for path in (tmp_path / "out").glob("*.tex")}
+    assert tables == {"chosen_validation", "chosen_scores", "summary_scores"}
     rainbow("score", "--input=out", "--output=rows.jsonl")
     assert [row["correct"] for row in read_jsonl(tmp_path / "rows.jsonl")] == [True, True, False, False]
 

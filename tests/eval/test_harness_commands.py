@@ -300,6 +300,8 @@ def test_the_paper_s_table(rainbow, data, tmp_path, monkeypatch):
     (second_grader,) = (line.split("│") for line in printed.splitlines() if "math_verify_0.4.9.1 │" in line)
     assert second_grader[6].strip() == "32.6"
     assert rows["HumanEval"][5].strip() == "not run"
+    (table,) = tmp_path.glob("results/eval/*/paper_scores.csv")
+    assert table.read_text().count('\n"MATH-500",') > 1 and any(table.parent.glob("results_*.json"))
     for note in (
         "hellaswag: mc_num=128, cfg_scale=0.5",
         "Assumed",

@@ -1,4 +1,5 @@
 import base64
+from dataclasses import replace
 from html.parser import HTMLParser
 
 import pytest
@@ -6,7 +7,8 @@ from matplotlib.figure import Figure
 
 from helpers import LLADA
 from rainbow_padding.eval import sweep
-from rainbow_padding.eval.report.page import Section, Table, write_report
+from rainbow_padding.eval.report.page import Section, write_report
+from rainbow_padding.eval.report.tables import Table
 
 MARKUP = '</td><script>x = "1"</script><img src=x> &amp; {{ 7 * 7 }} $\\frac{$ 日本'
 
@@ -27,12 +29,14 @@ class Page(HTMLParser):
 
 def test_text_stays_text_everywhere_on_the_page(tmp_path):
     table = Table([MARKUP], [[MARKUP], ["half a pair \ud800 and a bell \x07"]])
-    write_report(tmp_path, "Title", [MARKUP], [Section(MARKUP, [MARKUP], None, [table], [(MARKUP, table)])])
+    folded = [(MARKUP, replace(table, name="folded"))]
+    write_report(tmp_path, "Title", [MARKUP], [Section(MARKUP, [MARKUP], None, [table], folded)])
     page = Page(tmp_path / "report.html")
-    assert page.text.count(MARKUP) == 8 and "half a pair ? and a bell \\x07" in page.text
+    assert page.text.count(MARKUP) == 8 and "half a pair \\ud800 and a bell \\x07" in page.text
     assert not page.tags & {"script", "img"}
 
 
+@pytest.mark.pdf
 @pytest.mark.filterwarnings("error::UserWarning")
 def test_a_sweep_writes_one_self_contained_page(rainbow, tmp_path):
     (tmp_path / "prompts.txt").write_text(f"{MARKUP}\n", encoding="utf-8")
@@ -43,6 +47,11 @@ def test_a_sweep_writes_one_self_contained_page(rainbow, tmp_path):
     picture = base64.b64encode((tmp_path / "out" / "sweep.png").read_bytes()).decode()
     assert page.sources == [f"data:image/png;base64,{picture}"]
     assert MARKUP in page.text and "script" not in page.tags
+    pdf = (tmp_path / "out" / "sweep.pdf").read_bytes()
+    assert pdf.startswith(b"%PDF") and b"/FontFile2" in pdf and b"/Type3" not in pdf
+    for suffix in ("csv", "tex"):
+        names = {path.stem.removeprefix("report_") for path in (tmp_path / "out").glob(f"*.{suffix}")}
+        assert names == {"scores", "runs", "changes", "answers", "models", "sampler"}
     assert "holds sweep.json" in rainbow("diagnose", *flags, status=2)
 
 

@@ -23,5 +23,5 @@ def test_a_run_folder_holds_no_key_and_no_pickle(rainbow, tmp_path, monkeypatch,
         monkeypatch.setenv(name, key)
     rainbow(*arguments(command, tmp_path, "run", max_steps=1))
     files = [path for path in (tmp_path / "run").rglob("*") if path.is_file() and path.name != ".lock"]
-    assert {path.suffix for path in files} == {".json", ".jsonl", ".safetensors"}
+    assert {path.suffix for path in files} == {".json", ".jsonl", ".md", ".safetensors"}
     assert not any(key.encode() in path.read_bytes() for path in files)

@@ -1,0 +1,80 @@
+"""Any text as a LaTeX table. It is plain ASCII, and compiles under pdflatex with no package."""
+# ruff: noqa: RUF001 (its table holds look-alike characters on purpose)
+
+import re
+import unicodedata
+from collections.abc import Sequence
+
+from rainbow_padding.console import printable
+
+_WIDEST, _LONGEST = 40, 600
+"""In characters: a wider column wraps, and a longer cell is cut."""
+_ROWS, _WRAPPED_ROWS = 40, 5
+"""A tabular cannot break across pages, so a longer one is split."""
+_PREAMBLE = r"""% Use it with \input. It has booktabs' rules if that package is loaded.
+\providecommand{\toprule}{\hline}\providecommand{\midrule}{\hline}\providecommand{\bottomrule}{\hline}%
+"""
+# fmt: off
+_GREEK = (
+    "alpha beta gamma delta epsilon zeta eta theta iota kappa lambda mu nu xi o pi rho varsigma sigma tau upsilon "
+    "phi chi psi omega"
+)
+_SPELLINGS = {
+    **{sign: f"\\{sign}" for sign in "&%$#_{}"},
+    # At a row's start, [ and * would belong to the \\ before them. The others form ligatures.
+    **{sign: f"{{{sign}}}" for sign in "[]*`'"},
+    **{chr(ord("α") + place): f"$\\{name}$" for place, name in enumerate(_GREEK.split()) if name != "o"},
+    "\\": r"\textbackslash{}", "~": r"\textasciitilde{}", "^": r"\textasciicircum{}", "|": r"\textbar{}",
+    "<": r"\textless{}", ">": r"\textgreater{}", '"': r"\texttt{\char34}", "\n": r"$\hookleftarrow$ ", "\t": " ",
+    "±": r"$\pm$", "×": r"$\times$", "÷": r"$\div$", "−": "$-$", "≤": r"$\leq$", "≥": r"$\geq$", "→": r"$\to$",
+    "…": r"\ldots{}", "–": r"\textendash{}", "—": r"\textemdash{}", "‘": "{`}", "’": "{'}", "“": "{``}", "”": "{''}",
+    "ß": r"\ss{}", "æ": r"\ae{}", "ø": r"\o{}", "ł": r"\l{}", "\xa0": "~",
+}
+_ACCENTS = {
+    "\u0300": "`", "\u0301": "'", "\u0302": "^", "\u0303": "~", "\u0304": "=", "\u0306": "u", "\u0307": ".",
+    "\u0308": '"', "\u030a": "r", "\u030b": "H", "\u030c": "v", "\u0327": "c",
+}
+# fmt: on
+
+
+def tabular(columns: Sequence[str], rows: Sequence[Sequence[str]], text_columns: int) -> str:
+    wraps = [any(len(row[index]) > _WIDEST for row in rows) for index in range(len(columns))]
+    paragraph = rf"p{{{0.6 / max(2, sum(wraps)):.2f}\linewidth}}"
+    layout = "".join(
+        paragraph if is_wrapped else "l" if index < text_columns else "r"
+        for index, is_wrapped in enumerate(wraps)
+    )
+    size, pieces = _WRAPPED_ROWS if any(wraps) else _ROWS, []
+    for start in range(0, max(1, len(rows)), size):
+        lines = [
+            rf"\begin{{tabular}}{{{layout}}}",
+            r"\toprule",
+            _row(columns, len(columns)),
+            r"\midrule",
+            *(_row(row, text_columns) for row in rows[start : start + size]),
+            r"\bottomrule",
+            r"\end{tabular}",
+        ]
+        pieces.append("\n".join(lines) + "\n")
+    return _PREAMBLE + "\n".join(pieces)
+
+
+def escape(text: str) -> str:
+    """A character that LaTeX's own fonts lack is given by its code point, as [U+65E5]."""
+    spelled = "".join(map(_spell, unicodedata.normalize("NFC", printable(text))))
+    return re.sub("-(?=-)", "-{}", spelled)
+
+
+def _row(cells: Sequence[str], text_columns: int) -> str:
+    texts = [escape(cell if len(cell) <= _LONGEST else f"{cell[:_LONGEST]}…") for cell in cells]
+    numbers = [re.sub(r"(?<!\w)-(?=\d)", "$-$", text) for text in texts[text_columns:]]
+    return " & ".join([*texts[:text_columns], *numbers]) + r" \\"
+
+
+def _spell(character: str) -> str:
+    if character in _SPELLINGS or character.isascii():
+        return _SPELLINGS.get(character, character)
+    parts = unicodedata.normalize("NFD", character)
+    if parts[0].isascii() and (accent := _ACCENTS.get(parts[1:])):
+        return f"\\{accent}{{{parts[0]}}}"
+    return rf"{{[}}U+{ord(character):04X}{{]}}\allowbreak{{}}"

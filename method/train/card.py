@@ -1,0 +1,67 @@
+"""A run's model card, with a command that trains the same run again."""
+
+import shlex
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from rainbow_padding.data.padding import Padding
+from rainbow_padding.flags import as_arguments, defaults_for, flatten
+from rainbow_padding.models.card import code, code_block, model_card
+from rainbow_padding.models.record import STARTING_ADAPTER
+from rainbow_padding.models.spec import ModelSpec
+
+_OF_ONE_LAUNCH = (
+    "output_dir", "resume_dir", "lora_path", "device", "gradient_accumulation_steps", "wandb_project", "wandb_entity",
+)  # fmt: skip
+"""--rows_per_step, which is recorded, stands for the accumulation on any number of processes."""
+
+
+def run_card(
+    folder: Path, run: Mapping[str, Any], kind: type, spec: ModelSpec, padding: Padding, *, is_current: bool
+) -> str:
+    """`run` is the record, and `kind` the class of its settings. A current run has all of today's rules."""
+    flags, folder = run["settings"], folder.resolve()
+    sources = [*flags.get("data", ()), *(flags.get(name) for name in ("task", "train_data", "data_dir"))]
+    data = ", ".join(code(source) for source in sources if source) or "the model's own corpus"
+    facts = {
+        "Base": code(spec.model_type or spec.source),
+        **({"Built on": f"the adapter in `{STARTING_ADAPTER}/`"} if run["start"] else {}),
+        "Padding": code(padding.describe()),
+        "Data": f"{data}; {run['data']['rows']:,} rows with the fingerprint {code(run['data']['fingerprint'])}",
+        "Training": f"`rainbow {run['command']}`, for a budget of {run['total_steps']:,} steps",
+    }
+    command = ["rainbow", run["command"], *as_arguments(_flags_to_give(folder, run, kind))]
+    paragraphs = ["## To train it again", code_block(shlex.join([*command, "--output_dir=NEW_RUN"]))]
+    if steps := ", ".join(map(str, run.get("rescheduled_at", ()))):
+        paragraphs.append(
+            f"Its budget was changed on resuming, at step {steps}. If the learning rate decays, the steps before "
+            "that had other rates than this command gives them."
+        )
+    if not is_current:
+        paragraphs.append("It began under the `rules` of an earlier release, so a new run may differ.")
+    use = shlex.join(["rainbow", "generate", f"--lora_path={folder}", "--prompt=Hello"])
+    paragraphs += ["## To use it", code_block(use)]
+    return model_card(spec, "An adapter for a masked diffusion language model.", facts, paragraphs)
+
+
+def _flags_to_give(folder: Path, run: Mapping[str, Any], kind: type) -> dict[str, Any]:
+    """Those that differ from their defaults, or from the recipe that they choose."""
+    usual = flatten(kind())
+    flags = {name: run["settings"].get(name, usual[name]) for name in usual if name not in _OF_ONE_LAUNCH}
+    start = {}
+    if run["start"]:  # the run's own copy, since the original may have moved or been trained further
+        start = {"lora_path" if run["start"] == "parent" else "resume_dir": folder / STARTING_ADAPTER}
+    names = {"seed", *_departures(flags, usual)}
+    while True:  # a flag that is added may choose another recipe
+        given = {name: value for name, value in flags.items() if name in names} | start
+        more = _departures(flags, flatten(defaults_for(kind, as_arguments(given))))
+        if more <= names:
+            return given
+        names |= more
+
+
+def _departures(flags: Mapping[str, Any], usual: Mapping[str, Any]) -> set[str]:
+    names = {name for name, value in flags.items() if value is not None and value != usual[name]}
+    # Only --epochs can take a recipe's --max_steps away.
+    return names | {"epochs"} if usual["max_steps"] and not flags["max_steps"] else names

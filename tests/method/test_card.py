@@ -1,0 +1,61 @@
+import shlex
+import shutil
+from pathlib import Path
+
+from markdown_it import MarkdownIt
+from trials.small_runs import arguments, assert_same_run
+
+from rainbow_padding.files import read_json, write_jsonl
+from rainbow_padding.models.card import write_unless_edited
+
+NAME = "it's ``` <b>$(x) *a*\n# b.jsonl"
+
+
+def parsed(run):
+    return MarkdownIt().parse(Path(run, "README.md").read_text(encoding="utf-8"))
+
+
+def assert_the_command_trains_it_again(rainbow, run):
+    command = next(token.content for token in parsed(run) if token.type == "fence")
+    rainbow(*shlex.split(command)[1:])
+    assert_same_run(Path(run), Path("NEW_RUN"))
+    first, again = (read_json(Path(folder, "run.json"))["settings"] for folder in (run, "NEW_RUN"))
+    assert {name for name in first if first[name] != again[name]} <= {"output_dir", "device", "lora_path"}
+    shutil.rmtree("NEW_RUN")
+
+
+def test_a_card_trains_its_run_again_and_keeps_text_as_text(rainbow):
+    write_jsonl(Path(NAME), [{"prompt": "1 + 2", "response": "3"}] * 4)
+    # The miniature's recipe has no dropout, so this one has to be given although it is the usual default.
+    flags = "--data", NAME, "--max_steps=1", "--eval_steps=0", "--lora_dropout=0.05", "--lora_rank=2"
+    rainbow("sft", *flags, "--pad_num=3", "--output_dir=first")
+    assert_the_command_trains_it_again(rainbow, "first")
+    inline = [child for token in parsed("first") for child in token.children or ()]
+    assert not {"html_inline", "em_open"} & {token.type for token in inline}
+    spans = [token.content for token in inline if token.type == "code_inline"]
+    assert {"tiny_base", str(Path(NAME).resolve()).replace("\n", " ")} <= {*spans}
+    assert any("[344, 345, 346]" in span for span in spans)
+
+    rainbow("sft", *flags, "--lora_path=first", "--output_dir=second")
+    shutil.rmtree("first")
+    assert_the_command_trains_it_again(rainbow, "second")
+
+
+def test_a_card_of_rl_trains_its_run_again(rainbow, tmp_path):
+    rainbow(*arguments("rl", tmp_path, "run", max_steps=3))
+    assert_the_command_trains_it_again(rainbow, "run")
+
+
+def test_resuming_writes_a_card_but_spares_an_edited_one(rainbow, tmp_path):
+    rainbow(*arguments("sft", tmp_path, "run", max_steps=1))
+    card = Path("run/README.md")
+    text = card.read_text()
+    card.unlink()
+    rainbow("sft", "--resume_dir=run")
+    assert card.read_text() == text and "changed on resuming" not in text
+    rainbow("sft", "--resume_dir=run", "--max_steps=2")
+    assert "--max_steps=2" in card.read_text() and "changed on resuming, at step 1" in card.read_text()
+    for edited in (f"Mine. {text}", f"{text} Mine.", "Mine."):
+        card.write_text(edited)
+        write_unless_edited(card.parent, "A new card.")
+        assert card.read_text() == edited
