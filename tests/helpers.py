@@ -2,8 +2,6 @@
 
 import json
 import os
-import subprocess
-import sys
 from pathlib import Path
 
 import pytest
@@ -54,24 +52,3 @@ def load(folder, adapter=None, merge=False, **flags):
         model_path=str(folder), lora_path=adapter and str(adapter), **{"device": "cpu"} | flags
     )
     return load_model(read_spec(settings), settings, merge=merge)
-
-
-def launch(*arguments, processes=1, **options):
-    """Start main.py for real, on the CPU; several processes go through torchrun."""
-    launcher = [
-        "-m",
-        "torch.distributed.run",
-        "--nnodes=1",
-        "--rdzv-backend=c10d",
-        "--rdzv-endpoint=127.0.0.1:0",
-    ]
-    launcher += ["--local-addr=127.0.0.1", f"--nproc-per-node={processes}"]
-    command = [sys.executable, *(launcher if processes > 1 else []), ROOT / "main.py", *arguments]
-    options = {"stdout": subprocess.PIPE, "stderr": subprocess.STDOUT, "text": True} | options
-    return subprocess.Popen([str(word) for word in command], **options)
-
-
-def finish(process, status=0):
-    printed, _ = process.communicate(timeout=600)
-    assert process.returncode == status, printed
-    return printed

@@ -13,8 +13,9 @@ from types import SimpleNamespace
 import pytest
 from benchmark_tools import read_output, write_benchmarks
 from lm_eval.loggers import EvaluationTracker
+from trials.forks import two_ranks
 
-from helpers import DREAM, LLADA, ROOT, finish, launch, load
+from helpers import DREAM, LLADA, ROOT, load
 from rainbow_padding.cli import main
 from rainbow_padding.data.chat import ChatEncoder
 from rainbow_padding.data.padding import PaddingSettings
@@ -66,9 +67,11 @@ def test_the_batch_size_changes_nothing(rainbow, command, unbroken, tmp_path):
 
 
 def test_two_processes_change_nothing(command, unbroken, tmp_path):
-    finish(launch(*command, "--device", "cpu", "--output_path", tmp_path, processes=2))
-    assert read_output(tmp_path)[0]["config"]["processes"] == 2
-    assert_same(tmp_path, unbroken)
+    fresh = {"XDG_CACHE_HOME": str(tmp_path / "cache")}
+    for rank in two_ranks(tmp_path, main, [*map(str, command), "--device=cpu", "--output_path=out"], **fresh):
+        rank.finish()
+    assert read_output(tmp_path / "out")[0]["config"]["processes"] == 2
+    assert_same(tmp_path / "out", unbroken)
 
 
 def test_an_interrupted_evaluation_resumes(rainbow, command, unbroken, tmp_path, monkeypatch):

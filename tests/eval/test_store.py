@@ -9,8 +9,9 @@ from pathlib import Path
 
 import pytest
 from benchmark_tools import write_benchmarks
+from trials.forks import on_two_ranks
 
-from helpers import LLADA, finish, launch, read_jsonl, write_jsonl
+from helpers import LLADA, read_jsonl, write_jsonl
 from rainbow_padding import cost
 from rainbow_padding.eval.scoring.arms import Arm
 from rainbow_padding.eval.scoring.store import Store
@@ -180,5 +181,6 @@ def test_two_processes_finish_what_one_began(rainbow, spent):
     shutil.rmtree("out")
     spent["limit"] = 17
     rainbow(*TO_FILE, "--device=cpu", status=130)
-    assert "Resuming: 7 of 10" in finish(launch(*TO_FILE, "--device=cpu", processes=2))
+    with on_two_ranks(Path.cwd(), *TO_FILE, "--device=cpu") as (first, _):
+        assert "Resuming: 7 of 10" in first.finish()
     assert result("answers.jsonl") == expected and not kept()

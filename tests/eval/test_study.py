@@ -10,9 +10,10 @@ import pytest
 from filelock import FileLock
 from rouge_score.rouge_scorer import RougeScorer
 from scipy import stats
+from trials.forks import on_two_ranks
 
 import rainbow_padding
-from helpers import LLADA, finish, launch, load, write_jsonl
+from helpers import LLADA, load, write_jsonl
 from rainbow_padding.eval.scoring.intervals import crossed_mean, crossed_share, crossed_share_change
 from rainbow_padding.eval.scoring.questions import PromptList, overlap
 from rainbow_padding.eval.study import command
@@ -151,9 +152,8 @@ def test_a_run_that_is_no_longer_the_arm_is_refused(rainbow, tmp_path):
 
 def test_two_processes_give_the_tables_of_one(rainbow, tmp_path):
     some = ("--seeds", 1, "--decodings", "whole", "--sft_flags", "lora_dropout=0")
-    together = launch(*STUDY, *some, "--output_dir=two", "--device=cpu", processes=2, cwd=tmp_path)
-    rainbow(*STUDY, *some)
-    finish(together)
+    with on_two_ranks(tmp_path, *STUDY, *some, "--output_dir=two", "--device=cpu"):
+        rainbow(*STUDY, *some)
     one, two = (
         [row["length"] for row in result(tmp_path / name)["tables"][0]["rows"]] for name in ("out", "two")
     )

@@ -6,8 +6,9 @@ from pathlib import Path
 import pytest
 import torch
 from safetensors.torch import load_file
+from trials.forks import on_two_ranks
 
-from helpers import DREAM, LLADA, finish, launch, load, read_jsonl, write_jsonl
+from helpers import DREAM, LLADA, load, read_jsonl, write_jsonl
 from rainbow_padding.flags import flatten, parse
 from rainbow_padding.method.rl.estimators import ESTIMATORS, Method, StepMerge
 from rainbow_padding.method.rl.objective import GRPO
@@ -170,9 +171,8 @@ def test_a_round_equals_an_independent_recomputation_from_saved_adapters(rainbow
 
 def test_two_processes_match_one_and_resume_inside_a_round_on_one(rainbow, flags):
     options = {"folder": DREAM, "segments": 2, "prompt_mask_rate": 0.15, "eval_steps": 3}
-    two = launch(*flags("two", **options), processes=2)
-    rainbow(*flags("one", max_steps=6, **options))
-    finish(two)
+    with on_two_ranks(Path.cwd(), *flags("two", **options)):
+        rainbow(*flags("one", max_steps=6, **options))
     assert json.loads(Path("two/run.json").read_text())["hardware"]["processes"] == 2
     rainbow("rl", "--resume_dir=two", "--task=own.py:Vowels", "--max_steps=6", "--decode_batch_size=2")
     assert_same_run("one", "two", 1e-3)

@@ -11,8 +11,9 @@ import pytest
 import torch
 from filelock import FileLock
 from safetensors.torch import load_file
+from trials.forks import command, on_two_ranks
 
-from helpers import DREAM, LLADA, finish, launch, read_jsonl, write_jsonl
+from helpers import DREAM, LLADA, read_jsonl, write_jsonl
 from rainbow_padding import Padding
 from rainbow_padding.flags import parse
 from rainbow_padding.method import sft
@@ -99,9 +100,8 @@ def test_accumulation_matches_one_large_batch(rainbow, flags, tmp_path, folder):
 
 def test_two_processes_match_one_and_resume_on_one(rainbow, flags, tmp_path):
     options = {"folder": DREAM, "lora_dropout": 0, "eval_steps": 2}
-    two = launch(*flags("two", **options), processes=2)
-    rainbow(*flags("one", max_steps=6, **options))
-    finish(two)
+    with on_two_ranks(tmp_path, *flags("two", **options)):
+        rainbow(*flags("one", max_steps=6, **options))
     assert json.loads((tmp_path / "two/run.json").read_text())["hardware"]["processes"] == 2
     rainbow("--resume_dir=two", "--max_steps=6")
     assert_same_run(tmp_path / "one", tmp_path / "two", 1e-4)
@@ -109,12 +109,12 @@ def test_two_processes_match_one_and_resume_on_one(rainbow, flags, tmp_path):
 
 def test_a_killed_run_resumes_to_the_same_weights(rainbow, flags, tmp_path):
     options = {"save_steps": 2, "train_pad_rows": "on"}
-    process = launch(*flags(max_steps=10_000, **options))
+    run = command(tmp_path, *flags(max_steps=10_000, **options))
     while not (tmp_path / "run/checkpoints/step-000002").exists():
-        assert process.poll() is None, process.stdout.read()
+        assert run.process.is_alive(), run.log.read_text()
         time.sleep(0.01)
-    process.kill()
-    finish(process, -signal.SIGKILL)
+    run.kill()
+    run.finish(-signal.SIGKILL)
     steps = max(column(tmp_path / "run", "step")) + 3
     assert "Resuming" in rainbow("--resume_dir=run", f"--max_steps={steps}")
     rainbow(*flags("unbroken", max_steps=steps, **options))

@@ -4,6 +4,7 @@ import multiprocessing
 import os
 import socket
 import sys
+from contextlib import contextmanager
 from multiprocessing import forkserver
 from pathlib import Path
 from unittest.mock import patch
@@ -23,7 +24,9 @@ class Fork:
             forkserver.ensure_running()
         self.log = folder / f"{name}.log"
         self.log.write_text("")
-        environment = {"XDG_CACHE_HOME": str(folder / "cache")} | (environment or {})
+        environment = {"XDG_CACHE_HOME": os.environ.get("XDG_CACHE_HOME", str(folder / "cache"))} | (
+            environment or {}
+        )
         self.process = multiprocessing.get_context("forkserver").Process(
             target=_enter, args=(self.log, environment, function, arguments), daemon=True
         )
@@ -60,6 +63,19 @@ def two_ranks(folder, function, *arguments, **environment):
         )
         for rank in "01"
     ]
+
+
+@contextmanager
+def on_two_ranks(folder, *arguments):
+    """Run a command on two ranks while the block runs, and wait for them after it."""
+    ranks = two_ranks(folder, main, [str(word) for word in arguments])
+    try:
+        yield ranks
+        for rank in ranks:
+            rank.finish()
+    finally:
+        for rank in ranks:
+            rank.kill()
 
 
 def free_port():
