@@ -12,6 +12,7 @@ from typing import Any
 
 from tokenizers import Tokenizer
 
+from rainbow_padding.console import warn
 from rainbow_padding.errors import UserError, in_brief
 from rainbow_padding.files import digest
 from rainbow_padding.models.spec import ModelSpec
@@ -31,6 +32,7 @@ class ChatEncoder:
         self._tokenizer: Any = spec.tokenizer
         self._template = self._tokenizer.chat_template or PLAIN_TEMPLATE
         self._template_origin = spec.tokenizer_source.template_origin
+        self._family = spec.family
         added = self._tokenizer.added_tokens_decoder
         reserved = {spec.tokens.mask, *spec.tokens.stops, *spec.tokens.free}
         self.special_ids = frozenset(reserved | {index for index, token in added.items() if token.special})
@@ -103,6 +105,23 @@ class ChatEncoder:
     def _render(self, chats: Sequence[Messages], add_generation_prompt: bool = True) -> list[str]:
         if not all(chats):
             raise UserError("A chat needs at least one message.")
+        if self._family.lacks_system_turn and any(chat[0]["role"] == "system" for chat in chats):
+            chats = chats if self._takes_system_turn else [*map(_without_system_turn, chats)]
+        return self._apply_template(chats, add_generation_prompt)
+
+    @cached_property
+    def _takes_system_turn(self) -> bool:
+        """The family's own template does not, but --chat_template may."""
+        try:
+            self._apply_template([[{"role": role, "content": "?"} for role in ("system", "user")]], True)
+        except UserError:
+            warn(
+                f"The chat template of {self._template_origin} has no system turn. Its text opens the user's."
+            )
+            return False
+        return True
+
+    def _apply_template(self, chats: Sequence[Messages], add_generation_prompt: bool) -> list[str]:
         escaped = [
             [{key: self.escape(m[key]) for key in ("role", "content")} for m in chat] for chat in chats
         ]
@@ -112,6 +131,7 @@ class ChatEncoder:
                 chat_template=self._template,
                 add_generation_prompt=add_generation_prompt,
                 tokenize=False,
+                **self._family.template_options,
             )
         except Exception as error:  # a template is a program, and can fail in any way
             raise UserError(
@@ -137,6 +157,12 @@ class ChatEncoder:
                 parts += _unescape(rendered[start : match.start()]), self._special[match[0]]
                 start = match.end()
         return [*parts, _unescape(rendered[start:])]
+
+
+def _without_system_turn(chat: Messages) -> Messages:
+    if [message["role"] for message in chat[:2]] != ["system", "user"]:
+        return chat
+    return [{"role": "user", "content": f"{chat[0]['content']}\n\n{chat[1]['content']}"}, *chat[2:]]
 
 
 def _unescape(text: str) -> str:

@@ -14,6 +14,7 @@ from rainbow_padding.models.settings import (
     EMBEDDED,
     AdapterSettings,
     ModelSettings,
+    relative_at,
 )
 
 # The dataclasses' own defaults are the paper's recipe. These are the departures from it, by model type.
@@ -76,4 +77,5 @@ class SFTSettings:
 
     @classmethod
     def defaults(cls, given: Mapping[str, str]) -> "SFTSettings":
-        return run_or_recipe("sft", given, cls.recipe(model_type_of(given), has_data="data" in given))
+        like = model_type_of(given) or relative_at(given.get("model_path"))
+        return run_or_recipe("sft", given, cls.recipe(like, has_data="data" in given))

@@ -1,4 +1,4 @@
-"""The Llama-style network behind LLaDA and Dream, with bidirectional attention.
+"""The network behind LLaDA, Dream and the Llama- and Qwen-style models, with bidirectional attention.
 
 Modules sit at their published paths, so checkpoints and PEFT adapters load and save with no renaming.
 
@@ -6,6 +6,7 @@ Axes, for the whole project: B rows, T tokens, S keys, L canvas slots, N chosen 
 V vocabulary, G completions of one prompt.
 """
 
+import math
 from collections.abc import Mapping
 from typing import Any
 
@@ -13,11 +14,12 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
+from transformers import PreTrainedConfig
 
 from rainbow_padding.console import warn
+from rainbow_padding.models.architecture import Architecture, RopeScaling
 from rainbow_padding.models.cache import KVCache, LayerCache
 from rainbow_padding.models.devices import cudnn_attention
-from rainbow_padding.models.families import Architecture
 
 Rotation = tuple[Tensor, Tensor]
 COMPILED_VARIANTS = 64
@@ -48,7 +50,7 @@ class RoleMappedModule(nn.Module):
 
 
 class RMSNorm(nn.Module):
-    """Normalises in float32 and applies the weight after casting back, as both families do."""
+    """Normalises in float32 and applies the weight after casting back, as every family does."""
 
     def __init__(self, width: int, eps: float) -> None:
         super().__init__()
@@ -67,10 +69,15 @@ def _without_autocast(x: Tensor) -> torch.autocast:
     return torch.autocast(x.device.type, enabled=False)
 
 
-def rotation(positions: Tensor, head_size: int, theta: float) -> Rotation:
+def rotation(positions: Tensor, head_size: int, theta: float, scaling: RopeScaling | None = None) -> Rotation:
     """Cosines and signed sines [B, T, 1, head_size] of the rotary embedding at `positions` [B, T]."""
     exponents = torch.arange(0, head_size, 2, device=positions.device, dtype=torch.float32) / head_size
-    angles = positions[..., None, None] * (1.0 / theta**exponents)
+    frequencies = 1.0 / theta**exponents
+    if scaling:
+        turns = frequencies * scaling.original_max_position_embeddings / (2 * math.pi)
+        kept = (turns - scaling.low_freq_factor) / (scaling.high_freq_factor - scaling.low_freq_factor)
+        frequencies = torch.lerp(frequencies / scaling.factor, frequencies, kept.clamp(0, 1))
+    angles = positions[..., None, None] * frequencies
     cos, sin = angles.cos(), angles.sin()
     return torch.cat([cos, cos], dim=-1), torch.cat([-sin, sin], dim=-1)
 
@@ -87,9 +94,11 @@ def rotate(x: Tensor, by: Rotation) -> Tensor:
 def attention(q: Tensor, k: Tensor, v: Tensor, visible: Tensor | None) -> Tensor:
     """[B, H, T, head_size]. Where there are fewer heads of keys and values, each serves a group of the queries'."""
     group = q.shape[1] // k.shape[1]
+    if group == 1:
+        return F.scaled_dot_product_attention(q, k, v, attn_mask=visible)
     # On a GPU, the kernel that takes a mask or float32 takes no groups.
-    if group == 1 or q.is_cpu or (visible is None and q.dtype != torch.float32):
-        return F.scaled_dot_product_attention(q, k, v, attn_mask=visible, enable_gqa=group > 1)
+    if q.is_cpu or (visible is None and q.dtype != torch.float32):
+        return F.scaled_dot_product_attention(q, k, v, attn_mask=visible, enable_gqa=True)
     # Where all queries see the same keys, a group can pass as one long head, and no key is copied.
     if visible is None or visible.shape[2] == 1:
         in_one_head = q.reshape(*k.shape[:2], -1, q.shape[3])
@@ -105,20 +114,23 @@ def take(x: Tensor, columns: Tensor | None) -> Tensor:
 
 class Block(RoleMappedModule):
     def __init__(self, sizes: Architecture) -> None:
-        width, kv_width, bias = sizes.width, sizes.kv_heads * sizes.head_size, sizes.family.qkv_bias
+        width, bias = sizes.width, sizes.family.qkv_bias
+        q_width, kv_width = sizes.heads * sizes.head_size, sizes.kv_heads * sizes.head_size
+        qk_norms = ("q_norm", "k_norm") if sizes.family.qk_norm else ()
         super().__init__(
             sizes.family.block_modules,
             attention_norm=RMSNorm(width, sizes.norm_eps),
-            q=nn.Linear(width, width, bias=bias),
+            q=nn.Linear(width, q_width, bias=bias),
             k=nn.Linear(width, kv_width, bias=bias),
             v=nn.Linear(width, kv_width, bias=bias),
-            out=nn.Linear(width, width, bias=False),
+            out=nn.Linear(q_width, width, bias=False),
             mlp_norm=RMSNorm(width, sizes.norm_eps),
             gate=nn.Linear(width, sizes.mlp_width, bias=False),
             up=nn.Linear(width, sizes.mlp_width, bias=False),
             down=nn.Linear(sizes.mlp_width, width, bias=False),
+            **{role: RMSNorm(sizes.head_size, sizes.norm_eps) for role in qk_norms},
         )
-        self.head_size = sizes.head_size
+        self.head_size, self.has_qk_norm = sizes.head_size, bool(qk_norms)
 
     def forward(
         self, h: Tensor, rope: Rotation, visible: Tensor | None, cache: LayerCache | None, read: Tensor | None
@@ -134,6 +146,8 @@ class Block(RoleMappedModule):
     ) -> Tensor:
         shape = (*x.shape[:2], -1, self.head_size)
         q, k, v = (self.part(role)(x).view(shape) for role in "qkv")
+        if self.has_qk_norm:
+            q, k = self.part("q_norm")(q), self.part("k_norm")(k)
         q, k, v = (y.transpose(1, 2) for y in (take(rotate(q, rope), read), rotate(k, rope), v))
         if visible is not None and visible.shape[2] > 1 and read is not None:
             visible = take(visible[:, 0].expand(len(read), -1, -1), read)[:, None]
@@ -154,6 +168,17 @@ class Backbone(RoleMappedModule):
         )
         self.sizes = sizes
         self.gradient_checkpointing = self.is_compiled = self._is_out_of_variants = False
+        if sizes.is_tied:
+            self.tie_head()
+            # By these two and `get_input_embeddings`, PEFT makes the head follow the embedding's trained rows.
+            self.config = PreTrainedConfig.from_dict({"tie_word_embeddings": True})
+            self._tied_weights_keys = [f"{sizes.family.modules['head']}.weight"]
+
+    def tie_head(self) -> None:
+        self.part("head").weight = self.part("embedding").weight
+
+    def get_input_embeddings(self) -> nn.Module:
+        return self.part("embedding")
 
     def compile_blocks(self) -> None:
         """Each is traced at its first call, so with any adapter in place."""
@@ -177,7 +202,7 @@ class Backbone(RoleMappedModule):
             positions = torch.arange(tokens.shape[1], device=tokens.device)[None]
         if visible is not None:
             visible = visible[:, None, None] if visible.ndim == 2 else visible[:, None]
-        rope = rotation(positions, self.sizes.head_size, self.sizes.rope_theta)
+        rope = rotation(positions, self.sizes.head_size, self.sizes.rope_theta, self.sizes.rope_scaling)
         # Only the sampler runs in inference mode, and only without a cache does it keep a shape for many passes.
         repeats_its_shape = torch.is_inference_mode_enabled() and cache is None
         h = self.part("embedding")(tokens)

@@ -45,6 +45,11 @@ class Denoiser(nn.Module, ABC):
         """The base's own, until an adapter is added."""
         return self.network.get_parameter(f"{self.embedding_path}.weight")
 
+    @property
+    def is_tied(self) -> bool:
+        """Whether the head's weight is the embedding. Ask before an adapter is added."""
+        return self.embedding is self.network.get_parameter(f"{self.head_path}.weight")
+
     def forward(
         self,
         tokens: Tensor,
@@ -121,7 +126,7 @@ class Denoiser(nn.Module, ABC):
 
 
 class DiffusionLM(Denoiser):
-    """LLaDA or Dream."""
+    """Any family that the backbone runs."""
 
     network: Backbone
 

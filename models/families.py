@@ -1,24 +1,11 @@
-"""All that differs between LLaDA, Dream and masked LMs: their published files, and their authors' rules.
+"""All that differs between kinds of model: their published files, and their authors' rules.
 
 Code reads a family's fields and never its name. Importing this file does not import torch.
 """
 
-import math
-from collections.abc import Collection, Mapping
-from dataclasses import dataclass, field
-from pathlib import Path
-from typing import Any, Literal
-
-from rainbow_padding.console import warn
-from rainbow_padding.errors import UserError, require
-
-_BOOKKEEPING_KEYS = frozenset({
-    "_attn_implementation_autoset", "_name_or_path", "architectures", "auto_map", "dtype", "gradient_checkpointing",
-    "model_type", "tie_weights_", "torch_dtype", "transformers_version", "use_cache",
-})  # fmt: skip
-"""Keys of any config.json that leave the logits alone."""
-_ROPE_KEYS = ("rope_scaling", "rope_parameters")
-_FIXED_FOR_ALL = {"is_causal": False, "partial_rotary_factor": 1, "quantization_config": None}
+from collections.abc import Mapping
+from dataclasses import dataclass, field, replace
+from typing import Literal
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -40,12 +27,26 @@ class Family:
     """Switches of the published code that the backbone implements in one position only."""
     inert_config: tuple[str, ...] = ()
     """Keys that only training reads, or only an option that `fixed_config` turns off."""
+    default_config: Mapping[str, object] = field(default_factory=dict)
+    """What the published code takes for a key that is absent."""
+    is_stock: bool = False
+    """Its network is one of transformers' own, and so reads head_dim, a tied head and Llama 3's rotary scaling."""
+    is_converted: bool = False
+    """`convert` made it from a causal model, which has never seen a mask."""
     tokenizer_class: str = "AutoTokenizer"
     """In transformers."""
+    template_options: Mapping[str, object] = field(default_factory=dict)
+    """Variables for its chat template."""
+    lacks_system_turn: bool = False
+    """Its template refuses one, so that text goes before the user's."""
+    mask_token: str | None = None
+    """Its spelling, for files that do not say which token is the mask."""
     end_of_turn: str | None = None
     end_tokens: tuple[str, ...] = ()
     """Those that end the answers of derived models, whose files do not say so."""
     qkv_bias: bool = False
+    qk_norm: bool = False
+    """Each head's query and key are normalised before they are rotated."""
     shifted: bool = False
     """The prediction for slot i is the output at slot i - 1."""
     usable_context: int | None = None
@@ -139,8 +140,8 @@ LLADA = Family(
     end_of_turn_means_instruct=True,
 )  # fmt: skip
 
-DREAM = Family(
-    name="dream",
+_LLAMA_LAYOUT = Family(
+    name="",
     modules={
         "embedding": "model.embed_tokens",
         "blocks": "model.layers",
@@ -152,6 +153,8 @@ DREAM = Family(
         "q": "self_attn.q_proj",
         "k": "self_attn.k_proj",
         "v": "self_attn.v_proj",
+        "q_norm": "self_attn.q_norm",
+        "k_norm": "self_attn.k_norm",
         "out": "self_attn.o_proj",
         "mlp_norm": "post_attention_layernorm",
         "gate": "mlp.gate_proj",
@@ -169,13 +172,18 @@ DREAM = Family(
         "norm_eps": ("rms_norm_eps",),
         "rope_theta": ("rope_theta",),
     },
+    inert_config=("attention_dropout", "initializer_range", "max_window_layers", "sliding_window"),
+)
+
+DREAM = replace(
+    _LLAMA_LAYOUT,
+    name="dream",
     fixed_config={
         "hidden_act": "silu",
         "tie_word_embeddings": False,
         "use_mrope": False,
         "use_sliding_window": False,
     },
-    inert_config=("attention_dropout", "initializer_range", "max_window_layers", "sliding_window"),
     tokenizer_class="Qwen2Tokenizer",  # its own is remote code, but this one under another name
     end_of_turn="<|im_end|>",
     end_tokens=("<|dlm_pad|>",),  # DiffuCoder
@@ -196,91 +204,58 @@ DREAM = Family(
     tuned_likelihood=False,
 )  # fmt: skip
 
+_LLAMA = replace(
+    _LLAMA_LAYOUT,
+    is_stock=True,
+    fixed_config={"attention_bias": False, "hidden_act": "silu", "mlp_bias": False},
+    inert_config=(
+        *_LLAMA_LAYOUT.inert_config, "is_llama_config", "pretraining_tp", "rope_interleaved", "transformers.js_config",
+    ),
+)  # fmt: skip
+_QWEN2 = replace(
+    _LLAMA,
+    fixed_config={"hidden_act": "silu", "use_mrope": False, "use_sliding_window": False},
+    tokenizer_class="Qwen2Tokenizer",
+    end_of_turn="<|im_end|>",
+    qkv_bias=True,
+)
+_QWEN3 = replace(
+    _QWEN2,
+    fixed_config={**_QWEN2.fixed_config, "attention_bias": False},
+    default_config={"head_dim": 128},
+    template_options={"enable_thinking": False},
+    qkv_bias=False,
+    qk_norm=True,
+)
+
+# dllm's small models, and iLLaDA. None is shifted, and all decode by LLaDA's rules.
+A2D_QWEN2 = replace(_QWEN2, name="a2d-qwen2", mask_token="<|mask|>")
+A2D_QWEN3 = replace(_QWEN3, name="a2d-qwen3", mask_token="<|mask|>")
+ILLADA = replace(
+    _LLAMA,
+    name="illada",
+    default_config={"tie_word_embeddings": True},
+    tokenizer_class="PreTrainedTokenizerFast",
+    mask_token="<[MASK]>",
+    lacks_system_turn=True,
+)
+
+CONVERTED_CONFIG = {"is_causal": False, "shifted_logits": True}
+"""What `convert` adds to a causal model's config.json. transformers reads the first key too."""
+_LLAMA_3 = replace(_LLAMA, default_config={"rope_theta": 10_000.0}, end_of_turn="<|eot_id|>")
+CONVERTED = tuple(
+    replace(
+        family,
+        name=name,
+        fixed_config={**family.fixed_config, **CONVERTED_CONFIG},
+        is_converted=True,
+        tokenizer_class="AutoTokenizer",
+        shifted=True,
+    )
+    for name, family in {"llama": _LLAMA_3, "qwen2": _QWEN2, "qwen3": _QWEN3}.items()
+)
+
 MASKED_LM = Family(name="masked_lm", is_masked_lm=True)
 
-FAMILIES = {family.name: family for family in (LLADA, DREAM)}
+FAMILIES = {family.name: family for family in (LLADA, DREAM, A2D_QWEN2, A2D_QWEN3, ILLADA, *CONVERTED)}
 """Those that the backbone runs, by the `model_type` of config.json."""
-
-
-@dataclass(frozen=True)
-class Architecture:
-    """The sizes of one checkpoint."""
-
-    family: Family
-    width: int
-    layers: int
-    heads: int
-    kv_heads: int
-    mlp_width: int
-    rows: int
-    context: int
-    norm_eps: float
-    rope_theta: float
-
-    @property
-    def head_size(self) -> int:
-        return self.width // self.heads
-
-    @classmethod
-    def from_config(cls, config: Mapping[str, Any], path: Path = Path("config.json")) -> "Architecture":
-        """Read a published config.json. A key is used, known to be inert, refused, or named as unknown."""
-        family = FAMILIES[config["model_type"].lower()]
-        config = {**config, "rope_theta": _rope_theta(config, path)}
-        sizes = {}
-        for size, keys in family.config_keys.items():
-            key = next((key for key in keys if config.get(key) is not None), None)
-            if key is None:
-                raise UserError(f"{path} has no {keys[0]}, which a {family.name} model needs.")
-            sizes[size] = read_size(key, config[key], cls.__annotations__[size], path)
-        found = cls(family, **sizes)
-        require(
-            found.width % (2 * found.heads) == 0 and found.heads % found.kv_heads == 0,
-            f"{path}: a width of {found.width} cannot have {found.heads} heads and {found.kv_heads} key-value heads.",
-        )
-        implied = {"head_dim": found.head_size, "layer_types": ["full_attention"] * found.layers}
-        fixed = {**_FIXED_FOR_ALL, **implied, **family.fixed_config}
-        for key, supported in fixed.items():
-            require(
-                config.get(key) in (None, supported),
-                f"{path} sets {key} to {config.get(key)!r}, but only {supported!r} is supported.",
-            )
-        used = [key for keys in family.config_keys.values() for key in keys]
-        name_unknown_keys(config.keys() - {*used, *fixed, *family.inert_config, *_ROPE_KEYS}, path)
-        return found
-
-
-def read_size(key: str, value: Any, kind: type, path: Path) -> Any:
-    """A positive number of a config.json. `kind` is int or float."""
-    require(
-        type(value) in (int, kind) and 0 < value < math.inf,
-        f"{path} sets {key} to {value!r}, which is not a {'whole ' if kind is int else ''}number above 0.",
-    )
-    return value
-
-
-def name_unknown_keys(keys: Collection[str], path: Path) -> None:
-    """`keys` are those of a config.json that nothing has read."""
-    if unknown := sorted(key for key in {*keys} - _BOOKKEEPING_KEYS if not key.endswith("_token_id")):
-        warn(f"{path} has keys that are not known, and have no effect here: {', '.join(unknown)}.")
-
-
-def _rope_theta(config: Mapping[str, Any], path: Path) -> Any:
-    """transformers 5 keeps it in `rope_parameters`, which the published code does not read."""
-    thetas = {"rope_theta": config.get("rope_theta")}
-    plain = {"rope_type": "default", "type": "default", "partial_rotary_factor": 1}
-    for key in _ROPE_KEYS:
-        rope = config.get(key) or {}
-        require(
-            isinstance(rope, dict)
-            and all(name == "rope_theta" or (name, rope[name]) in plain.items() for name in rope),
-            f"{path} sets {key} to {rope!r}, but only the default rotary embedding is supported.",
-        )
-        thetas[f"{key}.rope_theta"] = rope.get("rope_theta")
-    given = {key: theta for key, theta in thetas.items() if theta is not None}
-    first = next(iter(given.values()), None)
-    require(
-        all(theta == first for theta in given.values()),
-        f"{path} sets {' and '.join(f'{key} to {theta!r}' for key, theta in given.items())}. Libraries differ "
-        "in which they read: set both to the value that the model was trained with.",
-    )
-    return first

@@ -1,15 +1,17 @@
 """Load a model from its published files, without running any code from them."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
 import torch
 from peft import PeftModel
+from safetensors.torch import save_file
 from torch import Tensor, nn
 
 from rainbow_padding.console import progress, warn
 from rainbow_padding.errors import require
+from rainbow_padding.files import write_json
 from rainbow_padding.models import four_bit, sharding
 from rainbow_padding.models.backbone import Backbone
 from rainbow_padding.models.denoiser import Denoiser, DiffusionLM
@@ -20,7 +22,7 @@ from rainbow_padding.models.lora.files import read_config, variants
 from rainbow_padding.models.masked_lm import build_masked_lm, load_masked_lm
 from rainbow_padding.models.record import trained_in_4bit
 from rainbow_padding.models.settings import ModelSettings
-from rainbow_padding.models.spec import ModelSpec, fetch_weights, open_shard
+from rainbow_padding.models.spec import INDEX_FILE, ModelSpec, fetch_weights, open_shard
 
 LARGE_MODEL_PARAMETERS = 10**9
 MERGEABLE_DRIFT = 0.2
@@ -28,6 +30,7 @@ MERGEABLE_DRIFT = 0.2
 and no more than any bfloat16 pass has. A smaller update would be rounded back to the base."""
 
 Tensors = Iterator[tuple[str, Tensor]]
+Weights = dict[str, Tensor]
 
 
 def load_model(spec: ModelSpec, settings: ModelSettings, *, merge: bool = True) -> Denoiser:
@@ -36,6 +39,10 @@ def load_model(spec: ModelSpec, settings: ModelSettings, *, merge: bool = True) 
     With `merge`, an adapter is folded into the weights, which is faster, unless their precision would lose it.
     """
     if spec.adapter is None:
+        if spec.family.is_converted and not spec.run:
+            warn(
+                f"{spec.source} was converted from a causal model. Until `sft` has tuned it, it writes nonsense."
+            )
         return distribute(load_base(spec, settings), settings)
     load_adapter(skeleton(spec), spec.adapter)  # a misfit shows before gigabytes are fetched
     model = load_base(spec, settings)
@@ -86,7 +93,9 @@ def load_base(spec: ModelSpec, settings: ModelSettings) -> Denoiser:
             weights[name] = tensor.to(device, dtype)
             if name in packed:
                 weights[name] = four_bit.pack(model.network, packed[name], weights[name])
-    model.network.load_state_dict(weights, assign=True)
+    model.network.load_state_dict(weights, assign=True, strict=False)  # `read_shards` has checked the names
+    if model.network.sizes.is_tied:
+        model.network.tie_head()
     model.dtype, model.allows_inference_mode = dtype, not packed
     if settings.compile:
         model.network.compile_blocks()
@@ -105,7 +114,7 @@ def check_loadable(spec: ModelSpec, settings: ModelSettings) -> None:
     is_sharded = sharding.shard_count() > 1
     wishes = {"--compile": settings.compile, "--load_in_4bit": settings.load_in_4bit, "FSDP": is_sharded}
     for name, is_on in wishes.items():
-        require(not (is_on and spec.family.is_masked_lm), f"{name} needs a LLaDA or Dream model.")
+        require(not (is_on and spec.family.is_masked_lm), f"{name} does not work on a masked LM.")
     if not settings.load_in_4bit:
         return
     require(not is_sharded, "4-bit weights are not sharded. Launch with DDP, or pass --load_in_4bit false.")
@@ -164,17 +173,36 @@ def warn_of_other_base(spec: ModelSpec, embedding: Tensor) -> None:
 
 
 def read_shards(model: Denoiser, label: str) -> Iterator[tuple[Path, Tensors]]:
-    """Each file of the base with its tensors, which must be those of `model`. They are read one at a time."""
+    """Each file of the base with its tensors, which must be those of `model`. They are read one at a time.
+
+    A tied weight comes once, as the embedding, under whichever of its two names the files hold it.
+    """
     shapes, seen = {name: tensor.shape for name, tensor in model.network.state_dict().items()}, set()
+    embedding, head = f"{model.embedding_path}.weight", f"{model.head_path}.weight"
+    is_tied, first_copy = model.is_tied, None
+    if is_tied:
+        del shapes[head]
 
     def read(path: Path) -> Tensors:
+        nonlocal first_copy
         with open_shard(path) as shard:
-            for name in shard.keys():  # noqa: SIM118 (a shard is not iterable)
-                tensor = shard.get_tensor(name)
+            for stored in shard.keys():  # noqa: SIM118 (a shard is not iterable)
+                if stored.endswith(".rotary_emb.inv_freq"):  # old files hold what config.json implies
+                    continue
+                name, tensor = embedding if is_tied and stored == head else stored, shard.get_tensor(stored)
                 require(
                     shapes.get(name) == tensor.shape,
-                    f"{path} holds {name} {list(tensor.shape)}, which does not fit its config.json.",
+                    f"{path} holds {stored} {list(tensor.shape)}, which does not fit its config.json.",
                 )
+                if is_tied and name == embedding:
+                    if first_copy is not None:
+                        require(
+                            torch.equal(first_copy, tensor),
+                            f"The config.json of {path.parent} ties {head} to the embedding, but the two differ. "
+                            "Set tie_word_embeddings to false.",
+                        )
+                        continue
+                    first_copy = tensor
                 seen.add(name)
                 yield name, tensor
                 advance()
@@ -184,3 +212,19 @@ def read_shards(model: Denoiser, label: str) -> Iterator[tuple[Path, Tensors]]:
         yield from ((path, read(path)) for path in paths)
     missing, folder = sorted(shapes.keys() - seen), paths[0].parent
     require(not missing, f"{folder} lacks {len(missing)} tensors, such as {missing[:1]}. Download it again.")
+
+
+def write_shards(model: Denoiser, folder: Path, label: str, change: Callable[[str, Tensor], Weights]) -> None:
+    """Copy the base's weights to `folder`, each as `change` returns it. One shard is in memory at a time."""
+    places: dict[str, str] = {}
+    size = 0
+    for path, tensors in read_shards(model, label):
+        shard: Weights = {}
+        for name, tensor in tensors:
+            shard |= change(name, tensor)
+        places |= dict.fromkeys(shard, path.name)
+        size += sum(tensor.nbytes for tensor in shard.values())
+        if shard:
+            save_file(shard, folder / path.name, metadata={"format": "pt"})
+    if (model.spec.folder / INDEX_FILE).exists():
+        write_json(folder / INDEX_FILE, {"metadata": {"total_size": size}, "weight_map": places})

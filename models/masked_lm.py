@@ -12,9 +12,9 @@ from transformers import AutoConfig, AutoModelForMaskedLM, PreTrainedConfig
 from rainbow_padding.console import warn
 from rainbow_padding.errors import UserError, in_brief, is_out_of_memory, require
 from rainbow_padding.files import read_json
+from rainbow_padding.models.architecture import name_unknown_keys
 from rainbow_padding.models.cache import KVCache
 from rainbow_padding.models.denoiser import Denoiser, Places
-from rainbow_padding.models.families import name_unknown_keys
 from rainbow_padding.models.spec import ModelSpec
 
 
@@ -47,7 +47,7 @@ class MaskedLM(Denoiser):
     ) -> Tensor:
         require(
             cache is None and (visible is None or visible.ndim == 2),
-            f"{self.spec.name} is a masked LM: key-value caches and any-order attention need LLaDA or Dream.",
+            f"{self.spec.name} is a masked LM: key-value caches and any-order attention do not work on it.",
         )
         captured = []
 

@@ -16,6 +16,15 @@ MODEL_SOURCES: dict[str, str] = {
     "dream_base": "Dream-org/Dream-v0-Base-7B",
     "dream_instruct": "Dream-org/Dream-v0-Instruct-7B",
 }
+RELATIVES: dict[str, ModelType] = {
+    "GSAI-ML/LLaDA-1.5": "llada_instruct",
+    "Dream-org/Dream-Coder-v0-Base-7B": "dream_base",
+    "Dream-org/Dream-Coder-v0-Instruct-7B": "dream_instruct",
+    "apple/DiffuCoder-7B-Base": "dream_base",
+    "apple/DiffuCoder-7B-Instruct": "dream_instruct",
+    "apple/DiffuCoder-7B-cpGRPO": "dream_instruct",
+}
+"""Other weights, by hub id, that take the defaults of a model type."""
 PUBLISHED_ADAPTER = "quasar529/rainbow-padding-llada"
 """The Rainbow Padding authors' own, on llada_base."""
 D2_STAGE_1 = "GuanghanWang/d2_anyorder_causal_llada_intellectsft"
@@ -36,6 +45,11 @@ def is_copy_of(hub_id: str, folder: Path) -> bool:
     """It lies in the hub's cache under that id, or has the very name of the repository."""
     owner, name = hub_id.split("/")
     return folder.name == name or f"models--{owner}--{name}" in folder.parts
+
+
+def relative_at(model_path: str | None) -> str | None:
+    """The model type whose defaults suit the model at this hub id or folder."""
+    return next((kind for one, kind in RELATIVES.items() if is_copy_of(one, Path(model_path or ""))), None)
 
 
 def is_d2_checkpoint(model_path: str | None) -> bool:
@@ -60,7 +74,7 @@ class ModelSettings:
     model_type: ModelType | None = None
     """A known model. Default: the base of --lora_path, or else tiny_base, the embedded miniature."""
     model_path: str | None = None
-    """A folder or hub id with a LLaDA, a Dream or a masked LM. With --model_type: a copy of that model."""
+    """A folder or hub id with a diffusion model or a masked LM. With --model_type: a copy of that model."""
     lora_path: str | None = None
     """A run, a checkpoint or any PEFT LoRA adapter, as a folder or hub id."""
     dtype: Literal["auto", "float32", "bfloat16"] = "auto"
@@ -70,7 +84,7 @@ class ModelSettings:
     device: str = "auto"
     """cpu, cuda, cuda:N, or mps (Apple's GPU, untested). auto: this process's CUDA GPU if there is one."""
     compile: bool = False
-    """Run the blocks of LLaDA or Dream through torch.compile. The first passes are slow."""
+    """Run the blocks through torch.compile; not those of a masked LM. The first passes are slow."""
     tokenizer_path: str | None = None
     """A folder or hub id with the tokenizer. Default: the adapter's own if it has one, else the base's."""
     chat_template: str | None = None

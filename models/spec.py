@@ -7,16 +7,18 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from huggingface_hub import snapshot_download
-from huggingface_hub.utils import httpx  # type: ignore[attr-defined]
+from huggingface_hub import hf_hub_download, model_info, snapshot_download
+from huggingface_hub.errors import HfHubHTTPError, LocalEntryNotFoundError
+from huggingface_hub.utils import filter_repo_objects, httpx  # type: ignore[attr-defined]
 from safetensors import SafetensorError, safe_open
 from transformers import PreTrainedTokenizerBase
-from transformers.models.auto.modeling_auto import MODEL_FOR_MASKED_LM_MAPPING_NAMES
 
 from rainbow_padding.console import say, warn
 from rainbow_padding.errors import UserError, require
 from rainbow_padding.files import read_json
-from rainbow_padding.models.families import FAMILIES, MASKED_LM, Architecture, Family, read_size
+from rainbow_padding.models.architecture import Architecture, read_size
+from rainbow_padding.models.families import FAMILIES, MASKED_LM, Family
+from rainbow_padding.models.known import family_of
 from rainbow_padding.models.record import OWN_TOKENS, any_order_block_length, base_of, read_run, run_folder
 from rainbow_padding.models.settings import (
     D2_TOKENIZER,
@@ -140,8 +142,8 @@ def read_spec(settings: ModelSettings, *, resumed: Path | None = None) -> ModelS
     model_type = model_type or model_type_at(model_path)
 
     folder = fetch(model_path or MODEL_SOURCES[str(model_type)], SMALL_FILES, "--model_path")
-    config = _read_config(folder)
-    family = FAMILIES.get(config["model_type"].lower(), MASKED_LM)
+    config = read_config(folder)
+    family = family_of(config, model_path or str(folder))
     if family.is_masked_lm:
         architecture, (rows, context) = None, _masked_lm_sizes(config, folder / "config.json")
     else:
@@ -192,7 +194,7 @@ def fetch(source: str, patterns: Sequence[str], flag: str) -> Path:
     require(not folder.exists(), f"{flag} {source} is a file. Give the folder that holds it.")
     require(_HUB_ID.fullmatch(source), f"{flag} {source}: there is no such folder.")
     try:
-        return Path(snapshot_download(source, allow_patterns=list(patterns), ignore_patterns=["*/*"]))
+        return _download(source, list(patterns))
     except HUB_ERRORS as error:
         reason = str(error).strip().splitlines()[0][:200]
         raise UserError(
@@ -200,6 +202,20 @@ def fetch(source: str, patterns: Sequence[str], flag: str) -> Path:
             f"({reason})\nCheck the name, the network and `hf auth login`, "
             f"or download it elsewhere and give its folder as {flag}."
         ) from None
+
+
+def _download(hub_id: str, patterns: list[str]) -> Path:
+    try:
+        return Path(snapshot_download(hub_id, allow_patterns=patterns, ignore_patterns=["*/*"]))
+    except LocalEntryNotFoundError as error:
+        if not isinstance(error.__cause__, HfHubHTTPError):
+            raise
+    # Some mirrors of the hub serve a model's files, but not the tree that a snapshot is made from.
+    names = [file.rfilename for file in model_info(hub_id).siblings or []]
+    wanted = filter_repo_objects(names, allow_patterns=patterns, ignore_patterns=["*/*"])
+    paths = [hf_hub_download(hub_id, name) for name in wanted]
+    require(paths, f"{hub_id} has none of the files {', '.join(patterns)}.")
+    return Path(paths[0]).parent
 
 
 def fetch_weights(spec: ModelSpec) -> list[Path]:
@@ -231,17 +247,11 @@ def open_shard(path: Path) -> Iterator[Any]:
         raise UserError(f"{path} is damaged ({error}). Download it again.") from None
 
 
-def _read_config(folder: Path) -> dict[str, Any]:
+def read_config(folder: Path) -> dict[str, Any]:
     is_adapter = (folder / "adapter_config.json").exists()
     fix = "It is an adapter: give it as --lora_path." if is_adapter else "Give a model folder."
     require((folder / "config.json").exists(), f"{folder} has no config.json. {fix}")
-    config = read_json(folder / "config.json")
-    kind = str(config.get("model_type"))
-    require(
-        kind.lower() in FAMILIES or kind in MODEL_FOR_MASKED_LM_MAPPING_NAMES,
-        f"{folder} holds a {kind} model, by its config.json. Supported are LLaDA, Dream and Hugging Face masked LMs.",
-    )
-    return config
+    return read_json(folder / "config.json")
 
 
 def _masked_lm_sizes(config: Mapping[str, Any], path: Path) -> tuple[int, int]:

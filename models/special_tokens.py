@@ -11,7 +11,9 @@ from rainbow_padding.errors import UserError, require
 from rainbow_padding.files import read_json
 from rainbow_padding.models.families import Family
 
-_UNUSED_TOKEN = re.compile(r"<\|reserved_token_\d+\|>|\[unused\d+\]")
+_UNUSED_TOKEN = re.compile(r"<\|reserved_(special_)?token_\d+\|>|\[unused\d+\]")
+FEWEST_FREE = 8
+"""Enough for a mask and the paper's seven pads."""
 _NAMED_PAD = re.compile(r"[<\[]\|?pad_?(\d+)\|?[>\]]", re.IGNORECASE)
 
 
@@ -48,14 +50,26 @@ def basic_tokens(folder: Path, tokenizer: Any, family: Family, rows: int) -> Spe
         masks, ends = [tokenizer.mask_token_id], [tokenizer.sep_token_id, tokenizer.eos_token_id]
     else:
         masks = [*_ids(folder / "config.json", "mask_token_id", rows), tokenizer.mask_token_id]
+        masks.append(vocabulary.get(family.mask_token))
         ends = sorted(_ids(folder / "config.json", "eos_token_id", rows), key=lambda end: end == end_of_turn)
+        ends += [tokenizer.eos_token_id] if family.is_stock else []
     mask, eos = (next((i for i in ids if i is not None), None) for ids in (masks, ends))
     if mask is None or eos is None or mask == eos:
         raise UserError(f"The files in {folder} must name a mask token and an end-of-text token that differ.")
+    require(
+        mask < rows,
+        f"The mask of {folder}, {mask}, has no row in the embedding. Its tokenizer may be another's.",
+    )
+    return SpecialTokens(
+        mask, eos, end_of_turn, tuple(i for i in free_ids(vocabulary, rows) if i not in (mask, eos))
+    )
+
+
+def free_ids(vocabulary: Mapping[str, int], rows: int) -> list[int]:
+    """Reserved tokens, and rows of the embedding that have no token."""
     unused = sorted(index for token, index in vocabulary.items() if _UNUSED_TOKEN.fullmatch(token))
     # Spare rows come second choice: LLaDA Instruct puts its turn markers in the spare rows of Base.
-    free = unused or range(max(vocabulary.values()) + 1, rows)
-    return SpecialTokens(mask, eos, end_of_turn, tuple(i for i in free if i not in (mask, eos)))
+    return unused if len(unused) >= FEWEST_FREE else [*unused, *range(max(vocabulary.values()) + 1, rows)]
 
 
 def read_special_tokens(

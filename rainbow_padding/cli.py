@@ -54,6 +54,7 @@ JOBS = {
             f"{_MODEL} recipe task method data_dir segments group_size gen_length learning_rate max_steps output_dir resume_dir dry_run"),
         "export": Command("merge an adapter into its base model", "commands.settings:ExportSettings", "commands.export:run",
             "lora_path output_dir model_type model_path dtype push_to_hub"),
+        "convert": Command("make a causal Llama or Qwen tunable as a diffusion model", "commands.settings:ConvertSettings", "commands.convert:run"),
         "pretrain": Command("rebuild the embedded model", "commands.settings:PretrainSettings", "commands.pretrain:run"),
     },
     "Use a model": {

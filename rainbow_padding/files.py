@@ -85,6 +85,10 @@ def is_vacant(folder: Path) -> bool:
     return not folder.exists() or (folder.is_dir() and not any(folder.iterdir()))
 
 
+def require_vacant(folder: Path) -> None:
+    require(is_vacant(folder), f"{folder} exists and is not an empty folder. Choose another --output_dir.")
+
+
 def require_writable(folder: Path, flag: str) -> None:
     """Create it and try a file in it, so that a bad path shows before the work that it would lose."""
     require(not folder.is_file(), f"{flag} {folder} is a file. Name a folder.")

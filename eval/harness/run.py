@@ -26,6 +26,7 @@ from rainbow_padding.eval.harness.work import plan
 from rainbow_padding.eval.scoring.store import Shelf
 from rainbow_padding.eval.settings import EMBEDDED_TASK
 from rainbow_padding.flags import from_values
+from rainbow_padding.models.settings import relative_at
 from rainbow_padding.models.spec import ModelSpec
 
 _TASK_OPTIONS = ("until", "do_sample")
@@ -103,7 +104,12 @@ def is_chat_tuned(spec: ModelSpec) -> bool:
         and not spec.is_embedded
     )
     is_ours = spec.run.get("command") in ("sft", "export")
-    return bool(spec.adapter) or is_ours or has_turns or "instruct" in spec.name.lower()
+    return (
+        bool(spec.adapter)
+        or is_ours
+        or has_turns
+        or "instruct" in (relative_at(spec.model_path) or spec.name).lower()
+    )
 
 
 def _model_args(config: EvaluatorConfig, spelled_out: set[str], flags: Mapping[str, Any]) -> dict[str, Any]:

@@ -117,7 +117,7 @@ def any_order_loss(model: Denoiser, batch: Trajectories, lengths: Sequence[int])
 def resolve(flags: AnyOrderSFTSettings, start: Start, padding: Padding) -> AnyOrderSFTSettings:
     """Fill in all that depends on the model, and refuse what does not fit it."""
     check_max_length(flags.corpus, start.spec)
-    require(not start.spec.family.is_masked_lm, "Any-order attention needs a LLaDA or Dream model.")
+    require(not start.spec.family.is_masked_lm, "Any-order attention does not work on a masked LM.")
     require(
         not padding.is_void,
         "Void never shows the model its <eos>, and an any-order model reads every earlier token. "

@@ -141,8 +141,8 @@ class SamplerSettings:
         """Whether the model decodes with any-order attention. Refuses what a masked LM cannot do."""
         any_order = bool(spec.any_order_block_length) if self.any_order is None else self.any_order
         if spec.family.is_masked_lm:
-            require(not any_order, "Any-order attention needs a LLaDA or Dream model.")
-            require(not self.is_cached, "--cache needs a LLaDA or Dream model.")
+            require(not any_order, "Any-order attention does not work on a masked LM.")
+            require(not self.is_cached, "--cache does not work on a masked LM.")
         return any_order
 
     def for_model(self, spec: "ModelSpec", padding: Padding) -> "SamplerSettings":

@@ -109,11 +109,13 @@ def _activations(tuning: Tuning, work: Workload, size: int, recompute: bool, on_
     sizes = tuning.model.spec.architecture
     assert sizes
     D, F, K, V = sizes.width, sizes.mlp_width, sizes.kv_heads * sizes.head_size, sizes.rows
-    block = tuning.model.blocks()[0]
+    Q, block = sizes.heads * sizes.head_size, tuning.model.blocks()[0]
     adapted = sum(layer.in_features or 0 for layer in block.modules() if isinstance(layer, LoraLayer))
 
     # Bytes for one token. A block keeps its norms' inputs, q, k, v, their mix, and three values of the MLP.
-    kept = 2 * D * (FLOAT32 if on_cpu else size) + (2 * D + 2 * K + 3 * F) * size
+    kept = 2 * D * (FLOAT32 if on_cpu else size) + (2 * Q + 2 * K + 3 * F) * size
+    if sizes.family.qk_norm:
+        kept += (Q + K) * (FLOAT32 if on_cpu else size)
     if adapted and tuning.config.lora_dropout:  # each adapted layer keeps its input and its dropout's mask
         kept += adapted * (size + (size if on_cpu else 1))
     else:  # the layers share their inputs

@@ -6,18 +6,18 @@ from pathlib import Path
 
 import torch
 from peft.tuners.lora import LoraLayer
-from safetensors.torch import save_file
 from torch import Tensor
 
 from rainbow_padding.errors import require
-from rainbow_padding.files import write_json
-from rainbow_padding.models.loading import load_base, read_shards, skeleton, warn_of_other_base
+from rainbow_padding.files import read_json, write_json
+from rainbow_padding.models.denoiser import Denoiser
+from rainbow_padding.models.loading import Weights, load_base, skeleton, warn_of_other_base, write_shards
 from rainbow_padding.models.lora.adapters import load_adapter
 from rainbow_padding.models.lora.drift import Drift
 from rainbow_padding.models.lora.files import KEY_PREFIX, base_tensors, read_adapter, require_plain
 from rainbow_padding.models.lora.parent import Parent
 from rainbow_padding.models.settings import ModelSettings
-from rainbow_padding.models.spec import INDEX_FILE, ModelSpec
+from rainbow_padding.models.spec import ModelSpec
 
 
 @dataclass
@@ -75,37 +75,50 @@ class Merger:
         return weight
 
     def _write_shards(self, folder: Path) -> None:
-        """One shard is in memory at a time."""
-        model, places, size = skeleton(self.spec), {}, 0
-        for path, tensors in read_shards(model, "Merging"):
-            shard = {}
-            for name, base in tensors:
-                if name == f"{model.embedding_path}.weight":
-                    warn_of_other_base(self.spec, base)
-                shard[name], places[name] = self.merge(name, base), path.name
-                size += shard[name].nbytes
-            save_file(shard, folder / path.name, metadata={"format": "pt"})
-        if (self.spec.folder / INDEX_FILE).exists():
-            write_json(folder / INDEX_FILE, {"metadata": {"total_size": size}, "weight_map": places})
+        model = skeleton(self.spec)
+        embedding, head = f"{model.embedding_path}.weight", f"{model.head_path}.weight"
+        unties = self._unties(model)
+
+        def merged(name: str, base: Tensor) -> Weights:
+            if name == embedding:
+                warn_of_other_base(self.spec, base)
+            weights = {name: self.merge(name, base)}
+            return (
+                weights | {head: self.merge(head, base).clone()} if unties and name == embedding else weights
+            )
+
+        self._share_copies(model)
+        write_shards(model, folder, "Merging", merged)
+        if unties:
+            write_json(
+                folder / "config.json", read_json(folder / "config.json") | {"tie_word_embeddings": False}
+            )
+
+    def _unties(self, model: Denoiser) -> bool:
+        """Whether the adapter changes just one of a tied embedding and head."""
+        apart = model.head_path in self._scale or self._full_rank & {model.head_path, model.embedding_path}
+        return model.is_tied and bool(apart)
+
+    def _share_copies(self, model: Denoiser) -> None:
+        """An adapter's copy of one of several tied weights replaces them all."""
+        names = defaultdict(list)
+        for name, weight in model.network.named_parameters(remove_duplicate=False):
+            if name.rpartition(".")[0] not in self._full_rank:
+                names[weight].append(name)
+        for tied in names.values():
+            for name in self._saved.keys() & tied:
+                self._saved |= dict.fromkeys(tied, self._saved[name])
 
     def _write_masked_lm(self, folder: Path) -> None:
         """A masked LM is small, and transformers knows its layout."""
         model = load_base(self.spec, ModelSettings(dtype="float32", device="cpu"))
         warn_of_other_base(self.spec, model.embedding)
-        network, head = model.network, model.head_path
-        names = defaultdict(list)
-        for name, weight in network.named_parameters(remove_duplicate=False):
-            if name.rpartition(".")[0] not in self._full_rank:
-                names[weight].append(name)
-        for tied in names.values():  # a copy of one replaces them all
-            for name in self._saved.keys() & tied:
-                self._saved |= dict.fromkeys(tied, self._saved[name])
+        network = model.network
+        self._share_copies(model)
         merged = {name: self.merge(name, base) for name, base in network.state_dict().items()}
-        embedding, output = (f"{path}.weight" for path in (model.embedding_path, head))
-        if network.get_parameter(embedding) is network.get_parameter(output):
-            if head in self._scale or self._full_rank & {head, model.embedding_path}:
-                network.config.tie_word_embeddings = False  # type: ignore[union-attr]
-                merged = {name: tensor.clone() for name, tensor in merged.items()}
-            else:
-                merged[output] = merged[embedding]
+        if self._unties(model):
+            network.config.tie_word_embeddings = False  # type: ignore[union-attr]
+            merged = {name: tensor.clone() for name, tensor in merged.items()}
+        elif model.is_tied:
+            merged[f"{model.head_path}.weight"] = merged[f"{model.embedding_path}.weight"]
         network.save_pretrained(folder, state_dict=merged)  # type: ignore[operator]

@@ -80,16 +80,19 @@ def tune(
         paths = [path for path in paths if not (frozen and path in frozen.low_rank | frozen.full_rank)]
         paths = [path for path in paths if f"{path}.weight" not in base_tensors(weights)]
         alike = [path for path in paths if nearly_equal(_weight(model, path), pad_ids)]
-        never_ends = model.spec.family.is_masked_lm and not frozen
-        if paths and {"on": True, "off": False, "auto": bool(alike) or never_ends}[settings.train_pad_rows]:
-            config.trainable_token_indices = {path: [model.spec.tokens.eos, *pad_ids] for path in paths}
+        # A masked LM has never written <eos>, and a converted model has never read a mask.
+        family, tokens = model.spec.family, model.spec.tokens
+        is_untaught = (family.is_masked_lm or family.is_converted) and not frozen
+        if paths and {"on": True, "off": False, "auto": bool(alike) or is_untaught}[settings.train_pad_rows]:
+            ids = [*([tokens.mask] if family.is_converted else []), tokens.eos, *pad_ids]
+            config.trainable_token_indices = dict.fromkeys(paths, ids)
             redraw = model.embedding_path in alike
     if frozen:
         frozen.check_stackable(config)
     with seeded(seed, model.device):
         adapter = inject(model, config)
         if redraw:
-            _spread_pad_rows(model)
+            _spread_pad_rows(model, len(pad_ids))
     trained = adapter_state(adapter) if warm_start else {}
     if warm_start and model.device.type != "meta":
         set_peft_model_state_dict(adapter, trained | weights)
@@ -139,14 +142,13 @@ def _weight(model: Denoiser, path: str) -> Tensor:
 
 def _row_modules(model: Denoiser) -> list[str]:
     """The modules with a row per token. PEFT makes a tied head follow its embedding."""
-    is_tied = model.embedding is _weight(model, model.head_path)
-    return [model.embedding_path] if is_tied else [model.embedding_path, model.head_path]
+    return [model.embedding_path] if model.is_tied else [model.embedding_path, model.head_path]
 
 
 @torch.no_grad()
-def _spread_pad_rows(model: Denoiser) -> None:
+def _spread_pad_rows(model: Denoiser, count: int) -> None:
     """Start the pads as far apart as ordinary tokens are, which small updates would take long to achieve."""
     layer = f"{model.embedding_path}.token_adapter"
     rows = model.network.get_parameter(f"{layer}.trainable_tokens_delta.default")
     spread = _weight(model, f"{layer}.base_layer")[:4096].float().std(dim=0)
-    rows[1:] += torch.randn(rows[1:].shape).to(rows.device) * spread
+    rows[-count:] += torch.randn(rows[-count:].shape).to(rows.device) * spread

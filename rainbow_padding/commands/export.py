@@ -1,7 +1,6 @@
 """The `export` command: one model that needs no adapter, in its base's published layout."""
 
 import copy
-import shutil
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import asdict
@@ -16,21 +15,19 @@ from rainbow_padding.commands.settings import ExportSettings
 from rainbow_padding.console import say, warn
 from rainbow_padding.data.padding import Padding
 from rainbow_padding.data.tasks.settings import INSTRUCTION_FLAGS
-from rainbow_padding.errors import UserError, in_brief, require
+from rainbow_padding.errors import UserError, in_brief
 from rainbow_padding.extensions import identity
-from rainbow_padding.files import atomic, is_vacant, read_json, write_json
+from rainbow_padding.files import atomic, read_json, require_vacant, write_json
 from rainbow_padding.flags import flatten, override
 from rainbow_padding.method.train.run_folder import MANIFEST_FILE, step_of
 from rainbow_padding.models.card import CARD_FILE, code, code_block, model_card
+from rainbow_padding.models.companions import copy_companions
 from rainbow_padding.models.lora.merging import Merger
 from rainbow_padding.models.record import RUN_FILE, RUN_FORMAT_VERSION, list_checkpoints
 from rainbow_padding.models.settings import ModelSettings
-from rainbow_padding.models.spec import HUB_ERRORS, ModelSpec, fetch, read_spec
-from rainbow_padding.models.tokenizer import PLAIN_TEMPLATE, TOKENIZER_FILES, write_template
+from rainbow_padding.models.spec import HUB_ERRORS, ModelSpec, read_spec
+from rainbow_padding.models.tokenizer import PLAIN_TEMPLATE, write_template
 
-# The base's own code is copied for those who load it with transformers. It is never run here.
-COMPANIONS = ("config.json", "generation_config.json", "chat_template.*", "LICENSE*", "*.py")
-TOKENIZER_COMPANIONS = ("tokenizer*", *TOKENIZER_FILES)
 MODEL_FLAGS = ("model_type", "model_path", "lora_path", "tokenizer_path", "chat_template", "stop_tokens")
 NOTABLE_DRIFT = 0.05
 TASK_FLAGS = (
@@ -41,10 +38,7 @@ TASK_FLAGS = (
 
 def run(settings: ExportSettings) -> None:
     target, repository = settings.output_dir.expanduser(), settings.push_to_hub
-    require(
-        is_vacant(target),
-        f"{target} exists and is not an empty folder. Choose another --output_dir.",
-    )
+    require_vacant(target)
     flags = flatten(settings)
     spec = read_spec(override(ModelSettings(), {name: flags[name] for name in MODEL_FLAGS}))
     spec.announce()
@@ -56,7 +50,7 @@ def run(settings: ExportSettings) -> None:
             repository = hub.create_repo(repository, private=True, exist_ok=True).repo_id
     with atomic(target) as folder:
         folder.mkdir()
-        _copy_companions(spec, folder)
+        copy_companions(spec, folder)
         _write_tokenizer(spec, folder, padding)
         merger.write(folder)
         _describe(folder, merger, padding)
@@ -75,20 +69,6 @@ def _warn_if_unfinished(spec: ModelSpec) -> None:
     newest = [spec.adapter, *list_checkpoints(spec.adapter)][-1]
     if (newest / MANIFEST_FILE).exists() and (step := step_of(newest)) < spec.run.get("total_steps", 0):
         warn(f"{spec.adapter} is unfinished: it holds step {step:,} of {spec.run['total_steps']:,}.")
-
-
-def _copy_companions(spec: ModelSpec, folder: Path) -> None:
-    patterns = COMPANIONS if spec.tokenizer_source.has_vocabulary else COMPANIONS + TOKENIZER_COMPANIONS
-    try:
-        source = fetch(spec.source, patterns, "--model_path")
-    except UserError:
-        source = spec.folder
-        warn(
-            f"The hub cannot be reached, so the export has only those of {spec.source}'s licence and *.py files "
-            "that are cached. `rainbow` needs neither, but transformers needs the code: copy it in later."
-        )
-    for path in {path for pattern in patterns for path in source.glob(pattern) if path.is_file()}:
-        shutil.copyfile(path, folder / path.name)
 
 
 def _write_tokenizer(spec: ModelSpec, folder: Path, padding: Padding) -> None:

@@ -108,6 +108,16 @@ class ExportSettings:
 
 
 @dataclass(frozen=True, kw_only=True)
+class ConvertSettings:
+    """Turn a causal Llama, Qwen2 or Qwen3 into a model that `sft` tunes as a diffusion model."""
+
+    model_path: str
+    """The causal model, as a folder or hub id."""
+    output_dir: Path
+    """A new or empty folder."""
+
+
+@dataclass(frozen=True, kw_only=True)
 class PretrainSettings:
     """Pre-train the embedded miniature LLaDA on generated text, with no padding."""
 

@@ -78,10 +78,11 @@ def test_diagnose_tells_the_two_paddings_apart(rainbow, tmp_path, monkeypatch):
         "diagnose", "--runs", LLADA, LLADA / "adapter", "--model_path", LLADA, "--labels", 0, 7, "--pad_num=7",
         "--input=prompts.jsonl", "--gen_lengths", 40, 20,
     )  # fmt: skip
-    assert [line.partition(":")[0] for line in printed.strip().splitlines()[-2:]] == [
+    assert [line.partition(":")[0] for line in printed.strip().splitlines()[-3:-1]] == [
         "OVERFLOW (0)",
         "NO OVERFLOW (7)",
     ]
+    assert "length alone" in printed.strip().splitlines()[-1]
     folder = tmp_path / "results" / "diagnose"
     eos, pads = json.loads((folder / "diagnose.json").read_text())["runs"]
     assert [(c["gen_length"], c["early_share"], c["empty_share"]) for c in eos["canvases"]] == [

@@ -119,6 +119,7 @@ def test_a_summary_counts_what_it_names():
 
 def test_fast_reports_the_canvas_really_used(result, monkeypatch):
     monkeypatch.setattr(tail, "needs_longer_canvas", lambda batch, *_: batch.size < 8)
+    monkeypatch.setattr(tail, "is_full_without_end", lambda *_: False)
     (cell,) = result(*TASK, "--gen_lengths=32", "--fast", "--start_length=4")["cells"]
     assert (cell["settings"]["threshold"], cell["gen_length"], cell["canvas_used"]) == (0.9, 32, 8)
 

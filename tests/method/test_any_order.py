@@ -175,9 +175,9 @@ def test_the_papers_recipes(rainbow, recipe):
 
 
 def test_a_masked_lm_is_refused(rainbow, flags, masked_lm):
-    assert "needs a LLaDA or Dream" in rainbow(*flags("run", masked_lm), status=2)
+    assert "does not work on a masked LM" in rainbow(*flags("run", masked_lm), status=2)
     arguments = "generate", f"--model_path={masked_lm}", "--prompt=a", "--gen_length=4", "--any_order"
-    assert "needs a LLaDA or Dream" in rainbow(*arguments, status=2)
+    assert "does not work on a masked LM" in rainbow(*arguments, status=2)
 
 
 def test_every_evaluation_decodes_a_run_in_any_order_and_in_its_blocks(rainbow, flags, tmp_path, monkeypatch):

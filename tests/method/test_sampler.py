@@ -183,7 +183,8 @@ def test_decoding_runs_every_hook_and_leaves_the_model_trainable(folder):
     assert generate(model, PROMPTS[1:2], gen_length=8, full_trace=True)[0].canvas != before.canvas
 
 
-def test_compiled_blocks_share_their_graphs_and_keep_the_text(monkeypatch):
+def test_compiled_blocks_share_their_graphs_and_keep_the_text(monkeypatch, request):
+    request.addfinalizer(torch.compiler.reset)
     graphs = []
     monkeypatch.setattr(
         Block, "compile", partialmethod(Block.compile, backend=lambda graph, _: graphs.append(graph) or graph)

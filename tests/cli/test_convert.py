@@ -1,0 +1,136 @@
+"""`convert`: under a causal mask the result is the causal model, and it can be tuned."""
+
+import json
+from types import SimpleNamespace
+
+import pytest
+import torch
+from adapter_tools import TOKENS, all_logits
+from huggingface_hub.errors import HfHubHTTPError, LocalEntryNotFoundError
+from huggingface_hub.utils import httpx
+from peft import PeftModel
+from stock_models import (
+    END_OF_TURN,
+    EOS,
+    LLAMA_3_ROPE,
+    WORDS,
+    bidirectional_logits,
+    stock_model,
+    write_causal,
+)
+from transformers import AutoModelForCausalLM
+from trials.small_runs import arguments
+
+from helpers import DREAM, edit_json, load
+from rainbow_padding.models import spec
+
+pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")
+TEXT = TOKENS.clamp(max=WORDS - 1)
+
+
+def close(found, expected):
+    torch.testing.assert_close(found, expected, atol=1e-3, rtol=0)
+
+
+@pytest.mark.parametrize(
+    ("kind", "rows", "options", "rows_after"),
+    [
+        ("llama", WORDS, {"rope_parameters": dict(LLAMA_3_ROPE)}, WORDS + 64),
+        ("qwen2", WORDS + 7, {"tie_word_embeddings": False}, WORDS + 71),
+        ("qwen3", WORDS + 8, {}, WORDS + 8),
+    ],
+)
+def test_under_a_causal_mask_it_predicts_the_next_token_as_before(
+    rainbow, tmp_path, kind, rows, options, rows_after
+):
+    causal, converted = write_causal(tmp_path / "causal", kind, rows=rows, **options), tmp_path / "converted"
+    assert "Warning" not in rainbow("convert", "--model_path", causal, "--output_dir", converted)
+    model, slots = load(converted), torch.arange(10)[None] > 0
+    ours = model(TEXT, slots, visible=torch.ones(1, 10, 10).tril())
+    close(ours[:, :rows], stock_model(causal)(TEXT).logits[0, :-1].detach())
+    assert ours.argmax(dim=1).max() < rows
+
+    tokens = model.spec.tokens
+    assert (model.spec.rows, tokens.mask, tokens.free) == (
+        rows_after,
+        WORDS,
+        (*range(WORDS + 1, rows_after),),
+    )
+    assert (tokens.eos, {*tokens.stops}) == (END_OF_TURN, {END_OF_TURN, EOS})
+    for name in ("tokenizer.json", "tokenizer_config.json", "chat_template.jinja"):
+        assert (converted / name).read_bytes() == (causal / name).read_bytes()
+    # transformers reads from the config that it is no longer causal.
+    close(AutoModelForCausalLM.from_pretrained(converted)(TEXT).logits[0, :-1].detach(), model(TEXT, slots))
+
+
+def test_reserved_tokens_serve_before_any_row_is_added(rainbow, tmp_path):
+    causal = write_causal(tmp_path / "causal", "llama", rows=WORDS)
+    unused = (
+        "object_ref_start",
+        "object_ref_end",
+        "box_start",
+        "box_end",
+        "quad_start",
+        "quad_end",
+        "vision_start",
+    )
+    for path in causal.glob("tokenizer*.json"):
+        for number, name in enumerate([*unused, "vision_end"]):
+            path.write_text(path.read_text().replace(f"<|{name}|>", f"<|reserved_special_token_{number}|>"))
+    rainbow("convert", "--model_path", causal, "--output_dir=converted")
+    found = load("converted").spec
+    assert (found.rows, found.tokens.mask, found.tokens.free) == (WORDS, 459, (*range(460, 467),))
+
+
+def test_sft_asks_for_it_and_then_trains_the_mask_and_the_pads(rainbow, tmp_path):
+    causal, converted = write_causal(tmp_path / "causal", "llama", rows=WORDS), tmp_path / "converted"
+    assert "rainbow convert --model_path" in rainbow(
+        *arguments("sft", tmp_path, "run", model_path=causal), status=2
+    )
+    rainbow("convert", "--model_path", causal, "--output_dir", converted)
+    assert "writes nonsense" in rainbow(
+        "generate", "--model_path", converted, "--prompt=Hi", "--gen_length=2"
+    )
+    rainbow(*arguments("sft", tmp_path, "run", model_path=converted, max_steps=2, pad_num=2))
+    assert "nonsense" not in rainbow("export", "--lora_path=run", "--output_dir=out")
+
+    before, after = load(converted), load("out")
+    changed = (before.embedding != after.embedding).any(dim=1).nonzero()[:, 0].tolist()
+    assert changed == [END_OF_TURN, WORDS, WORDS + 1, WORDS + 2] and after.is_tied
+    for stock in (PeftModel.from_pretrained(stock_model(converted), "run"), stock_model(tmp_path / "out")):
+        close(bidirectional_logits(stock, TOKENS, shifted=True), all_logits(load(converted, "run")))
+
+
+@pytest.mark.parametrize(
+    ("change", "said"),
+    [
+        ({"model_type": "mistral"}, "takes llama, qwen2, qwen3"),
+        ({"attention_bias": True}, "sets attention_bias"),
+        ({"layer_types": ["sliding_attention"] * 2}, "sets layer_types"),
+        ({"rope_parameters": {"rope_type": "yarn", "factor": 4.0}}, "sets rope_parameters"),
+        ({"rope_scaling": {"rope_type": "llama3"}}, "sets rope_scaling.factor"),
+        ({"quantization_config": {"bits": 4}}, "sets quantization_config"),
+        ({"is_causal": False}, "nothing to convert"),
+        ({"num_hidden_layers": 1}, "does not fit its config.json"),
+        ({"vocab_size": 400}, "has ids up to 479"),
+    ],
+    ids=lambda value: value if isinstance(value, str) else "",
+)
+def test_what_the_backbone_lacks_is_refused_and_leaves_nothing(rainbow, tmp_path, change, said):
+    edit_json(write_causal(tmp_path / "causal", "llama") / "config.json", **change)
+    assert said in rainbow("convert", "--model_path=causal", "--output_dir=converted", status=2)
+    assert [path.name for path in tmp_path.iterdir()] == ["causal"]
+
+
+def test_a_mirror_that_cannot_list_a_tree_is_read_file_by_file(monkeypatch):
+    def no_tree(*_, **__):
+        response = httpx.Response(404, request=httpx.Request("GET", "https://hub.invalid"))
+        raise LocalEntryNotFoundError("no snapshot") from HfHubHTTPError("404", response=response)
+
+    asked, names = [], ["config.json", "onnx/config.json", "model.safetensors"]
+    files = SimpleNamespace(siblings=[SimpleNamespace(rfilename=name) for name in names])
+    monkeypatch.setattr(spec, "snapshot_download", no_tree)
+    monkeypatch.setattr(spec, "model_info", lambda _: files)
+    monkeypatch.setattr(spec, "hf_hub_download", lambda _, name: asked.append(name) or DREAM / name)
+    assert json.loads((spec.fetch("owner/name", ["*.json"], "--model_path") / "config.json").read_text())
+    assert asked == ["config.json"]
