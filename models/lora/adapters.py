@@ -4,9 +4,12 @@ import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
+from typing import Any
 
+import torch
 from peft import LoraConfig, PeftModel, get_peft_model_state_dict, set_peft_model_state_dict
 from peft.import_utils import is_bnb_4bit_available, is_bnb_available
+from peft.tuners.lora import Linear as LoraLinear
 from peft.tuners.lora import LoraLayer
 from peft.utils.other import TrainableTokensWrapper
 from torch import Tensor
@@ -15,6 +18,19 @@ from rainbow_padding.errors import UserError, in_brief, is_out_of_memory, requir
 from rainbow_padding.models.denoiser import Denoiser
 from rainbow_padding.models.four_bit import hidden_package
 from rainbow_padding.models.lora.files import KEY_PREFIX, read_adapter, variants
+
+
+class _AccumulatingLinear(LoraLinear):
+    """On a CPU, the product with B is scaled and added as it is computed. PEFT passes over the output twice more."""
+
+    def forward(self, x: Tensor, *args: Any, **kwargs: Any) -> Tensor:
+        if not x.is_cpu or self.disable_adapters or self.merged or self.active_adapters != ["default"]:
+            return super().forward(x, *args, **kwargs)
+        base, low = self.base_layer(x), self.lora_A["default"](self.lora_dropout["default"](x))
+        B: Any = self.lora_B["default"].weight
+        return torch.addmm(
+            base.flatten(0, -2), low.flatten(0, -2), B.T, alpha=self.scaling["default"]
+        ).view_as(base)
 
 
 def load_adapter(model: Denoiser, folder: Path) -> PeftModel:
@@ -65,6 +81,8 @@ def inject(model: Denoiser, config: LoraConfig) -> PeftModel:
             layer, LoraLayer
         ):  # PEFT would copy each input to float32, and autocast would copy it back
             layer.cast_input_dtype_enabled = False
+        if type(layer) is LoraLinear and not (layer.lora_variant or config.lora_bias):
+            layer.__class__ = _AccumulatingLinear
     return adapter
 
 
