@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: install demo test wheels gpu-check lint lock
+.PHONY: install demo test test-hub wheels gpu-check lint lock
 
 install: .venv/installed
 
@@ -16,6 +16,10 @@ demo: install
 
 test: install
 	$(BIN)/pytest --quiet --numprocesses 2
+
+# The checks on real weights, which download SmolLM2.
+test-hub: install
+	RAINBOW_TEST_HUB=1 $(BIN)/pytest --quiet tests/models/test_real_weights.py
 
 # The small packages that GPU images lack. Run this where there is a network, and take wheels/ along.
 # pydantic-core is compiled, so it comes once for each Python that the image may have.

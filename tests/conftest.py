@@ -2,9 +2,8 @@ import os
 import string
 import sys
 
-os.environ.update(
-    HF_HUB_OFFLINE="1", TOKENIZERS_PARALLELISM="false", OMP_NUM_THREADS="1", WANDB_MODE="offline"
-)
+os.environ.update(TOKENIZERS_PARALLELISM="false", OMP_NUM_THREADS="1", WANDB_MODE="offline")
+os.environ.update(HF_HUB_OFFLINE="0" if "RAINBOW_TEST_HUB" in os.environ else "1")
 
 import pytest
 import torch
