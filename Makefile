@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: install demo test test-hub wheels gpu-check lint lock
+.PHONY: install demo test test-slow test-hub wheels gpu-check lint lock
 
 install: .venv/installed
 
@@ -15,7 +15,11 @@ demo: install
 	$(BIN)/python main.py demo
 
 test: install
-	$(BIN)/pytest --quiet --numprocesses 2
+	$(BIN)/pytest --quiet --numprocesses 2 --dist worksteal -m "not slow"
+
+# The rest: whole repairs, studies and demos, several processes, and injected faults.
+test-slow: install
+	$(BIN)/pytest --quiet --numprocesses 2 --dist worksteal -m slow
 
 # The checks on real weights, which download SmolLM2.
 test-hub: install

@@ -1,3 +1,4 @@
+import gc
 import os
 import string
 import sys
@@ -16,6 +17,8 @@ from rainbow_padding.eval.report import plots
 def pytest_runtest_setup(item):
     if item.get_closest_marker("cuda") and not torch.cuda.is_available():
         pytest.skip("there is no CUDA device")
+    gc.collect()
+    gc.freeze()  # commands collect garbage between models, and need not search the libraries' objects each time
 
 
 @pytest.fixture(scope="session", autouse=True)

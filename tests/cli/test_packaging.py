@@ -85,6 +85,7 @@ def test_an_unpacked_zip_runs_without_being_installed(links, sources, tmp_path):
     assert "--data" in printed
 
 
+@pytest.mark.slow
 def test_the_gpu_check_imports_nothing_that_gpu_images_and_its_wheels_lack():
     absent = ["bitsandbytes", "datasets", "gdown", "lm_eval", "math_verify", "wandb"]
     script = f"""

@@ -129,6 +129,7 @@ def test_the_peak_of_memory_is_seen_though_it_is_freed_again():
     assert training.peak_memory(loss, torch.device("cpu"))["megabytes"] == pytest.approx(200, rel=0.1)
 
 
+@pytest.mark.slow
 def test_bench_compares_the_right_contenders(rainbow, tmp_path, monkeypatch, clock):
     monkeypatch.setattr(training, "TIMED_STEPS", 1)
     write_jsonl(

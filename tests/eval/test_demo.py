@@ -12,6 +12,7 @@ from rainbow_padding.models.record import read_run
 SMALL = ("demo", "--output_dir=out", "--max_steps=3", "--limit=3", "--gen_lengths", 8, 12)
 
 
+@pytest.mark.slow
 def test_the_demo_runs_resumes_and_overwrites_no_run(rainbow, tmp_path, monkeypatch, request):
     out, steps = tmp_path / "out", []
 
@@ -58,6 +59,7 @@ def test_a_canvas_that_does_not_fit_shows_before_training(rainbow, tmp_path):
     assert not (tmp_path / "results").exists()
 
 
+@pytest.mark.slow
 def test_with_two_threads_the_second_run_is_tuned_and_scored_in_another_process(
     rainbow, monkeypatch, request
 ):

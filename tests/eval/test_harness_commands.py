@@ -66,6 +66,7 @@ def test_the_batch_size_changes_nothing(rainbow, command, unbroken, tmp_path):
     assert_same(tmp_path, unbroken)
 
 
+@pytest.mark.slow
 def test_two_processes_change_nothing(command, unbroken, tmp_path):
     fresh = {"XDG_CACHE_HOME": str(tmp_path / "cache")}
     for rank in two_ranks(tmp_path, main, [*map(str, command), "--device=cpu", "--output_path=out"], **fresh):

@@ -36,6 +36,7 @@ def repair(rainbow, tmp_path, monkeypatch):
     return run
 
 
+@pytest.mark.slow
 def test_prompts_alone_repair_a_model_through_a_stop_and_then_none_is_needed(repair, rainbow, request):
     flags, steps = (
         (OVERFLOWING, "--input=prompts.jsonl", "--sft_flags", "max_steps=70", "rows_per_step=12"),
@@ -64,6 +65,7 @@ def test_prompts_alone_repair_a_model_through_a_stop_and_then_none_is_needed(rep
 
 
 @TASKS
+@pytest.mark.slow
 def test_a_repair_on_the_wrong_data_has_regressed(repair, task):
     wrong = "Hmm well let me see now okay so right then hmm well"
     write_jsonl(Path("chats.jsonl"), [{"prompt": question, "response": wrong} for question in QUESTIONS])
@@ -73,6 +75,7 @@ def test_a_repair_on_the_wrong_data_has_regressed(repair, task):
     assert (result["verdict"], result["judged_by"]) == ("REGRESSED", "accuracy" if task else "agreement")
 
 
+@pytest.mark.slow
 def test_too_little_training_has_not_repaired(repair):
     flags = "--input=prompts.jsonl", "--task=running_sum", "--sft_flags", "max_steps=1", "learning_rate=1e-9"
     assert repair(OVERFLOWING, *flags)[0]["verdict"] == "NOT REPAIRED"

@@ -12,6 +12,7 @@ def test_a_careless_answer_keeps_the_givens_and_completes_each_row():
     assert rl_trial.careless("0234001200004320") == "1234341212344321"
 
 
+@pytest.mark.slow
 def test_the_trial_runs_every_method(tmp_path, monkeypatch):
     (tmp_path / "sudoku").mkdir()
     (tmp_path / "sudoku/4x4_test_sudoku.csv").write_text(

@@ -58,6 +58,7 @@ def result(folder):
     return json.loads((folder / "mine" / "study.json").read_text())
 
 
+@pytest.mark.slow
 def test_a_study_reports_what_its_runs_answer_and_resumes(rainbow, tmp_path, monkeypatch):
     rainbow(*STUDY, "--seeds", 1, "--arms", "plain", "--train_only")
     assert not (tmp_path / "out" / "cells").exists()
@@ -150,6 +151,7 @@ def test_a_run_that_is_no_longer_the_arm_is_refused(rainbow, tmp_path):
     assert "other contents of --lora_path" in rainbow(*on_top, status=2)
 
 
+@pytest.mark.slow
 def test_two_processes_give_the_tables_of_one(rainbow, tmp_path):
     some = ("--seeds", 1, "--decodings", "whole", "--sft_flags", "lora_dropout=0")
     with on_two_ranks(tmp_path, *STUDY, *some, "--output_dir=two", "--device=cpu"):

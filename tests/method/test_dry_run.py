@@ -57,6 +57,7 @@ def test_an_8b_plan_needs_no_weights_and_no_corpus(rainbow, tmp_path, monkeypatc
 
 
 @pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.cuda)])
+@pytest.mark.slow
 def test_the_estimate_is_near_the_measured_peak(tmp_path, device):
     estimate, peak = memory.compare(
         tmp_path, device, "dream", "sft", {"gradient_checkpointing": False}, width=256

@@ -9,6 +9,7 @@ from trials.small_runs import arguments
     ("command", "faults"),
     [("sft", ["one_of_two_ranks_killed", "second_run"]), ("rl", ["full_disk", "truncated_checkpoint"])],
 )
+@pytest.mark.slow
 def test_faults(tmp_path, command, faults):
     trials = Trials(command, tmp_path)
     trials.kills(2)

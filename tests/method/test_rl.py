@@ -169,6 +169,7 @@ def test_a_round_equals_an_independent_recomputation_from_saved_adapters(rainbow
     assert column("run", "clip_share")[2] == 0 < column("run", "clip_share")[3]
 
 
+@pytest.mark.slow
 def test_two_processes_match_one_and_resume_inside_a_round_on_one(rainbow, flags):
     options = {"folder": DREAM, "segments": 2, "prompt_mask_rate": 0.15, "eval_steps": 3}
     with on_two_ranks(Path.cwd(), *flags("two", **options)):

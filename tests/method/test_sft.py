@@ -98,6 +98,7 @@ def test_accumulation_matches_one_large_batch(rainbow, flags, tmp_path, folder):
         assert_same_run(tmp_path / "b12", tmp_path / f"b{size}", 1e-4)
 
 
+@pytest.mark.slow
 def test_two_processes_match_one_and_resume_on_one(rainbow, flags, tmp_path):
     options = {"folder": DREAM, "lora_dropout": 0, "eval_steps": 2}
     with on_two_ranks(tmp_path, *flags("two", **options)):

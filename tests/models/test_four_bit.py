@@ -71,6 +71,7 @@ def test_full_rank_weights_are_refused(rainbow, tmp_path):
 
 @needs_library
 @pytest.mark.skipif(peft.__version__.startswith("0.21."), reason="importing PEFT 0.21 imports bitsandbytes")
+@pytest.mark.slow
 def test_it_is_imported_only_when_used_and_then_silently_and_offline(tmp_path):
     (tmp_path / "kernels.py").write_text("raise SystemExit('the package that fetches kernels was imported')")
     assert Fork(tmp_path, load_both_ways, tmp_path).finish() == ""

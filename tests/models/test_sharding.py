@@ -58,6 +58,7 @@ def run_sharded(lines, device):
 
 
 @pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=[pytest.mark.cuda, two_gpus])])
+@pytest.mark.slow
 def test_sharded_commands_match_one_process(rainbow, tmp_path, device):
     one, two = tmp_path / "one", tmp_path / "two"
     one.mkdir(), two.mkdir()
@@ -81,6 +82,7 @@ def accelerate_launch(*words):
     launch_command(launch_command_parser().parse_args([str(word) for word in words]))
 
 
+@pytest.mark.slow
 def test_two_nodes_launched_by_accelerate(rainbow, tmp_path):
     launch = ["--config_file", LAUNCH / "fsdp_nodes.yaml", "--num_processes=2", "--main_process_ip=127.0.0.1"]
     launch.append(f"--main_process_port={free_port()}")
@@ -136,5 +138,5 @@ def test_the_slurm_script_starts_and_then_resumes(tmp_path):
 def test_what_cannot_be_sharded_is_refused(rainbow, tmp_path, monkeypatch, masked_lm):
     monkeypatch.setattr(sharding, "shard_count", lambda: 2)
     assert "--load_in_4bit false" in rainbow(*arguments("sft", tmp_path, "run", load_in_4bit=True), status=2)
-    assert "FSDP needs a LLaDA" in rainbow(*arguments("sft", tmp_path, "run", model_path=masked_lm), status=2)
+    assert "on a masked LM" in rainbow(*arguments("sft", tmp_path, "run", model_path=masked_lm), status=2)
     assert not (tmp_path / "run").exists()

@@ -172,6 +172,7 @@ def run_all(lines):
         main(line)
 
 
+@pytest.mark.slow
 def test_every_kind_of_training_runs_and_fsdp_changes_nothing(qwen3, rainbow, tmp_path):
     def lines(output):
         flags = {"model_path": qwen3, "max_steps": 2, "train_pad_rows": "on"}
