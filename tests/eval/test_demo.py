@@ -1,6 +1,7 @@
 import json
 import signal
 
+import pytest
 import torch
 from torch.optim.optimizer import register_optimizer_step_post_hook
 
