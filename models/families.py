@@ -77,7 +77,7 @@ class Family:
     tuned_likelihood: bool = True
     """The authors' harness sets the guidance and the number of copies for each benchmark."""
     end_of_turn_means_instruct: bool = False
-    """Only the instruct model's tokenizer has `end_of_turn`."""
+    """Only the tuned models' tokenizers have `end_of_turn`."""
 
 
 LLADA = Family(
@@ -229,8 +229,8 @@ _QWEN3 = replace(
 )
 
 # dllm's small models, and iLLaDA. None is shifted, and all decode by LLaDA's rules.
-A2D_QWEN2 = replace(_QWEN2, name="a2d-qwen2", mask_token="<|mask|>")
-A2D_QWEN3 = replace(_QWEN3, name="a2d-qwen3", mask_token="<|mask|>")
+A2D_QWEN2 = replace(_QWEN2, name="a2d-qwen2", mask_token="<|mask|>", end_of_turn_means_instruct=True)
+A2D_QWEN3 = replace(_QWEN3, name="a2d-qwen3", mask_token="<|mask|>", end_of_turn_means_instruct=True)
 ILLADA = replace(
     _LLAMA,
     name="illada",
@@ -242,7 +242,13 @@ ILLADA = replace(
 
 CONVERTED_CONFIG = {"is_causal": False, "shifted_logits": True}
 """What `convert` adds to a causal model's config.json. transformers reads the first key too."""
-_LLAMA_3 = replace(_LLAMA, default_config={"rope_theta": 10_000.0}, end_of_turn="<|eot_id|>")
+_LLAMA_3 = replace(
+    _LLAMA,
+    default_config={"rope_theta": 10_000.0},
+    # Llama 3.1's default. 3.2 would write today's date, and a run could not resume tomorrow.
+    template_options={"date_string": "26 Jul 2024"},
+    end_of_turn="<|eot_id|>",
+)
 CONVERTED = tuple(
     replace(
         family,

@@ -42,7 +42,10 @@ def refuse_unsupported(config: Mapping[str, Any], source: str) -> None:
     kind = str(config.get("model_type")).lower()
     name = BLOCK_DIFFUSION.get(kind)
     # Only its name tells one of these from its full-canvas twin.
-    names = f"{Path(source).name} {config.get('_name_or_path')}"
+    path = Path(source)
+    cached = [part for part in path.parts if part.startswith("models--")]
+    run = path.parent.name if path.name.startswith("checkpoint") else ""
+    names = f"{path.name} {cached} {run} {config.get('_name_or_path')}"
     if kind.startswith("a2d-") and "bd3lm" in names.lower():
         name = "one of dllm's bd3lm models, by its name"
     if name:

@@ -97,7 +97,7 @@ def resumable(model: HarnessModel, *identity: object) -> Iterator[HarnessModel]:
 
 
 def is_chat_tuned(spec: ModelSpec) -> bool:
-    """Among LLaDA's checkpoints, only the tuned ones have an end-of-turn token."""
+    """By its adapter, its record, its name, or an end-of-turn token that only a family's tuned models have."""
     has_turns = (
         spec.family.end_of_turn_means_instruct
         and spec.tokens.end_of_turn is not None

@@ -89,6 +89,8 @@ def tune(
             redraw = model.embedding_path in alike
     if frozen:
         frozen.check_stackable(config)
+    if model.is_tied:
+        _check_tied_head(model.head_path, config, frozen)
     with seeded(seed, model.device):
         adapter = inject(model, config)
         if redraw:
@@ -130,6 +132,17 @@ def _new_config(model: Denoiser, settings: AdapterSettings) -> LoraConfig:
     leaves = [path for path, module in modules.items() if not [*module.children()] and [*module.parameters()]]
     chosen = [path for path in leaves if not targets or any(_is_named(path, target) for target in targets)]
     return LoraConfig(target_modules=DUMMY_TARGET_MODULES, modules_to_save=chosen)
+
+
+def _check_tied_head(head: str, config: LoraConfig, frozen: Parent | None) -> None:
+    """Trained rows of the embedding are the head's too, and PEFT allows a module one kind of change."""
+    has_lora = check_target_module_exists(config, head) or (frozen and head in frozen.low_rank)
+    has_rows = config.trainable_token_indices or (frozen and frozen.rows)
+    require(
+        not (has_lora and has_rows),
+        f"{head} is tied to the embedding, so a run and its --lora_path cannot give it both LoRA and trained rows. "
+        "Leave it out of --lora_targets, or give --train_pad_rows off.",
+    )
 
 
 def _is_named(path: str, target: str) -> bool:

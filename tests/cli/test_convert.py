@@ -22,7 +22,9 @@ from transformers import AutoModelForCausalLM
 from trials.small_runs import arguments
 
 from helpers import DREAM, edit_json, load
+from rainbow_padding.data.chat import ChatEncoder
 from rainbow_padding.models import spec
+from rainbow_padding.models.settings import ModelSettings
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")
 TEXT = TOKENS.clamp(max=WORDS - 1)
@@ -134,3 +136,12 @@ def test_a_mirror_that_cannot_list_a_tree_is_read_file_by_file(monkeypatch):
     monkeypatch.setattr(spec, "hf_hub_download", lambda _, name: asked.append(name) or DREAM / name)
     assert json.loads((spec.fetch("owner/name", ["*.json"], "--model_path") / "config.json").read_text())
     assert asked == ["config.json"]
+
+
+def test_llama_3s_template_gets_a_fixed_date_so_that_a_run_resumes_tomorrow(rainbow, tmp_path):
+    rainbow(
+        "convert", "--model_path", write_causal(tmp_path / "causal", "llama", rows=WORDS), "--output_dir=out"
+    )
+    template = "{{ date_string if date_string is defined else strftime_now('%d %b %Y') }} {{ messages[0].content }}"
+    encoder = ChatEncoder(spec.read_spec(ModelSettings(model_path="out", chat_template=template)))
+    assert encoder.render([{"role": "user", "content": "Hi"}]) == "26 Jul 2024 Hi"

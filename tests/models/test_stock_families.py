@@ -114,6 +114,15 @@ def test_a_run_on_top_of_a_run_stands_alone_under_a_tied_head(qwen3, kind, tmp_p
     )
 
 
+@pytest.mark.parametrize(("parent", "child"), [("rows", "head"), ("head", "rows"), (None, "both")])
+def test_a_tied_head_is_refused_lora_together_with_trained_rows(qwen3, parent, child, tmp_path):
+    kinds = ADAPTERS | {"both": ADAPTERS["head"] | {"train_pad_rows": "on"}}
+    if parent:
+        moved(qwen3, tmp_path / "parent", **kinds[parent])
+    with pytest.raises(UserError, match="lm_head is tied to the embedding"):
+        moved(qwen3, tmp_path / "child", parent=parent and tmp_path / "parent", **kinds[child])
+
+
 def test_a_tied_weight_may_be_stored_under_either_name_or_both_if_they_agree(tmp_path):
     folder = write_family(tmp_path, "a2d-qwen2", shard_size="1GB")
     path, expected = folder / "model.safetensors", all_logits(load(folder))
@@ -209,6 +218,13 @@ def test_a_model_that_cannot_run_here_is_told_what_it_is(config, said, tmp_path)
     (tmp_path / "config.json").write_text(json.dumps(config))
     with pytest.raises(UserError, match=said):
         spec_of(tmp_path)
+
+
+def test_a_bd3lm_model_is_known_in_the_hubs_cache_and_as_a_checkpoint(qwen3, tmp_path):
+    for path in ("models--dllm-hub--Qwen3-bd3lm/snapshots/1f2e", "Qwen3-bd3lm/checkpoint-final"):
+        with pytest.raises(UserError, match="block-diffusion"):
+            spec_of(shutil.copytree(qwen3, tmp_path / path))
+    assert is_chat_tuned(spec_of(shutil.copytree(qwen3, tmp_path / "against-bd3lm/mdlm")))
 
 
 def test_a_tuned_relative_takes_the_defaults_of_the_instruct_model(tmp_path):
