@@ -138,7 +138,8 @@ class Block(RoleMappedModule):
         """With `read` [B, R], the output has those columns alone. The others only supply keys and values."""
         h = take(h, read) + self.attend(self.part("attention_norm")(h), rope, visible, cache, read)
         x = self.part("mlp_norm")(h)
-        update: Tensor = self.part("down")(F.silu(self.part("gate")(x)) * self.part("up")(x))
+        gate, up = F.silu(self.part("gate")(x)), self.part("up")(x)
+        update: Tensor = self.part("down")(gate * up if torch.is_grad_enabled() else gate.mul_(up))
         return h + update
 
     def attend(

@@ -26,11 +26,12 @@ class _AccumulatingLinear(LoraLinear):
     def forward(self, x: Tensor, *args: Any, **kwargs: Any) -> Tensor:
         if not x.is_cpu or self.disable_adapters or self.merged or self.active_adapters != ["default"]:
             return super().forward(x, *args, **kwargs)
-        base, low = self.base_layer(x), self.lora_A["default"](self.lora_dropout["default"](x))
+        rows = x.flatten(0, -2)  # so that the output is no view, which autograd would copy
+        base, low = self.base_layer(rows), self.lora_A["default"](self.lora_dropout["default"](rows))
         B: Any = self.lora_B["default"].weight
-        return torch.addmm(
-            base.flatten(0, -2), low.flatten(0, -2), B.T, alpha=self.scaling["default"]
-        ).view_as(base)
+        add = base.addmm_ if base.dtype == B.dtype else base.addmm  # autocast passes over in-place operations
+        out: Tensor = add(low, B.T, alpha=self.scaling["default"])
+        return out.unflatten(0, x.shape[:-1])
 
 
 def load_adapter(model: Denoiser, folder: Path) -> PeftModel:
