@@ -1,14 +1,14 @@
 """Flags and recipes of `sft`. Importing this file does not import torch."""
 
-from collections.abc import Mapping
-from dataclasses import dataclass, field
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 from rainbow_padding.data.padding import Canvas, PaddingSettings
 from rainbow_padding.data.settings import DataSettings
 from rainbow_padding.errors import require, require_at_least
 from rainbow_padding.extensions import check_name
-from rainbow_padding.flags import override
+from rainbow_padding.flags import flatten, named_values, override, typed
 from rainbow_padding.method.train.settings import TrainingSettings, model_type_of, run_or_recipe
 from rainbow_padding.models.settings import (
     EMBEDDED,
@@ -34,6 +34,16 @@ SFT_RECIPES: dict[str, dict[str, Any]] = {
 }
 # The embedded chats are short. Their canvases must include long ones, and ones too short for the answer.
 EMBEDDED_DATA_RECIPE = {"canvas": "random", "max_length": 160, "fully_masked": 0.2}
+_SET_BY_THE_CALLER = {
+    "model_type",
+    "model_path",
+    "lora_path",
+    "data",
+    "seed",
+    "output_dir",
+    "resume_dir",
+    "dry_run",
+}
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -79,3 +89,15 @@ class SFTSettings:
     def defaults(cls, given: Mapping[str, str]) -> "SFTSettings":
         like = model_type_of(given) or relative_at(given.get("model_path"))
         return run_or_recipe("sft", given, cls.recipe(like, has_data="data" in given))
+
+
+def read_sft_flags(
+    pairs: Sequence[str], data: tuple[str, ...], command: str
+) -> tuple[dict[str, Any], DataSettings]:
+    """--sft_flags of a `command` that reads `data` itself: those about the training, and how to read the data."""
+    flags = typed(SFTSettings, named_values(pairs, "--sft_flags"))
+    taken = ", ".join(sorted(flags.keys() & _SET_BY_THE_CALLER))
+    require(not taken, f"--sft_flags cannot set {taken}, which follows from the flags of `{command}` itself.")
+    reading = replace(override(SFTSettings(), flags).corpus, data=data)
+    spent = flatten(reading).keys() - {"max_length"} if data else set()
+    return {name: value for name, value in flags.items() if name not in spent}, reading

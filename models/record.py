@@ -33,6 +33,7 @@ _FIELDS: dict[str, Any] = {
     "padding": {"eos": (int, type(None)), "pad_ids": [int], "scheme": _TEXT},
     "more_stops": [int],
     "any_order": {"block_length": (int, type(None))},
+    "decoding": dict,
     "total_steps": int,
     "data": {"fingerprint": str},
 }

@@ -62,7 +62,8 @@ def generate(model: Denoiser, prompts: str | Sequence[Prompt], **flags: Any) -> 
     """
     if isinstance(prompts, str):
         return generate(model, [prompts], **flags)[0]
-    sampler = Sampler(model, override(SamplerSettings(), flags))
+    given = override(SamplerSettings(), flags)
+    sampler = Sampler(model, override(given, given.recorded(model.spec)))
     was_training = model.training
     try:
         model.eval()

@@ -34,6 +34,7 @@ _SAMPLER = "gen_length steps block_length temperature alg fast"
 JOBS = {
     "See the effect": {
         "demo": Command("tune the embedded model both ways, and compare", "eval.settings:DemoSettings", "eval.demo:run"),
+        "build-chat": Command("make a diffusion chat model of SmolLM2, on a CPU", "commands.settings:BuildChatSettings", "commands.build_chat:run"),
         "diagnose": Command("find out whether a model overflows, and why", "eval.settings:DiagnoseSettings", "eval.diagnose.command:run",
             f"runs {_MODEL} input limit gen_lengths tokens_per_step output_dir"),
         "sweep": Command("score runs against canvas length, blocks and order", "eval.settings:SweepSettings", "eval.sweep:sweep",

@@ -25,21 +25,18 @@ from rainbow_padding.eval.scoring.cells import Cell, Point, score_arm, work_of
 from rainbow_padding.eval.scoring.questions import PromptList, Questions, read_questions
 from rainbow_padding.eval.settings import QuestionSettings
 from rainbow_padding.files import digest, write_json, write_jsonl
-from rainbow_padding.flags import flatten, from_values, named_values, non_default_flags, override, typed
+from rainbow_padding.flags import flatten, from_values, non_default_flags
 from rainbow_padding.method import sft
 from rainbow_padding.method.processes import Processes
 from rainbow_padding.method.sampler.cost import decoding_shortcuts
 from rainbow_padding.method.sampler.settings import SamplerSettings
-from rainbow_padding.method.settings import SFTSettings
+from rainbow_padding.method.settings import SFTSettings, read_sft_flags
 from rainbow_padding.method.train.job import train_or_resume
 from rainbow_padding.models.record import read_run
 
 FORMAT_VERSION = 1
 FIRST_CANVAS, SMALL_BLOCK, MOST_FINISH, LEVELS_OFF = 32, 8, 0.9, 1.1
 FEWEST_PROMPTS = 10
-_SET_BY_REPAIR = {
-    "model_type", "model_path", "lora_path", "data", "seed", "output_dir", "resume_dir", "dry_run",
-}  # fmt: skip
 
 Row = dict[str, Any]
 """`input_ids` and `prompt_length`. It is a prompt alone until the model has answered it."""
@@ -60,7 +57,7 @@ class _Bench:
 
 def run(settings: RepairSettings) -> None:
     bench = _Bench(settings.output_dir.expanduser(), Processes(settings.model.device))
-    own_flags, reading = read_sft_flags(settings)
+    own_flags, reading = read_sft_flags(settings.sft_flags, settings.data, "repair")
     model = Arm.of(settings.model, label="Before")
     model.spec.announce()
     require(
@@ -113,16 +110,6 @@ def run(settings: RepairSettings) -> None:
     }
     bench.processes.on_first(partial(write_json, bench.folder / RESULT_FILE, result))
     bench.processes.on_first(partial(publish, bench.folder, result, [good, *before, *after]))
-
-
-def read_sft_flags(settings: RepairSettings) -> tuple[dict[str, Any], DataSettings]:
-    """Those that are about the training, and how to read --data. `sft` itself gets tokens, which are past reading."""
-    flags = typed(SFTSettings, named_values(settings.sft_flags, "--sft_flags"))
-    taken = ", ".join(sorted(flags.keys() & _SET_BY_REPAIR))
-    require(not taken, f"--sft_flags cannot set {taken}, which follows from the flags of `repair` itself.")
-    reading = replace(override(SFTSettings(), flags).corpus, data=settings.data)
-    spent = flatten(reading).keys() - {"max_length"} if settings.data else set()
-    return {name: value for name, value in flags.items() if name not in spent}, reading
 
 
 def require_run_of(model_name: str, run: Path) -> None:

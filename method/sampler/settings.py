@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING, Any, Literal, get_args
 from rainbow_padding.data.padding import Padding
 from rainbow_padding.errors import require, require_at_least
 from rainbow_padding.extensions import check_name, look_up
+from rainbow_padding.flags import typed
 from rainbow_padding.method.sampler.orders import OFFICIAL_NAMES, ORDERS
 from rainbow_padding.models.settings import D2_BLOCK_LENGTH
 
@@ -18,6 +19,8 @@ VOID_BLOCK_LENGTH = 32
 FAST: dict[str, Any] = {
     "threshold": 0.9, "cache": "live", "fill_tail": True, "start_length": 32, "block_length": 32,
 }  # fmt: skip
+RECORDABLE = {"alg", "ban_pads", "block_length", "fill_tail", "start_length"}
+"""Flags whose default a run may choose. Each is None until it is given."""
 CPU_ROWS, MOST_ROWS = 8, 64
 TOKENS_PER_BATCH, CACHED_TOKENS_PER_BATCH = 2**14, 3 * 2**14
 """On a GPU. The second takes 26 GB of LLaDA-8B's keys and values, for passes that feed a small part of it."""
@@ -144,6 +147,20 @@ class SamplerSettings:
             require(not any_order, "Any-order attention does not work on a masked LM.")
             require(not self.is_cached, "--cache does not work on a masked LM.")
         return any_order
+
+    def recorded(self, spec: "ModelSpec") -> dict[str, Any]:
+        """The decoding that the model's run records as its default, less what these settings decide.
+
+        Commands that measure a model do not ask for it: small blocks would hide overflow.
+        """
+        flags = typed(SamplerSettings, spec.run.get("decoding", {}))
+        require(
+            flags.get("alg", "confidence") in ORDERS and flags.keys() <= RECORDABLE,
+            f"The run.json of {spec.name} records the decoding {flags}. "
+            f"It can hold only {', '.join(sorted(RECORDABLE))}, and an order that is built in.",
+        )
+        decided = {name for name in flags if getattr(self, name) is not None or (self.fast and name in FAST)}
+        return {name: value for name, value in flags.items() if name not in decided}
 
     def for_model(self, spec: "ModelSpec", padding: Padding) -> "SamplerSettings":
         """These settings with every default filled in. This is what results record."""

@@ -331,6 +331,8 @@ class Job:
                 if code.get(name) != then
             ):
                 warn(f"The file of {name} has changed since {self.start.resume.run} was last trained.")
+        if "decoding" in resume.record:
+            record["decoding"] = resume.record["decoding"]
         if self.any_order_block_length:
             record["any_order"] = {"block_length": self.any_order_block_length}
         return record

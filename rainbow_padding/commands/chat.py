@@ -4,7 +4,7 @@ import sys
 from collections.abc import Iterator
 from contextlib import nullcontext, suppress
 
-from rainbow_padding.commands.generate import live_canvas
+from rainbow_padding.commands.generate import live_canvas, with_recorded
 from rainbow_padding.commands.settings import ChatSettings
 from rainbow_padding.console import console, say, warn
 from rainbow_padding.data.chat import ChatEncoder
@@ -24,8 +24,9 @@ def run(settings: ChatSettings) -> None:
     if settings.system:
         opening.append({"role": "system", "content": settings.system})
     shortest = ChatEncoder(spec).prompt([*opening, {"role": "user", "content": "?"}])
-    check_prompts(spec, [shortest], settings.sampler.for_model(spec, padding).gen_length)
-    sampler, turns = Sampler(load_model(spec, settings.model), settings.sampler, padding), Turns()
+    decoding = with_recorded(settings.sampler, spec)
+    check_prompts(spec, [shortest], decoding.for_model(spec, padding).gen_length)
+    sampler, turns = Sampler(load_model(spec, settings.model), decoding, padding), Turns()
     say("Type a message. /reset forgets the conversation, and /exit or Ctrl-D ends it.")
     for number, line in enumerate(_lines()):
         if line == "/exit":

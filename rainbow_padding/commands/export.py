@@ -103,6 +103,8 @@ def _describe(folder: Path, merger: Merger, padding: Padding) -> None:
     }
     if task_flags := _task_flags(spec):
         record["settings"] = task_flags
+    if "decoding" in spec.run:
+        record["decoding"] = spec.run["decoding"]
     if spec.any_order_block_length:
         record["any_order"] = {"block_length": spec.any_order_block_length}
     write_json(folder / RUN_FILE, record)

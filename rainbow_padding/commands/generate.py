@@ -9,7 +9,7 @@ from rich.live import Live
 from rich.text import Text
 
 from rainbow_padding.commands.settings import GenerateSettings
-from rainbow_padding.console import RAINBOW, console, printable, say, warn
+from rainbow_padding.console import RAINBOW, console, inform, printable, say, warn
 from rainbow_padding.cost import planned
 from rainbow_padding.data.chat import ChatEncoder
 from rainbow_padding.data.padding import Padding
@@ -19,11 +19,13 @@ from rainbow_padding.eval.scoring.arms import Arm
 from rainbow_padding.eval.scoring.decoder import Decoder
 from rainbow_padding.eval.scoring.store import Shelf
 from rainbow_padding.files import require_writable, write_jsonl
+from rainbow_padding.flags import as_arguments, override
 from rainbow_padding.method.processes import Processes
 from rainbow_padding.method.sampler.batch import Batch
 from rainbow_padding.method.sampler.cost import Watcher, decoding_shortcuts, decoding_work
 from rainbow_padding.method.sampler.loop import Generation, Sampler, check_prompts
-from rainbow_padding.models.spec import read_spec
+from rainbow_padding.method.sampler.settings import SamplerSettings
+from rainbow_padding.models.spec import ModelSpec, read_spec
 
 SECONDS_PER_FRAME = 0.04
 
@@ -39,13 +41,14 @@ def run(settings: GenerateSettings) -> None:
         asked = [Prompt(ids, settings.prompt)]
     prompts = [prompt.ids for prompt in asked]
     padding = Padding.for_decoding(spec, settings.padding)
-    sampler = settings.sampler.for_model(spec, padding)
+    decoding = with_recorded(settings.sampler, spec)
+    sampler = decoding.for_model(spec, padding)
     check_prompts(spec, prompts, sampler.gen_length)
     decoder = Decoder(Arm("", settings.model, spec, padding), processes, choose_shelf(settings, processes))
     shortcuts = decoding_shortcuts(sampler, "a lower --gen_length or --steps")
     with planned(decoding_work(sampler, [*map(len, prompts)]), shortcuts):
         show = live_canvas if settings.show else None
-        answers = decoder.decode(settings.sampler, prompts, "Generating", show)
+        answers = decoder.decode(decoding, prompts, "Generating", show)
     processes.on_first(lambda: deliver(asked, answers, settings))
     decoder.shelf.clear()
     if settings.output:
@@ -54,6 +57,12 @@ def run(settings: GenerateSettings) -> None:
         warn(
             f"{unfinished} of {len(answers)} answers ran out of canvas. A larger --gen_length gives them room."
         )
+
+
+def with_recorded(sampler: SamplerSettings, spec: ModelSpec) -> SamplerSettings:
+    if recorded := sampler.recorded(spec):
+        inform(f"Decoding as the run records: {' '.join(as_arguments(recorded))}.")
+    return override(sampler, recorded)
 
 
 def choose_shelf(settings: GenerateSettings, processes: Processes) -> Shelf:

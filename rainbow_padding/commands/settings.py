@@ -80,6 +80,22 @@ class ChatSettings:
 
 
 @dataclass(frozen=True, kw_only=True)
+class BuildChatSettings:
+    """Make a diffusion chat model of a small causal one, on a CPU. The same command goes on after an interruption."""
+
+    data: tuple[str, ...] = ("databricks/databricks-dolly-15k",)
+    """Chats, as in `sft`. Their short prompts are used, and the causal model writes the answers."""
+    model_path: str = "HuggingFaceTB/SmolLM2-135M-Instruct"
+    """The causal chat model, as a folder or hub id."""
+    output_dir: Path = Path("model/chat")
+    """Receives the converted model as base/, the answers, and run/."""
+    seed: int = 42
+    """Of the training."""
+    sft_flags: tuple[str, ...] = ()
+    """NAME=VALUE to replace a part of the recipe, such as max_steps=3000 or pad_num=0."""
+
+
+@dataclass(frozen=True, kw_only=True)
 class ExportSettings:
     """Merge an adapter into its base, and write the result in the base's published layout."""
 

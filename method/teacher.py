@@ -1,0 +1,65 @@
+"""A causal model's own first sentence for each prompt: text that its converted copy already finds likely."""
+
+import re
+from collections.abc import Generator, Sequence
+from itertools import groupby
+from typing import Any
+
+import torch
+from torch import Tensor
+from transformers import AutoModelForCausalLM, GenerationConfig, StoppingCriteria
+
+from rainbow_padding.console import progress
+from rainbow_padding.data.chat import ChatEncoder
+from rainbow_padding.models.spec import ModelSpec
+
+BATCH_SIZE = 96
+_SENTENCE = re.compile(
+    r"(?:\S+ +){2}[^\n]*?(?<!\b[A-Z])(?<!\b(?:Mr|Ms|Dr|St|Jr|vs))(?<!Mrs|e\.g|i\.e)[.!?]['\")]?(?=\s)"
+)
+"""Three words or more, so that "Sure!" is not one. Initials, common abbreviations and decimal points do not end it."""
+
+Ids = Sequence[int]
+
+
+def first_sentence(text: str, *, has_ended: bool) -> str | None:
+    """None unless the first line holds a whole one."""
+    found = _SENTENCE.match(text.lstrip() + " " * has_ended)
+    return found[0] if found else None
+
+
+def first_sentences(
+    weights: str, spec: ModelSpec, prompts: Sequence[Ids], most_tokens: int, device: torch.device
+) -> Generator[tuple[Ids, str | None], None, None]:
+    """Greedy, and as they finish. `weights` is the causal model's folder, and `spec` its converted copy."""
+    if not prompts:
+        return
+    model: Any = AutoModelForCausalLM.from_pretrained(weights, dtype=torch.float32)
+    model.to(device)
+    stops = [*spec.tokens.stops]
+    model.generation_config = GenerationConfig(
+        max_new_tokens=most_tokens + 1, do_sample=False, eos_token_id=stops, pad_token_id=stops[0]
+    )
+    with progress("Answering", len(prompts)) as advance:
+        for length, alike in groupby(sorted(prompts, key=len), key=len):  # so that no prompt is padded
+            rows = torch.tensor([*alike], device=device)
+            reader = _SentenceEnds(ChatEncoder(spec), length, stops)
+            for batch in rows.tensor_split(-(-len(rows) // BATCH_SIZE)):
+                written = model.generate(
+                    batch, attention_mask=torch.ones_like(batch), stopping_criteria=[reader]
+                )
+                for row in written.tolist():
+                    yield tuple(row[:length]), reader.sentence(row)
+                advance(len(batch))
+
+
+class _SentenceEnds(StoppingCriteria):
+    def __init__(self, encoder: ChatEncoder, prompt_length: int, stops: Ids) -> None:
+        self.encoder, self.prompt_length, self.stops = encoder, prompt_length, stops
+
+    def sentence(self, row: Ids) -> str | None:
+        answer = row[self.prompt_length :]
+        return first_sentence(self.encoder.decode(answer), has_ended=answer[-1] in self.stops)
+
+    def __call__(self, input_ids: Tensor, scores: Any, **_: Any) -> Any:
+        return torch.tensor([bool(self.sentence(row)) for row in input_ids.tolist()], device=input_ids.device)
