@@ -44,7 +44,7 @@ RECIPE: dict[str, Any] = {
     "save_steps": 50,
     "keep_checkpoints": 1,
 }
-DECODING = {"start_length": 40, "block_length": 8, "alg": "confidence"}
+DECODING = {"alg": "entropy", "block_length": 8, "start_length": 40, "fill_tail": True}
 CHATML = (
     "{% for m in messages %}<|im_start|>{{ m['role'] }}\n{{ m['content'] }}<|im_end|>\n{% endfor %}"
     "{% if add_generation_prompt %}<|im_start|>assistant\n{% endif %}"
