@@ -6,7 +6,6 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
-import torch
 from peft import LoraConfig, PeftModel, get_peft_model_state_dict, set_peft_model_state_dict
 from peft.import_utils import is_bnb_4bit_available, is_bnb_available
 from peft.tuners.lora import Linear as LoraLinear

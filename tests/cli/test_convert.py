@@ -142,6 +142,8 @@ def test_llama_3s_template_gets_a_fixed_date_so_that_a_run_resumes_tomorrow(rain
     rainbow(
         "convert", "--model_path", write_causal(tmp_path / "causal", "llama", rows=WORDS), "--output_dir=out"
     )
-    template = "{{ date_string if date_string is defined else strftime_now('%d %b %Y') }} {{ messages[0].content }}"
+    template = (
+        "{{ date_string if date_string is defined else strftime_now('%d %b %Y') }} {{ messages[0].content }}"
+    )
     encoder = ChatEncoder(spec.read_spec(ModelSettings(model_path="out", chat_template=template)))
     assert encoder.render([{"role": "user", "content": "Hi"}]) == "26 Jul 2024 Hi"
