@@ -30,7 +30,7 @@ class _AccumulatingLinear(LoraLinear):
         B: Any = self.lora_B["default"].weight
         add = base.addmm_ if base.dtype == B.dtype else base.addmm  # autocast passes over in-place operations
         out: Tensor = add(low, B.T, alpha=self.scaling["default"])
-        return out.unflatten(0, x.shape[:-1])
+        return out.view(*x.shape[:-1], len(B))
 
 
 def load_adapter(model: Denoiser, folder: Path) -> PeftModel:
