@@ -38,7 +38,9 @@ class Fork:
         self.kill()
         printed = self.log.read_text()
         code = self.process.exitcode
-        assert code == status and "Traceback" not in printed, f"Status {code}:\n{printed}"
+        # Once all workers have ended, torchrun's first node may close its store while another still waits on it.
+        before_exit = printed.partition("Error waiting on exit barrier")[0]
+        assert code == status and "Traceback" not in before_exit, f"Status {code}:\n{printed}"
         return printed
 
     def kill(self):
