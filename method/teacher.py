@@ -32,8 +32,6 @@ def first_sentences(
     weights: str, spec: ModelSpec, prompts: Sequence[Ids], most_tokens: int, device: torch.device
 ) -> Generator[tuple[Ids, str | None], None, None]:
     """Greedy, and as they finish. `weights` is the causal model's folder, and `spec` its converted copy."""
-    if not prompts:
-        return
     model: Any = AutoModelForCausalLM.from_pretrained(weights, dtype=torch.float32)
     model.to(device)
     stops = [*spec.tokens.stops]

@@ -19,7 +19,7 @@ from rainbow_padding.data.settings import DataSettings
 from rainbow_padding.errors import require
 from rainbow_padding.eval.scoring.store import Replies, Store, complete
 from rainbow_padding.files import digest, read_json, write_json, write_jsonl
-from rainbow_padding.flags import from_values, non_default_flags
+from rainbow_padding.flags import from_values, non_default_flags, precedence
 from rainbow_padding.method import sft
 from rainbow_padding.method.settings import SFTSettings, read_sft_flags
 from rainbow_padding.method.teacher import Ids, first_sentences
@@ -44,6 +44,7 @@ RECIPE: dict[str, Any] = {
     "save_steps": 50,
     "keep_checkpoints": 1,
 }
+DISPLACES = {"epochs": ("max_steps",), "scheme": ("pad_num",), "pad_ids": ("pad_num",)}
 DECODING = {"alg": "entropy", "block_length": 8, "start_length": 40, "fill_tail": True}
 CHATML = (
     "{% for m in messages %}<|im_start|>{{ m['role'] }}\n{{ m['content'] }}<|im_end|>\n{% endfor %}"
@@ -60,7 +61,7 @@ def run(settings: BuildChatSettings) -> None:
     folder = settings.output_dir.expanduser()
     own_flags, reading = read_sft_flags(settings.sft_flags, settings.data, "build-chat")
     check_sources(reading)
-    recipe = choose_recipe(own_flags)
+    recipe = precedence(given=own_flags, run={}, recipe=RECIPE, displaces=DISPLACES)
     device = choose_device(recipe.get("device", "auto"))
     say(f"Building a chat model from {settings.model_path}, in {folder}.")
     say(
@@ -85,13 +86,6 @@ def run(settings: BuildChatSettings) -> None:
     trained = train_or_resume(sft.run, from_values(SFTSettings, recipe | own), "The build")
     write_json(trained / RUN_FILE, {"decoding": DECODING} | read_json(trained / RUN_FILE))
     say(f"\nTalk to it:\n  rainbow chat --lora_path {shlex.quote(str(trained))}")
-
-
-def choose_recipe(own: Mapping[str, Any]) -> dict[str, Any]:
-    """The user's `own` flags win, also over those of the recipe that say the same in another way."""
-    displaced = {"max_steps"} if "epochs" in own else set()
-    displaced |= {"pad_num"} if own.keys() & {"scheme", "pad_ids"} else set()
-    return {name: value for name, value in RECIPE.items() if name not in displaced} | dict(own)
 
 
 def estimated_seconds(recipe: Mapping[str, Any], device: torch.device) -> float:
