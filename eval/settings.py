@@ -100,6 +100,8 @@ class QuestionSettings(HarnessTaskSettings):
     """Worked examples before each question of a benchmark. Default: the benchmark's own."""
     fewshot_as_multiturn: bool = False
     """Give each example its own turns of the chat. The paper's harness puts all in the question's turn."""
+    perplexity_model: str | None = None
+    """A causal model, as a folder or hub id. The answers' perplexity under it is reported, and their repetition."""
 
     def __post_init__(self) -> None:
         require(not (self.task and self.input), "Give --task or --input, not both.")

@@ -25,6 +25,7 @@ from rainbow_padding.eval.scoring.cells import (
     score_arm,
     work_of,
 )
+from rainbow_padding.eval.scoring.fluency import Judge
 from rainbow_padding.eval.scoring.intervals import Interval
 from rainbow_padding.eval.scoring.protocol import describe_protocol
 from rainbow_padding.eval.scoring.questions import Questions, read_questions
@@ -47,6 +48,7 @@ class SweepPlan:
     arms: list[Arm]
     questions: list[Questions]
     points: list[Point]
+    judge: Judge | None = None
 
     @classmethod
     def of(cls, settings: SweepSettings) -> "SweepPlan":
@@ -55,7 +57,8 @@ class SweepPlan:
         lengths = choose_canvases(settings.gen_lengths, [arm.spec for arm in arms], questions)
         for arm in arms:
             settings.decoding.for_model(arm.spec, arm.padding)
-        return cls(arms, questions, list(grid(settings, lengths)))
+        judge = Judge.of(settings.questions.perplexity_model, settings.arms.model.device)
+        return cls(arms, questions, list(grid(settings, lengths)), judge)
 
     @property
     def work(self) -> Work:
@@ -87,6 +90,9 @@ def carry_out(
         score_arm(arm, questions, plan.points, folder, processes)
         for arm, questions in zip(plan.arms, plan.questions, strict=True)
     ]
+    if plan.judge:
+        for arm, questions, some in zip(plan.arms, plan.questions, by_arm, strict=True):
+            plan.judge.rate(some, questions, arm.spec)
     cells = [cell for some in by_arm for cell in some]
     result = {
         "format_version": FORMAT_VERSION,
@@ -159,6 +165,8 @@ def score_table(cells: Sequence[Result]) -> Table:
             "Accuracy %": percent(cell["accuracy"], cell["accuracy_stderr"]),
             "Score (x100)": percent(None if cell["score"] == cell["accuracy"] else cell["score"]),
             "Overlap %": percent(cell["overlap"]),
+            "Perplexity": number(cell.get("perplexity")),
+            "Repeats %": percent(cell.get("repetition")),
             "Length": number(cell["mean_length"]),
             "Empty %": percent(cell["empty_share"]),
             "Cut off %": percent(cell["out_of_canvas_share"]),
@@ -176,6 +184,8 @@ def comparison_table(comparisons: Sequence[Result]) -> Table:
             "Accuracy, points": interval(change["accuracy"], scale=100),
             "Won": str(change["gained"]) if change["accuracy"] else "",
             "Lost": str(change["lost"]) if change["accuracy"] else "",
+            "Overlap, points": interval(change.get("overlap"), scale=100),
+            "Perplexity, times": interval(change.get("perplexity"), style=".2f"),
             "Length, tokens": interval(change["length"]),
         }
         for change in comparisons

@@ -3,14 +3,16 @@
 import re
 from collections.abc import Generator, Sequence
 from itertools import groupby
+from pathlib import Path
 from typing import Any
 
 import torch
 from torch import Tensor
-from transformers import AutoModelForCausalLM, GenerationConfig, StoppingCriteria
+from transformers import GenerationConfig, StoppingCriteria
 
 from rainbow_padding.console import progress
 from rainbow_padding.data.chat import ChatEncoder
+from rainbow_padding.models.causal import load_causal
 from rainbow_padding.models.spec import ModelSpec
 
 BATCH_SIZE = 96
@@ -29,11 +31,10 @@ def first_sentence(text: str, *, has_ended: bool) -> str | None:
 
 
 def first_sentences(
-    weights: str, spec: ModelSpec, prompts: Sequence[Ids], most_tokens: int, device: torch.device
+    weights: Path, spec: ModelSpec, prompts: Sequence[Ids], most_tokens: int, device: torch.device
 ) -> Generator[tuple[Ids, str | None], None, None]:
     """Greedy, and as they finish. `weights` is the causal model's folder, and `spec` its converted copy."""
-    model: Any = AutoModelForCausalLM.from_pretrained(weights, dtype=torch.float32)
-    model.to(device)
+    model = load_causal(weights, device)
     stops = [*spec.tokens.stops]
     model.generation_config = GenerationConfig(
         max_new_tokens=most_tokens + 1, do_sample=False, eos_token_id=stops, pad_token_id=stops[0]

@@ -14,7 +14,7 @@ from rainbow_padding.data.readers.columns import known_columns
 from rainbow_padding.data.readers.files import Record, read_lines, read_records, suffix_of, to_records
 from rainbow_padding.data.readers.ledger import Cells, Ledger
 from rainbow_padding.data.readers.tables import PassedOver
-from rainbow_padding.data.readers.token_ids import is_tokenized, read_prompt_ids
+from rainbow_padding.data.readers.token_ids import is_tokenized, read_exchange_ids
 from rainbow_padding.data.settings import DataSettings
 from rainbow_padding.errors import UserError, require
 from rainbow_padding.models.spec import ModelSpec
@@ -84,7 +84,8 @@ def _read(row: Cells, index: int, reader: ChatReader, encoder: ChatEncoder, spec
     too_long = f"the prompt is over the context of {spec.name} ({spec.context} tokens). Shorten it"
     answer = None
     if is_tokenized(row.fields):
-        given = ids = read_prompt_ids(row, spec)
+        ids, rest = read_exchange_ids(row, spec)
+        given, answer = ids, encoder.decode(rest) or None
         if len(ids) < len(as_list(row.fields["input_ids"], "input_ids")):
             reader.ledger.note("Padding and answers are left out of input_ids, as the row marks them")
     else:

@@ -36,13 +36,13 @@ def read_ids(row: Cells, spec: ModelSpec) -> list[int]:
     return ids
 
 
-def read_prompt_ids(row: Cells, spec: ModelSpec) -> list[int]:
-    """Without a batch's padding and, in a row that was made for training, without the answer."""
+def read_exchange_ids(row: Cells, spec: ModelSpec) -> tuple[list[int], list[int]]:
+    """The prompt and, in a row that was made for training, the answer. A batch's padding is left out."""
     ids = read_ids(row, spec)
     start, stop = _attended_span(row, len(ids))
     if row.filled((*_LENGTH_COLUMNS, "labels")) and (length := _prompt_length(row, len(ids))) > start:
-        stop = min(stop, length)
-    return ids[start:stop]
+        return ids[start : min(stop, length)], ids[length:stop]
+    return ids[start:stop], []
 
 
 class TurnMarkers:

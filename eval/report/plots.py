@@ -20,6 +20,7 @@ MEASURES = {
     "accuracy": ("Accuracy (%)", 100),
     "score": ("Score (x100)", 100),
     "overlap": ("Word overlap (%)", 100),
+    "perplexity": ("Perplexity", 1),
     "length": ("Length (tokens)", 1),
     "empty_share": ("Empty answers (%)", 100),
     "forward_passes": ("Forward passes", 1),

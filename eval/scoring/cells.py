@@ -16,7 +16,7 @@ from rainbow_padding.eval.scoring import old_keys
 from rainbow_padding.eval.scoring.answers import Answer, length_statistics
 from rainbow_padding.eval.scoring.arms import Arm
 from rainbow_padding.eval.scoring.decoder import Decoder
-from rainbow_padding.eval.scoring.intervals import paired_means, paired_shares, standard_error
+from rainbow_padding.eval.scoring.intervals import exponentiated, paired_means, paired_shares, standard_error
 from rainbow_padding.eval.scoring.keys import settings_key
 from rainbow_padding.eval.scoring.questions import Questions
 from rainbow_padding.eval.scoring.store import Shelf
@@ -143,7 +143,12 @@ def compare(baseline: Cell, other: Cell) -> dict[str, Any]:
     if None not in pairs[0]:
         gained, lost = pairs.count((False, True)), pairs.count((True, False))
         changes |= {"accuracy": paired_shares(gained, lost, len(pairs)), "gained": gained, "lost": lost}
-    return changes | {"length": paired_means(_column(before, "length"), _column(after, "length"))}
+    for name in ("length", "overlap", "log_perplexity", "repetition"):
+        if None not in (then := _column(before, name)):
+            changes[name] = paired_means(then, _column(after, name))
+    if "log_perplexity" in changes:
+        changes["perplexity"] = exponentiated(changes.pop("log_perplexity"))
+    return changes
 
 
 def _column(answers: Sequence[Answer], name: str) -> list[Any]:

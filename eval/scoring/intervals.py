@@ -76,6 +76,12 @@ def crossed_share_change(before: ArrayLike, after: ArrayLike) -> Interval:
     return _widen(crossed_mean(change), least["low"], least["high"], floor=-1)
 
 
+def exponentiated(interval: Interval) -> Interval:
+    """A mean of logarithms becomes a geometric mean, and a change in them a ratio."""
+    low, high = (None if end is None else math.exp(end) for end in (interval["low"], interval["high"]))
+    return Interval(mean=math.exp(interval["mean"]), low=low, high=high)
+
+
 def _widen(interval: Interval, low: float, high: float, floor: float) -> Interval:
     ends = [end for end in (low, high, interval["low"], interval["high"]) if end is not None]
     return Interval(mean=interval["mean"], low=max(floor, float(min(ends))), high=min(1, float(max(ends))))

@@ -75,6 +75,8 @@ def run(settings: StudySettings) -> None:
     if settings.train_only:
         say("\nEvery run is trained. Leave out --train_only to score them.")
     else:
+        if plan.judge:
+            processes.on_first(partial(plan.judge.rate, [*cells.values()], plan.questions, plan.spec))
         processes.on_first(lambda: publish(report, summarise(plan, settings, cells), cells))
 
 

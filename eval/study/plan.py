@@ -14,6 +14,7 @@ from rainbow_padding.data.tasks.task import Task
 from rainbow_padding.errors import UserError, require
 from rainbow_padding.eval.scoring.arms import choose_canvases
 from rainbow_padding.eval.scoring.cells import Point, block_length
+from rainbow_padding.eval.scoring.fluency import Judge
 from rainbow_padding.eval.scoring.questions import PromptList, Questions, read_questions
 from rainbow_padding.eval.settings import EMBEDDED_TASK, DecodingSettings
 from rainbow_padding.eval.study.grid import Comparison, Flags, Grid, Treatment, read_grid, within
@@ -69,6 +70,7 @@ class StudyPlan:
     """A run comes after its parent."""
     points: Mapping[tuple[str, int], Point]
     """By decoding and canvas."""
+    judge: Judge | None = None
 
     @classmethod
     def of(cls, settings: StudySettings) -> "StudyPlan":
@@ -93,7 +95,8 @@ class StudyPlan:
             for table in grid.tables
             for decoding, length in places(table, canvases)
         }
-        return cls(grid, spec, folder, seeds, canvases, questions, runs, points)
+        judge = Judge.of(asked.perplexity_model, settings.model.device)
+        return cls(grid, spec, folder, seeds, canvases, questions, runs, points, judge)
 
     def points_of(self, run: ArmRun) -> dict[tuple[str, int], Point]:
         """Those that any table needs of this run."""

@@ -13,7 +13,13 @@ from rainbow_padding.eval.report.page import Result, Section, interval, number, 
 from rainbow_padding.eval.report.plots import MEASURES, error_bar_chart
 from rainbow_padding.eval.report.tables import Table
 from rainbow_padding.eval.scoring.cells import Cell
-from rainbow_padding.eval.scoring.intervals import Interval, crossed_mean, crossed_share, crossed_share_change
+from rainbow_padding.eval.scoring.intervals import (
+    Interval,
+    crossed_mean,
+    crossed_share,
+    crossed_share_change,
+    exponentiated,
+)
 from rainbow_padding.eval.scoring.protocol import describe_protocol
 from rainbow_padding.eval.study.grid import Comparison
 from rainbow_padding.eval.study.plan import ArmRun, StudyPlan, places
@@ -28,6 +34,8 @@ _COLUMNS = {
     "accuracy": "correct",
     "score": "score",
     "overlap": "overlap",
+    "perplexity": "log_perplexity",
+    "repetition": "repetition",
     "length": "length",
     "forward_passes": "forward_passes",
     "tokens_processed": "tokens_processed",
@@ -86,8 +94,11 @@ def _measure(name: str, seeds: list[Cell], baseline: list[Cell] | None) -> dict[
     if baseline:
         before = _values(name, baseline)
         change = crossed_share_change(before, values) if is_share else crossed_mean(values - before)
+    by_seed = values.mean(axis=1)
+    if name == "perplexity":
+        level, by_seed, change = exponentiated(level), np.exp(by_seed), change and exponentiated(change)
     low = level["low"] if name == "score" else level["low"] and max(0.0, level["low"])
-    return {**level, "low": low, "by_seed": values.mean(axis=1).tolist(), "change": change}
+    return {**level, "low": low, "by_seed": by_seed.tolist(), "change": change}
 
 
 def _values(name: str, seeds: list[Cell]) -> NDArray[np.float64]:
@@ -119,7 +130,11 @@ def publish(folder: Path, result: Result, cells: Cells) -> None:
         note = f"Changes are from {table['baseline_arm']}, {how}."
         scores.show(f"{table['title']}. {note}")
         error_bar_chart(figure, table["rows"], _measures(table["rows"]))
-        sections.append(Section(table["title"], [note], figure, [scores]))
+        tables = [scores]
+        if table["rows"][0]["perplexity"]:
+            tables.append(_fluency(table["rows"], f"table{place}_fluency"))
+            tables[-1].show("Length and fluency")
+        sections.append(Section(table["title"], [note], figure, tables))
     samples = [
         (f"{arm}, {decoding}, canvas {length}", page.answer_table(items))
         for (arm, seed, decoding, length), (_, items) in sorted(cells.items())
@@ -150,9 +165,7 @@ def _scores(rows: Sequence[Result], name: str) -> Table:
         by_seed = [f"{scale * value:.0f}" for value in row[score]["by_seed"]]
         lines.append(
             {
-                "Arm": row["arm"],
-                "Decoding": row["decoding"],
-                "Canvas": str(row["gen_length"]),
+                **_place(row),
                 heading: interval(row[score], scale, ".1f"),
                 "By seed": " / ".join(by_seed) if len(by_seed) > 1 else "",
                 "Change": interval(row[score]["change"], scale),
@@ -164,6 +177,26 @@ def _scores(rows: Sequence[Result], name: str) -> Table:
             }
         )
     return Table.of(lines, text_columns=2, name=name)
+
+
+def _fluency(rows: Sequence[Result], name: str) -> Table:
+    lines = [
+        {
+            **_place(row),
+            "Change in length": interval(row["length"]["change"]),
+            "Cut off %": percent(row["out_of_canvas_share"]),
+            "Perplexity": interval(row["perplexity"], style=".1f"),
+            "Times": interval(row["perplexity"]["change"], style=".2f"),
+            "Repeats %": percent(row["repetition"]["mean"]),
+            "Change in repeats": interval(row["repetition"]["change"], scale=100),
+        }
+        for row in rows
+    ]
+    return Table.of(lines, text_columns=2, name=name)
+
+
+def _place(row: Result) -> dict[str, str]:
+    return {"Arm": row["arm"], "Decoding": row["decoding"], "Canvas": str(row["gen_length"])}
 
 
 def _runs(runs: Sequence[Result]) -> Table:

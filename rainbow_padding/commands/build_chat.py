@@ -24,10 +24,11 @@ from rainbow_padding.method import sft
 from rainbow_padding.method.settings import SFTSettings, read_sft_flags
 from rainbow_padding.method.teacher import Ids, first_sentences
 from rainbow_padding.method.train.job import train_or_resume
+from rainbow_padding.models.causal import fetch_causal
 from rainbow_padding.models.loading import choose_device
 from rainbow_padding.models.record import RUN_FILE
 from rainbow_padding.models.settings import ModelSettings, absolute
-from rainbow_padding.models.spec import ModelSpec, fetch, read_spec
+from rainbow_padding.models.spec import ModelSpec, read_spec
 
 MOST_PROMPTS, LONGEST_PROMPT, LONGEST_ANSWER, FEWEST_ROWS = 2000, 24, 32, 10
 RECIPE: dict[str, Any] = {
@@ -137,7 +138,7 @@ def answered(
 
     def work(waiting: list[Ids]) -> Replies[Ids]:
         if waiting:
-            weights = str(fetch(source, ["*.json", "*.safetensors"], "--model_path"))
+            weights = fetch_causal(source, "--model_path")
             for prompt, text in first_sentences(weights, spec, waiting, LONGEST_ANSWER, device):
                 yield prompt, {"text": text}
 
