@@ -53,16 +53,21 @@ LOSS_WEIGHTS = {"answer_length": llada_weights, "mask_count": dream_weights}
 def cross_entropy(
     head: Callable[[Tensor], Tensor], hidden: Tensor, x0: Tensor, chunks: Iterable[slice]
 ) -> Tensor:
-    """-log p(x0) [N] from states [N, D].
-
-    Each chunk's logits are dropped at once and computed again in the backward pass, so memory does not grow
-    with N x V.
-    """
+    """-log p(x0) [N] from states [N, D]."""
 
     def of_chunk(states: Tensor, targets: Tensor) -> Tensor:
         return F.cross_entropy(head(states), targets, reduction="none")
 
-    parts = list(chunks)
+    return in_chunks(of_chunk, chunks, hidden, x0)
+
+
+def in_chunks(function: Callable[..., Tensor], chunks: Iterable[slice], *tensors: Tensor) -> Tensor:
+    """`function` of N slots, a chunk at a time.
+
+    Each chunk's logits are dropped at once and computed again in the backward pass, so memory does not grow
+    with N x V.
+    """
+    parts = [[tensor[chunk] for tensor in tensors] for chunk in chunks]
     if len(parts) == 1:
-        return of_chunk(hidden, x0)
-    return torch.cat([checkpoint(of_chunk, hidden[part], x0[part], use_reentrant=False) for part in parts])
+        return function(*tensors)
+    return torch.cat([checkpoint(function, *part, use_reentrant=False) for part in parts])

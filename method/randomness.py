@@ -23,6 +23,7 @@ class Stream(IntEnum):
     REVEAL_ORDER = 9
     ROLLOUT = 10
     PROMPT_MASK = 11
+    ESTIMATE = 12
 
 
 def keyed_bits(*keys: int | Tensor) -> Tensor:

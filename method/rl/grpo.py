@@ -26,6 +26,11 @@ def advantages(R: Tensor, *, scale: bool) -> Tensor:
     return (A / (R.std(dim=1, keepdim=True) + STD_FLOOR) if scale else A).float()
 
 
+def leave_one_out(A: Tensor, G: int) -> Tensor:
+    """From R less the mean of its group of G, R less the mean of the others."""
+    return A * G / (G - 1)
+
+
 def completion_mask(x: Tensor, stops: Collection[int], pads: Collection[int]) -> Tensor:
     """c [B, L]: up to and including the leftmost of `stops`, less any pads before it."""
     is_stop = torch.isin(x, x.new_tensor([*stops]))
@@ -40,8 +45,18 @@ def token_weights(c: Tensor, G: int) -> Tensor:
 
 def token_loss(new: Tensor, old: Tensor, ref: Tensor, A: Tensor, epsilon: float, beta: float) -> TokenLoss:
     """-min(rho A, clip(rho) A) + beta (exp(delta) - delta - 1), from log-probabilities [N] under three policies."""
-    rho = (new - old).clamp(max=MAX_LOG_RATIO).exp()
     delta = (ref - new).clamp(max=MAX_LOG_RATIO)
-    plain, clipped = rho * A, rho.clamp(1 - epsilon, 1 + epsilon) * A
-    kl = delta.expm1() - delta
+    return _clipped(new - old, A, epsilon, epsilon, beta, delta.expm1() - delta)
+
+
+def sequence_loss(
+    new: Tensor, old: Tensor, ref: Tensor, L: Tensor, A: Tensor, low: float, high: float, beta: float
+) -> TokenLoss:
+    """-min(rho A, clip(rho) A) + beta (new - ref)^2 / 2L, with rho = exp((new - old) / L), from sums over L tokens."""
+    return _clipped((new - old) / L, A, low, high, beta, (new - ref) ** 2 / (2 * L))
+
+
+def _clipped(log_rho: Tensor, A: Tensor, low: float, high: float, beta: float, kl: Tensor) -> TokenLoss:
+    rho = log_rho.clamp(max=MAX_LOG_RATIO).exp()
+    plain, clipped = rho * A, rho.clamp(1 - low, 1 + high) * A
     return TokenLoss(beta * kl - torch.where(clipped < plain, clipped, plain), kl, clipped < plain, rho)

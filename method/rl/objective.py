@@ -17,7 +17,7 @@ from rainbow_padding.data.tasks.task import Item, Task
 from rainbow_padding.method.processes import Processes
 from rainbow_padding.method.randomness import Stream, keyed_bits, uniform
 from rainbow_padding.method.rl import grpo
-from rainbow_padding.method.rl.estimators import Estimator
+from rainbow_padding.method.rl.estimators import Estimator, StepMerge
 from rainbow_padding.method.rl.settings import RLSettings, method_named
 from rainbow_padding.method.sampler.loop import Sampler, decode
 from rainbow_padding.method.train.epochs import Epochs
@@ -38,7 +38,8 @@ class Round:
     rewards: dict[str, Tensor]
     """[B] for each component. They are float64, which not every device has, and so stay on the CPU."""
     old: Tensor
-    """[B, L] log-probabilities under the weights that drew the rollouts, for each way of masking the prompts."""
+    """[B, L] log-probabilities under the weights that drew the rollouts, for each way of masking the prompts.
+    Where a ratio spans a completion: [B, passes, K] sums of them."""
     ref: Tensor
     """The same under the starting policy."""
 
@@ -89,6 +90,8 @@ def choose_estimator(settings: RLSettings, num_steps: int, banned: tuple[int, ..
         assert method.any_order
         return method.any_order(temperature, banned=banned)
     assert method.standard
+    if not issubclass(method.standard, StepMerge):
+        return method.standard(temperature, banned=banned)
     return method.standard(
         temperature, num_steps, settings.grpo.segments if method.is_segmented else 1, banned=banned
     )

@@ -1,7 +1,7 @@
 """Flags and recipes of `rl`. Importing this file does not import torch."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -62,20 +62,24 @@ class Recipe:
     temperature: float = 0.9
     group_size: int = 6
     learning_rate: float = 3e-6
+    more: Mapping[str, Any] = field(default_factory=dict)
+    """Flags that hold under every method."""
 
     def flags(self, method: str | None) -> dict[str, Any]:
-        own = {name: value for name, value in vars(self).items() if name != "steps" and value is not None}
+        own = {name: value for name, value in vars(self).items() if name not in ("steps", "more")}
+        own = {name: value for name, value in own.items() if value is not None}
         if not self.segments:
             own["any_order"] = True
-        return own | {
+        own |= {
             "max_steps": self.steps[method == "diffu-grpo"],
             "rows_per_step": PROMPTS_PER_STEP * self.group_size,
         }
+        return own | method_flags(method, self.task) | dict(self.more)
 
     def model(self) -> dict[str, Any]:
         """d2 loads LLaDA Instruct in 4 bits, and the any-order model unquantised, with LLaDA's tokenizer."""
         if self.segments:
-            return {"model_type": "llada_instruct", "load_in_4bit": True}
+            return {"model_type": "llada_instruct", "load_in_4bit": not self.more.get("full_finetune")}
         return {"model_path": D2_STAGE_2, "tokenizer_path": D2_TOKENIZER}
 
 
@@ -84,16 +88,47 @@ _SUDOKU = {
     f"sudoku-n{N}": Recipe("sudoku", N, 8, (steps, 23_040), warmup_steps=500, temperature=0.3)
     for N, steps in _SUDOKU_STEPS.items()
 }
+_JUSTGRPO = {
+    "alg": "left_to_right", "gen_length": 256, "steps": 256, "kl_weight": 0.0, "scale_advantages": True,
+    "full_finetune": True, "rows_per_step": 64 * 16, "eval_steps": 25, "save_steps": 25, "keep_checkpoints": 1,
+}  # fmt: skip
+"""A token a step from left to right, and a segment for each, so that StepMerge is exact."""
 RECIPES = {
     "gsm8k": Recipe("gsm8k", 8, 12, (12_000, 26_160), warmup_steps=6),
     "math500": Recipe("math500", 16, 12, (5_160, 12_240), warmup_steps=6),
     "countdown": Recipe("countdown", 16, 8, (5_520, 23_760), warmup_steps=120),
     "sudoku": _SUDOKU["sudoku-n16"],
-    **_SUDOKU,
+    **{name: replace(row, more={"segments": row.segments}) for name, row in _SUDOKU.items()},
     "any-order-gsm8k": Recipe(
         "gsm8k", None, 2, (2_280, 2_400), warmup_steps=47, group_size=8, learning_rate=1e-6
     ),
+    "justgrpo": Recipe(
+        "gsm8k", 256, 1, (125, 125), 0, temperature=1.0, group_size=16, learning_rate=5e-6, more=_JUSTGRPO
+    ),
 }
+
+_METHOD_FLAGS: dict[str | None, dict[str, Any]] = {
+    "mask-aware": {
+        "segments": 32, "inner_iterations": 12, "group_size": 4, "temperature": 0.9,
+        "clip_range": 3e-4, "kl_weight": 0.0,
+    },
+    "espo": {
+        "inner_iterations": 8, "group_size": 6, "temperature": 1.0,
+        "clip_range": 0.2, "kl_weight": 1e-3, "weight_decay": 0.01,
+    },
+}  # fmt: skip
+_ESPO_BY_TASK: dict[str | None, dict[str, Any]] = {
+    "sudoku": {"kl_weight": 1e-2},
+    "countdown": {"kl_weight": 3e-3, "clip_range": 0.0},
+    "math500": {"group_size": 16},
+}
+
+
+def method_flags(method: str | None, task: str | None) -> dict[str, Any]:
+    """Where a method's own release departs from d2's table."""
+    flags = _METHOD_FLAGS.get(method, {}) | (_ESPO_BY_TASK.get(task, {}) if method == "espo" else {})
+    return flags and flags | {"rows_per_step": PROMPTS_PER_STEP * flags["group_size"]}
+
 
 TINY: dict[str, Any] = {
     "segments": 4,
@@ -168,16 +203,16 @@ class GRPOSettings:
     """The objective."""
 
     method: str | None = None
-    """The likelihood estimator, such as diffu-grpo, or your FILE.py:NAME. Default: d2-anyorder on an any-order
-    model, else d2-stepmerge."""
+    """diffu-grpo, d2-stepmerge, d2-anyorder, mask-aware, espo, or your FILE.py:NAME. Default: d2-anyorder on an
+    any-order model, else d2-stepmerge."""
     segments: int = 8
-    """N: d2-stepmerge scores a completion in this many passes."""
+    """N: d2-stepmerge scores a completion in this many passes, and mask-aware in up to 12 of them."""
     inner_iterations: int = 8
     """Optimiser steps on each round of rollouts."""
     kl_weight: float = 0.04
     """Weight of the KL divergence from the starting policy. 0 saves that policy's passes."""
     clip_range: float = 0.5
-    """The ratio is clipped to 1 plus or minus this."""
+    """The ratio is clipped to 1 plus or minus this. Above 1, mask-aware allows a third more."""
     prompt_mask_rate: float | None = None
     """Share of the prompt that is masked when scoring. Default: 0.15 for diffu-grpo on a standard model, else 0."""
     score_temperature: float | None = None
@@ -199,12 +234,12 @@ class GRPOSettings:
 class RLSettings:
     """Raise a task's reward with GRPO. A row is a completion, and --lora_path gives the starting policy.
 
-    Defaults follow --task and the model: add them to --help to see their values.
+    Defaults follow --task, --method and the model: add them to --help to see their values.
     """
 
     recipe: str | None = None
     """A row of d2's table, with its task and model: gsm8k, math500, countdown, sudoku, sudoku-n2 to sudoku-n64,
-    or any-order-gsm8k. Other flags override it."""
+    or any-order-gsm8k. Or justgrpo. Other flags override it."""
     validation_rows: int = 256
     """Each validation answers this many held-out items, greedily."""
     grpo: GRPOSettings = field(default_factory=GRPOSettings)
@@ -237,7 +272,7 @@ class RLSettings:
             recipe in (None, *RECIPES), f"There is no recipe {recipe!r}. Choose from {', '.join(RECIPES)}."
         )
         name = recipe or (f"any-order-{task}" if any_order and f"any-order-{task}" in RECIPES else str(task))
-        flags = RECIPES[name].flags(method) if name in RECIPES else {}
+        flags = RECIPES[name].flags(method) if name in RECIPES else method_flags(method, task)
         if recipe and model_type == RECIPES[recipe].model().get("model_type", ""):
             flags |= RECIPES[recipe].model()
         return override(cls(), flags | (TINY if model_type == EMBEDDED and not recipe else {}))

@@ -15,6 +15,7 @@ from rainbow_padding.extensions import short_name
 from rainbow_padding.files import digest
 from rainbow_padding.flags import flatten, override
 from rainbow_padding.method.rl.objective import GRPO, encode, schedule
+from rainbow_padding.method.rl.sequence import SequenceGRPO
 from rainbow_padding.method.rl.settings import RLSettings, method_named
 from rainbow_padding.method.sampler.cost import decoding_work
 from rainbow_padding.method.sampler.settings import d2_decoding
@@ -58,7 +59,8 @@ def run(flags: RLSettings) -> Path:
         named_by = "--task, --data_dir or --train_data"
         data = TrainingData(fingerprint, len(items), schedule(task, settings)[1], work, named_by)
         if tuning := job.load(claimed, data):
-            job.train(claimed, tuning, GRPO(tuning, task, padding, settings, start.processes))
+            kind = SequenceGRPO if method_named(str(settings.grpo.method)).spans_completions else GRPO
+            job.train(claimed, tuning, kind(tuning, task, padding, settings, start.processes))
     return claimed.folder
 
 
@@ -79,6 +81,10 @@ def resolve(settings: RLSettings, spec: ModelSpec, task: Task) -> RLSettings:
     )
     require(
         not (any_order and grpo.prompt_mask_rate), "--prompt_mask_rate is for standard models. Leave it out."
+    )
+    require(
+        not (method.spans_completions and grpo.prompt_mask_rate),
+        f"--method {name} scores with a clean prompt. Leave out --prompt_mask_rate.",
     )
     require(
         settings.training.rows_per_step % rollouts.group_size == 0,
@@ -141,7 +147,7 @@ def _workload(task: Task, spec: ModelSpec, settings: RLSettings, processes: int)
     method = method_named(str(settings.grpo.method))
     longest = _check_prompts(task, spec, settings)
     width = longest + (rollouts.gen_length or 0) * method.canvases_per_pass
-    rows = completions * (settings.grpo.segments if method.is_segmented else 1)
+    rows = completions * method.passes(settings.grpo.segments)
     steps = schedule(task, settings)[1]
     sampler = rollouts.sampler(seed=0).for_model(spec, Padding.for_decoding(spec, settings.padding))
     rounds = math.ceil(steps / settings.grpo.inner_iterations)

@@ -76,6 +76,16 @@ def test_training_and_resuming_give_what_the_cpu_gives(tmp_path):
 
 
 @on_pretend_device
+def test_ratios_of_whole_completions_give_what_the_cpu_gives(tmp_path):
+    for method in ("mask-aware", "espo"):
+        flags = {"method": method, "clip_range": 0.2}
+        train("rl", tmp_path, f"{method}-cpu", device="cpu", **flags)
+        with recording(like_apple=True):
+            train("rl", tmp_path, method, **flags)
+        assert_same_run(tmp_path / f"{method}-cpu", tmp_path / method, 1e-4)
+
+
+@on_pretend_device
 def test_stepmerge_runs_in_bfloat16_on_a_parent(tmp_path):
     tuned(LLADA, Path("parent"), **KINDS["lora"])
     flags = {"method": "d2-stepmerge", "segments": 2, "dtype": "bfloat16", "lora_path": "parent"}

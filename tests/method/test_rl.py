@@ -10,8 +10,10 @@ from trials.forks import on_two_ranks
 
 from helpers import DREAM, LLADA, load, read_jsonl, write_jsonl
 from rainbow_padding.flags import flatten, parse
+from rainbow_padding.method.rl import objective
 from rainbow_padding.method.rl.estimators import ESTIMATORS, Method, StepMerge
 from rainbow_padding.method.rl.objective import GRPO
+from rainbow_padding.method.rl.sequence import SequenceGRPO
 from rainbow_padding.method.rl.settings import RLSettings
 from rainbow_padding.method.train import run_folder
 from rainbow_padding.method.train.optimizer import Optimizer
@@ -56,6 +58,14 @@ METHODS = {
     "stepmerge": {"method": "d2-stepmerge", "segments": 2},
     "anyorder": {"any_order": True, "folder": DREAM},
     "any-order-diffu-grpo": {"method": "diffu-grpo", "any_order": True},
+    "mask-aware": {
+        "method": "mask-aware",
+        "segments": 3,
+        "clip_range": 0.5,
+        "kl_weight": 0.04,
+        "folder": DREAM,
+    },
+    "espo": {"method": "espo"},
 }
 
 
@@ -120,12 +130,12 @@ def test_the_gradient_does_not_depend_on_batch_sizes(rainbow, flags, gradients, 
 
 @pytest.mark.parametrize("method", METHODS)
 def test_the_ratio_stays_1_while_the_weights_stand_still(rainbow, flags, method):
-    """The second iteration recomputes what was stored, under diffu-GRPO with another prompt mask."""
+    """The second iteration recomputes what was stored, under diffu-GRPO and ESPO with other masks."""
     rainbow(*flags(learning_rate=0, max_steps=2, **METHODS[method]))
     assert column("run", "ratio") == pytest.approx([1, 1], abs=1e-5)
     assert column("run", "kl") == pytest.approx([0, 0], abs=1e-8)
     first, second = column("run", "grad_norm")
-    assert (first != pytest.approx(second)) == (method == "diffu-grpo")
+    assert (first != pytest.approx(second)) == (method in ("diffu-grpo", "espo"))
 
 
 def test_a_round_equals_an_independent_recomputation_from_saved_adapters(rainbow, flags):
@@ -169,9 +179,57 @@ def test_a_round_equals_an_independent_recomputation_from_saved_adapters(rainbow
     assert column("run", "clip_share")[2] == 0 < column("run", "clip_share")[3]
 
 
+@pytest.mark.parametrize(("method", "folder"), [("mask-aware", LLADA), ("espo", DREAM)])
+def test_a_ratio_of_whole_completions_resumes_exactly_inside_a_round(rainbow, flags, method, folder):
+    rainbow(*flags("unbroken", folder, method=method))
+    rainbow(*flags("run", folder, method=method, max_steps=1))
+    rainbow("rl", "--resume_dir=run", "--task=own.py:Vowels", "--max_steps=3")
+    assert_same_run("run", "unbroken")
+    assert column("run", "ratio")[0] == 1 != column("run", "ratio")[1]
+    assert column("run", "position_ratio")[:1] == [1] * (method == "mask-aware")
+
+
+@pytest.mark.parametrize(
+    ("method", "low", "high", "beta"), [("mask-aware", 0.15, 0.2, 0), ("espo", 0.01, 0.01, 0.5)]
+)
+def test_weighing_passes_by_the_slope_gives_the_gradient_of_the_loss(
+    rainbow, flags, monkeypatch, method, low, high, beta
+):
+    """Against the published formulae in one graph, in the second round, where the three policies all differ."""
+    losses, checked = SequenceGRPO.losses, []
+
+    def spy(self, step):
+        yield from losses(self, step)
+        if step == 3:
+            scored, c, rows = self._scored(1, 1), self._completion_mask(), self.round.rows
+            R, total = self.round.reward.view(3, 3), 0
+            A = (R - (R.sum(dim=1, keepdim=True) - R) / 2).flatten()
+            for row in range(9):
+                (n,) = scored[row].any(dim=1).nonzero(as_tuple=True)
+                if not len(n):
+                    continue
+                same = torch.full_like(n, row)
+                new = self.estimator.sums(self.model, rows[same], c[same], n, scored[row, n]).sum(dim=0)
+                old, ref = self.round.old[row, n].sum(dim=0), self.round.ref[row, n].sum(dim=0)
+                L = (c if method == "espo" else scored)[row].sum()
+                r = ((new - old) / L).exp()
+                total -= torch.minimum(r * A[row], r.clamp(1 - low, 1 + high) * A[row]).sum() / 9
+                total += beta * (new[0] - ref[0]) ** 2 / (2 * L) / 9
+            weights = [weight for weight in self.model.parameters() if weight.requires_grad]
+            expected = torch.autograd.grad(total, weights)
+            torch.testing.assert_close([weight.grad for weight in weights], [*expected], atol=1e-5, rtol=1e-3)
+            checked.append(total.item())
+
+    monkeypatch.setattr(SequenceGRPO, "losses", spy)
+    rainbow(*flags(method=method, max_steps=4, clip_range=low, kl_weight=beta, batch_size=2))
+    assert checked == pytest.approx(column("run", "loss")[3:], abs=1e-5)
+    assert 0 < column("run", "clip_share")[3] < 1 and column("run", "grad_norm")[3] > 1e-3
+
+
 @pytest.mark.slow
-def test_two_processes_match_one_and_resume_inside_a_round_on_one(rainbow, flags):
-    options = {"folder": DREAM, "segments": 2, "prompt_mask_rate": 0.15, "eval_steps": 3}
+@pytest.mark.parametrize("own", [{"segments": 2, "prompt_mask_rate": 0.15}, METHODS["mask-aware"]])
+def test_two_processes_match_one_and_resume_inside_a_round_on_one(rainbow, flags, own):
+    options = {"folder": DREAM, "eval_steps": 3} | own
     with on_two_ranks(Path.cwd(), *flags("two", **options)):
         rainbow(*flags("one", max_steps=6, **options))
     assert json.loads(Path("two/run.json").read_text())["hardware"]["processes"] == 2
@@ -223,7 +281,7 @@ def test_a_rainbow_run_is_the_reference_and_its_pads_earn_nothing(rainbow, flags
     assert json.loads(Path("run/run.json").read_text())["padding"]["pad_ids"] == pads
 
 
-@pytest.mark.parametrize("method", ["diffu-grpo", "stepmerge", "anyorder"])
+@pytest.mark.parametrize("method", ["diffu-grpo", "stepmerge", "anyorder", "mask-aware", "espo"])
 def test_the_reward_rises(rainbow, flags, method):
     options = METHODS[method] | {"rows_per_step": 32, "group_size": 8, "batch_size": 64, "gen_length": 4}
     rainbow(*flags(max_steps=6, inner_iterations=1, learning_rate=0.02, lora_rank=8, lora_alpha=8, **options))
@@ -237,6 +295,8 @@ def test_the_reward_rises(rainbow, flags, method):
         ({"method": "d2-anyorder"}, "needs an any-order model"),
         ({"method": "d2-stepmerge", "any_order": True}, "is for standard models"),
         ({"prompt_mask_rate": 0.1, "any_order": True}, "is for standard models"),
+        ({"method": "espo", "any_order": True}, "is for standard models"),
+        ({"method": "mask-aware", "prompt_mask_rate": 0.1}, "scores with a clean prompt"),
         ({"rows_per_step": 10}, "not whole groups"),
         ({"group_size": 1}, "--group_size must be at least 2"),
         ({"temperature": 0}, "--temperature must be above 0"),
@@ -347,6 +407,42 @@ def test_recipes_are_the_rows_of_d2s_table(recipe, row, last_steps):
     assert own["task"] in recipe and own["rows_per_step"] == 16 * own["group_size"]
     shared = ("lora_rank", "lora_alpha", "kl_weight", "clip_range", "max_grad_norm", "adam_betas")
     assert [*map(own.get, shared)] == [128, 64, 0.04, 0.5, 0.2, [0.9, 0.99]]
+
+
+@pytest.mark.parametrize(
+    ("arguments", "expected"),
+    [
+        ("--recipe gsm8k --method mask-aware", (32, 12, 4, 64, 0.9, 3e-4, 0, 0.1)),
+        ("--recipe sudoku-n4 --method mask-aware", (4, 12, 4, 64, 0.9, 3e-4, 0, 0.1)),
+        ("--recipe gsm8k --method espo", (8, 8, 6, 96, 1, 0.2, 1e-3, 0.01)),
+        ("--task math500 --model_type dream_instruct --method espo", (16, 8, 16, 256, 1, 0.2, 1e-3, 0.01)),
+        ("--recipe countdown --method espo", (16, 8, 6, 96, 1, 0, 3e-3, 0.01)),
+        ("--recipe sudoku --method espo", (16, 8, 6, 96, 1, 0.2, 1e-2, 0.01)),
+        ("--task own.py --model_path m --method espo --group_size 2", (8, 8, 2, 32, 1, 0.2, 1e-3, 0.01)),
+        ("--recipe justgrpo", (256, 1, 16, 1024, 1, 0.5, 0, 0.1)),
+    ],
+)
+def test_later_methods_have_their_own_releases_settings(arguments, expected):
+    got = flatten(parse(RLSettings, arguments.split(), "rl"))
+    names = "segments inner_iterations group_size rows_per_step temperature clip_range kl_weight weight_decay"
+    assert (*map(got.get, names.split()),) == expected
+
+
+def test_justgrpo_scores_each_token_as_it_was_drawn(rainbow, flags, monkeypatch):
+    own = flatten(parse(RLSettings, ["--recipe=justgrpo"], "rl"))
+    assert (
+        own["full_finetune"]
+        and not own["load_in_4bit"]
+        and own["gen_length"] == own["steps"] == own["segments"]
+    )
+    drawn, decode = [], objective.decode
+    monkeypatch.setattr(objective, "decode", lambda *arguments: drawn.extend(decode(*arguments)) or drawn)
+    small = {"gen_length": 8, "steps": 8, "segments": 8, "max_steps": 1, "inner_iterations": None}
+    rainbow(*flags(recipe="justgrpo", lora_rank=None, lora_alpha=None, **small))
+    old = run_folder.read_state(run_folder.list_checkpoints(Path("run"))[0])["objective/old"][0]
+    assert all(one.reveal_step[: one.length] == [*range(one.length)] for one in drawn) and old.any()
+    expected = torch.tensor([one.log_probs for one in drawn])
+    torch.testing.assert_close(old[old != 0], expected[old != 0], atol=1e-3, rtol=0)
 
 
 def test_the_embedded_model_needs_no_flags(rainbow):

@@ -1,14 +1,17 @@
 """The estimators against the sampler, and the GRPO objective against closed forms."""
 
 import math
-from itertools import pairwise
+from collections import Counter
+from functools import partial
+from itertools import combinations, pairwise, permutations
 
 import pytest
 import torch
 
 from helpers import DREAM, LLADA, load
+from rainbow_padding.method.randomness import uniform
 from rainbow_padding.method.rl import grpo
-from rainbow_padding.method.rl.estimators import AnyOrder, AnyOrderDiffuGRPO, StepMerge
+from rainbow_padding.method.rl.estimators import ESPO, AnyOrder, AnyOrderDiffuGRPO, MaskAware, StepMerge
 from rainbow_padding.method.sampler.loop import Sampler
 from rainbow_padding.method.sampler.settings import SamplerSettings
 from rainbow_padding.method.trajectories import Trajectories
@@ -94,6 +97,84 @@ def test_segments_after_the_end_are_not_run():
     rows = Trajectories.of([[1], [1]], [[7] * 4] * 2, [[0, 1, 2, 3], [3, 0, 1, 2]])
     c = torch.tensor([[1, 1, 0, 0], [1, 1, 0, 0]]).bool()
     assert StepMerge(1.0, 4, 2).passes(rows, c).tolist() == [[0, 0], [1, 0], [1, 1]]
+
+
+def test_espos_mean_over_all_masks_is_the_mean_log_likelihood_over_all_orders(model):
+    """Three scored slots, the last of them <eos>. What the rollout wrote after it stays hidden."""
+    mask, prompt, x = (
+        model.spec.tokens.mask,
+        PROMPTS[0],
+        torch.tensor([40, 41, model.spec.tokens.eos, 42, 43]),
+    )
+    by_order = []
+    for order in permutations(range(3)):
+        canvas, total = torch.full_like(x, mask), 0.0
+        for slot in order:
+            tokens = torch.tensor([prompt + canvas.tolist()])
+            total += log_prob_of(x, model(tokens, tokens >= 0)[len(prompt) :], model)[slot].item()
+            canvas[slot] = x[slot]
+        by_order.append(total)
+    rows, c = Trajectories.of([prompt], [x.tolist()], [range(5)]), torch.arange(5)[None] < 3
+    mean = 0.0
+    for k in (1, 2, 3):  # k = 0 is as likely as each of them, and gives 0
+        for S in combinations(range(3), k):
+            slots = torch.isin(torch.arange(5), torch.tensor(S))[None]
+            e = ESPO.PASSES * ESPO(1.0).sums(model, rows, c, torch.zeros(1), slots).item()
+            mean += e / math.comb(3, k) / 4
+    assert max(by_order) - min(by_order) > 0.1
+    assert mean == pytest.approx(sum(by_order) / 6, abs=1e-3)
+
+
+def test_espo_draws_a_size_evenly_then_a_set_and_its_complement():
+    c, counts = torch.tensor([[True, False, True, True, False]] * 200), Counter()
+    for key in range(200):
+        scored = ESPO(1.0).scored(None, c, 1, 3, partial(uniform, key))
+        assert not scored[:, :4].any() and not scored[:, 8:].any()
+        for S, rest in (scored[:, 4:6].unbind(dim=1), scored[:, 6:8].unbind(dim=1)):
+            assert torch.equal(S ^ rest, c) and sorted(S.sum(dim=1).tolist()) == sorted([0, 1, 2, 3] * 50)
+            counts.update(map(tuple, S.tolist()))
+    assert len(counts) == 8
+    for S, count in counts.items():
+        assert count == pytest.approx(80_000 / 4 / math.comb(3, sum(S)), rel=0.04)
+
+
+@pytest.mark.parametrize("chunk", [3, 1000])
+def test_mask_awares_terms_against_a_direct_computation(model, monkeypatch, chunk):
+    monkeypatch.setattr("rainbow_padding.models.denoiser.LOGITS_PER_CHUNK", chunk * model.spec.rows)
+    (rows, c, _), mask, estimator = roll_out(model, 0.7), model.spec.tokens.mask, MaskAware(0.7, T, 3)
+    rows.step[0, 8:], c[0, 8:] = -1, False  # a row that stopped early
+    scored = estimator.scored(rows, c, 0, 1, partial(uniform, 0))
+    assert torch.equal(scored.sum(dim=1), c.long())
+    row, n = scored.any(dim=2).nonzero(as_tuple=True)
+    expected = []
+    for one, segment in zip(row.tolist(), n.tolist(), strict=True):
+        x, s = rows.x[one].tolist(), rows.step[one].tolist()
+        tokens = torch.tensor([PROMPTS[one] + [x[i] if 0 <= s[i] < 2 * segment else mask for i in range(L)]])
+        z = model(tokens, tokens >= 0)[len(PROMPTS[one]) :].double()
+        z[:, mask] = -torch.inf
+        rivals = sum(z[j].max().exp() for j in range(L) if s[j] < 0 or s[j] >= 2 * segment + 2)
+        owned = [i for i in range(L) if c[one, i] and s[i] // 2 == segment]
+        a = sum((z[i] / 0.7).log_softmax(dim=0)[x[i]] for i in owned)
+        b = sum(z[i, x[i]] - (z[i, x[i]].exp() + rivals).log() for i in owned)
+        expected.append([a.item(), b.item()])
+    found = estimator.sums(model, rows[row], c[row], n, scored[row, n])
+    torch.testing.assert_close(found, torch.tensor(expected), atol=2e-3, rtol=0)
+
+
+def test_mask_awares_position_term_is_0_when_no_slot_is_left(model):
+    rows, c = Trajectories.of([[5, 6]], [[40, 41]], [[0, 1]]), torch.ones(1, 2, dtype=torch.bool)
+    ((a, b),) = MaskAware(1.0, 2, 1).sums(model, rows, c, torch.zeros(1, dtype=torch.long), c)
+    assert a < 0 == b
+
+
+def test_mask_aware_draws_twelve_of_the_segments_that_own_a_token():
+    rows = Trajectories.of([[1]] * 2, [[7] * 32] * 2, [range(32)] * 2)
+    c = torch.arange(32) < torch.tensor([[20], [5]])
+    draws = torch.stack(
+        [MaskAware(1.0, 32, 32).scored(rows, c, 0, 1, partial(uniform, k)) for k in range(200)]
+    )
+    assert draws.sum(dim=(2, 3)).unique(dim=0).tolist() == [[12, 5]]
+    torch.testing.assert_close(draws.sum(dim=2).float().mean(dim=0)[0], c[0] * 0.6, atol=0.12, rtol=0)
 
 
 def test_advantages():

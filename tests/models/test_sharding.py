@@ -28,6 +28,7 @@ def commands(folder, device):
     return [
         arguments("sft", folder, "sft", device=device, eval_steps=4, sample_length=4, **on_parent),
         arguments("rl", folder, "rl", device=device, eval_steps=3, max_steps=3),
+        arguments("rl", folder, "espo", device=device, max_steps=2, method="espo", segments=8),
         [
             "generate",
             *model,
@@ -71,7 +72,7 @@ def test_sharded_commands_match_one_process(rainbow, tmp_path, device):
     task = f"--task={small_runs.__file__}:Vowels"
     for folder in (one, two):  # in the middle of a round, on another number of processes
         rainbow("rl", "--resume_dir", folder / "rl", task, "--max_steps=4", f"--device={device}")
-    for name in ("sft", "rl"):
+    for name in ("sft", "rl", "espo"):
         assert_same_run(one / name, two / name, 1e-4)
     assert read_jsonl(one / "answers.jsonl") == read_jsonl(two / "answers.jsonl")
     first, second = (json.loads(next(run.glob("eval/*generations.json")).read_text()) for run in (one, two))
