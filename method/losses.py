@@ -4,7 +4,7 @@ x0 is a clean batch [B, T], p each row's mask rate, and xt is x0 with each answe
 p. Both families' losses are sum(w * CE) over the masked slots; they differ in the weights w.
 """
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 
 import torch
 import torch.nn.functional as F
@@ -59,6 +59,25 @@ def cross_entropy(
         return F.cross_entropy(head(states), targets, reduction="none")
 
     return in_chunks(of_chunk, chunks, hidden, x0)
+
+
+def any_pad_cross_entropy(
+    head: Callable[[Tensor], Tensor],
+    hidden: Tensor,
+    x0: Tensor,
+    any_pad: Tensor,
+    pads: Sequence[int],
+    chunks: Iterable[slice],
+) -> Tensor:
+    """The same, but where `any_pad` [N] holds, -log of the summed probability of the `pads`."""
+
+    def of_chunk(states: Tensor, targets: Tensor, lenient: Tensor) -> Tensor:
+        log_p = head(states).log_softmax(dim=1)
+        return -torch.where(
+            lenient, log_p[:, [*pads]].logsumexp(dim=1), log_p.gather(1, targets[:, None])[:, 0]
+        )
+
+    return in_chunks(of_chunk, chunks, hidden, x0, any_pad)
 
 
 def in_chunks(function: Callable[..., Tensor], chunks: Iterable[slice], *tensors: Tensor) -> Tensor:

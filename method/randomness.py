@@ -24,6 +24,7 @@ class Stream(IntEnum):
     ROLLOUT = 10
     PROMPT_MASK = 11
     ESTIMATE = 12
+    OWN_NOISE = 13
 
 
 def keyed_bits(*keys: int | Tensor) -> Tensor:

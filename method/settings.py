@@ -65,6 +65,8 @@ class SFTSettings:
     loss_weights: str | None = None
     """A masked token weighs 1/p over its row's answer_length, or over its group's mask_count; or as your FILE.py:NAME
     says. Default: the model family's rule."""
+    noise: str | None = None
+    """Your FILE.py:NAME, to change which slots are masked, fed and scored."""
     fully_masked: float = 0.0
     """Share of rows whose whole answer is masked. Decoding starts there, but uniform noise almost never does."""
     always_mask_eos: bool | None = None

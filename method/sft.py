@@ -22,7 +22,14 @@ from rainbow_padding.data.padding import Padding
 from rainbow_padding.errors import require
 from rainbow_padding.extensions import look_up, short_name
 from rainbow_padding.flags import override
-from rainbow_padding.method.losses import LOSS_WEIGHTS, add_noise, always_mask, cross_entropy
+from rainbow_padding.method.losses import (
+    LOSS_WEIGHTS,
+    add_noise,
+    always_mask,
+    any_pad_cross_entropy,
+    cross_entropy,
+)
+from rainbow_padding.method.noise import NOISES, Noised, change_noise
 from rainbow_padding.method.sampler.loop import Sampler
 from rainbow_padding.method.sampler.settings import SamplerSettings
 from rainbow_padding.method.settings import SFTSettings
@@ -30,7 +37,8 @@ from rainbow_padding.method.train.epochs import Epochs
 from rainbow_padding.method.train.job import Job, Start
 from rainbow_padding.method.train.metrics import Tally
 from rainbow_padding.method.train.settings import run_name
-from rainbow_padding.method.train.supervised import Supervised, tally_by_kind, training_data, workload
+from rainbow_padding.method.train.supervised import TOKENS, Supervised, tally_by_kind, training_data, workload
+from rainbow_padding.method.trajectories import pack
 from rainbow_padding.models.denoiser import Denoiser
 from rainbow_padding.models.families import Family
 from rainbow_padding.models.settings import absolute
@@ -74,11 +82,13 @@ def run(flags: SFTSettings) -> Path:
                 fully_masked=settings.fully_masked,
                 always_mask_eos=bool(settings.always_mask_eos),
                 loss_weights=settings.loss_weights,
+                noise=settings.noise,
             )
             order = [*chain(*groups)]
             fed = batch.visible[order].sum(dim=1).tolist()
             for some in start.processes.even_micro_batches(order, fed, settings.training.batch_size):
-                yield denoising_loss(model, batch.select(some, model.device))
+                loss, tally = denoising_loss(model, batch.select(some, model.device), padding.pad_ids)
+                yield loss, {**tally, TOKENS: (sum(fed), 1)}
 
         sample = partial(_sample_lengths, model, corpus, epochs, padding, settings)
         job.train(claimed, tuning, Supervised(epochs, start.processes, losses, sample))
@@ -95,11 +105,24 @@ class NoisyBatch:
     weight: Tensor
     tail: Tensor
     """The slot's place in the tail: 0 at the first <eos>, negative before it."""
+    positions: Tensor | None = None
+    """Where --noise has taken slots out of a row."""
+    any_pad: Tensor | None = None
 
     def select(self, rows: Sequence[int], device: torch.device) -> "NoisyBatch":
         """Some rows, without the columns that none of them uses."""
         width = int(self.visible[list(rows)].sum(dim=1).max())
-        return NoisyBatch(*(tensor[list(rows), :width].to(device) for tensor in vars(self).values()))
+        tensors = {name: tensor for name, tensor in vars(self).items() if tensor is not None}
+        return NoisyBatch(**{name: tensor[list(rows), :width].to(device) for name, tensor in tensors.items()})
+
+    def packed(self) -> "NoisyBatch":
+        """With each row's visible slots side by side."""
+        tensors = {name: tensor for name, tensor in vars(self).items() if tensor is not None}
+        tensors |= {
+            "masked": self.masked & self.visible,
+            "positions": torch.arange(self.x0.shape[1]).expand_as(self.x0),
+        }
+        return NoisyBatch(**dict(zip(tensors, pack(self.visible, *tensors.values())[1:], strict=True)))
 
 
 def make_batch(
@@ -114,35 +137,51 @@ def make_batch(
     fully_masked: float = 0,
     always_mask_eos: bool = False,
     loss_weights: str | None = None,
+    noise: str | None = None,
 ) -> tuple[NoisyBatch, list[list[int]]]:
     """Pad, mask and weigh all the rows of a step. Also returns the groups of rows that share a canvas."""
     lengths = [len(row["input_ids"]) for row in rows]
     padded, groups = collator(rows, canvas_key), collator.groups(lengths)
     x0, answer = padded["input_ids"], padded["labels"] != IGNORED
     tail = torch.arange(x0.shape[1]) - torch.tensor(lengths)[:, None]
-
-    masked, p = add_noise(answer, seed, step, torch.tensor(indices), fully_masked)
-    if always_mask_eos:
-        masked, p = always_mask(answer & (tail == 0), masked, p)
-
     group = torch.zeros(len(rows), dtype=torch.long)
     for number, members in enumerate(groups):
         group[members] = number
-    weight = look_up(LOSS_WEIGHTS, loss_weights or family.loss_weights, "--loss_weights")(
-        masked, p, answer, group
-    )
+    row, visible = torch.tensor(indices), padded["attention_mask"].bool()
+
+    masked, p = add_noise(answer, seed, step, row, fully_masked)
+    factor, any_pad = torch.ones(x0.shape), torch.zeros_like(masked)
+    step_rows = Noised(x0, answer, tail, masked, p, visible, factor, any_pad, row, group, (seed, step))
+    if noise:
+        step_rows = change_noise(replace(step_rows, p=p.expand_as(x0)), noise)
+        groups = [(step_rows.group == number).nonzero()[:, 0].tolist() for number in step_rows.group.unique()]
+    batch = weighed(step_rows, loss_weights or family.loss_weights, always_mask_eos)
+    return (replace(batch, any_pad=step_rows.any_pad).packed() if noise else batch), groups
+
+
+def weighed(rows: Noised, loss_weights: str, always_mask_eos: bool) -> NoisyBatch:
+    masked, p = rows.masked, rows.p
+    if always_mask_eos:
+        masked, p = always_mask(rows.answer & (rows.tail == 0), masked, p)
+    weight = look_up(LOSS_WEIGHTS, loss_weights, "--loss_weights")(masked, p, rows.answer, rows.group)
     require(
-        getattr(weight, "shape", None) == x0.shape,
+        getattr(weight, "shape", None) == masked.shape,
         f"--loss_weights {loss_weights} must return a tensor [B, T].",
     )
-    return NoisyBatch(x0, padded["attention_mask"].bool(), masked, weight, tail), groups
+    return NoisyBatch(rows.x0, rows.visible, masked, weight * rows.factor, rows.tail)
 
 
-def denoising_loss(model: Denoiser, batch: NoisyBatch) -> tuple[Tensor, Tally]:
+def denoising_loss(model: Denoiser, batch: NoisyBatch, pads: Sequence[int] = ()) -> tuple[Tensor, Tally]:
     """These rows' share of the step's loss, and their plain cross-entropy by kind of token."""
-    xt = batch.x0.masked_fill(batch.masked, model.spec.tokens.mask)
-    hidden = model.hidden(xt, batch.masked, visible=None if batch.visible.all() else batch.visible)
-    ce = cross_entropy(model.head, hidden, batch.x0[batch.masked], model.chunks(len(hidden)))
+    xt, visible = batch.x0.masked_fill(batch.masked, model.spec.tokens.mask), batch.visible
+    hidden = model.hidden(
+        xt, batch.masked, positions=batch.positions, visible=None if visible.all() else visible
+    )
+    x0, chunks = batch.x0[batch.masked], model.chunks(len(hidden))
+    if batch.any_pad is not None and pads and batch.any_pad.any():
+        ce = any_pad_cross_entropy(model.head, hidden, x0, batch.any_pad[batch.masked], pads, chunks)
+    else:
+        ce = cross_entropy(model.head, hidden, x0, chunks)
     return (batch.weight[batch.masked] * ce).sum(), tally_by_kind(ce, batch.tail[batch.masked])
 
 
@@ -150,6 +189,7 @@ def resolve(flags: SFTSettings, start: Start, padding: Padding) -> SFTSettings:
     """Fill in all that depends on the model. Only --max_length has to wait for the data."""
     check_max_length(flags.corpus, start.spec)
     look_up(LOSS_WEIGHTS, flags.loss_weights or start.spec.family.loss_weights, "--loss_weights")
+    look_up(NOISES, flags.noise or "uniform", "--noise")
     own = {
         "data": [absolute(source) for source in flags.corpus.data],
         "always_mask_eos": padding.is_void if flags.always_mask_eos is None else flags.always_mask_eos,

@@ -1,4 +1,4 @@
-"""FILE.py:NAME in place of a built-in name: a scheme, a loss weighting, an order, an estimator, a task or a reward.
+"""FILE.py:NAME in place of a built-in name: a scheme, noise, loss weights, an order, an estimator, a task or a reward.
 
 Runs, grids and configs may have come from anywhere. So on the command line a file runs only if the user typed its path.
 Importing this file does not import torch.
@@ -20,7 +20,7 @@ from rainbow_padding.files import checksum, digest
 
 Entry = TypeVar("Entry")
 
-CODE_FLAGS = ("scheme", "loss_weights", "alg", "method", "task", "extra_rewards")
+CODE_FLAGS = ("scheme", "noise", "loss_weights", "alg", "method", "task", "extra_rewards")
 _typed: ContextVar[set[Path | str] | None] = ContextVar("typed", default=None)
 
 

@@ -108,14 +108,21 @@ def _values(name: str, seeds: list[Cell]) -> NDArray[np.float64]:
 
 def _run(one: ArmRun) -> dict[str, Any]:
     steps = read_metrics(one.folder)
+
+    def total(name: str) -> float | None:
+        """The mean of the logged steps stands for those between them."""
+        logged = [row[name] for row in steps if name in row]
+        return float(np.mean(logged) * steps[-1]["step"]) if logged else None
+
     return {
         "arm": one.arm,
         "seed": one.seed,
         "folder": str(one.folder),
         "command": one.command_line,
         "steps": steps[-1]["step"],
-        # The mean of the logged steps stands for those between them.
-        "training_seconds": np.mean([row["seconds"] for row in steps]) * steps[-1]["step"],
+        "training_seconds": total("seconds"),
+        "training_passes": steps[-1].get("forward_passes"),
+        "training_tokens": total("tokens"),
     }
 
 
@@ -200,11 +207,18 @@ def _place(row: Result) -> dict[str, str]:
 
 
 def _runs(runs: Sequence[Result]) -> Table:
+    costs = {
+        "Steps": "steps",
+        "Tokens": "training_tokens",
+        "Passes": "training_passes",
+        "Seconds": "training_seconds",
+    }
     rows = [
-        [run["arm"], run["command"], str(run["seed"]), f"{run['steps']:,}", f"{run['training_seconds']:,.0f}"]
+        {"Arm": run["arm"], "Command": run["command"], "Seed": str(run["seed"])}
+        | {heading: "" if run[name] is None else f"{run[name]:,.0f}" for heading, name in costs.items()}
         for run in runs
     ]
-    return Table(["Arm", "Command", "Seed", "Steps", "Seconds"], rows, text_columns=2, name="runs")
+    return Table.of(rows, text_columns=2, name="runs")
 
 
 def _measures(rows: Sequence[Result]) -> list[str]:

@@ -17,6 +17,8 @@ from rainbow_padding.method.train.loop import Objective
 from rainbow_padding.method.train.metrics import Tally, as_floats, means
 from rainbow_padding.method.train.settings import TrainingSettings
 
+TOKENS = "tokens"
+"""The metric that counts what a step feeds."""
 Losses = Callable[[Sequence[int], int, int], Iterator[tuple[Tensor, Tally]]]
 """From a step's row indices, the seed and the step: this process's micro-batches of those rows' mean loss."""
 Widths = Callable[[list[int], list[int], int, int], list[int]]
@@ -58,7 +60,7 @@ class Supervised(Objective):
             for loss, tally in self.losses_of(some, 0, 0):
                 tallies.append(as_floats({"loss": (loss * len(some), 0), **tally}))
         scores = means(tally for some in self.processes.gather(tallies) for tally in some)
-        return {**{f"val_{name}": value for name, value in scores.items()}, **self.sample()}
+        return {**{f"val_{name}": value for name, value in scores.items() if name != TOKENS}, **self.sample()}
 
 
 def training_data(corpus: Corpus, epochs: Epochs, widths: Widths) -> TrainingData:

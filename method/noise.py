@@ -1,0 +1,71 @@
+"""A step's rows with their masks, as `--noise FILE.py:NAME` receives and returns them."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+
+import torch
+from torch import Tensor
+
+from rainbow_padding.errors import require
+from rainbow_padding.extensions import look_up
+from rainbow_padding.method.randomness import Stream, uniform
+
+
+@dataclass(frozen=True)
+class Noised:
+    """Tensors are [B, T] unless marked. Change them with `dataclasses.replace`, and repeat rows by indexing."""
+
+    x0: Tensor
+    answer: Tensor
+    """True from the prompt's end to the canvas's."""
+    tail: Tensor
+    """The slot's place in the tail: 0 at the first <eos>, negative before it."""
+    masked: Tensor
+    p: Tensor
+    """The probability with which the slot was masked."""
+    visible: Tensor
+    """A slot that is not is neither fed nor scored. The others keep their positions."""
+    factor: Tensor
+    """Multiplies the weight that --loss_weights gives."""
+    any_pad: Tensor
+    """Where every pad is a right prediction."""
+    row: Tensor
+    """[B] its number in the data."""
+    group: Tensor
+    """[B] rows of a group share a canvas."""
+    keys: tuple[int, int]
+    """The seed and the step."""
+
+    def __len__(self) -> int:
+        return len(self.x0)
+
+    def __getitem__(self, rows: Tensor) -> "Noised":
+        return replace(self, **{name: value[rows] for name, value in vars(self).items() if name != "keys"})
+
+    def row_uniform(self, key: int = 0) -> Tensor:
+        """[B, 1] draws that depend on the seed, the step, the row and `key` alone."""
+        return uniform(self.keys[0], Stream.OWN_NOISE, self.keys[1], key, self.row[:, None]).float()
+
+    def slot_uniform(self, key: int = 0) -> Tensor:
+        """[B, T] the same, for each slot."""
+        columns = torch.arange(self.x0.shape[1])
+        return uniform(self.keys[0], Stream.OWN_NOISE, self.keys[1], key, self.row[:, None], columns).float()
+
+
+NOISES: dict[str, Callable[[Noised], Noised]] = {"uniform": lambda rows: rows}
+
+
+def change_noise(rows: Noised, name: str) -> Noised:
+    """What --noise returns, checked, and with every tensor at its full shape."""
+    changed = look_up(NOISES, name, "--noise")(rows)
+    require(isinstance(changed, Noised), f"--noise {name} must return its argument, or a changed copy of it.")
+    full = {}
+    for field in ("answer", "masked", "p", "visible", "factor", "any_pad"):
+        try:
+            full[field] = torch.as_tensor(getattr(changed, field)).expand_as(changed.x0)
+        except (RuntimeError, TypeError):
+            require(False, f"--noise {name} must return `{field}` as a tensor that fits [B, T].")
+        full[field] = full[field].to(getattr(rows, field).dtype)
+    full["masked"] = full["masked"] & full["answer"]
+    require((full["p"][full["masked"]] > 0).all(), f"--noise {name} masks a slot whose `p` is 0.")
+    return replace(changed, **full | {"p": full["p"].masked_fill(full["p"] == 0, 1)})  # type: ignore[arg-type]

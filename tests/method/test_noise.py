@@ -1,0 +1,88 @@
+"""`--noise`: the examples keep the loss's expectation, and what they ask for reaches the model."""
+
+from dataclasses import replace
+from pathlib import Path
+
+import pytest
+import torch
+
+from helpers import LLADA, ROOT, load, read_jsonl, write_jsonl
+from rainbow_padding import Padding, PaddingCollator, UserError
+from rainbow_padding.method.noise import NOISES
+from rainbow_padding.method.sft import denoising_loss, make_batch
+
+ROWS = [{"input_ids": [*range(10 * i, 10 * i + 5 + 2 * i)], "prompt_length": 2 + i % 2} for i in range(4)]
+EXAMPLES = ROOT / "docs/examples/noise.py"
+
+
+@pytest.fixture(scope="module")
+def model():
+    return load(LLADA)
+
+
+def batch_of(model, noise, step=0):
+    collator = PaddingCollator(Padding(model.spec.tokens.eos, model.spec.tokens.free[:7]), 40, "fixed")
+    return make_batch(ROWS, range(4), collator, model.spec.family, seed=1, step=step, noise=noise)[0]
+
+
+def log_probs(model, batch):
+    """Of a batch that still has all its columns."""
+    xt = batch.x0.masked_fill(batch.masked, model.spec.tokens.mask)
+    return model(xt, xt >= 0, visible=batch.visible).view(*xt.shape, -1).log_softmax(dim=-1)
+
+
+@pytest.mark.parametrize("name", ["stratified", "mirrored", "thinned", "hidden_tail"])
+def test_the_weights_still_add_up_to_1_on_average(model, name):
+    totals = []
+    for step in range(150):
+        batch = batch_of(model, f"{EXAMPLES}:{name}", step)
+        totals.append(batch.weight[batch.masked].sum())
+    assert torch.stack(totals).mean() == pytest.approx(1, abs=0.05)
+
+
+def test_slots_that_are_left_out_are_not_fed_and_the_rest_keep_their_positions(model, monkeypatch):
+    monkeypatch.setitem(
+        NOISES, "holes", lambda rows: replace(rows, visible=(rows.tail < 2) | (rows.tail % 3 == 0))
+    )
+    whole, packed = batch_of(model, None), batch_of(model, "holes")
+    kept = (whole.tail < 2) | (whole.tail % 3 == 0)
+    ce = -log_probs(model, replace(whole, visible=kept)).gather(2, whole.x0[..., None])[..., 0]
+    assert packed.x0.shape[1] == kept.sum(dim=1).max() < 25
+    torch.testing.assert_close(denoising_loss(model, packed)[0], (whole.weight * kept * ce).sum())
+
+
+def test_any_pad_scores_the_sum_of_the_pads_probabilities(model):
+    batch, pads = batch_of(model, f"{EXAMPLES}:any_pad"), model.spec.tokens.free[:7]
+    p = log_probs(model, batch).exp()
+    right = torch.where(batch.tail > 0, p[..., pads].sum(dim=2), p.gather(2, batch.x0[..., None])[..., 0])
+    torch.testing.assert_close(denoising_loss(model, batch, pads)[0], -(batch.weight * right.log()).sum())
+
+
+@pytest.mark.parametrize(
+    ("noise", "cause"),
+    [
+        (lambda rows: rows.masked, "must return its argument"),
+        (lambda rows: replace(rows, p=torch.ones(3)), "`p` as a tensor that fits"),
+        (lambda rows: replace(rows, p=0), "whose `p` is 0"),
+    ],
+)
+def test_a_mistake_is_named(model, monkeypatch, noise, cause):
+    monkeypatch.setitem(NOISES, "mine", noise)
+    with pytest.raises(UserError, match=cause):
+        batch_of(model, "mine")
+
+
+def test_a_run_logs_what_it_feeds_and_does_not_depend_on_the_micro_batch(rainbow):
+    write_jsonl(Path("rows.jsonl"), [{"prompt": f"Say {n}", "response": "so " * n} for n in (1, 2, 3)])
+    flags = "--data=rows.jsonl", "--eval_steps=0", "--rows_per_step=3", "--canvas=fixed", "--max_length=48"
+    for size in (1, 6):
+        rainbow(
+            *flags,
+            f"--noise={EXAMPLES}:mirrored",
+            f"--batch_size={size}",
+            "--max_steps=2",
+            f"--output_dir={size}",
+        )
+    one, six = (read_jsonl(f"{size}/metrics.jsonl") for size in (1, 6))
+    assert [row["tokens"] for row in one + six] == [2 * 3 * 48] * 4
+    assert one[1]["loss"] == pytest.approx(six[1]["loss"], rel=1e-4)
