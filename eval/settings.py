@@ -12,7 +12,7 @@ from rainbow_padding.data.tasks.settings import is_trainable
 from rainbow_padding.errors import require, require_at_least
 from rainbow_padding.eval.task_names import PAPER_BENCHMARKS, HarnessTaskSettings
 from rainbow_padding.method.sampler.settings import Cache, SamplerSettings
-from rainbow_padding.models.settings import ModelSettings
+from rainbow_padding.models.settings import EMBEDDED_TASKS, ModelSettings
 
 D2_TASKS = ("gsm8k", "math500", "countdown", "sudoku")
 EMBEDDED_TASK = "running_sum"
@@ -85,8 +85,8 @@ class QuestionSettings(HarnessTaskSettings):
     """What to ask."""
 
     task: str | None = None
-    """gsm8k, math500, humaneval, countdown, sudoku, running_sum, your own FILE.py[:Class], or a generative task of
-    lm-eval's. Default on tiny_base: its own, running_sum."""
+    """gsm8k, math500, humaneval, countdown, sudoku, running_sum, maze, your own FILE.py[:Class], or a generative
+    task of lm-eval's. Default on an embedded model: its own."""
     input: Path | None = None
     """Instead of a task: a file of prompts, as `generate` reads. Answers are not graded, but where the rows have
     answers of their own, the overlap in wording is reported."""
@@ -109,7 +109,7 @@ class QuestionSettings(HarnessTaskSettings):
         require_at_least(0, num_fewshot=self.num_fewshot)
         self.check_names([] if self.task is None else [self.task])
         require(
-            self.data_dir is None or self.task not in (None, EMBEDDED_TASK),
+            self.data_dir is None or self.task not in (None, *EMBEDDED_TASKS.values()),
             "--data_dir needs a --task that reads files.",
         )
         require(

@@ -2,7 +2,7 @@
 
 | Name | `sweep`, `study`, `repair` | `eval-tasks`, `score`, `rl` and a study of it |
 | gsm8k, math500 | the paper's benchmark, by lm-eval | our `Task`, with d2's prompt |
-| countdown, sudoku, running_sum, FILE.py | that `Task` | the same |
+| countdown, sudoku, running_sum, maze, FILE.py | that `Task` | the same |
 | humaneval | the paper's benchmark | the same, but not in `rl` |
 | any other | the lm-eval task | the same, but not in `rl` |
 """

@@ -32,6 +32,7 @@ SFT_RECIPES: dict[str, dict[str, Any]] = {
         "sample_length": 64,
     },
 }
+SFT_RECIPES["tiny_maze"] = SFT_RECIPES[EMBEDDED] | {"batch_size": 48, "sample_length": 32}
 # The embedded chats are short. Their canvases must include long ones, and ones too short for the answer.
 EMBEDDED_DATA_RECIPE = {"canvas": "random", "max_length": 160, "fully_masked": 0.2}
 _SET_BY_THE_CALLER = {

@@ -6,11 +6,14 @@ from typing import Any, Literal
 
 from rainbow_padding.errors import require, require_at_least
 
-ModelType = Literal["tiny_base", "llada_base", "llada_instruct", "dream_base", "dream_instruct"]
+ModelType = Literal["tiny_base", "tiny_maze", "llada_base", "llada_instruct", "dream_base", "dream_instruct"]
 
 EMBEDDED: ModelType = "tiny_base"
+"""The default model."""
+EMBEDDED_TASKS: dict[str | None, str] = {EMBEDDED: "running_sum", "tiny_maze": "maze"}
+"""The miniatures that ship in this folder, and the task that each was made for."""
 MODEL_SOURCES: dict[str, str] = {
-    EMBEDDED: str(Path(__file__).resolve().parent / "tiny_base"),
+    **{str(name): str(Path(__file__).resolve().parent / str(name)) for name in EMBEDDED_TASKS},
     "llada_base": "GSAI-ML/LLaDA-8B-Base",
     "llada_instruct": "GSAI-ML/LLaDA-8B-Instruct",
     "dream_base": "Dream-org/Dream-v0-Base-7B",

@@ -23,6 +23,7 @@ from rainbow_padding.models.record import OWN_TOKENS, any_order_block_length, ba
 from rainbow_padding.models.settings import (
     D2_TOKENIZER,
     EMBEDDED,
+    EMBEDDED_TASKS,
     MODEL_SOURCES,
     PUBLISHED_ADAPTER,
     ModelSettings,
@@ -41,7 +42,7 @@ from rainbow_padding.models.special_tokens import (
 from rainbow_padding.models.tokenizer import TokenizerSource, choose_tokenizer, has_tokenizer_files
 
 TINY_USABLE_CONTEXT = 160
-"""The widest row that the embedded model was pre-trained on."""
+"""The widest row that the embedded models were pre-trained on."""
 SMALL_FILES = ("*.json", "*.txt", "*.jinja", "*.model")
 SINGLE_FILE, INDEX_FILE = "model.safetensors", "model.safetensors.index.json"
 HUB_ERRORS = (OSError, ValueError, httpx.HTTPError)
@@ -74,7 +75,12 @@ class ModelSpec:
 
     @property
     def is_embedded(self) -> bool:
-        return self.model_type == EMBEDDED
+        return self.model_type in EMBEDDED_TASKS
+
+    @property
+    def own_task(self) -> str | None:
+        """An embedded model's."""
+        return EMBEDDED_TASKS.get(self.model_type)
 
     @property
     def any_order_block_length(self) -> int | None:
@@ -99,7 +105,7 @@ class ModelSpec:
         if self.is_embedded:
             # An adapter fits no other base.
             hint = "" if self.adapter else " For the real one, pass --model_type=llada_base."
-            say(f"Model: tiny_base, the embedded miniature LLaDA{adapter}.{hint}")
+            say(f"Model: {self.name}, the embedded miniature LLaDA{adapter}.{hint}")
         else:
             say(f"Model: {self.source} ({self.family.name}){adapter}.")
 

@@ -14,7 +14,8 @@ from rainbow_padding.data.corpus.build import Pipeline, Selection, describe_drop
 from rainbow_padding.data.corpus.store import Corpus, read_manifest
 from rainbow_padding.data.readers.sources import Source, local_files, open_source, rows_source
 from rainbow_padding.data.settings import DEFAULT_MAX_LENGTH, DataSettings
-from rainbow_padding.data.tasks import running_sum
+from rainbow_padding.data.tasks import maze, running_sum
+from rainbow_padding.data.tasks.settings import TaskSettings
 from rainbow_padding.errors import UserError, in_brief, require
 from rainbow_padding.files import cache_folder, digest
 from rainbow_padding.models.families import Family
@@ -91,6 +92,8 @@ def load_corpus(settings: DataSettings, spec: ModelSpec, rules: Collection[str] 
 
 def default_source(spec: ModelSpec) -> Source:
     """The embedded model's generated task, or the authors' corpus for LLaDA and Dream."""
+    if spec.own_task == maze.Maze.name:
+        return rows_source("the maze task", [inspect.getsource(maze)], _solved_mazes)
     if spec.is_embedded:
         recipe = [inspect.getsource(running_sum), EMBEDDED_ROWS]  # keys the cache without generating a row
         return rows_source("the running-sum task", recipe, _embedded_rows)
@@ -137,6 +140,11 @@ def _open_prepared(sources: Sequence[Source], max_length: int) -> Corpus | None:
 
 def _embedded_rows() -> Iterator[dict[str, object]]:
     return ({"messages": chat} for chat in running_sum.training_chats(EMBEDDED_ROWS, seed=0))
+
+
+def _solved_mazes() -> Iterator[dict[str, object]]:
+    task = maze.Maze(TaskSettings(task=maze.Maze.name))
+    return ({"messages": task.solved_chat(item)} for item in task.items("train"))
 
 
 @contextmanager

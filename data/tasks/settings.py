@@ -14,6 +14,7 @@ BUILT_IN = {
     "countdown": "countdown:Countdown",
     "sudoku": "sudoku:Sudoku",
     "running_sum": "running_sum:RunningSum",
+    "maze": "maze:Maze",
 }
 """Name -> `module:class` in this package."""
 INSTRUCTION_FLAGS = ("instruction", "eval_instruction")
@@ -27,7 +28,7 @@ class TaskSettings:
     """What to solve."""
 
     task: str = "running_sum"
-    """gsm8k, math500, countdown, sudoku, running_sum (the embedded model's), or your own FILE.py[:Class]."""
+    """gsm8k, math500, countdown, sudoku, running_sum and maze (the embedded models'), or your own FILE.py[:Class]."""
     data_dir: Path | None = None
     """Local files: gsm8k/, math/, math500/, countdown/ and sudoku/. Default: the hub, or generated puzzles."""
     train_data: str | None = None
@@ -65,7 +66,11 @@ class TaskSettings:
         return self.instruction if training else self.eval_instruction or self.instruction
 
     def unused(self) -> dict[str, str]:
-        return {"data_dir": "on running_sum, which is generated"} if self.task == "running_sum" else {}
+        return (
+            {"data_dir": f"on {self.task}, which is generated"}
+            if self.task in ("running_sum", "maze")
+            else {}
+        )
 
 
 def _read_instruction(given: str, flag: str, task: str) -> str:

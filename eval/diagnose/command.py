@@ -13,9 +13,9 @@ from rainbow_padding.eval.scoring.arms import choose_canvases, read_arms
 from rainbow_padding.eval.scoring.cells import summarise, work_of
 from rainbow_padding.eval.scoring.decoder import Decoder
 from rainbow_padding.eval.scoring.intervals import paired_means
-from rainbow_padding.eval.scoring.questions import PromptList, graded_row
+from rainbow_padding.eval.scoring.questions import PromptList, graded_row, read_questions
 from rainbow_padding.eval.scoring.store import Shelf
-from rainbow_padding.eval.settings import DiagnoseSettings
+from rainbow_padding.eval.settings import DiagnoseSettings, QuestionSettings
 from rainbow_padding.files import write_json
 from rainbow_padding.flags import flatten
 from rainbow_padding.method.processes import Processes
@@ -114,5 +114,7 @@ def _read_prompts(settings: DiagnoseSettings, spec: ModelSpec, is_embedded: bool
     if settings.input:
         return PromptList.of_file(settings.input, spec, settings.limit)
     if is_embedded:
-        return PromptList.embedded(spec, settings.limit or EMBEDDED_PROMPTS)
+        found = read_questions(QuestionSettings(limit=settings.limit or EMBEDDED_PROMPTS), spec)
+        assert isinstance(found, PromptList)
+        return found
     return PromptList.of_texts("built-in", PROMPTS[: settings.limit], spec)

@@ -37,7 +37,7 @@ def run(settings: PaperSettings) -> None:
     setup_logging(logging.ERROR)
     model = HarnessModel(**choose_model(settings.given))
     model.spec.announce()
-    is_embedded = model.spec.is_embedded
+    is_embedded = model.spec.own_task == EMBEDDED_TASK
     names = list(
         dict.fromkeys(settings.benchmarks or ((EMBEDDED_TASK,) if is_embedded else _PAPER_BENCHMARKS))
     )

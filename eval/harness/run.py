@@ -40,7 +40,7 @@ def run(flags: EvalFlags) -> None:
     from_values(HarnessSettings, model.given)  # names those that have no effect
     model.spec.announce()
     names = [name for word in np.ravel(config.tasks) for name in str(word).split(",") if name]
-    require(names or model.spec.is_embedded, "Give --tasks, such as --tasks gsm8k.")
+    require(names or model.spec.own_task == EMBEDDED_TASK, "Give --tasks, such as --tasks gsm8k.")
     names = names or [EMBEDDED_TASK]
     prompting = _prompting(config, spelled_out, model.spec, names)
     with ExitStack() as stack:

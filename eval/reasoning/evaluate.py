@@ -29,7 +29,7 @@ from rainbow_padding.eval.scoring.keys import settings_key
 from rainbow_padding.eval.scoring.protocol import describe_protocol, has_accuracy, protocol_of
 from rainbow_padding.eval.scoring.questions import render_prompt
 from rainbow_padding.eval.scoring.store import Shelf
-from rainbow_padding.eval.settings import D2_TASKS, EMBEDDED_TASK
+from rainbow_padding.eval.settings import D2_TASKS
 from rainbow_padding.eval.task_names import open_task
 from rainbow_padding.extensions import identity
 from rainbow_padding.files import digest, in_natural_order, read_json, require_writable, write_json
@@ -226,7 +226,7 @@ def default_tasks(spec: ModelSpec) -> Sequence[str]:
     require(
         trained_on in (None, *BUILT_IN), f"This run was trained on its own task. Add --task {trained_on}."
     )
-    return [trained_on] if trained_on else [EMBEDDED_TASK] if spec.is_embedded else D2_TASKS
+    return [trained_on] if trained_on else [spec.own_task] if spec.own_task else D2_TASKS
 
 
 def plan(name: str, spec: ModelSpec, settings: EvalTasksSettings, processes: Processes) -> TaskEvaluation:

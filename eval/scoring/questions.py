@@ -204,11 +204,11 @@ def read_questions(settings: QuestionSettings, spec: ModelSpec) -> Questions:
         hint = " `eval-tasks` and a study of `rl` have one, with d2's prompt." if name in BUILT_IN else ""
         require(split == "test", f"As a benchmark, {name} has no validation split.{hint}")
         return HarnessQuestions(settings, spec)
-    require(
-        name or spec.is_embedded,
-        f"Say what to ask {spec.name}: a --task such as gsm8k, or a file of prompts as --input.",
-    )
-    if name is None or name == EMBEDDED_TASK:
+    if not (name := name or spec.own_task):
+        raise UserError(
+            f"Say what to ask {spec.name}: a --task such as gsm8k, or a file of prompts as --input."
+        )
+    if name == EMBEDDED_TASK:
         return PromptList.embedded(spec, limit or EMBEDDED_PROMPTS, split)
     examples = {flag: getattr(settings, flag) for flag in ("num_fewshot", "fewshot_as_multiturn")}
     task = open_task(name, settings.data_dir, settings, limit=limit, **examples)

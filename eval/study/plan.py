@@ -119,7 +119,7 @@ class _Planner:
         self.settings, self.grid, self.spec, self.folder = settings, grid, spec, folder
         self.folders: dict[tuple[str | None, int], Path] = {}
         asked = settings.questions
-        self.task_flags = {"task": asked.task or EMBEDDED_TASK, "data_dir": asked.data_dir}
+        self.task_flags = {"task": asked.task or spec.own_task or EMBEDDED_TASK, "data_dir": asked.data_dir}
         self.has_reward = is_trainable(asked.task) if asked.task else spec.is_embedded and not asked.input
 
     def run(self, label: str, seed: int) -> ArmRun:

@@ -11,7 +11,7 @@ from rainbow_padding.errors import require, require_at_least
 from rainbow_padding.eval.settings import EMBEDDED_BATCH_SIZE, DecodingSettings, QuestionSettings
 from rainbow_padding.flags import named_values, override
 from rainbow_padding.method.train.settings import model_type_of
-from rainbow_padding.models.settings import EMBEDDED, ModelSettings
+from rainbow_padding.models.settings import EMBEDDED_TASKS, ModelSettings
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -65,5 +65,5 @@ class StudySettings:
 
     @classmethod
     def defaults(cls, given: Mapping[str, str]) -> "StudySettings":
-        is_embedded = model_type_of(given) == EMBEDDED
+        is_embedded = model_type_of(given) in EMBEDDED_TASKS
         return override(cls(grid=MISSING), {"batch_size": EMBEDDED_BATCH_SIZE} if is_embedded else {})

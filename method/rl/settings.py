@@ -22,7 +22,7 @@ from rainbow_padding.models.settings import (
     D2_ANY_ORDER_CHECKPOINTS,
     D2_STAGE_2,
     D2_TOKENIZER,
-    EMBEDDED,
+    EMBEDDED_TASKS,
     AdapterSettings,
     ModelSettings,
 )
@@ -146,7 +146,7 @@ TINY: dict[str, Any] = {
     "save_steps": 20,
     "gradient_checkpointing": False,
 }
-"""For the embedded model, on a CPU."""
+"""For the embedded models, on a CPU."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -275,7 +275,9 @@ class RLSettings:
         flags = RECIPES[name].flags(method) if name in RECIPES else method_flags(method, task)
         if recipe and model_type == RECIPES[recipe].model().get("model_type", ""):
             flags |= RECIPES[recipe].model()
-        return override(cls(), flags | (TINY if model_type == EMBEDDED and not recipe else {}))
+        if model_type in EMBEDDED_TASKS and not recipe:
+            flags |= TINY | {"task": EMBEDDED_TASKS[model_type]}
+        return override(cls(), flags)
 
     @classmethod
     def defaults(cls, given: Mapping[str, str]) -> "RLSettings":

@@ -135,8 +135,10 @@ class ConvertSettings:
 
 @dataclass(frozen=True, kw_only=True)
 class PretrainSettings:
-    """Pre-train the embedded miniature LLaDA on generated text, with no padding."""
+    """Pre-train an embedded miniature LLaDA on generated text, with no padding."""
 
+    task: Literal["running_sum", "maze"] = "running_sum"
+    """running_sum makes tiny_base, and maze makes tiny_maze."""
     output_dir: Path = Path("model/tiny_base/pretrained")
     """Receives the run and, at its top, the model in LLaDA's published layout."""
     max_steps: int = 5000

@@ -59,7 +59,7 @@ def assert_whole(wheel, sources):
     with zipfile.ZipFile(wheel) as archive:
         held = {name for name in archive.namelist() if ".dist-info/" not in name}
     assert held == {f"rainbow_padding/{name.removeprefix('rainbow_padding/')}" for name in sources}
-    assert "rainbow_padding/models/tiny_base/model.safetensors" in held
+    assert all(f"rainbow_padding/models/tiny_{name}/model.safetensors" in held for name in ("base", "maze"))
 
 
 @pytest.mark.parametrize("links", ["kept", "dropped", "text"])
