@@ -149,7 +149,7 @@ class SamplerSettings:
         return any_order
 
     def recorded(self, spec: "ModelSpec") -> dict[str, Any]:
-        """The decoding that the model's run records as its default, less what these settings decide.
+        """The decoding that the model's run records as its default, less the flags that are given. It wins over --fast.
 
         Commands that measure a model do not ask for it: small blocks would hide overflow.
         """
@@ -159,7 +159,7 @@ class SamplerSettings:
             f"The run.json of {spec.name} records the decoding {flags}. "
             f"It can hold only {', '.join(sorted(RECORDABLE))}, and an order that is built in.",
         )
-        decided = {name for name in flags if getattr(self, name) is not None or (self.fast and name in FAST)}
+        decided = {name for name in flags if getattr(self, name) is not None}
         return {name: value for name, value in flags.items() if name not in decided}
 
     def for_model(self, spec: "ModelSpec", padding: Padding) -> "SamplerSettings":

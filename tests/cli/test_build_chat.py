@@ -13,7 +13,8 @@ from rainbow_padding.commands import build_chat
 from rainbow_padding.commands.settings import BuildChatSettings
 from rainbow_padding.data.chat import ChatEncoder
 from rainbow_padding.data.corpus import load as corpus
-from rainbow_padding.flags import as_arguments
+from rainbow_padding.data.padding import Padding
+from rainbow_padding.flags import as_arguments, override
 from rainbow_padding.method import teacher
 from rainbow_padding.method.sampler.loop import Sampler
 from rainbow_padding.method.sampler.settings import FAST, SamplerSettings
@@ -91,7 +92,9 @@ def test_it_tunes_on_the_causal_models_answers_resumes_and_sets_the_decoding(rai
     model = load("model/chat/base", "model/chat/run")
     plain = Sampler(model, SamplerSettings(gen_length=48, **build_chat.DECODING))
     assert generate(model, [prompt], gen_length=48) == plain([prompt])
-    assert SamplerSettings(fast=True, alg="margin").recorded(model.spec).keys().isdisjoint({*FAST, "alg"})
+    fast = SamplerSettings(fast=True, alg="margin")
+    used = override(fast, fast.recorded(model.spec)).for_model(model.spec, Padding.for_decoding(model.spec))
+    assert (used.alg, used.block_length, used.start_length, used.cache) == ("margin", 8, 40, FAST["cache"])
     assert "was not converted from" in rainbow("build-chat", "--model_path=out", status=2)
 
     edit_json(Path("out/run.json"), decoding={"alg": "theirs.py:order"})

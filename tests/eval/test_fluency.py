@@ -8,7 +8,7 @@ from stock_models import stock_model, write_causal
 from transformers import AutoTokenizer
 
 from helpers import LLADA, write_jsonl
-from rainbow_padding.commands.build_chat import RECIPE
+from rainbow_padding.commands.build_chat import DECODING, RECIPE
 from rainbow_padding.data.chat import ChatEncoder
 from rainbow_padding.data.readers.prompts import read_exchanges
 from rainbow_padding.eval.scoring.fluency import Judge, repetition
@@ -88,4 +88,4 @@ def test_a_tokenized_row_has_a_reference_answer(tmp_path):
 
 def test_the_chat_grid_trains_as_build_chat_does():
     grid = tomllib.loads((SHIPPED / "chat.toml").read_text())
-    assert grid["sft"] | grid["arms"]["Rainbow"] == RECIPE
+    assert grid["sft"] | grid["arms"]["Rainbow"] == RECIPE and grid["decodings"]["own"] == DECODING
