@@ -66,6 +66,10 @@ def change_noise(rows: Noised, name: str) -> Noised:
         except (RuntimeError, TypeError):
             require(False, f"--noise {name} must return `{field}` as a tensor that fits [B, T].")
         full[field] = full[field].to(getattr(rows, field).dtype)
+    require(
+        full["visible"].any(dim=1).all(), f"--noise {name} hides a whole row. To drop one, index the rows."
+    )
+    require(len(changed), f"--noise {name} returned no rows.")
     full["masked"] = full["masked"] & full["answer"]
     require((full["p"][full["masked"]] > 0).all(), f"--noise {name} masks a slot whose `p` is 0.")
     return replace(changed, **full | {"p": full["p"].masked_fill(full["p"] == 0, 1)})  # type: ignore[arg-type]

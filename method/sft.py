@@ -70,7 +70,9 @@ def run(flags: SFTSettings) -> Path:
             return claimed.folder
         model, rules = tuning.model, start.rules
 
-        def losses(indices: Sequence[int], seed: int, step: int) -> Iterator[tuple[Tensor, Tally]]:
+        def losses(
+            indices: Sequence[int], seed: int, step: int, noise: str | None = None
+        ) -> Iterator[tuple[Tensor, Tally]]:
             batch, groups = make_batch(
                 corpus.rows(indices),
                 indices,
@@ -82,7 +84,7 @@ def run(flags: SFTSettings) -> Path:
                 fully_masked=settings.fully_masked,
                 always_mask_eos=bool(settings.always_mask_eos),
                 loss_weights=settings.loss_weights,
-                noise=settings.noise,
+                noise=noise,
             )
             order = [*chain(*groups)]
             fed = batch.visible[order].sum(dim=1).tolist()
@@ -91,7 +93,8 @@ def run(flags: SFTSettings) -> Path:
                 yield loss, {**tally, TOKENS: (sum(fed), 1)}
 
         sample = partial(_sample_lengths, model, corpus, epochs, padding, settings)
-        job.train(claimed, tuning, Supervised(epochs, start.processes, losses, sample))
+        own = partial(losses, noise=settings.noise)  # validation has the usual noise, so that runs compare
+        job.train(claimed, tuning, Supervised(epochs, start.processes, own, sample, losses))
     return claimed.folder
 
 

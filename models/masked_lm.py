@@ -36,6 +36,9 @@ class MaskedLM(Denoiser):
             path for module, path in paths.items() if isinstance(module, nn.Linear) and _in_list(path)
         ]
         self.lora_targets = tuple(sorted({_name_in_block(path) for path in in_blocks}))
+        tables = [module for module, path in paths.items() if path.endswith(".position_embeddings")]
+        skipped = getattr(tables[0], "padding_idx", None) if tables else None
+        self.first_position = 0 if skipped is None else skipped + 1  # RoBERTa and its kin count from there
 
     def encode(
         self,
@@ -49,7 +52,7 @@ class MaskedLM(Denoiser):
             cache is None and (visible is None or visible.ndim == 2),
             f"{self.spec.name} is a masked LM: key-value caches and any-order attention do not work on it.",
         )
-        captured = []
+        captured, positions = [], None if positions is None else positions + self.first_position
 
         def capture(_: nn.Module, inputs: tuple[Tensor, ...]) -> Tensor:
             # Each architecture reaches its output layer in its own way. Take that layer's input, and leave it

@@ -11,6 +11,7 @@ from lm_eval.utils import setup_logging
 
 from rainbow_padding.console import say, warn
 from rainbow_padding.data.padding import PaddingSettings
+from rainbow_padding.errors import require
 from rainbow_padding.eval.harness import evaluation as output
 from rainbow_padding.eval.harness.benchmarks import BENCHMARKS, PAPER_FIGURES, Benchmark
 from rainbow_padding.eval.harness.evaluation import Evaluation, Prompting, on_every_process
@@ -37,7 +38,11 @@ def run(settings: PaperSettings) -> None:
     setup_logging(logging.ERROR)
     model = HarnessModel(**choose_model(settings.given))
     model.spec.announce()
-    is_embedded = model.spec.own_task == EMBEDDED_TASK
+    is_embedded = model.spec.is_embedded
+    require(
+        settings.benchmarks or model.spec.own_task in (None, EMBEDDED_TASK),
+        f"{model.spec.name} has no benchmark of lm-eval's. `eval-tasks` scores it on its own task.",
+    )
     names = list(
         dict.fromkeys(settings.benchmarks or ((EMBEDDED_TASK,) if is_embedded else _PAPER_BENCHMARKS))
     )

@@ -7,6 +7,7 @@ from typing import Any
 
 from rainbow_padding.console import say
 from rainbow_padding.data.padding import Padding, PaddingSettings
+from rainbow_padding.errors import require
 from rainbow_padding.eval.scoring.keys import model_key
 from rainbow_padding.eval.scoring.questions import Questions
 from rainbow_padding.eval.settings import EMBEDDED_CANVASES, PAPER_CANVASES, ArmSettings
@@ -77,6 +78,11 @@ def choose_canvases(
     asked: Sequence[int], specs: Sequence[ModelSpec], questions: Sequence[Questions]
 ) -> list[int]:
     """The lengths asked for, or else the usual ones that fit, in rising order. Each model has its own `questions`."""
+    tasks = sorted({some.name for some in questions})
+    require(
+        len(tasks) == 1,
+        f"These models were made for {' and '.join(tasks)}. Give one --task or --input for all.",
+    )
     lengths = sorted(set(asked))
     if not lengths:
         usual = EMBEDDED_CANVASES if all(spec.is_embedded for spec in specs) else PAPER_CANVASES

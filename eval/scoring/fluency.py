@@ -19,6 +19,7 @@ from transformers import AutoTokenizer
 
 from rainbow_padding.console import progress
 from rainbow_padding.data.chat import ChatEncoder
+from rainbow_padding.errors import require
 from rainbow_padding.eval.scoring.cells import Cell
 from rainbow_padding.eval.scoring.questions import Questions
 from rainbow_padding.models.causal import fetch_causal, load_causal
@@ -45,7 +46,11 @@ class Judge:
         if source is None:
             return None
         folder = fetch_causal(source, "--perplexity_model")
-        return cls(folder, AutoTokenizer.from_pretrained(folder), choose_device(device))
+        tokenizer = AutoTokenizer.from_pretrained(folder)  # which is empty if the folder has none
+        require(
+            tokenizer.encode("a", add_special_tokens=False), f"--perplexity_model {source} has no tokenizer."
+        )
+        return cls(folder, tokenizer, choose_device(device))
 
     @cached_property
     def model(self) -> Any:

@@ -65,7 +65,7 @@ class Recipe:
     more: Mapping[str, Any] = field(default_factory=dict)
     """Flags that hold under every method."""
 
-    def flags(self, method: str | None) -> dict[str, Any]:
+    def flags(self, method: str | None, task: str | None = None) -> dict[str, Any]:
         own = {name: value for name, value in vars(self).items() if name not in ("steps", "more")}
         own = {name: value for name, value in own.items() if value is not None}
         if not self.segments:
@@ -74,12 +74,12 @@ class Recipe:
             "max_steps": self.steps[method == "diffu-grpo"],
             "rows_per_step": PROMPTS_PER_STEP * self.group_size,
         }
-        return own | method_flags(method, self.task) | dict(self.more)
+        return own | method_flags(method, task or self.task) | dict(self.more)
 
     def model(self) -> dict[str, Any]:
         """d2 loads LLaDA Instruct in 4 bits, and the any-order model unquantised, with LLaDA's tokenizer."""
         if self.segments:
-            return {"model_type": "llada_instruct", "load_in_4bit": not self.more.get("full_finetune")}
+            return {"model_type": "llada_instruct", "load_in_4bit": True}
         return {"model_path": D2_STAGE_2, "tokenizer_path": D2_TOKENIZER}
 
 
@@ -90,7 +90,7 @@ _SUDOKU = {
 }
 _JUSTGRPO = {
     "alg": "left_to_right", "gen_length": 256, "steps": 256, "kl_weight": 0.0, "scale_advantages": True,
-    "full_finetune": True, "rows_per_step": 64 * 16, "eval_steps": 25, "save_steps": 25, "keep_checkpoints": 1,
+    "group_size": 16, "rows_per_step": 64 * 16, "eval_steps": 25, "save_steps": 25,
 }  # fmt: skip
 """A token a step from left to right, and a segment for each, so that StepMerge is exact."""
 RECIPES = {
@@ -102,9 +102,7 @@ RECIPES = {
     "any-order-gsm8k": Recipe(
         "gsm8k", None, 2, (2_280, 2_400), warmup_steps=47, group_size=8, learning_rate=1e-6
     ),
-    "justgrpo": Recipe(
-        "gsm8k", 256, 1, (125, 125), 0, temperature=1.0, group_size=16, learning_rate=5e-6, more=_JUSTGRPO
-    ),
+    "justgrpo": Recipe("gsm8k", 256, 1, (125, 125), 0, temperature=1.0, learning_rate=5e-5, more=_JUSTGRPO),
 }
 
 _METHOD_FLAGS: dict[str | None, dict[str, Any]] = {
@@ -272,7 +270,7 @@ class RLSettings:
             recipe in (None, *RECIPES), f"There is no recipe {recipe!r}. Choose from {', '.join(RECIPES)}."
         )
         name = recipe or (f"any-order-{task}" if any_order and f"any-order-{task}" in RECIPES else str(task))
-        flags = RECIPES[name].flags(method) if name in RECIPES else method_flags(method, task)
+        flags = RECIPES[name].flags(method, task) if name in RECIPES else method_flags(method, task)
         if recipe and model_type == RECIPES[recipe].model().get("model_type", ""):
             flags |= RECIPES[recipe].model()
         if model_type in EMBEDDED_TASKS and not recipe:

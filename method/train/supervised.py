@@ -43,6 +43,8 @@ class Supervised(Objective):
     losses_of: Losses
     sample: Callable[[], Mapping[str, Any]] = dict
     """What each validation logs besides the losses."""
+    validation_losses: Losses | None = None
+    """Where they are not those of training."""
 
     def __post_init__(self) -> None:
         self.total_steps = self.epochs.total_steps
@@ -57,7 +59,7 @@ class Supervised(Objective):
         for start in range(0, len(rows), size):
             some = rows[start : start + size]
             tallies.append({"loss": (0.0, len(some) / self.processes.count)})
-            for loss, tally in self.losses_of(some, 0, 0):
+            for loss, tally in (self.validation_losses or self.losses_of)(some, 0, 0):
                 tallies.append(as_floats({"loss": (loss * len(some), 0), **tally}))
         scores = means(tally for some in self.processes.gather(tallies) for tally in some)
         return {**{f"val_{name}": value for name, value in scores.items() if name != TOKENS}, **self.sample()}

@@ -88,3 +88,8 @@ def test_its_pretraining_writes_the_shipped_tokenizer(rainbow):
     rainbow("pretrain", "--task=maze", "--max_steps=2", "--output_dir=base")
     shipped = rp.load("tiny_maze").spec
     assert rp.load(model_path="base").spec.tokenizer.get_vocab() == shipped.tokenizer.get_vocab()
+
+
+@pytest.mark.parametrize("command", ["sweep", "diagnose"])
+def test_answers_to_different_tasks_are_not_compared(rainbow, command):
+    assert "made for maze and running_sum" in rainbow(command, "--runs", "tiny_base", "tiny_maze", status=2)

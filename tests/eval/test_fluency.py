@@ -75,6 +75,11 @@ def test_a_judge_that_is_no_causal_model_is_refused_before_any_decoding(rainbow,
     assert not (tmp_path / "results").exists()
 
 
+def test_a_judge_with_no_tokenizer_is_refused(rainbow, causal):
+    stock_model(causal).save_pretrained("bare")
+    assert "has no tokenizer" in rainbow("sweep", "--perplexity_model=bare", status=2)
+
+
 def test_a_tokenized_row_has_a_reference_answer(tmp_path):
     spec = read_spec(ModelSettings())
     prompt, answer = map(ChatEncoder(spec).text, ("Sum mod 5: +3", "Well answer 3"))

@@ -1,10 +1,12 @@
 """`--noise`: the examples keep the loss's expectation, and what they ask for reaches the model."""
 
+import shutil
 from dataclasses import replace
 from pathlib import Path
 
 import pytest
 import torch
+from transformers import AutoConfig, AutoModelForMaskedLM
 
 from helpers import LLADA, ROOT, load, read_jsonl, write_jsonl
 from rainbow_padding import Padding, PaddingCollator, UserError
@@ -64,6 +66,7 @@ def test_any_pad_scores_the_sum_of_the_pads_probabilities(model):
         (lambda rows: rows.masked, "must return its argument"),
         (lambda rows: replace(rows, p=torch.ones(3)), "`p` as a tensor that fits"),
         (lambda rows: replace(rows, p=0), "whose `p` is 0"),
+        (lambda rows: replace(rows, visible=rows.row[:, None] > 0), "hides a whole row"),
     ],
 )
 def test_a_mistake_is_named(model, monkeypatch, noise, cause):
@@ -86,3 +89,24 @@ def test_a_run_logs_what_it_feeds_and_does_not_depend_on_the_micro_batch(rainbow
     one, six = (read_jsonl(f"{size}/metrics.jsonl") for size in (1, 6))
     assert [row["tokens"] for row in one + six] == [2 * 3 * 48] * 4
     assert one[1]["loss"] == pytest.approx(six[1]["loss"], rel=1e-4)
+
+
+def test_validation_has_the_usual_noise(rainbow):
+    write_jsonl(
+        Path("rows.jsonl"), [{"prompt": f"Say {n}", "response": "so " * (n % 5 + 1)} for n in range(40)]
+    )
+    flags = "--data=rows.jsonl", "--max_steps=1", "--learning_rate=0", "--sample_length=0"
+    rainbow(*flags, "--output_dir=usual")
+    rainbow(*flags, "--output_dir=light", f"--noise={EXAMPLES}:light_pads")
+    (usual,), (light,) = (read_jsonl(f"{run}/metrics.jsonl") for run in ("usual", "light"))
+    assert light["loss"] < usual["loss"] and light["val_loss"] == usual["val_loss"]
+
+
+@pytest.mark.parametrize("kind", ["roberta", "bert"])
+def test_a_masked_lm_counts_positions_from_its_own_first(masked_lm, tmp_path, kind):
+    sizes = {"hidden_size": 16, "num_hidden_layers": 1, "num_attention_heads": 2, "intermediate_size": 16}
+    config = AutoConfig.for_model(kind, vocab_size=107, pad_token_id=0, initializer_range=0.3, **sizes)
+    shutil.copytree(masked_lm, tmp_path / "lm")
+    AutoModelForMaskedLM.from_config(config).save_pretrained(tmp_path / "lm")
+    model, tokens = load(tmp_path / "lm"), torch.arange(20, 26)[None]
+    torch.testing.assert_close(model(tokens, tokens > 0, positions=tokens - 20), model(tokens, tokens > 0))

@@ -419,6 +419,7 @@ def test_recipes_are_the_rows_of_d2s_table(recipe, row, last_steps):
         ("--recipe countdown --method espo", (16, 8, 6, 96, 1, 0, 3e-3, 0.01)),
         ("--recipe sudoku --method espo", (16, 8, 6, 96, 1, 0.2, 1e-2, 0.01)),
         ("--task own.py --model_path m --method espo --group_size 2", (8, 8, 2, 32, 1, 0.2, 1e-3, 0.01)),
+        ("--recipe gsm8k --task math500 --method espo", (8, 8, 16, 256, 1, 0.2, 1e-3, 0.01)),
         ("--recipe justgrpo", (256, 1, 16, 1024, 1, 0.5, 0, 0.1)),
     ],
 )
@@ -430,15 +431,11 @@ def test_later_methods_have_their_own_releases_settings(arguments, expected):
 
 def test_justgrpo_scores_each_token_as_it_was_drawn(rainbow, flags, monkeypatch):
     own = flatten(parse(RLSettings, ["--recipe=justgrpo"], "rl"))
-    assert (
-        own["full_finetune"]
-        and not own["load_in_4bit"]
-        and own["gen_length"] == own["steps"] == own["segments"]
-    )
+    assert own["gen_length"] == own["steps"] == own["segments"]
     drawn, decode = [], objective.decode
     monkeypatch.setattr(objective, "decode", lambda *arguments: drawn.extend(decode(*arguments)) or drawn)
     small = {"gen_length": 8, "steps": 8, "segments": 8, "max_steps": 1, "inner_iterations": None}
-    rainbow(*flags(recipe="justgrpo", lora_rank=None, lora_alpha=None, **small))
+    rainbow(*flags(recipe="justgrpo", **small))
     old = run_folder.read_state(run_folder.list_checkpoints(Path("run"))[0])["objective/old"][0]
     assert all(one.reveal_step[: one.length] == [*range(one.length)] for one in drawn) and old.any()
     expected = torch.tensor([one.log_probs for one in drawn])
