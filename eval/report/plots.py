@@ -10,6 +10,7 @@ import matplotlib
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.layout_engine import ConstrainedLayoutEngine
+from matplotlib.lines import Line2D
 
 from rainbow_padding.console import RAINBOW, printable
 from rainbow_padding.eval.report.page import Result, distinct
@@ -91,6 +92,25 @@ def error_bar_chart(path: Path, rows: Sequence[Result], measures: Sequence[str])
                 axes.set_title(MEASURES[measure][0] + (f": {one_line(value, 25)}" if len(facets) > 1 else ""))
                 draw(axes, series, measure, _axis_limits(rows, measure))
         legend(canvas, [bars[0] for bars in panels[0, 0].containers], lines)
+
+
+def cost_chart(path: Path, rows: Sequence[Result], measure: str) -> None:
+    """`measure` against what an answer costs. A colour is an arm, and a shape a decoding."""
+    arms = distinct(rows, "arm")
+    markers = {way: line_style(index)["marker"] for index, way in enumerate(distinct(rows, "decoding"))}
+    costs = {"forward_passes": "Forward passes an answer", "tokens_processed": "Tokens fed an answer"}
+    with figure(path, 9, 4.6) as canvas:
+        for axes, (cost, label) in zip(canvas.subplots(1, 2, sharey=True), costs.items(), strict=True):
+            for row in rows:
+                style = line_style(arms.index(row["arm"])) | {"marker": markers[row["decoding"]]}
+                axes.errorbar(
+                    [row[cost]["mean"]], *_bars([row], measure), elinewidth=0.6, markersize=7, **style
+                )
+            axes.set(title=MEASURES[measure][0], xlabel=label, ylim=_axis_limits(rows, measure))
+            axes.set_xlim(left=0)
+        colours = [Line2D([], [], color=line_style(index)["color"]) for index in range(len(arms))]
+        shapes = [Line2D([], [], linestyle="", color=INK, marker=marker) for marker in markers.values()]
+        legend(canvas, [*colours, *shapes], [*arms, *markers])
 
 
 def _against_canvas(axes: Axes, series: Series, measure: str, limits: tuple[float, float]) -> None:

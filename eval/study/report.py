@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 from rainbow_padding.console import say
 from rainbow_padding.eval.report import page
 from rainbow_padding.eval.report.page import Result, Section, interval, number, percent
-from rainbow_padding.eval.report.plots import MEASURES, error_bar_chart
+from rainbow_padding.eval.report.plots import MEASURES, cost_chart, error_bar_chart
 from rainbow_padding.eval.report.tables import Table
 from rainbow_padding.eval.scoring.cells import Cell
 from rainbow_padding.eval.scoring.intervals import (
@@ -142,6 +142,12 @@ def publish(folder: Path, result: Result, cells: Cells) -> None:
             tables.append(_fluency(table["rows"], f"table{place}_fluency"))
             tables[-1].show("Length and fluency")
         sections.append(Section(table["title"], [note], figure, tables))
+        longest = [row for row in table["rows"] if row["gen_length"] == table["rows"][-1]["gen_length"]]
+        if len(page.distinct(longest, "decoding")) > 1:
+            figure = folder / f"table{place}_cost.png"
+            cost_chart(figure, longest, _measures(longest)[0])
+            note = f"On a canvas of {longest[0]['gen_length']}. Up and to the left is better."
+            sections.append(Section(f"{table['title']}: against cost", [note], figure))
     samples = [
         (f"{arm}, {decoding}, canvas {length}", page.answer_table(items))
         for (arm, seed, decoding, length), (_, items) in sorted(cells.items())

@@ -29,7 +29,7 @@ class StudySettings:
     """
 
     grid: str
-    """ablations, schemes, ideas, rl, chat, or your own FILE.toml."""
+    """padding, ablations, schemes, ideas, rl, chat, or your own FILE.toml."""
     seeds: tuple[int, ...] = ()
     """Default: the grid's own."""
     arms: tuple[str, ...] = ()

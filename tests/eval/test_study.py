@@ -290,3 +290,10 @@ def test_overlap_is_rouge_1():
 def test_a_grids_values_mean_what_the_same_flags_do(kind, values, line):
     """Down to 16 against 16.0, since a run's folder is a digest of them."""
     assert repr(from_values(kind, values)) == repr(parse(kind, line.split(), "rainbow"))
+
+
+@pytest.mark.parametrize("model", ["llada_base", "dream_instruct"])
+def test_the_padding_grid_takes_a_large_model_unchanged(model):
+    grid = read_grid("padding", model)
+    assert not grid.sft and not any("max_steps" in arm.flags for arm in grid.arms.values())
+    assert ("pad_ids" in grid.arms["Void"].flags) == model.startswith("dream")
