@@ -250,4 +250,4 @@ def _sample_lengths(
         gen_length=L, steps=min(L, SAMPLING_STEPS), batch_size=settings.training.batch_size, any_order=False
     )
     answers = Sampler(model, decoding, padding)(prompts)
-    return {"sample_length": sum(answer.length for answer in answers) / len(answers)}
+    return {"sample_length": sum(answer.length - answer.pad_count for answer in answers) / len(answers)}

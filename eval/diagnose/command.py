@@ -9,6 +9,7 @@ from rainbow_padding.cost import MORE_PROCESSES, Shortcuts, Work, planned
 from rainbow_padding.eval.diagnose import analyses
 from rainbow_padding.eval.diagnose.report import SCOPE, publish, verdict_line
 from rainbow_padding.eval.report.page import prepare_folder
+from rainbow_padding.eval.scoring.answers import text_length
 from rainbow_padding.eval.scoring.arms import choose_canvases, read_arms
 from rainbow_padding.eval.scoring.cells import summarise, work_of
 from rainbow_padding.eval.scoring.decoder import Decoder
@@ -81,7 +82,7 @@ def examine(
 
     if sampler.settings.any_order:
         warn(f"{arm.label} decodes with any-order attention, but its prior and cascade use full attention.")
-    by_canvas = [[item["length"] for item in canvas["items"]] for canvas in canvases]
+    by_canvas = [[*map(text_length, canvas["items"])] for canvas in canvases]
     # Probe the middle of each prompt's longest answer: a slot that the model would rather fill with content.
     slots = [min(max(some) // 2, lengths[-1] - 2) for some in zip(*by_canvas, strict=True)]
     rows = rows_per_batch(settings.decoding, prompts.longest + lengths[-1], model.device.type)

@@ -17,6 +17,7 @@ from rainbow_padding.eval.diagnose.analyses import EARLY_STEPS, PAPER_PAD_NUMS
 from rainbow_padding.eval.report import page, plots
 from rainbow_padding.eval.report.page import Result, Section, clip, interval, number, percent
 from rainbow_padding.eval.report.tables import Table
+from rainbow_padding.eval.scoring.answers import text_length
 
 SCOPE = "This judges length alone: a long answer may still be wrong. To score answers, use sweep --task."
 REVEAL_FILE, ANALYSES_FILE = "reveal.png", "analyses.png"
@@ -104,7 +105,7 @@ def _pad_table(runs: Sequence[Result]) -> Table:
 def typical_prompt(run: Result) -> int:
     """The prompt whose change in length, from the shortest canvas to the longest, is the median."""
     short, long = (run["canvases"][end]["items"] for end in (0, -1))
-    order = sorted(range(len(short)), key=lambda index: long[index]["length"] - short[index]["length"])
+    order = sorted(range(len(short)), key=lambda index: text_length(long[index]) - text_length(short[index]))
     return order[(len(order) - 1) // 2]
 
 

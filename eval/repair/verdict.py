@@ -5,7 +5,7 @@ from statistics import fmean
 from typing import Any, Literal
 
 from rainbow_padding.eval.diagnose.analyses import MATERIAL_SHRINK
-from rainbow_padding.eval.scoring.answers import Answer
+from rainbow_padding.eval.scoring.answers import Answer, text_length
 from rainbow_padding.eval.scoring.cells import Cell
 from rainbow_padding.eval.scoring.intervals import crossed_share_change, paired_means
 from rainbow_padding.eval.scoring.questions import overlap
@@ -17,10 +17,10 @@ TOLERATED = {"accuracy": 0.02, "agreement": 0.1, "finished": 0.1}
 
 def overflow(good: Cell, cells: Sequence[Cell]) -> str | None:
     """How the answers fall short of the `good` ones, on the longest canvas where they do. The shortest may cut them."""
-    wanted = [answer["length"] for answer in good[1]]
+    wanted = [*map(text_length, good[1])]
     for row, answers in reversed(cells[1:] or cells):
         fitting = [min(length, row["gen_length"]) for length in wanted]
-        high = paired_means(fitting, [answer["length"] for answer in answers])["high"]
+        high = paired_means(fitting, [*map(text_length, answers)])["high"]
         if row["mean_length"] < (1 - MATERIAL_SHRINK) * fmean(fitting) and high is not None and high < 0:
             return (
                 f"on a canvas of {row['gen_length']}, answers have {row['mean_length']:.1f} tokens, "

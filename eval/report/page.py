@@ -11,6 +11,7 @@ from jinja2 import Environment, StrictUndefined
 from rainbow_padding.console import printable, say
 from rainbow_padding.errors import require
 from rainbow_padding.eval.report.tables import Table, save_tables
+from rainbow_padding.eval.scoring.answers import text_length
 from rainbow_padding.eval.scoring.intervals import Interval
 from rainbow_padding.files import atomic, require_writable
 
@@ -69,7 +70,7 @@ def answer_table(items: Sequence[Result]) -> Table:
         {
             "Prompt": clip(item["prompt"]),
             "Answer": clip(item["text"], 4000) if item["text"].strip() else "(empty)",
-            "Length": str(item["length"]),
+            "Length": str(text_length(item)),
             "Correct": {True: "yes", False: "no", None: ""}[item["correct"]],
         }
         for item in items[:SHOWN_ANSWERS]

@@ -13,7 +13,7 @@ from rainbow_padding.console import say, warn
 from rainbow_padding.cost import Work, skip
 from rainbow_padding.errors import UserError, require
 from rainbow_padding.eval.scoring import old_keys
-from rainbow_padding.eval.scoring.answers import Answer, length_statistics
+from rainbow_padding.eval.scoring.answers import Answer, length_statistics, text_length
 from rainbow_padding.eval.scoring.arms import Arm
 from rainbow_padding.eval.scoring.decoder import Decoder
 from rainbow_padding.eval.scoring.intervals import exponentiated, paired_means, paired_shares, standard_error
@@ -118,8 +118,8 @@ def write_cell(path: Path, about: dict[str, Any], answers: Sequence[Answer]) -> 
 
 def summarise(answers: Sequence[Answer]) -> dict[str, Any]:
     """Shares are from 0 to 1, and costs are means per answer."""
-    grades, overlaps = _column(answers, "correct"), _column(answers, "overlap")
-    scores = _column(answers, "score")
+    grades, overlaps = column(answers, "correct"), column(answers, "overlap")
+    scores = column(answers, "score")
     return {
         "n": len(answers),
         "accuracy": None if None in grades else fmean(grades),
@@ -127,10 +127,10 @@ def summarise(answers: Sequence[Answer]) -> dict[str, Any]:
         "score": None if None in scores else fmean(scores),
         "overlap": None if None in overlaps else fmean(overlaps),
         **length_statistics(answers),
-        "mean_length_stderr": standard_error(_column(answers, "length")),
-        "forward_passes": fmean(_column(answers, "forward_passes")),
-        "tokens_processed": fmean(_column(answers, "tokens_processed")),
-        "canvas_used": fmean(_column(answers, "canvas_length")),
+        "mean_length_stderr": standard_error(column(answers, "length")),
+        "forward_passes": fmean(column(answers, "forward_passes")),
+        "tokens_processed": fmean(column(answers, "tokens_processed")),
+        "canvas_used": fmean(column(answers, "canvas_length")),
     }
 
 
@@ -139,17 +139,18 @@ def compare(baseline: Cell, other: Cell) -> dict[str, Any]:
     (first, before), (row, after) = baseline, other
     changes = {name: row[name] for name in ("run", "decoding", "gen_length", "n")}
     changes |= {"baseline": first["run"], "accuracy": None, "gained": None, "lost": None}
-    pairs = list(zip(_column(before, "correct"), _column(after, "correct"), strict=True))
+    pairs = list(zip(column(before, "correct"), column(after, "correct"), strict=True))
     if None not in pairs[0]:
         gained, lost = pairs.count((False, True)), pairs.count((True, False))
         changes |= {"accuracy": paired_shares(gained, lost, len(pairs)), "gained": gained, "lost": lost}
     for name in ("length", "overlap", "log_perplexity", "repetition"):
-        if None not in (then := _column(before, name)):
-            changes[name] = paired_means(then, _column(after, name))
+        if None not in (then := column(before, name)):
+            changes[name] = paired_means(then, column(after, name))
     if "log_perplexity" in changes:
         changes["perplexity"] = exponentiated(changes.pop("log_perplexity"))
     return changes
 
 
-def _column(answers: Sequence[Answer], name: str) -> list[Any]:
-    return [answer.get(name) for answer in answers]
+def column(answers: Sequence[Answer], name: str) -> list[Any]:
+    """One measure of each answer, or None where it has none."""
+    return [text_length(answer) if name == "length" else answer.get(name) for answer in answers]

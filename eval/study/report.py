@@ -12,7 +12,7 @@ from rainbow_padding.eval.report import page
 from rainbow_padding.eval.report.page import Result, Section, interval, number, percent
 from rainbow_padding.eval.report.plots import MEASURES, cost_chart, error_bar_chart
 from rainbow_padding.eval.report.tables import Table
-from rainbow_padding.eval.scoring.cells import Cell
+from rainbow_padding.eval.scoring.cells import Cell, column
 from rainbow_padding.eval.scoring.intervals import (
     Interval,
     crossed_mean,
@@ -103,7 +103,7 @@ def _measure(name: str, seeds: list[Cell], baseline: list[Cell] | None) -> dict[
 
 def _values(name: str, seeds: list[Cell]) -> NDArray[np.float64]:
     """[seeds, items], NaN where there is no such measure."""
-    return np.array([[item.get(_COLUMNS[name]) for item in items] for _, items in seeds], dtype=float)
+    return np.array([column(items, _COLUMNS[name]) for _, items in seeds], dtype=float)
 
 
 def _run(one: ArmRun) -> dict[str, Any]:

@@ -10,6 +10,7 @@ from helpers import LLADA, load, write_jsonl
 from rainbow_padding.data.chat import ChatEncoder
 from rainbow_padding.data.tasks import running_sum
 from rainbow_padding.eval import sweep
+from rainbow_padding.eval.repair import verdict
 from rainbow_padding.eval.scoring import cells
 from rainbow_padding.eval.scoring.arms import Arm, short_names
 from rainbow_padding.eval.scoring.decoder import Decoder
@@ -64,7 +65,7 @@ def test_each_cell_is_what_generate_gives(result, tmp_path):
         items = json.loads((tmp_path / "out" / cell["items_file"]).read_text())["items"]
         assert [item["text"] for item in items] == [answer.text for answer in answers]
         assert cell["settings"].items() >= flags.items()
-        assert cell["mean_length"] == pytest.approx(sum(answer.length for answer in answers) / 3)
+        assert cell["mean_length"] == pytest.approx(sum(one.length - one.pad_count for one in answers) / 3)
         assert (cell["accuracy"], cell["device"], cell["dtype"]) == (None, "cpu", "float32")
         assert cell["canvas_used"] == length and not cell["settings"]["fast"]
 
@@ -115,6 +116,17 @@ def test_a_summary_counts_what_it_names():
     expected = {"accuracy": 1 / 3, "mean_length": 5, "empty_share": 2 / 3, "out_of_canvas_share": 1 / 3}
     expected |= {"forward_passes": 5, "tokens_processed": 30, "canvas_used": 10}
     assert {name: found[name] for name in expected} == pytest.approx(expected)
+
+
+def test_pads_with_no_eos_before_them_add_no_length():
+    about = {"run": "", "decoding": "", "gen_length": 64, "n": 3}
+    costs = {"text": "x", "ended": True, "forward_passes": 64, "tokens_processed": 1, "canvas_length": 64}
+    whole, padded = (
+        [costs | {"length": length, "pad_count": pads}] * 3 for length, pads in ((20, 0), (64, 58))
+    )
+    good, short = ((about | cells.summarise(answers), answers) for answers in (whole, padded))
+    assert (short[0]["mean_length"], cells.compare(good, short)["length"]["mean"]) == (6, -14)
+    assert "answers have 6.0 tokens" in verdict.overflow(good, [short])
 
 
 def test_fast_reports_the_canvas_really_used(result, monkeypatch):
