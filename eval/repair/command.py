@@ -20,6 +20,7 @@ from rainbow_padding.eval.repair.recipe import PAPER_CANVAS, choose_lengths, cho
 from rainbow_padding.eval.repair.report import RESULT_FILE, publish
 from rainbow_padding.eval.repair.settings import RepairSettings
 from rainbow_padding.eval.report.page import prepare_folder
+from rainbow_padding.eval.scoring.answers import text_length
 from rainbow_padding.eval.scoring.arms import Arm
 from rainbow_padding.eval.scoring.cells import Cell, Point, score_arm, work_of
 from rainbow_padding.eval.scoring.questions import PromptList, Questions, read_questions
@@ -74,7 +75,7 @@ def run(settings: RepairSettings) -> None:
 
     say("\n[1/3] Does it overflow?")
     good = good_answers(model, questions, bench)
-    finished = [answer["length"] for answer in good[1] if answer["ended"]]
+    finished = [text_length(answer) for answer in good[1] if answer["ended"]]
     lengths = settings.gen_lengths or choose_lengths(
         model.spec, finished, model.spec.context - questions.longest
     )
@@ -210,7 +211,10 @@ def tune(
 
 
 def _in_small_blocks(length: int) -> Point:
-    sampler = SamplerSettings(gen_length=length, start_length=length, block_length=SMALL_BLOCK, fast=True)
+    """From left to right, since by confidence an unsure model leaves gaps, and fills them with doubled words."""
+    sampler = SamplerSettings(
+        gen_length=length, start_length=length, block_length=SMALL_BLOCK, alg="left_to_right", fast=True
+    )
     return Point("small blocks", sampler)
 
 

@@ -86,7 +86,8 @@ def test_chats_are_read_as_the_flags_say_and_a_run_serves_one_model(repair, rain
     write_jsonl(Path("chats.jsonl"), chats)
     reading = "prompt_column=asked", "response_column=said"
     flags = "--data=chats.jsonl", "--sft_flags", *reading, "max_steps=1", "scheme=void"
-    assert repair(OVERFLOWING, *flags)[0]["training_rows"] > 100
+    result, _ = repair(OVERFLOWING, *flags)
+    assert result["training_rows"] > 100 and result["good"]["alg"] == "left_to_right"
     assert "repair of another model" in rainbow("repair", *SMALL, *flags, "--output_dir=out", status=2)
 
 
