@@ -89,8 +89,10 @@ def error_bar_chart(path: Path, rows: Sequence[Result], measures: Sequence[str])
         for some, value in zip(panels, facets, strict=True):
             series = [[row for row in rows if (row[facet], row[line]) == (value, name)] for name in lines]
             for axes, measure in zip(some, measures, strict=True):
-                axes.set_title(MEASURES[measure][0] + (f": {one_line(value, 25)}" if len(facets) > 1 else ""))
+                axes.set_title(MEASURES[measure][0])
                 draw(axes, series, measure, _axis_limits(rows, measure))
+            if len(facets) > 1:
+                some[0].set_ylabel(one_line(value, 25), fontweight="bold")
         legend(canvas, [bars[0] for bars in panels[0, 0].containers], lines)
 
 

@@ -1,12 +1,15 @@
 import base64
 from dataclasses import replace
 from html.parser import HTMLParser
+from itertools import product
 
 import pytest
 from matplotlib.figure import Figure
+from matplotlib.text import Text
 
 from helpers import LLADA
 from rainbow_padding.eval import sweep
+from rainbow_padding.eval.report import plots
 from rainbow_padding.eval.report.page import Section, write_report
 from rainbow_padding.eval.report.tables import Table
 
@@ -77,3 +80,19 @@ def test_every_cell_is_drawn_once_on_the_right_line(tmp_path, monkeypatch, runs,
     series = [some for axes in figures[0].axes[1::2] for some in axes.containers]
     drawn = [some[0].get_ydata() if len(lengths) > 1 else some[0].get_xdata() for some in series]
     assert [["".join(map(str, places[int(index)])) for index in line] for line in drawn] == lines
+
+
+def test_the_titles_of_four_measures_under_two_decodings_stay_apart(tmp_path, monkeypatch):
+    drawn, measures = [], ["overlap", "perplexity", "length", "forward_passes"]
+    monkeypatch.setattr(plots, "_save_pdf", lambda canvas, _: drawn.append(canvas))
+    scores = {measure: {"mean": 0.5, "low": 0.4, "high": 0.6} for measure in measures}
+    places = product(["<eos>", "Rainbow"], ["confidence", "entropy"], [16, 64])
+    rows = [{"arm": arm, "decoding": way, "gen_length": length} | scores for arm, way, length in places]
+    plots.error_bar_chart(tmp_path / "chart.png", rows, measures)
+
+    (canvas,) = drawn
+    canvas.draw_without_rendering()
+    titles = [text.get_window_extent() for text in canvas.findobj(Text) if text.get_fontsize() == 11]
+    titles = [box for box in titles if box.width > 1]
+    assert len(titles) == 8 and all(box.count_overlaps(titles) == 1 for box in titles)
+    assert [axes.get_ylabel() for axes in canvas.axes[::4]] == ["confidence", "entropy"]
