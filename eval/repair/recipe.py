@@ -11,7 +11,8 @@ from rainbow_padding.models.loading import is_large, skeleton
 from rainbow_padding.models.spec import ModelSpec
 
 PAPER_CANVAS, PAPER_RATE, PAPER_WIDTH, PAPER_ROWS = 1024, 5e-5, 4096, 48
-FEWEST_ROWS_SEEN, MOST_EPOCHS = 7200, 10
+FEWEST_ROWS_SEEN, MOST_EPOCHS = 7200, 4
+"""A small corpus is repeated. On a real model, ten epochs gave no more overlap, and a higher perplexity."""
 
 
 def choose_lengths(spec: ModelSpec, answer_lengths: Sequence[int], room: int) -> list[int]:

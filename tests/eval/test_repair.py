@@ -121,3 +121,5 @@ def test_on_an_8b_model_the_recipe_is_about_the_papers(tmp_path):
     for own, steps in (({"max_steps": 100}, 100), ({"epochs": 2, "rows_per_step": 24}, 40_000)):
         flags = recipe.choose_recipe(spec, [100] * 480_000, 1024, own)
         assert (flags["max_steps"], flags["warmup_steps"]) == (steps, steps / 20)
+    for rows, epochs in ((480, 4), (3600, 2), (9600, 1)):
+        assert recipe.choose_recipe(spec, [100] * rows, 1024, {})["max_steps"] * 48 == rows * epochs
