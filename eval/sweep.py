@@ -131,8 +131,8 @@ def publish(folder: Path, result: Result, scored: Sequence[Cell], title: str, re
     say(protocol)
     plot(folder / FIGURE_FILE, cells)
     note = (
-        "Bars and ± are one standard error. Length is the number of tokens before the first <eos>. An answer "
-        "is cut off when it reaches the end of the canvas without one. Passes are per answer."
+        "Bars and ± are one standard error. Length is the number of tokens before the first <eos>, less any "
+        "pads. An answer is cut off when its text runs to the end of the canvas. Passes are per answer."
     )
     sections = [Section("Scores", [note], folder / FIGURE_FILE, [scores])]
     if len(result.get("training", ())) > 1:

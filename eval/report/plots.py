@@ -28,7 +28,7 @@ MEASURES = {
 }
 """Name -> heading and scale."""
 _COLOURS = tuple(RAINBOW[index] for index in (0, 4, 3, 6, 2, 5, 1))
-_MARKERS = "osD^v"
+_MARKERS = "osD^vPX*"
 _STYLE: Any = {
     "font.size": 10,
     "text.parse_math": False,  # a $ in a label or an answer is a dollar sign
