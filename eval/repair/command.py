@@ -211,9 +211,9 @@ def tune(
 
 
 def _in_small_blocks(length: int) -> Point:
-    """From left to right, since by confidence an unsure model leaves gaps, and fills them with doubled words."""
+    """By entropy. By confidence an unsure model fills gaps with doubled words, and from left to right it loops."""
     sampler = SamplerSettings(
-        gen_length=length, start_length=length, block_length=SMALL_BLOCK, alg="left_to_right", fast=True
+        gen_length=length, start_length=length, block_length=SMALL_BLOCK, alg="entropy", fast=True
     )
     return Point("small blocks", sampler)
 

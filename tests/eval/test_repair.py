@@ -87,7 +87,7 @@ def test_chats_are_read_as_the_flags_say_and_a_run_serves_one_model(repair, rain
     reading = "prompt_column=asked", "response_column=said"
     flags = "--data=chats.jsonl", "--sft_flags", *reading, "max_steps=1", "scheme=void"
     result, _ = repair(OVERFLOWING, *flags)
-    assert result["training_rows"] > 100 and result["good"]["alg"] == "left_to_right"
+    assert result["training_rows"] > 100 and result["good"]["alg"] == "entropy"
     assert "repair of another model" in rainbow("repair", *SMALL, *flags, "--output_dir=out", status=2)
 
 
