@@ -38,3 +38,17 @@ def hidden_tail(rows):
     """<eos> and the pads are always masked, so that none gives the answer's length away."""
     tail = rows.tail >= 0
     return replace(rows, masked=rows.masked | tail, p=torch.where(tail, 1, rows.p))
+
+
+def masked_suffix(rows):
+    """Half of the rows are also masked from a random word on, as they are while blocks fill from the left."""
+    words = rows.answer & (rows.tail <= 0)
+    cut = rows.row_uniform(2) * words.sum(dim=1, keepdim=True)
+    suffix = (rows.answer.cumsum(dim=1) > cut) & (rows.row_uniform(3) < 0.5)
+    return replace(rows, masked=rows.masked | suffix, p=torch.where(suffix, 1, rows.p))
+
+
+def next_to_text(rows):
+    """A word whose left neighbour is masked too counts a tenth: a decoder seldom reveals one."""
+    is_far = rows.masked.roll(1, dims=1) & (rows.tail < 0)
+    return replace(rows, factor=torch.where(is_far, 0.1, 1))

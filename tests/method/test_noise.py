@@ -33,13 +33,20 @@ def log_probs(model, batch):
     return model(xt, xt >= 0, visible=batch.visible).view(*xt.shape, -1).log_softmax(dim=-1)
 
 
-@pytest.mark.parametrize("name", ["stratified", "mirrored", "thinned", "hidden_tail"])
+@pytest.mark.parametrize("name", ["stratified", "mirrored", "thinned", "hidden_tail", "masked_suffix"])
 def test_the_weights_still_add_up_to_1_on_average(model, name):
     totals = []
     for step in range(150):
         batch = batch_of(model, f"{EXAMPLES}:{name}", step)
         totals.append(batch.weight[batch.masked].sum())
     assert torch.stack(totals).mean() == pytest.approx(1, abs=0.05)
+
+
+def test_a_word_behind_a_mask_can_count_less(model):
+    usual, lighter = batch_of(model, None), batch_of(model, f"{EXAMPLES}:next_to_text")
+    is_far = usual.masked[:, 1:] & usual.masked[:, :-1] & (usual.tail[:, 1:] < 0)
+    assert is_far.any()
+    torch.testing.assert_close(lighter.weight[:, 1:], usual.weight[:, 1:] * torch.where(is_far, 0.1, 1))
 
 
 def test_slots_that_are_left_out_are_not_fed_and_the_rest_keep_their_positions(model, monkeypatch):
