@@ -29,7 +29,7 @@ class StudySettings:
     """
 
     grid: str
-    """padding, ablations, schemes, ideas, rl, chat, or your own FILE.toml."""
+    """padding, ablations, schemes, ideas, rl, objectives, chat, or your own FILE.toml."""
     seeds: tuple[int, ...] = ()
     """Default: the grid's own."""
     arms: tuple[str, ...] = ()

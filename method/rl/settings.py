@@ -145,6 +145,12 @@ TINY: dict[str, Any] = {
     "gradient_checkpointing": False,
 }
 """For the embedded models, on a CPU."""
+TINY_MAZE: dict[str, Any] = {
+    "steps": 32, "segments": 32, "temperature": 0.5, "group_size": 4, "rows_per_step": 128,
+    "inner_iterations": 1, "kl_weight": 0.0, "scale_advantages": True,
+    "learning_rate": 5e-4, "lora_rank": 4, "lora_alpha": 4,
+}  # fmt: skip
+"""tiny_maze cannot place two rooms in one step, and at a higher rate it unlearns to stop."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -275,6 +281,7 @@ class RLSettings:
             flags |= RECIPES[recipe].model()
         if model_type in EMBEDDED_TASKS and not recipe:
             flags |= TINY | {"task": EMBEDDED_TASKS[model_type]}
+            flags |= TINY_MAZE if model_type == "tiny_maze" else {}
         return override(cls(), flags)
 
     @classmethod

@@ -80,6 +80,8 @@ def test_its_commands_take_the_maze_by_default(rainbow, monkeypatch):
     )
     rainbow("rl", "--lora_path=run", "--max_steps=1", "--group_size=2", "--eval_steps=0", "--output_dir=rl")
     assert read_jsonl("rl/metrics.jsonl")[0]["sample"]["question"].startswith("From ")
+    rollouts = json.loads(Path("rl/run.json").read_text())["settings"]
+    assert rollouts["steps"] == rollouts["gen_length"] == 32
     rainbow("sweep", "--lora_path=rl", "--limit=2", "--gen_lengths=4")
     assert json.loads(Path("results/sweep/sweep.json").read_text())["task"] == "maze"
 

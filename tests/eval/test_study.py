@@ -11,9 +11,10 @@ from filelock import FileLock
 from rouge_score.rouge_scorer import RougeScorer
 from scipy import stats
 from trials.forks import on_two_ranks
+from trials.published import describe
 
 import rainbow_padding
-from helpers import LLADA, load, write_jsonl
+from helpers import LLADA, ROOT, load, write_jsonl
 from rainbow_padding.eval.scoring.intervals import crossed_mean, crossed_share, crossed_share_change
 from rainbow_padding.eval.scoring.questions import PromptList, overlap
 from rainbow_padding.eval.study import command
@@ -297,3 +298,21 @@ def test_the_padding_grid_takes_a_large_model_unchanged(model):
     grid = read_grid("padding", model)
     assert not grid.sft and not any("max_steps" in arm.flags for arm in grid.arms.values())
     assert ("pad_ids" in grid.arms["Void"].flags) == model.startswith("dream")
+
+
+@pytest.mark.parametrize(
+    "grid",
+    ["rl", "objectives", *(pytest.param(name, marks=pytest.mark.slow) for name in ("padding", "noise"))],
+)
+def test_the_grids_of_the_findings_plan_gsm8k_on_an_8b_model(rainbow, tmp_path, monkeypatch, grid):
+    (tmp_path / "gsm8k").mkdir()
+    for split in ("train", "test"):
+        rows = [{"question": f"{split} {n} + 1?", "answer": f"So\n#### {n + 1}"} for n in range(20)]
+        write_jsonl(tmp_path / f"gsm8k/{split}.jsonl", rows)
+    monkeypatch.chdir(ROOT)
+    own = ("docs/examples/noise.toml", "--allow_code=docs/examples/noise.py") if grid == "noise" else (grid,)
+    model = f"--model_path={describe('llada', tmp_path / '8b')}"
+    data = f"--data={tmp_path}/gsm8k/train.jsonl", "--task=gsm8k", f"--data_dir={tmp_path}"
+    printed = rainbow("study", "--grid", *own, model, *data, "--seeds=7", "--dry_run")
+    assert printed.count("--seed=7") == len(read_grid(own[0], None).arms)
+    assert "--max_steps" not in printed
