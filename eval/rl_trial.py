@@ -1,18 +1,18 @@
-"""Does RL learn? A miniature Sudoku solver, three methods and three seeds, on a CPU.
+"""Which objective learns most for its compute? A miniature Sudoku solver, on a CPU.
 
     python -m rainbow_padding.eval.rl_trial --data_dir DATA
 
-What is already in --output_dir is reused. RL starts from a miniature LLaDA and its any-order descendant. Like a
-real base model they learn from text of mixed quality: half of their Sudokus are solved, and half are filled in
-with an eye on the rows alone. All come from the training split, which holds no test puzzle.
+What is already in --output_dir is reused. Each seed tunes a miniature LLaDA on solved puzzles of the training split,
+and an any-order descendant of it. RL then teaches them to fill a grid in three steps.
 """
 
 import sys
 import time
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from statistics import fmean
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -23,8 +23,10 @@ from rainbow_padding.data.tasks.registry import load_task
 from rainbow_padding.data.tasks.settings import TaskSettings
 from rainbow_padding.data.tasks.sudoku import puzzle_of
 from rainbow_padding.data.tasks.task import Split, Task
+from rainbow_padding.eval.report.page import interval, percent
 from rainbow_padding.eval.report.plots import figure, legend, line_style
 from rainbow_padding.eval.scoring.arms import Arm
+from rainbow_padding.eval.scoring.intervals import crossed_share_change
 from rainbow_padding.files import atomic, read_json, write_json, write_jsonl
 from rainbow_padding.flags import parse
 from rainbow_padding.method import sft
@@ -55,24 +57,37 @@ TUNING = (
     "--full_finetune --pad_num=0 --batch_size=32 --rows_per_step=32 --lr_schedule=linear --warmup_steps=30 "
     "--eval_steps=0 --validation_rows=0 --device=cpu"
 )
-STANDARD = f"--learning_rate=3e-3 --max_steps=1200 --canvas=fixed --max_length={PROMPT_LENGTH + CANVAS}"
+STANDARD = f"--learning_rate=3e-3 --max_steps=800 --canvas=fixed --max_length={PROMPT_LENGTH + CANVAS}"
 ANY_ORDER = f"--learning_rate=2e-3 --max_steps=500 --block_length={CANVAS}"
 SMOOTHING = 10
-T = CANVAS // 2
+T, D2_STEPS = 3, CANVAS // 2
+"""Decoding steps: the trial's, and d2's usual number, over which StepMerge's error is shown."""
 RL = (
-    f"--task=sudoku --bare_prompt --gen_length={CANVAS} --steps={T} --temperature=1 "
-    "--group_size=4 --rows_per_step=64 --inner_iterations=2 --max_steps=80 --eval_steps=20 --full_finetune "
-    "--learning_rate=5e-4 --lr_schedule=linear --warmup_steps=0 --batch_size=64 --decode_batch_size=128 "
-    "--gradient_checkpointing=false --device=cpu"
+    f"--task=sudoku --bare_prompt --extra_rewards=correct --gen_length={CANVAS} --steps={T} --temperature=1 "
+    "--group_size=4 --rows_per_step=256 --inner_iterations=1 --kl_weight=0 --scale_advantages --full_finetune "
+    "--lr_schedule=linear --warmup_steps=0 --eval_steps=20 --batch_size=128 --decode_batch_size=256 "
+    "--keep_checkpoints=1 --gradient_checkpointing=false --device=cpu"
 )
+
+
+class Contender(NamedTuple):
+    flags: str
+    steps: int
+    """About 200,000 forward passes."""
+    learning_rate: float
+    """Chosen on the validation puzzles; d2-anyorder takes that of d2-stepmerge."""
+    start: str = "standard"
+
+
 METHODS = {
-    "diffu-grpo": ("standard", "--method=diffu-grpo"),
-    "d2-stepmerge": ("standard", "--method=d2-stepmerge --segments=3"),
-    "d2-anyorder": ("any-order", "--method=d2-anyorder"),
+    "diffu-grpo": Contender("--method=diffu-grpo", 220, 4e-4),
     # Masking a bare prompt hides given digits, so the baseline also runs without it.
-    "diffu-grpo-clean-prompt": ("standard", "--method=diffu-grpo --prompt_mask_rate=0"),
+    "diffu-grpo-clean-prompt": Contender("--method=diffu-grpo --prompt_mask_rate=0", 240, 8e-4),
+    "d2-stepmerge": Contender(f"--method=d2-stepmerge --segments={T}", 200, 8e-4),
+    "mask-aware": Contender(f"--method=mask-aware --segments={T}", 155, 1.6e-3),
+    "espo": Contender("--method=espo", 115, 2e-4),
+    "d2-anyorder": Contender("--method=d2-anyorder", 235, 8e-4, start="any-order"),
 }
-"""Name -> its starting model and its flags."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -90,24 +105,40 @@ class TrialSettings:
 def run(settings: TrialSettings) -> None:
     task = load_task(TaskSettings(task="sudoku", bare_prompt=True, data_dir=settings.data_dir))
     folder = settings.output_dir
-    starts = build_starts(task, folder / "start")
-    runs = [
-        improve(method, flags, starts[origin], seed, settings)
-        for seed in settings.seeds
-        for method, (origin, flags) in METHODS.items()
-    ]
-    rows: list[dict[str, Any]] = [{"run": f"start/{name}"} for name in starts] + runs
-    results: list[dict[str, Any]] = [row | score(task, folder / row["run"]) for row in rows]
-    errors = likelihood_errors(task, starts["standard"])
+    runs: list[dict[str, Any]] = []
+    for seed in settings.seeds:
+        starts = build_starts(task, folder, seed)
+        runs += [{"run": str(path.relative_to(folder))} for path in starts.values()]
+        runs += [improve(name, starts[one.start], seed, settings) for name, one in METHODS.items()]
+    results = [row | score(task, folder / row["run"]) for row in runs]
+    errors = likelihood_errors(task, folder / runs[0]["run"])
     write_json(folder / "results.json", {"format_version": 1, "runs": results, "likelihood_error": errors})
-    curves = {m: [read_metrics(folder / row["run"]) for row in runs if row["method"] == m] for m in METHODS}
+    curves = {
+        name: [read_metrics(folder / row["run"]) for row in runs if row.get("method") == name]
+        for name in METHODS
+    }
     plot_reward(curves, folder / "rl_reward.png")
     plot_likelihood_error(errors, folder / "stepmerge_error.png")
-    shares = ("accuracy", "cell_accuracy", "parsed")
     show_table(
-        ["test set", *shares, "CPU seconds"],
-        [[r["run"], *(f"{r[name]:.1%}" for name in shares), str(r.get("cpu_seconds", ""))] for r in results],
+        ["Test set", "Start", "After RL", "Gain", "Over d2-stepmerge", "Passes", "CPU seconds"],
+        _rows(results),
     )
+
+
+def _rows(results: Sequence[Mapping[str, Any]]) -> Iterator[list[str]]:
+    """Shares solved by seed, and paired changes with their 95% intervals."""
+    solved = {row["run"]: row["solved"] for row in results}
+    runs = {name: [row for row in results if row.get("method") == name] for name in METHODS}
+    baseline = [row["solved"] for row in runs["d2-stepmerge"]]
+    for name, rows in runs.items():
+        before, after = ([solved[row[key]] for row in rows] for key in ("start", "run"))
+        yield [
+            name,
+            *(" / ".join(percent(fmean(one)) for one in seeds) for seeds in (before, after)),
+            interval(crossed_share_change(before, after), 100),
+            "" if name == "d2-stepmerge" else interval(crossed_share_change(baseline, after), 100),
+            *(f"{fmean(row[cost] for row in rows):,.0f}" for cost in ("forward_passes", "cpu_seconds")),
+        ]
 
 
 TRAINERS: dict[str, tuple[type, Callable[[Any], Path]]] = {
@@ -124,28 +155,19 @@ def train(command: str, output: Path, flags: str, *paths: str) -> Path:
     return train_or_resume(run, parse(kind, arguments, f"rainbow {command}"), "The trial")
 
 
-def build_starts(task: Task, folder: Path) -> dict[str, Path]:
+def build_starts(task: Task, folder: Path, seed: int) -> dict[str, Path]:
     """The two runs, as `standard` and `any-order`."""
-    base, examples = folder / "random", folder / "examples.jsonl"
+    base, examples, own = folder / "random", folder / "solved.jsonl", folder / f"seed{seed}"
     if not base.exists():
         items = task.items("train")[:PUZZLES]
-        puzzles = [puzzle_of(item) for item in items]
-        answers = [careless(puzzles[n]) if n % 2 else task.solution(item) for n, item in enumerate(items)]
-        write_jsonl(examples, ({"prompt": p, "response": a} for p, a in zip(puzzles, answers, strict=True)))
+        write_jsonl(examples, ({"prompt": puzzle_of(one), "response": task.solution(one)} for one in items))
         _write_random_model(base)
-    data = f"--data={examples}"
-    standard = train("sft", folder / "standard", f"{TUNING} {STANDARD}", data, f"--model_path={base}")
+    flags, data = f"{TUNING} --seed={seed}", f"--data={examples}"
+    standard = train("sft", own / "standard", f"{flags} {STANDARD}", data, f"--model_path={base}")
     any_order = train(
-        "any-order-sft", folder / "any-order", f"{TUNING} {ANY_ORDER}", data, f"--lora_path={standard}"
+        "any-order-sft", own / "any-order", f"{flags} {ANY_ORDER}", data, f"--lora_path={standard}"
     )
     return {"standard": standard, "any-order": any_order}
-
-
-def careless(puzzle: str) -> str:
-    """Give each row its missing digits in rising order, whatever the columns and boxes hold."""
-    rows = [puzzle[start : start + 4] for start in range(0, len(puzzle), 4)]
-    missing = (digit for row in rows for digit in "1234" if digit not in row)
-    return "".join(next(missing) if digit == "0" else digit for digit in puzzle)
 
 
 def _write_random_model(folder: Path) -> None:
@@ -158,41 +180,47 @@ def _write_random_model(folder: Path) -> None:
         write_weights(DiffusionLM(spec, Backbone(spec.architecture)), scratch)
 
 
-def improve(method: str, flags: str, origin: Path, seed: int, settings: TrialSettings) -> dict[str, Any]:
-    name = f"{method}_seed{seed}"
-    note = settings.output_dir / f"{name}.json"
+def improve(name: str, start: Path, seed: int, settings: TrialSettings) -> dict[str, Any]:
+    one, output = METHODS[name], start.with_name(name)
+    note = output.with_suffix(".json")
     if not note.exists():
-        began, paths = time.process_time(), (f"--lora_path={origin}", f"--data_dir={settings.data_dir}")
-        train("rl", settings.output_dir / name, f"{RL} {flags} --seed={seed}", *paths)
-        write_json(note, {"run": name, "method": method, "cpu_seconds": round(time.process_time() - began)})
-    return read_json(note)
+        flags = f"{one.flags} --max_steps={one.steps} --learning_rate={one.learning_rate} --seed={seed} {RL}"
+        began = time.process_time()
+        train("rl", output, flags, f"--lora_path={start}", f"--data_dir={settings.data_dir}")
+        write_json(note, {"cpu_seconds": round(time.process_time() - began)})
+    return {
+        "run": str(output.relative_to(settings.output_dir)),
+        "start": str(start.relative_to(settings.output_dir)),
+        "method": name,
+        "forward_passes": read_metrics(output)[-1]["forward_passes"],
+        **read_json(note),
+    }
 
 
 def answer(
-    task: Task, adapter: Path, split: Split, temperature: float
+    task: Task, adapter: Path, split: Split, temperature: float, steps: int = T
 ) -> tuple[Sampler, list[list[int]], list[Generation]]:
-    decoding = SamplerSettings(gen_length=CANVAS, steps=T, temperature=temperature, batch_size=128)
+    decoding = SamplerSettings(gen_length=CANVAS, steps=steps, temperature=temperature, batch_size=128)
     sampler = Sampler(Arm.of(ModelSettings(lora_path=str(adapter), device="cpu")).load(), decoding)
     prompts = [encode(task, sampler.encoder, item, training=False) for item in task.items(split)]
     return sampler, prompts, sampler(prompts)
 
 
-def score(task: Task, adapter: Path) -> dict[str, float]:
+def score(task: Task, adapter: Path) -> dict[str, Any]:
     *_, answers = answer(task, adapter, "test", temperature=0.0)
-    return task.summarize(
-        [task.grade(*pair) for pair in zip(task.items("test"), (a.text for a in answers), strict=True)]
-    )
+    grades = [task.grade(item, one.text) for item, one in zip(task.items("test"), answers, strict=True)]
+    return {**task.summarize(grades), "solved": [grade["correct"] for grade in grades]}
 
 
 @torch.no_grad()
 def likelihood_errors(task: Task, adapter: Path) -> dict[int, float]:
     """For each N, the mean distance per token between StepMerge's log-probability and the sampler's own."""
-    sampler, prompts, answers = answer(task, adapter, "validation", temperature=1.0)
+    sampler, prompts, answers = answer(task, adapter, "validation", temperature=1.0, steps=D2_STEPS)
     rows = Trajectories.of(prompts, [a.canvas for a in answers], [a.reveal_step for a in answers])
     own, errors = torch.tensor([a.log_probs for a in answers]), {}
     c = completion_mask(rows.x, sampler.spec.tokens.stops, sampler.pads)
-    for N in range(1, T + 1):
-        estimator = StepMerge(1.0, T, N)
+    for N in range(1, D2_STEPS + 1):
+        estimator = StepMerge(1.0, D2_STEPS, N)
         parts = (
             estimator.log_probs(sampler.model, rows, c, some) for some in estimator.passes(rows, c).split(128)
         )
@@ -201,19 +229,17 @@ def likelihood_errors(task: Task, adapter: Path) -> dict[int, float]:
 
 
 def plot_reward(curves: Mapping[str, Sequence[Sequence[Mapping[str, Any]]]], path: Path) -> None:
-    """A line for each seed of each method."""
+    """A line for each method: the mean of its seeds."""
     with figure(path, 9, 3.8) as canvas:
         training, validation = canvas.subplots(1, 2, sharex=True)
         handles = []
         for index, runs in enumerate(curves.values()):
-            style = line_style(index) | {"linewidth": 1.2}
-            for rows in runs:
-                x, y = (_smooth([row[name] for row in rows]) for name in ("forward_passes", "reward"))
-                training.plot(x, y, **style, markevery=[-1])
-                validated = [
-                    (row["forward_passes"], row["val_accuracy"]) for row in rows if "val_accuracy" in row
-                ]
-                (line,) = validation.plot(*zip(*validated, strict=True), **style)
+            style, steps = line_style(index), [*zip(*runs, strict=True)]
+            x, y = (_smooth(_means(steps, name)) for name in ("forward_passes", "reward"))
+            training.plot(x, y, **style, markevery=[-1])
+            validated = [rows for rows in steps if "val_accuracy" in rows[0]]
+            x, y = (_means(validated, name) for name in ("forward_passes", "val_accuracy"))
+            (line,) = validation.plot(x, y, **style)
             handles.append(line)
         training.set_title(f"Training reward (mean of {SMOOTHING} steps)")
         validation.set_title("Validation puzzles solved")
@@ -232,6 +258,10 @@ def plot_likelihood_error(errors: Mapping[int, float], path: Path) -> None:
         axes.set(
             xlabel="segments N", ylabel="mean absolute error (nats a token)", xticks=list(errors), ylim=0
         )
+
+
+def _means(steps: Sequence[Sequence[Mapping[str, Any]]], name: str) -> list[float]:
+    return [fmean(row[name] for row in seeds) for seeds in steps]
 
 
 def _smooth(values: Sequence[float]) -> Any:

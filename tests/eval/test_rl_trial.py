@@ -8,8 +8,15 @@ from rainbow_padding.data.tasks import sudoku
 from rainbow_padding.eval import rl_trial
 
 
-def test_a_careless_answer_keeps_the_givens_and_completes_each_row():
-    assert rl_trial.careless("0234001200004320") == "1234341212344321"
+def test_a_gain_is_paired_with_the_runs_own_start():
+    results = [{"run": "weak", "solved": [0, 0, 0, 1]}, {"run": "strong", "solved": [0, 1, 1, 1]}]
+    for name in rl_trial.METHODS:
+        start, solved = ("strong", [1, 1, 1, 1]) if name == "espo" else ("weak", [0, 1, 1, 1])
+        costs = {"forward_passes": 1200, "cpu_seconds": 3}
+        results.append({"run": name, "method": name, "start": start, "solved": solved, **costs})
+    rows = {name: [cell.split()[0] for cell in cells if cell] for name, *cells in rl_trial._rows(results)}
+    assert rows["espo"] == ["75.0", "100.0", "+25.0", "+25.0", "1,200", "3"]
+    assert rows["d2-stepmerge"] == ["25.0", "75.0", "+50.0", "1,200", "3"]
 
 
 @pytest.mark.slow
@@ -28,7 +35,7 @@ def test_the_trial_runs_every_method(tmp_path, monkeypatch):
     assert [row.get("method") for row in result["runs"]] == [None, None, *rl_trial.METHODS]
     # With a segment for every step, StepMerge is the sampler's own likelihood.
     errors = result["likelihood_error"]
-    assert errors[str(rl_trial.T)] == pytest.approx(0, abs=1e-5) and errors["1"] > 1e-4
+    assert errors[str(rl_trial.D2_STEPS)] == pytest.approx(0, abs=1e-5) and errors["1"] > 1e-4
     assert {path.name for path in (tmp_path / "out").glob("*.png")} == {
         "rl_reward.png",
         "stepmerge_error.png",
