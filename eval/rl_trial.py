@@ -9,7 +9,7 @@ and an any-order descendant of it. RL then teaches them to fill a grid in three 
 import sys
 import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from statistics import fmean
 from typing import Any, NamedTuple
@@ -18,7 +18,7 @@ import numpy as np
 import torch
 from matplotlib.ticker import EngFormatter, PercentFormatter
 
-from rainbow_padding.console import show_table
+from rainbow_padding.console import say, show_table
 from rainbow_padding.data.tasks.registry import load_task
 from rainbow_padding.data.tasks.settings import TaskSettings
 from rainbow_padding.data.tasks.sudoku import puzzle_of
@@ -103,6 +103,11 @@ class TrialSettings:
 
 
 def run(settings: TrialSettings) -> None:
+    if (settings.output_dir / "start").exists():
+        say(
+            f"{settings.output_dir} holds the trial of release 0.1.0, so this one goes into its folder clean/."
+        )
+        settings = replace(settings, output_dir=settings.output_dir / "clean")
     task = load_task(TaskSettings(task="sudoku", bare_prompt=True, data_dir=settings.data_dir))
     folder = settings.output_dir
     runs: list[dict[str, Any]] = []
@@ -119,10 +124,8 @@ def run(settings: TrialSettings) -> None:
     }
     plot_reward(curves, folder / "rl_reward.png")
     plot_likelihood_error(errors, folder / "stepmerge_error.png")
-    show_table(
-        ["Test set", "Start", "After RL", "Gain", "Over d2-stepmerge", "Passes", "CPU seconds"],
-        _rows(results),
-    )
+    headings = ["Test set", "Start", "After RL", "Gain", "Over d2-stepmerge", "Passes", "CPU seconds"]
+    show_table(headings, [*_rows(results)])
 
 
 def _rows(results: Sequence[Mapping[str, Any]]) -> Iterator[list[str]]:
@@ -132,11 +135,12 @@ def _rows(results: Sequence[Mapping[str, Any]]) -> Iterator[list[str]]:
     baseline = [row["solved"] for row in runs["d2-stepmerge"]]
     for name, rows in runs.items():
         before, after = ([solved[row[key]] for row in rows] for key in ("start", "run"))
+        is_rival = name != "d2-stepmerge" and METHODS[name].start == "standard"
         yield [
             name,
             *(" / ".join(percent(fmean(one)) for one in seeds) for seeds in (before, after)),
             interval(crossed_share_change(before, after), 100),
-            "" if name == "d2-stepmerge" else interval(crossed_share_change(baseline, after), 100),
+            interval(crossed_share_change(baseline, after), 100) if is_rival else "",
             *(f"{fmean(row[cost] for row in rows):,.0f}" for cost in ("forward_passes", "cpu_seconds")),
         ]
 

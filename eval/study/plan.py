@@ -6,6 +6,7 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
+from rainbow_padding.console import warn
 from rainbow_padding.data.corpus.load import check_max_length, check_sources
 from rainbow_padding.data.padding import Padding
 from rainbow_padding.data.tasks.registry import load_task
@@ -81,6 +82,8 @@ class StudyPlan:
         folder = (settings.output_dir or Path("results", "study", spec.name)).expanduser()
         require(not folder.is_file(), f"--output_dir {folder} is a file. Name a folder.")
         seeds, planner = list(settings.seeds or grid.seeds), _Planner(settings, whole, spec, folder)
+        for label in grid.arms:
+            planner.warn_of_overruled_flags(label)
         runs = [planner.run(arm, seed) for seed in seeds for arm in grid.arms]
         asked, lengths = settings.questions, settings.gen_lengths
         # Ask what RL is trained for, also where --arms leaves only the arms that it starts from.
@@ -165,10 +168,19 @@ class _Planner:
         )
         return load_task(problems[0]) if problems else None
 
-    def _own_flags(self, arm: Treatment) -> Flags:
+    def warn_of_overruled_flags(self, label: str) -> None:
+        arm = self.grid.arms[label]
+        for name in sorted(self._typed_flags(arm).keys() & arm.flags.keys()):
+            warn(
+                f"The arm {label!r} keeps its own {name} = {arm.flags[name]}, whatever --{arm.command}_flags says."
+            )
+
+    def _typed_flags(self, arm: Treatment) -> Flags:
         pairs = self.settings.sft_flags if arm.command == "sft" else self.settings.rl_flags
-        given = named_values(pairs, f"--{arm.command}_flags")
-        return {**getattr(self.grid, arm.command), **given, **arm.flags}
+        return named_values(pairs, f"--{arm.command}_flags")
+
+    def _own_flags(self, arm: Treatment) -> Flags:
+        return {**getattr(self.grid, arm.command), **self._typed_flags(arm), **arm.flags}
 
     def _sft(self, study: Flags, own: Flags) -> tuple[dict[str, Any], SFTSettings]:
         flags = {**study, "data": list(self.settings.data) or None, **own}

@@ -316,3 +316,9 @@ def test_the_grids_of_the_findings_plan_gsm8k_on_an_8b_model(rainbow, tmp_path, 
     printed = rainbow("study", "--grid", *own, model, *data, "--seeds=7", "--dry_run")
     assert printed.count("--seed=7") == len(read_grid(own[0], None).arms)
     assert "--max_steps" not in printed
+
+
+def test_an_arm_that_overrules_a_typed_flag_is_named(rainbow):
+    line = "study --grid=padding --model_type=tiny_maze --seeds=1 --limit=2 --dry_run --sft_flags max_steps=2"
+    printed = rainbow(*line.split(), "--arms", "<eos>", "Rainbow")
+    assert printed.count("keeps its own") == 1 and "'Rainbow' keeps its own max_steps = 1266" in printed
