@@ -145,12 +145,15 @@ TINY: dict[str, Any] = {
     "gradient_checkpointing": False,
 }
 """For the embedded models, on a CPU."""
-TINY_MAZE: dict[str, Any] = {
+EMBEDDED_RECIPES: dict[str | None, dict[str, Any]] = {
+    model_type: TINY | {"task": task} for model_type, task in EMBEDDED_TASKS.items()
+}
+# It cannot place two rooms in one step, and at a higher rate it unlearns to stop.
+EMBEDDED_RECIPES["tiny_maze"] |= {
     "steps": 32, "segments": 32, "temperature": 0.5, "group_size": 4, "rows_per_step": 128,
     "inner_iterations": 1, "kl_weight": 0.0, "scale_advantages": True,
     "learning_rate": 5e-4, "lora_rank": 4, "lora_alpha": 4,
 }  # fmt: skip
-"""tiny_maze cannot place two rooms in one step, and at a higher rate it unlearns to stop."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -279,9 +282,8 @@ class RLSettings:
         flags = RECIPES[name].flags(method, task) if name in RECIPES else method_flags(method, task)
         if recipe and model_type == RECIPES[recipe].model().get("model_type", ""):
             flags |= RECIPES[recipe].model()
-        if model_type in EMBEDDED_TASKS and not recipe:
-            flags |= TINY | {"task": EMBEDDED_TASKS[model_type]}
-            flags |= TINY_MAZE if model_type == "tiny_maze" else {}
+        if not recipe:
+            flags |= EMBEDDED_RECIPES.get(model_type, {})
         return override(cls(), flags)
 
     @classmethod
