@@ -85,8 +85,13 @@ def over_time(folder, command, steps):
 
 
 def _over_time(line):
-    samples = []
-    with patch.object(metrics.MetricsLog, "write", lambda *_: samples.append(resident())):
+    samples, write = [], metrics.MetricsLog.write
+
+    def write_and_measure(log, row):
+        write(log, row)
+        samples.append(resident())
+
+    with patch.object(metrics.MetricsLog, "write", write_and_measure):
         main(line)
     print(json.dumps(samples))
 
