@@ -7,7 +7,7 @@ from itertools import product
 from pathlib import Path
 from typing import Any
 
-from rainbow_padding.console import say
+from rainbow_padding.console import counted, say
 from rainbow_padding.cost import Work, planned
 from rainbow_padding.errors import require
 from rainbow_padding.eval.report import page
@@ -124,7 +124,7 @@ def grid(settings: SweepSettings, lengths: Sequence[int]) -> Iterator[Point]:
 def publish(folder: Path, result: Result, scored: Sequence[Cell], title: str, remark: str) -> None:
     """Print the tables, and write the figure and the page."""
     cells, comparisons = result["cells"], result["comparisons"]
-    subject = f"{result['task']}, {cells[0]['n']:,} prompts"
+    subject = f"{result['task']}, {counted(cells[0]['n'], 'prompt')}"
     protocol = describe_protocol(result["protocol"])
     scores = score_table(cells)
     scores.show(f"{subject} (± one standard error)")

@@ -14,7 +14,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from rainbow_padding.console import say
+from rainbow_padding.console import counted, say
 from rainbow_padding.data.collator import GROUP_SIZE, IGNORED, PaddingCollator
 from rainbow_padding.data.corpus.load import check_max_length, check_sources, load_corpus
 from rainbow_padding.data.corpus.store import Corpus
@@ -63,7 +63,7 @@ def run(flags: SFTSettings) -> Path:
         epochs = Epochs(len(corpus), settings.validation_rows, settings.training)
         collator = _collator(settings, start, padding, corpus.max_length)
         say(
-            f"{len(epochs.training):,} rows to train on and {len(epochs.validation)} to validate. "
+            f"{counted(len(epochs.training), 'row')} to train on and {len(epochs.validation)} to validate. "
             f"Padding: {padding.describe()}."
         )
         if (tuning := job.load(claimed, training_data(corpus, epochs, widths))) is None:

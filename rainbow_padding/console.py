@@ -76,6 +76,10 @@ def show_table(columns: Sequence[str], rows: Sequence[Sequence[str]], title: str
     out.print(table)
 
 
+def counted(count: int, noun: str) -> str:
+    return f"{count:,} {noun}{'' if count == 1 else 's'}"
+
+
 def duration(seconds: float) -> str:
     for unit, size in (("days", 86400), ("hours", 3600), ("minutes", 60)):
         if seconds >= 2 * size:

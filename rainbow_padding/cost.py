@@ -9,7 +9,7 @@ from contextlib import contextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass
 
-from rainbow_padding.console import Advance, duration, inform, progress
+from rainbow_padding.console import Advance, counted, duration, inform, progress
 
 QUIET_BELOW_TOKENS = 2 * 10**6
 """A short wait, for an 8B model on a GPU or the miniature on a CPU. The miniature's own `sft` lies below it."""
@@ -32,7 +32,7 @@ class Work:
 
     def __str__(self) -> str:
         passes, tokens = in_words(self.passes), in_words(self.tokens)
-        return f"{self.answers:,} answers, in at most {passes} forward passes over {tokens} tokens"
+        return f"{counted(self.answers, 'answer')}, in at most {passes} forward passes over {tokens} tokens"
 
 
 @dataclass(frozen=True)

@@ -8,7 +8,7 @@ from pathlib import Path
 
 from filelock import FileLock, Timeout
 
-from rainbow_padding.console import say, warn
+from rainbow_padding.console import counted, say, warn
 from rainbow_padding.data.chat import ChatEncoder
 from rainbow_padding.data.corpus.build import Pipeline, Selection, describe_drops, report_reading
 from rainbow_padding.data.corpus.store import Corpus, read_manifest
@@ -79,7 +79,7 @@ def load_corpus(settings: DataSettings, spec: ModelSpec, rules: Collection[str] 
         warn(f"{' and '.join(unheeded)} cannot change a prepared folder. Give the flag to `prepare`.")
     names = ", ".join(source.name for source in sources)
     cut = f", {corpus.manifest['cut']:,} of them cut short" if corpus.manifest["cut"] else ""
-    say(f"Data: {len(corpus):,} rows from {names}{cut}.")
+    say(f"Data: {counted(len(corpus), 'row')} from {names}{cut}.")
     if corpus.folder not in sources[0].prepared:
         for line in describe_drops(corpus.manifest):
             say(line)

@@ -8,6 +8,7 @@ from itertools import islice, zip_longest
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from rainbow_padding.console import counted
 from rainbow_padding.data.readers.cells import MAX_ROW_CHARACTERS, plain_name
 from rainbow_padding.errors import require
 
@@ -65,7 +66,7 @@ def table_rows(
         elif _is_rule(cells) and not legacy:
             yield line, PassedOver("a table's rule", is_row=line > header_line + 1)
         elif _has_text(cells[len(names) :]):
-            problem = f"the row has {len(cells)} cells and the header {len(names)}"
+            problem = f"the row has {counted(len(cells), 'cell')} and the header {len(names)}"
             yield line, ValueError(f"{problem}. Put quotes around text that holds a {delimiter!r}")
         else:
             pairs = enumerate(zip_longest(names, cells, fillvalue=""))

@@ -12,7 +12,7 @@ from matplotlib.lines import Line2D
 from matplotlib.patches import Patch
 from matplotlib.ticker import MaxNLocator
 
-from rainbow_padding.console import RAINBOW
+from rainbow_padding.console import RAINBOW, counted
 from rainbow_padding.eval.diagnose.analyses import EARLY_STEPS, PAPER_PAD_NUMS
 from rainbow_padding.eval.report import page, plots
 from rainbow_padding.eval.report.page import Result, Section, clip, interval, number, percent
@@ -39,7 +39,7 @@ def publish(folder: Path, result: Result) -> None:
     """Print the table, and write the figures and the page."""
     runs = result["runs"]
     shown, canvases = typical_prompt(runs[0]), canvas_table(runs)
-    subject = f"{runs[0]['canvases'][0]['n']:,} prompts ({result['prompts']})"
+    subject = f"{counted(runs[0]['canvases'][0]['n'], 'prompt')} ({result['prompts']})"
     canvases.show(f"{subject}, ± one standard error")
     plot_reveals(folder / REVEAL_FILE, runs, shown)
     plot_analyses(folder / ANALYSES_FILE, runs)

@@ -9,6 +9,7 @@ from typing import Any
 
 from datasets import Dataset, DatasetDict
 
+from rainbow_padding.console import counted
 from rainbow_padding.data.readers.cells import as_list
 from rainbow_padding.data.readers.files import Record, read_records
 from rainbow_padding.data.readers.sources import find_split
@@ -110,7 +111,10 @@ def load(hub_name: str, splits: Mapping[str, tuple[list[str], int]], **_metadata
     for split, (files, least) in splits.items():
         rows = [_row(record, columns) for file in files for record in read_records(Path(file), columns)]
         require(rows, f"{files[0]} has no rows.")
-        require(len(rows) >= least, f"{files[0]} has {len(rows)} rows, too few for --num_fewshot {least}.")
+        require(
+            len(rows) >= least,
+            f"{files[0]} has {counted(len(rows), 'row')}, too few for --num_fewshot {least}.",
+        )
         loaded[split] = Dataset.from_list(rows)
     return loaded
 

@@ -3,7 +3,7 @@
 from collections.abc import Iterator, Sequence
 from contextlib import AbstractContextManager
 
-from rainbow_padding.console import inform
+from rainbow_padding.console import counted, inform
 from rainbow_padding.cost import MORE_PROCESSES, Shortcuts, Work, planned
 from rainbow_padding.eval.harness.evaluation import Assistant, Evaluation
 from rainbow_padding.method.sampler.cost import LARGER_BATCH
@@ -17,7 +17,7 @@ def plan(shares: Sequence[Evaluation | Assistant], choosing_flag: str) -> Abstra
             requests = [request for request in evaluation.requests if request.task_name in tasks]
             items = len({(request.task_name, request.doc_id) for request in requests})
             total += (work := evaluation.model.work(requests))
-            inform(f"{name}, {items:,} items: {work}.")
+            inform(f"{name}, {counted(items, 'item')}: {work}.")
         inexact += _inexact_shortcuts(evaluation)
     exact = MORE_PROCESSES, LARGER_BATCH, f"fewer {choosing_flag}"
     return planned(total, Shortcuts(exact, [*dict.fromkeys(inexact), "--limit"]))

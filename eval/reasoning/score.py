@@ -7,7 +7,7 @@ from functools import cache
 from pathlib import Path
 from typing import Any
 
-from rainbow_padding.console import progress, say, warn
+from rainbow_padding.console import counted, progress, say, warn
 from rainbow_padding.data.readers.cells import as_text, is_blank, plain_name
 from rainbow_padding.data.readers.files import Record, read_records
 from rainbow_padding.data.readers.ledger import Cells, Ledger
@@ -55,7 +55,7 @@ def run(settings: ScoreSettings) -> None:
     summary_table("file", summaries).show()
     if settings.output:
         write_jsonl(settings.output, rows)
-        say(f"Wrote {len(rows):,} rows to {settings.output}.")
+        say(f"Wrote {counted(len(rows), 'row')} to {settings.output}.")
 
 
 def find_groups(path: Path, task: str | None) -> dict[tuple[str, str], list[Path]]:

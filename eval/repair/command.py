@@ -7,7 +7,7 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-from rainbow_padding.console import say
+from rainbow_padding.console import counted, say
 from rainbow_padding.cost import planned
 from rainbow_padding.data.chat import ChatEncoder
 from rainbow_padding.data.corpus.load import load_corpus
@@ -155,7 +155,7 @@ def split_prompts(settings: RepairSettings, reading: DataSettings, model: Arm) -
     judged = set(map(tuple, questions.ids))
     rows = [row for row, ids in zip(rows, asked, strict=True) if ids not in judged]
     require(rows, f"Every prompt of {name} is one that --task judges on. Give other prompts to train on.")
-    say(f"{len(judged):,} prompts to judge on, and {len(rows):,} other rows to train on.")
+    say(f"{counted(len(judged), 'prompt')} to judge on, and {len(rows):,} other rows to train on.")
     return questions, rows
 
 

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from pathlib import Path
 from shlex import quote
 
-from rainbow_padding.console import say
+from rainbow_padding.console import counted, say
 from rainbow_padding.eval import sweep
 from rainbow_padding.eval.report import page
 from rainbow_padding.eval.report.page import Result, Section, interval, percent
@@ -29,7 +29,7 @@ _NEXT = {
 def publish(folder: Path, result: Result, cells: Sequence[Cell]) -> None:
     headline, harm = f"{result['verdict']}: {result['reason']}.", _HARM[result["judged_by"]]
     subject, scores = (
-        f"{result['cells'][0]['n']:,} prompts, {result['prompts']}",
+        f"{counted(result['cells'][0]['n'], 'prompt')}, {result['prompts']}",
         sweep.score_table(result["cells"]),
     )
     scores.show(subject)

@@ -9,7 +9,7 @@ from pathlib import Path
 from statistics import fmean
 from typing import Any
 
-from rainbow_padding.console import say, warn
+from rainbow_padding.console import counted, say, warn
 from rainbow_padding.cost import Work, skip
 from rainbow_padding.errors import UserError, require
 from rainbow_padding.eval.scoring import old_keys
@@ -94,7 +94,7 @@ def score_arm(
         row |= summarise(answers) | {"settings": flatten(sampler), "items_file": path.as_posix()}
         found[point] = row, answers
     if reused:
-        say(f"{arm.label}: reused {reused} of {len(points)} cells from {folder}.")
+        say(f"{arm.label}: reused {reused} of {counted(len(points), 'cell')} from {folder}.")
     return [found[point] for point in points]
 
 

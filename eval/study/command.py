@@ -11,7 +11,7 @@ from typing import Any
 
 from filelock import FileLock, Timeout
 
-from rainbow_padding.console import duration, say
+from rainbow_padding.console import counted, duration, say
 from rainbow_padding.cost import Shortcuts, announce
 from rainbow_padding.data.padding import Padding
 from rainbow_padding.errors import require
@@ -44,7 +44,8 @@ def run(settings: StudySettings) -> None:
         "once for each GPU.",
     )
     count = sum(len(plan.points_of(one)) for one in plan.runs)
-    say(f"{plan.grid.title}: {len(plan.runs)} runs and {count} cells, in {plan.folder}.")
+    say(plan.grid.title)
+    say(f"{counted(len(plan.runs), 'run')} and {counted(count, 'cell')}, in {plan.folder}.")
     for one in plan.runs:
         _check_stored(one, plan.spec)
     if not settings.train_only:

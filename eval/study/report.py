@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from rainbow_padding.console import say
+from rainbow_padding.console import counted, say
 from rainbow_padding.eval.report import page
 from rainbow_padding.eval.report.page import Result, Section, interval, number, percent
 from rainbow_padding.eval.report.plots import MEASURES, cost_chart, error_bar_chart
@@ -161,7 +161,7 @@ def publish(folder: Path, result: Result, cells: Cells) -> None:
         "the training seed and the prompts" if len(seeds) > 1 else "the prompts, but not the training seed"
     )
     lead = [
-        f"{result['model']} on {result['n']:,} prompts of {result['task']}, in {result['dtype']} on "
+        f"{result['model']} on {counted(result['n'], 'prompt')} of {result['task']}, in {result['dtype']} on "
         f"{result['device']}. Seeds: {', '.join(map(str, seeds))}.",
         describe_protocol(result["protocol"]),
         f"Brackets and bars are 95% intervals, which cover {covers}. None is corrected for the number of "

@@ -5,7 +5,7 @@ import math
 from pathlib import Path
 from typing import Any
 
-from rainbow_padding.console import say
+from rainbow_padding.console import counted, say
 from rainbow_padding.data.chat import ChatEncoder
 from rainbow_padding.data.padding import Padding
 from rainbow_padding.data.tasks.registry import load_task
@@ -52,8 +52,8 @@ def run(flags: RLSettings) -> Path:
         work = _workload(task, spec, settings, start.processes.count)
         say(
             f"{settings.grpo.method} on {len(items):,} items of {task.name}. A round is "
-            f"{settings.training.rows_per_step // rollouts.group_size} prompts x {rollouts.group_size} "
-            f"completions, and feeds {settings.grpo.inner_iterations} steps."
+            f"{counted(settings.training.rows_per_step // rollouts.group_size, 'prompt')} x {rollouts.group_size} "
+            f"completions, and feeds {counted(settings.grpo.inner_iterations, 'step')}."
         )
         fingerprint = digest([(item.question, item.ground_truth) for item in items])
         named_by = "--task, --data_dir or --train_data"

@@ -6,7 +6,7 @@ from dataclasses import astuple, dataclass, field
 import torch
 from peft.tuners.lora import LoraLayer
 
-from rainbow_padding.console import say, show_table
+from rainbow_padding.console import counted, say, show_table
 from rainbow_padding.cost import MORE_PROCESSES, Shortcuts, Work, announce, in_words
 from rainbow_padding.method.train.settings import TrainingSettings
 from rainbow_padding.models import four_bit, sharding
@@ -42,7 +42,10 @@ def announce_training(work: Workload, steps_done: int) -> None:
     assert work.steps and work.tokens is not None
     steps = work.steps - steps_done
     tokens, *decoded = (count * steps // work.steps for count in (work.tokens, *astuple(work.rollouts)))
-    what, rollouts = f"{steps:,} steps that train on about {in_words(tokens)} tokens", Work(*decoded)
+    what, rollouts = (
+        f"{counted(steps, 'step')} of training on about {in_words(tokens)} tokens",
+        Work(*decoded),
+    )
     inexact = ["--max_steps", "a lower --max_length"]
     if rollouts.answers:
         what, inexact = f"{what}, and {rollouts}", ["--max_steps", "a lower --gen_length or --steps"]

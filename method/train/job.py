@@ -9,7 +9,7 @@ from typing import Any, Protocol, TypeVar
 
 import torch
 
-from rainbow_padding.console import say, warn
+from rainbow_padding.console import counted, say, warn
 from rainbow_padding.data.corpus.load import READING_RULE
 from rainbow_padding.data.padding import Padding
 from rainbow_padding.errors import UserError, require
@@ -221,7 +221,9 @@ class Job:
             tuning.parent.move(model.device)
         checkpointing.apply(recompute, model, work)
         rows = ", with the rows of <eos> and the pads" if tuning.trains_rows else ""
-        say(f"Training {tuning.count:,} weights{rows}, for {data.total_steps:,} steps, in {run.folder}.")
+        say(
+            f"Training {tuning.count:,} weights{rows}, for {counted(data.total_steps, 'step')}, in {run.folder}."
+        )
         record = {"command": self.command, "settings": flags, "base": base, "template": template}
         run.begin(record | self._record(tuning, data), spec)
         self._write_card(run, data)

@@ -9,7 +9,7 @@ from rich.live import Live
 from rich.text import Text
 
 from rainbow_padding.commands.settings import GenerateSettings
-from rainbow_padding.console import RAINBOW, console, inform, printable, say, warn
+from rainbow_padding.console import RAINBOW, console, counted, inform, printable, say, warn
 from rainbow_padding.cost import planned
 from rainbow_padding.data.chat import ChatEncoder
 from rainbow_padding.data.padding import Padding
@@ -52,10 +52,11 @@ def run(settings: GenerateSettings) -> None:
     processes.on_first(lambda: deliver(asked, answers, settings))
     decoder.shelf.clear()
     if settings.output:
-        say(f"Wrote {len(answers):,} answers to {settings.output}.")
+        say(f"Wrote {counted(len(answers), 'answer')} to {settings.output}.")
     if unfinished := sum(not answer.ended for answer in answers):
         warn(
-            f"{unfinished} of {len(answers)} answers ran out of canvas. A larger --gen_length gives them room."
+            f"{unfinished} of {counted(len(answers), 'answer')} ran out of canvas. "
+            "A larger --gen_length gives them room."
         )
 
 

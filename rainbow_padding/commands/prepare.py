@@ -15,7 +15,7 @@ from filelock import FileLock, Timeout
 from rich.text import Text
 
 from rainbow_padding.commands.settings import PrepareSettings
-from rainbow_padding.console import RAINBOW, console, is_first_process, printable, say, warn
+from rainbow_padding.console import RAINBOW, console, counted, is_first_process, printable, say, warn
 from rainbow_padding.data.chat import ChatEncoder
 from rainbow_padding.data.collator import PaddingCollator
 from rainbow_padding.data.corpus.build import Pipeline, Selection, describe_drops, report_reading
@@ -130,7 +130,7 @@ def show_counts(corpus: Corpus) -> None:
     tally = corpus.manifest
     extra = f", and made {tally['extra_turns']:,} more of their earlier turns" if tally["extra_turns"] else ""
     dropped = sum(tally["dropped"].values())
-    say(f"Read {tally['read']:,} rows{extra}. Kept {len(corpus):,}, dropped {dropped:,}.")
+    say(f"Read {counted(tally['read'], 'row')}{extra}. Kept {len(corpus):,}, dropped {dropped:,}.")
     for line in describe_drops(tally):
         say(line)
     if tally["cut"]:

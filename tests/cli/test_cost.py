@@ -91,9 +91,9 @@ def test_training_announces_the_steps_that_are_left(command, rainbow, monkeypatc
     tokens = int(
         re.search(r"Tokens, about\D+(\d+)", rainbow(command, *flags, "--max_steps=1", "--dry_run"))[1]
     )
-    assert f"1 steps that train on about {tokens} tokens" in rainbow(command, *flags, "--max_steps=1")
+    assert f"1 step of training on about {tokens} tokens" in rainbow(command, *flags, "--max_steps=1")
     printed = rainbow(command, "--resume_dir=run", "--max_steps=3")
-    assert f"2 steps that train on about {2 * tokens} tokens" in printed
+    assert f"2 steps of training on about {2 * tokens} tokens" in printed
 
 
 def test_rl_announces_its_rollouts_before_it_loads_weights(rainbow, monkeypatch):

@@ -146,7 +146,7 @@ def test_a_run_that_is_no_longer_the_arm_is_refused(rainbow, tmp_path):
     (run,) = (tmp_path / "out" / "runs").glob("sft_*")
     on_top = (*STUDY, *ONE_CELL, "--train_only", "--lora_path", run, "--output_dir=top")
     rainbow(*on_top)
-    assert "1 runs" in rainbow(*on_top, "--dry_run")
+    assert "1 run and" in rainbow(*on_top, "--dry_run")
     rainbow("sft", "--resume_dir", run, "--max_steps=2")
     assert "trained on with --max_steps 2" in rainbow(*STUDY, *ONE_CELL, status=2)
     assert "other contents of --lora_path" in rainbow(*on_top, status=2)
