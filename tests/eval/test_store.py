@@ -36,9 +36,8 @@ COMMANDS = {
 
 
 @pytest.fixture(autouse=True)
-def prompts(rainbow, tmp_path, monkeypatch):
+def prompts(rainbow, fresh_cache, tmp_path, monkeypatch):
     """Each is asked twice, and gets two answers."""
-    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "cache"))
     for module in ("sweep", "diagnose.command"):
         monkeypatch.setattr(f"rainbow_padding.eval.{module}.publish", lambda *_: None)
     monkeypatch.setattr("rainbow_padding.eval.diagnose.command.verdict_line", lambda _: "")
