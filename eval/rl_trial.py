@@ -119,8 +119,7 @@ def run(settings: TrialSettings) -> None:
     errors = likelihood_errors(task, folder / runs[0]["run"])
     write_json(folder / "results.json", {"format_version": 1, "runs": results, "likelihood_error": errors})
     curves = {
-        name: [read_metrics(folder / row["run"]) for row in runs if row.get("method") == name]
-        for name in METHODS
+        name: [read_metrics(folder / row["run"]) for row in rows] for name, rows in _by_method(runs).items()
     }
     plot_reward(curves, folder / "rl_reward.png")
     plot_likelihood_error(errors, folder / "stepmerge_error.png")
@@ -128,10 +127,14 @@ def run(settings: TrialSettings) -> None:
     show_table(headings, [*_rows(results)])
 
 
+def _by_method(runs: Sequence[Mapping[str, Any]]) -> dict[str, list[Mapping[str, Any]]]:
+    return {name: [row for row in runs if row.get("method") == name] for name in METHODS}
+
+
 def _rows(results: Sequence[Mapping[str, Any]]) -> Iterator[list[str]]:
     """Shares solved by seed, and paired changes with their 95% intervals."""
     solved = {row["run"]: row["solved"] for row in results}
-    runs = {name: [row for row in results if row.get("method") == name] for name in METHODS}
+    runs = _by_method(results)
     baseline = [row["solved"] for row in runs["d2-stepmerge"]]
     for name, rows in runs.items():
         before, after = ([solved[row[key]] for row in rows] for key in ("start", "run"))
