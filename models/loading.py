@@ -9,7 +9,7 @@ from peft import PeftModel
 from safetensors.torch import save_file
 from torch import Tensor, nn
 
-from rainbow_padding.console import progress, warn
+from rainbow_padding.console import counted, progress, warn
 from rainbow_padding.errors import require
 from rainbow_padding.files import write_json
 from rainbow_padding.models import four_bit, sharding
@@ -211,7 +211,10 @@ def read_shards(model: Denoiser, label: str) -> Iterator[tuple[Path, Tensors]]:
     with progress(label, len(shapes)) as advance:
         yield from ((path, read(path)) for path in paths)
     missing, folder = sorted(shapes.keys() - seen), paths[0].parent
-    require(not missing, f"{folder} lacks {len(missing)} tensors, such as {missing[:1]}. Download it again.")
+    require(
+        not missing,
+        f"{folder} lacks {counted(len(missing), 'tensor')}, such as {missing[:1]}. Download it again.",
+    )
 
 
 def write_shards(model: Denoiser, folder: Path, label: str, change: Callable[[str, Tensor], Weights]) -> None:

@@ -8,7 +8,7 @@ import re
 from collections.abc import Iterable
 from typing import Any, Literal
 
-from rainbow_padding.console import say
+from rainbow_padding.console import counted, say
 from rainbow_padding.data.readers.cells import as_text
 from rainbow_padding.data.tasks.answers import (
     REASONING_PREFILL,
@@ -46,7 +46,9 @@ class Math500(Task):
         items = read_items(source, COLUMNS, build)
         answered = [item for item in items if item.ground_truth]
         if len(answered) < len(items):
-            say(f"{source.name}: leaving out {len(items) - len(answered):,} problems whose box is empty.")
+            say(
+                f"{source.name}: leaving out {counted(len(items) - len(answered), 'problem')} whose box is empty."
+            )
         return answered
 
     def item(self, question: str, ground_truth: Any) -> Item:

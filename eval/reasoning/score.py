@@ -136,7 +136,7 @@ def grade_file(task: Task, path: Path, settings: ScoreSettings) -> Iterator[Grad
     ledger.report(path)
     if unknown:
         warn(
-            f"{len(unknown)} items have no ground truth and count as wrong; the first is {unknown[0]}. "
+            f"Counted as wrong: {counted(len(unknown), 'item')} with no ground truth; the first is {unknown[0]}. "
             "With --data_dir they are looked up in the test set."
         )
 

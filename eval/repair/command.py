@@ -135,7 +135,7 @@ def split_prompts(settings: RepairSettings, reading: DataSettings, model: Arm) -
     distinct = sorted(set(asked) - {()}, key=digest)
     require(
         len(distinct) >= FEWEST_PROMPTS,
-        f"{name} has {len(distinct)} distinct prompts. A repair needs hundreds.",
+        f"{name} has {counted(len(distinct), 'distinct prompt')}. A repair needs hundreds.",
     )
     if settings.task:
         names = ("task", "data_dir", "split", "limit", "include_path", "confirm_run_unsafe_code")
@@ -155,7 +155,7 @@ def split_prompts(settings: RepairSettings, reading: DataSettings, model: Arm) -
     judged = set(map(tuple, questions.ids))
     rows = [row for row, ids in zip(rows, asked, strict=True) if ids not in judged]
     require(rows, f"Every prompt of {name} is one that --task judges on. Give other prompts to train on.")
-    say(f"{counted(len(judged), 'prompt')} to judge on, and {len(rows):,} other rows to train on.")
+    say(f"{counted(len(judged), 'prompt')} to judge on, and {counted(len(rows), 'other row')} to train on.")
     return questions, rows
 
 

@@ -50,7 +50,7 @@ def publish(folder: Path, result: Result, cells: Sequence[Cell]) -> None:
             ),
             Section(
                 "Training",
-                [f"{result['training_rows']:,} rows, none with a prompt that is judged."],
+                [f"{counted(result['training_rows'], 'row')}, none with a prompt that is judged."],
                 tables=[recipe],
             ),
         ]

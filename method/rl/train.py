@@ -51,7 +51,7 @@ def run(flags: RLSettings) -> Path:
         items = task.items("train")
         work = _workload(task, spec, settings, start.processes.count)
         say(
-            f"{settings.grpo.method} on {len(items):,} items of {task.name}. A round is "
+            f"{settings.grpo.method} on {counted(len(items), 'item')} of {task.name}. A round is "
             f"{counted(settings.training.rows_per_step // rollouts.group_size, 'prompt')} x {rollouts.group_size} "
             f"completions, and feeds {counted(settings.grpo.inner_iterations, 'step')}."
         )

@@ -5,6 +5,7 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
+from rainbow_padding.console import counted
 from rainbow_padding.data.padding import Padding
 from rainbow_padding.flags import as_arguments, defaults_for, flatten
 from rainbow_padding.models.card import code, code_block, model_card
@@ -24,12 +25,13 @@ def run_card(
     flags, folder = run["settings"], folder.resolve()
     sources = [*flags.get("data", ()), *(flags.get(name) for name in ("task", "train_data", "data_dir"))]
     data = ", ".join(code(source) for source in sources if source) or "the model's own corpus"
+    rows = counted(run["data"]["rows"], "row")
     facts = {
         "Base": code(spec.model_type or spec.source),
         **({"Built on": f"the adapter in `{STARTING_ADAPTER}/`"} if run["start"] else {}),
         "Padding": code(padding.describe()),
-        "Data": f"{data}; {run['data']['rows']:,} rows with the fingerprint {code(run['data']['fingerprint'])}",
-        "Training": f"`rainbow {run['command']}`, for a budget of {run['total_steps']:,} steps",
+        "Data": f"{data}; {rows} with the fingerprint {code(run['data']['fingerprint'])}",
+        "Training": f"`rainbow {run['command']}`, for a budget of {counted(run['total_steps'], 'step')}",
     }
     command = ["rainbow", run["command"], *as_arguments(_flags_to_give(folder, run, kind))]
     paragraphs = ["## To train it again", code_block(shlex.join([*command, "--output_dir=NEW_RUN"]))]

@@ -42,10 +42,8 @@ def announce_training(work: Workload, steps_done: int) -> None:
     assert work.steps and work.tokens is not None
     steps = work.steps - steps_done
     tokens, *decoded = (count * steps // work.steps for count in (work.tokens, *astuple(work.rollouts)))
-    what, rollouts = (
-        f"{counted(steps, 'step')} of training on about {in_words(tokens)} tokens",
-        Work(*decoded),
-    )
+    rollouts = Work(*decoded)
+    what = f"{counted(steps, 'step')} of training on about {in_words(tokens)} tokens"
     inexact = ["--max_steps", "a lower --max_length"]
     if rollouts.answers:
         what, inexact = f"{what}, and {rollouts}", ["--max_steps", "a lower --gen_length or --steps"]

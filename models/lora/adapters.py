@@ -13,6 +13,7 @@ from peft.tuners.lora import LoraLayer
 from peft.utils.other import TrainableTokensWrapper
 from torch import Tensor
 
+from rainbow_padding.console import counted
 from rainbow_padding.errors import UserError, in_brief, is_out_of_memory, require
 from rainbow_padding.models.denoiser import Denoiser
 from rainbow_padding.models.four_bit import hidden_package
@@ -55,7 +56,9 @@ def load_adapter(model: Denoiser, folder: Path) -> PeftModel:
             f"{misfit}: {name} is {list(tensor.shape)}, not {shape}. {fix}{resized if is_resized else ''}",
         )
     missing = sorted(key.removeprefix(KEY_PREFIX) for key in needed.keys() - weights.keys())
-    require(not missing, f"{misfit}: it lacks {len(missing)} tensors, such as {missing[:1]}. {fix}")
+    require(
+        not missing, f"{misfit}: it lacks {counted(len(missing), 'tensor')}, such as {missing[:1]}. {fix}"
+    )
     if model.device.type != "meta":
         set_peft_model_state_dict(adapter, weights)
     return adapter

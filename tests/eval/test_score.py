@@ -75,7 +75,7 @@ def test_a_folder_pools_ranks_in_order_and_keeps_evaluations_apart(rainbow, tmp_
 
 def test_a_lost_ground_truth_is_looked_up(rainbow, tmp_path):
     source = d2_file(tmp_path / "gsm8k.json", r"\boxed{-4}", "no answer", truth=None)
-    assert "2 items have no ground truth" in rainbow("score", "--input", source)
+    assert "2 items with no ground truth" in rainbow("score", "--input", source)
     assert [row["correct"] for row in scored(rainbow, tmp_path, source)] == [False, False]
     (tmp_path / "gsm8k").mkdir()
     write_jsonl(tmp_path / "gsm8k" / "test.jsonl", [{"question": "2 + 2?", "answer": "#### -4"}])

@@ -109,7 +109,7 @@ def test_an_adapter_for_another_base_is_refused(tmp_path):
     adapter = shutil.copytree(LLADA / "adapter", tmp_path / "adapter")
     weights = load_file(adapter / "adapter_model.safetensors")
     save_file(dict(list(weights.items())[1:]), adapter / "adapter_model.safetensors")
-    with pytest.raises(UserError, match="lacks 1 tensors"):
+    with pytest.raises(UserError, match="lacks 1 tensor,"):
         load(LLADA, adapter)
 
 
