@@ -12,7 +12,7 @@ import torch
 
 from rainbow_padding.commands.convert import convert
 from rainbow_padding.commands.settings import BuildChatSettings
-from rainbow_padding.console import duration, say
+from rainbow_padding.console import counted, duration, say
 from rainbow_padding.data.chat import ChatEncoder
 from rainbow_padding.data.corpus.load import check_sources, load_corpus
 from rainbow_padding.data.settings import DataSettings
@@ -35,10 +35,10 @@ RECIPE: dict[str, Any] = {
     "pad_num": 7,
     "rows_per_step": 12,
     "batch_size": 12,
-    "max_steps": 400,
+    "max_steps": 700,
     "learning_rate": 1e-3,
     "lr_schedule": "linear",
-    "warmup_steps": 20,
+    "warmup_steps": 60,
     "lora_dropout": 0.0,
     "validation_rows": 48,
     "sample_length": 0,
@@ -46,12 +46,15 @@ RECIPE: dict[str, Any] = {
     "keep_checkpoints": 1,
 }
 DISPLACES = {"epochs": ("max_steps",), "scheme": ("pad_num",), "pad_ids": ("pad_num",)}
-DECODING = {"alg": "entropy", "block_length": 8, "start_length": 40, "fill_tail": True}
+DECODING = {"alg": "entropy", "block_length": 4, "start_length": 40, "fill_tail": True}
 CHATML = (
     "{% for m in messages %}<|im_start|>{{ m['role'] }}\n{{ m['content'] }}<|im_end|>\n{% endfor %}"
     "{% if add_generation_prompt %}<|im_start|>assistant\n{% endif %}"
 )
 """SmolLM2's and Qwen2's template, less the system turn that they add, which is longer than most of these prompts."""
+SINK = "<|endoftext|>"
+"""Opens each prompt. Full attention takes away the attention sink that a causal model keeps on its first token.
+SmolLM2 keeps it on this one. A run that must make a new sink can make one of every token, and then learns nothing."""
 EMPTY_CHAT = [{"role": "user", "content": ""}]
 SOURCE_FILE = "source.json"
 PRODUCTS_PER_ANSWER, PRODUCTS_PER_ROW = 28, 57
@@ -115,8 +118,14 @@ def converted(source: str, folder: Path, chat_template: str | None) -> ModelSett
         f"{base} was not converted from {source}. Choose another --output_dir.",
     )
     model = ModelSettings(model_path=str(base))
-    adds_system_turn = ChatEncoder(read_spec(model)).render(EMPTY_CHAT).startswith("<|im_start|>system")
-    return replace(model, chat_template=chat_template or (CHATML if adds_system_turn else None))
+    return replace(model, chat_template=chat_template or short_template(read_spec(model)))
+
+
+def short_template(spec: ModelSpec) -> str | None:
+    """None for a model that keeps its own."""
+    if not ChatEncoder(spec).render(EMPTY_CHAT).startswith("<|im_start|>system"):
+        return None
+    return SINK + CHATML if SINK in spec.tokenizer.get_vocab() else CHATML
 
 
 def short_prompts(reading: DataSettings, spec: ModelSpec) -> list[Ids]:
@@ -126,7 +135,10 @@ def short_prompts(reading: DataSettings, spec: ModelSpec) -> list[Ids]:
     corpus = load_corpus(replace(reading, max_length=markers + LONGEST_PROMPT + 1, turns="each"), spec)
     rows = corpus.rows(range(len(corpus)))
     prompts = sorted({tuple(row["input_ids"][: row["prompt_length"]]) for row in rows} - {()}, key=digest)
-    require(len(prompts) >= FEWEST_ROWS, f"--data has {len(prompts)} short prompts. Give a thousand or more.")
+    require(
+        len(prompts) >= FEWEST_ROWS,
+        f"--data has {counted(len(prompts), 'short prompt')}. Give a thousand or more.",
+    )
     say(f"Using {min(len(prompts), MOST_PROMPTS):,} of {len(prompts):,} distinct prompts.")
     return [*prompts[:MOST_PROMPTS]]
 

@@ -78,7 +78,7 @@ def test_it_tunes_on_the_causal_models_answers_resumes_and_sets_the_decoding(rai
     row = read_jsonl(data)[0]
     prompt, answer = row["input_ids"][: row["prompt_length"]], row["input_ids"][row["prompt_length"] :]
     assert prompt in encoder.prompts([[{"role": "user", "content": f"Say {n}"}] for n in range(15)])
-    assert "system" not in encoder.decode(prompt)
+    assert encoder.decode(prompt, keep_special=True).startswith("<|endoftext|><|im_start|>user\nSay")
     greedy = network.generate(torch.tensor([prompt]), max_new_tokens=8, do_sample=False)[0, len(prompt) :]
     assert encoder.decode(answer) == encoder.decode(greedy)[:4]
 
@@ -94,7 +94,7 @@ def test_it_tunes_on_the_causal_models_answers_resumes_and_sets_the_decoding(rai
     assert generate(model, [prompt], gen_length=48) == plain([prompt])
     fast = SamplerSettings(fast=True, alg="margin")
     used = override(fast, fast.recorded(model.spec)).for_model(model.spec, Padding.for_decoding(model.spec))
-    assert (used.alg, used.block_length, used.start_length, used.cache) == ("margin", 8, 40, FAST["cache"])
+    assert (used.alg, used.block_length, used.start_length, used.cache) == ("margin", 4, 40, FAST["cache"])
     assert "was not converted from" in rainbow("build-chat", "--model_path=out", status=2)
 
     edit_json(Path("out/run.json"), decoding={"alg": "theirs.py:order"})

@@ -7,7 +7,9 @@ import torch
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from helpers import load
+from rainbow_padding.commands import build_chat
 from rainbow_padding.data.chat import ChatEncoder
+from rainbow_padding.models.spec import read_spec
 
 SMOLLM2 = "HuggingFaceTB/SmolLM2-135M-Instruct"
 pytestmark = pytest.mark.skipif(
@@ -28,3 +30,16 @@ def test_converted_smollm2_under_a_causal_mask_is_the_original(rainbow):
     )
     print(f"The largest difference is {(ours[:, :49152] - theirs).abs().max():.1e}.")
     torch.testing.assert_close(ours[:, :49152], theirs, atol=1e-3, rtol=0)
+
+
+def test_build_chats_prompt_keeps_smollm2s_attention_sink_under_full_attention(tmp_path):
+    """A sink shows as a hidden state of huge norm. An ordinary token's is about 200."""
+    spec = read_spec(build_chat.converted(SMOLLM2, tmp_path, None))
+    ids = ChatEncoder(spec).prompt([{"role": "user", "content": "Why is the sky blue?"}])
+    network = AutoModelForCausalLM.from_pretrained(tmp_path / "base", dtype=torch.float32)
+
+    def first_norm(prompt):
+        tokens = torch.tensor([prompt + [spec.tokens.mask] * 16])
+        return network(tokens, is_causal=False, output_hidden_states=True).hidden_states[15][0, 0].norm()
+
+    assert first_norm(ids) > 3000 > first_norm(ids[1:])
