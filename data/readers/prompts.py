@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from rainbow_padding.console import warn
+from rainbow_padding.console import counted, warn
 from rainbow_padding.data.chat import ChatEncoder
 from rainbow_padding.data.readers.cells import as_list, is_blank
 from rainbow_padding.data.readers.chats import ChatReader
@@ -48,7 +48,9 @@ def read_prompts(path: Path, spec: ModelSpec) -> list[Prompt]:
     """As `read_exchanges`, for a caller that has no use for the file's answers."""
     prompts = read_exchanges(path, spec)
     if answered := sum(prompt.answer is not None for prompt in prompts):
-        warn(f"{answered} chats in {path} end with an assistant turn. It is left out, and answered anew.")
+        warn(
+            f"The last assistant turn of {counted(answered, 'chat')} in {path} is left out, and answered anew."
+        )
     return prompts
 
 
