@@ -4,8 +4,10 @@ import heapq
 import math
 import platform
 from bisect import bisect_left
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import ExitStack, contextmanager
 from datetime import timedelta
+from pathlib import Path
 from typing import TypeVar
 
 import torch
@@ -15,6 +17,7 @@ from accelerate.utils import InitProcessGroupKwargs, gather_object
 from torch import Tensor
 
 from rainbow_padding.errors import UserError, explain, require
+from rainbow_padding.files import locked
 from rainbow_padding.models import sharding
 from rainbow_padding.models.loading import choose_device
 
@@ -83,6 +86,13 @@ class Processes:
             sharding.join_pending_forwards()
             for pending in [torch.distributed.all_reduce(tensor, async_op=True) for tensor in tensors]:
                 pending.wait()
+
+    @contextmanager
+    def owning(self, folder: Path) -> Iterator[None]:
+        """Hold the lock of an output folder for this job, or stop every process if another job has it."""
+        with ExitStack() as stack:
+            self.on_first(lambda: stack.enter_context(locked(folder)))
+            yield
 
     def on_first(self, action: Callable[[], T]) -> T:
         """Run `action` in the first process. All get its result, or stop with its error."""

@@ -32,7 +32,7 @@ __all__ = [
     "padding_for",
 ]
 
-VERSION = "0.1.0"
+VERSION = "0.2.0"
 _HOMES = {
     "Estimator": "method.rl.estimators",
     "Method": "method.rl.estimators",

@@ -33,15 +33,15 @@ _SAMPLER = "gen_length steps block_length temperature alg fast"
 # fmt: off
 JOBS = {
     "See the effect": {
-        "demo": Command("tune the embedded model both ways, and compare", "eval.settings:DemoSettings", "eval.demo:run"),
+        "demo": Command("tune the embedded model both ways, and compare", "eval.settings:DemoSettings", "eval.commands.demo:run"),
         "build-chat": Command("make a diffusion chat model of SmolLM2, on a CPU", "commands.settings:BuildChatSettings", "commands.build_chat:run"),
-        "diagnose": Command("find out whether a model overflows, and why", "eval.settings:DiagnoseSettings", "eval.diagnose.command:run",
+        "diagnose": Command("find out whether a model overflows, and why", "eval.settings:DiagnoseSettings", "eval.commands.diagnose.command:run",
             f"runs {_MODEL} input limit gen_lengths tokens_per_step output_dir"),
-        "sweep": Command("score runs against canvas length, blocks and order", "eval.settings:SweepSettings", "eval.sweep:sweep",
+        "sweep": Command("score runs against canvas length, blocks and order", "eval.settings:SweepSettings", "eval.commands.sweep:sweep",
             "runs labels model_type task input limit gen_lengths blocks algs tokens_per_step data_dir output_dir"),
     },
     "Repair my model": {
-        "repair": Command("cure a tuned model that stops early, and prove it", "eval.repair.settings:RepairSettings", "eval.repair.command:run",
+        "repair": Command("cure a tuned model that stops early, and prove it", "eval.commands.repair.settings:RepairSettings", "eval.commands.repair.command:run",
             f"{_MODEL} input data task data_dir limit gen_lengths sft_flags output_dir"),
     },
     "Train": {
@@ -69,10 +69,10 @@ JOBS = {
             f"{_MODEL} {_SAMPLER} mc_num use_cache"),
         "eval-paper": Command("run the paper's benchmarks, as eval/eval.sh does", "eval.harness.settings:PaperSettings", "eval.harness.paper:run",
             f"{_MODEL} benchmarks data_dir limit output_path confirm_run_unsafe_code gen_length fast mc_num"),
-        "eval-tasks": Command("evaluate on GSM8K, Sudoku or another task, as d2 does", "eval.reasoning.settings:EvalTasksSettings", "eval.reasoning.evaluate:run",
+        "eval-tasks": Command("evaluate on GSM8K, Sudoku or another task, as d2 does", "eval.commands.task_settings:EvalTasksSettings", "eval.commands.tasks:run",
             f"{_MODEL} task checkpoints data_dir split limit gen_length fast output_dir"),
-        "score": Command("grade saved generations of those tasks", "eval.reasoning.settings:ScoreSettings", "eval.reasoning.score:run"),
-        "study": Command("train and score a grid of settings over seeds", "eval.study.settings:StudySettings", "eval.study.command:run",
+        "score": Command("grade saved generations of those tasks", "eval.commands.task_settings:ScoreSettings", "eval.commands.score:run"),
+        "study": Command("train and score a grid of settings over seeds", "eval.commands.study.settings:StudySettings", "eval.commands.study.command:run",
             "grid model_type model_path data task seeds arms gen_lengths limit sft_flags rl_flags output_dir dry_run"),
         "bench": Command("time our code beside the published algorithms", "eval.bench.settings:BenchSettings", "eval.bench.command:run"),
     },

@@ -11,9 +11,12 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
+from filelock import FileLock, Timeout
+
 from rainbow_padding.errors import UserError, require
 
 PARTIAL_SUFFIX = ".partial"
+LOCK_FILE = ".lock"
 
 
 @contextmanager
@@ -36,6 +39,23 @@ def atomic(target: Path) -> Iterator[Path]:
         _flush(target.parent)
     finally:
         remove(scratch)
+
+
+@contextmanager
+def locked(folder: Path) -> Iterator[None]:
+    """Create an output folder and keep other commands out of it. Only one process of a job may call this."""
+    require_writable(folder, "--output_dir")
+    lock = FileLock(folder / LOCK_FILE)
+    try:
+        lock.acquire(blocking=False)
+    except Timeout:
+        raise UserError(
+            f"Another job is writing to {folder}. Stop it, or choose another --output_dir."
+        ) from None
+    try:
+        yield
+    finally:
+        lock.release()
 
 
 def remove(path: Path) -> None:

@@ -22,9 +22,9 @@ from rainbow_padding.data.corpus.store import ROWS_FILE, TokenRow, read_rows, wr
 from rainbow_padding.data.readers.chats import ChatReader, Conversation
 from rainbow_padding.data.readers.columns import known_columns
 from rainbow_padding.data.readers.files import Record
-from rainbow_padding.data.readers.ledger import COLUMNS, Cells, Ledger
 from rainbow_padding.data.readers.legacy import Fields, narrow_chat, narrow_tokens
 from rainbow_padding.data.readers.prompts import MAX_CHARACTERS_PER_TOKEN
+from rainbow_padding.data.readers.report import COLUMNS, Cells, ReadReport
 from rainbow_padding.data.readers.sources import Source
 from rainbow_padding.data.readers.token_ids import TokenizedRows, is_tokenized
 from rainbow_padding.data.readers.turns import Turn, tagged
@@ -90,9 +90,9 @@ class Pipeline:
     ) -> None:
         self.settings, self.spec, self.encoder = settings, spec, encoder
         self.max_length, self.keep, self.legacy = max_length, keep, legacy
-        self.counts, self.ledger = RowCounts(), Ledger()
-        self._chats = ChatReader(DataSettings() if legacy else settings, self.ledger)
-        self._tokenized = TokenizedRows(spec, encoder, self.ledger, respell=not legacy)
+        self.counts, self.report = RowCounts(), ReadReport()
+        self._chats = ChatReader(DataSettings() if legacy else settings, self.report)
+        self._tokenized = TokenizedRows(spec, encoder, self.report, respell=not legacy)
         self._max_characters = MAX_CHARACTERS_PER_TOKEN * max(max_length, keep.drop_over or 0)
         self._too_long = f"prompt fills --max_length {max_length}"
         self._flags_for_text = settings.flags_for_text()
@@ -118,11 +118,11 @@ class Pipeline:
             count, fingerprint = write_rows(self._counting_cuts(compress(read_rows(whole), chosen)), path)
             whole.unlink()
         names = [source.name for source in sources]
-        for name in sorted(self._chats.turns.ignored.difference(*self.ledger.unused.values())):
-            self.ledger.doubt(f"--ignore_columns {name} matches no column or key", ", ".join(names))
+        for name in sorted(self._chats.turns.ignored.difference(*self.report.unused.values())):
+            self.report.warn(f"--ignore_columns {name} matches no column or key", ", ".join(names))
         reasons = describe_drops(vars(self.counts))
         if not count:
-            self.ledger.report(", ".join(names))
+            self.report.show(", ".join(names))
         require(count, "\n".join([f"There is no row to train on in {', '.join(names)}.", *reasons]))
         manifest = {
             "model": self.spec.name,
@@ -132,7 +132,7 @@ class Pipeline:
             "sources": names,
             "rows": count,
             "fingerprint": fingerprint,
-            "ledger": asdict(replace(self.ledger, where="")),
+            "ledger": asdict(replace(self.report, where="")),
         }
         write_manifest(folder, manifest | vars(self.counts))
 
@@ -165,7 +165,7 @@ class Pipeline:
 
     def _check_marks(self, source: Source) -> None:
         """A `label` of 0 says "do not learn" only where the other labels are 1."""
-        for name in self._marking_columns.intersection(self.ledger.unused.get(COLUMNS, ())):
+        for name in self._marking_columns.intersection(self.report.unused.get(COLUMNS, ())):
             raise UserError(
                 f"{source.name}: {name} reads as a yes or no in some rows and as something else in others, so "
                 f"it may not mark which answers to learn. --ignore_columns {name} learns them all."
@@ -208,7 +208,7 @@ class Pipeline:
 
     def _open(self, record: Record, narrow: Callable[[Fields, DataSettings], Fields]) -> Cells:
         if self.legacy:
-            return self.ledger.row(record, narrow(record.fields, self.settings))
+            return self.report.row(record, narrow(record.fields, self.settings))
         return self._chats.open(record)
 
     def _read_tokens(self, record: Record) -> list[TokenRow]:
@@ -216,7 +216,7 @@ class Pipeline:
             row = self._tokenized.read(cells, self.max_length)
             marked_by = self._chats.turns.take_marks(cells)
         if self._flags_for_text:
-            self.ledger.doubt(f"{' and '.join(self._flags_for_text)} cannot change rows that are token ids")
+            self.report.warn(f"{' and '.join(self._flags_for_text)} cannot change rows that are token ids")
         overlap = self.keep.overlap
         if marked_by:
             self._marking_columns.add(marked_by)
@@ -269,14 +269,14 @@ class Pipeline:
         """The answers to make rows of. The marked ones among them are there to be counted."""
         answers = [index for index, turn in enumerate(turns) if turn.role == "assistant"]
         if answers[-1] < len(turns) - 1:
-            self.ledger.note("Turns after the last answer are left out")
+            self.report.note("Turns after the last answer are left out")
         if any(turns[index].trace for index in answers[:-1]):
-            self.ledger.note("Reasoning traces of earlier answers are left out of the prompts")
+            self.report.note("Reasoning traces of earlier answers are left out of the prompts")
         if self.settings.turns == "each":
             return answers
         last = next((index for index in reversed(answers) if not turns[index].marked_by), answers[-1])
         if last > answers[0]:
-            self.ledger.note("Earlier answers serve as context only; --turns each learns them too")
+            self.report.note("Earlier answers serve as context only; --turns each learns them too")
         return [index for index in answers if index >= last]
 
     def _first_too_late(self, messages: Messages, targets: list[int]) -> int:
@@ -293,7 +293,7 @@ class Pipeline:
         answer = turn.content.strip() if self.encoder.trims and not verbatim else turn.content
         trace, written = turn.trace.strip(), _WRITTEN_TRACE.match(answer)
         if trace or written:
-            self.ledger.note(
+            self.report.note(
                 "Reasoning traces are kept, before their answers; --reasoning drop leaves them out"
             )
         if not trace or (written and trace in written[0]):
@@ -309,7 +309,7 @@ class Pipeline:
                 written = _OPENED_BY_THE_PROMPT.match(turn.content)
             if turn.trace or written:
                 turn.trace, turn.content = "", turn.content[written.end() if written else 0 :]
-                self.ledger.note("Reasoning traces are left out, as --reasoning drop asks")
+                self.report.note("Reasoning traces are left out, as --reasoning drop asks")
 
     def _tokenize(self, batch: list[tuple[str, _Example | TokenRow]]) -> Iterator[tuple[str, TokenRow]]:
         """Prompt and answer are tokenized apart, so that no token spans the place where generation starts."""
@@ -348,7 +348,7 @@ def describe_drops(counts: dict[str, Any]) -> list[str]:
 
 def report_reading(manifest: dict[str, Any]) -> None:
     """Say what reading left out or chose. The manifest keeps it, so that a stored corpus says it again."""
-    Ledger(**manifest.get("ledger", {})).report(", ".join(manifest["sources"]))
+    ReadReport(**manifest.get("ledger", {})).show(", ".join(manifest["sources"]))
 
 
 def _marked(name: str) -> str:

@@ -13,7 +13,7 @@ from dataclasses import replace
 from rainbow_padding.data.readers.chats import ChatReader
 from rainbow_padding.data.readers.columns import known_columns
 from rainbow_padding.data.readers.files import refuse
-from rainbow_padding.data.readers.ledger import Ledger
+from rainbow_padding.data.readers.report import ReadReport
 from rainbow_padding.data.readers.sources import local_files, open_source
 from rainbow_padding.data.settings import DataSettings
 from rainbow_padding.errors import UserError, require
@@ -69,7 +69,9 @@ class Overlap:
 
 def _read_questions(name: str) -> Iterator[str]:
     settings = DataSettings()
-    reader = ChatReader(settings, Ledger(), trains=False)  # only the questions matter, so nothing is reported
+    reader = ChatReader(
+        settings, ReadReport(), trains=False
+    )  # only the questions matter, so nothing is reported
     source = open_source(*BENCHMARKS.get(name, (name, "test")), _FLAG)
     for record in source.records(known_columns(settings) | {"ctx"}, refuse):
         fields = {"prompt": record.fields["ctx"]} if "ctx" in record.fields else record.fields  # HellaSwag

@@ -33,7 +33,7 @@ from rainbow_padding.data.readers.columns import (
     tidy,
 )
 from rainbow_padding.data.readers.files import Record
-from rainbow_padding.data.readers.ledger import COLUMNS, Cells, Ledger
+from rainbow_padding.data.readers.report import COLUMNS, Cells, ReadReport
 from rainbow_padding.data.readers.turns import (
     MAX_MESSAGES,
     ROLES,
@@ -68,15 +68,15 @@ class Conversation:
 
 
 class ChatReader:
-    """Reads rows as chats, and enters in `ledger` all that it leaves out or has to choose."""
+    """Reads rows as chats, and enters in `report` all that it leaves out or has to choose."""
 
-    def __init__(self, settings: DataSettings, ledger: Ledger, *, trains: bool = True) -> None:
-        self.settings, self.ledger, self.trains = settings, ledger, trains
-        self.turns = TurnReader(ledger, frozenset(map(plain_name, settings.ignore_columns)), trains)
+    def __init__(self, settings: DataSettings, report: ReadReport, *, trains: bool = True) -> None:
+        self.settings, self.report, self.trains = settings, report, trains
+        self.turns = TurnReader(report, frozenset(map(plain_name, settings.ignore_columns)), trains)
         self._known = known_columns(settings)
 
     def open(self, record: Record) -> Cells:
-        return self.ledger.row(record, tidy(record, self._known, self.turns.ignored, self.ledger))
+        return self.report.row(record, tidy(record, self._known, self.turns.ignored, self.report))
 
     def read(self, row: Cells) -> Conversation:
         """Read a chat, ShareGPT, Alpaca, Dolly, d2, a pair of prompt and response, or a preference."""
@@ -128,7 +128,7 @@ class ChatReader:
         if last and row.left and not is_preference:  # beside a preference, the reasoning may be the judge's
             self.turns.take_trace(row, last)
         rejected = [name for name in REJECTED_COLUMNS if is_preference and name in row.left]
-        self.ledger.leave(COLUMNS, [name for name in rejected if row.left.pop(name) is not None])
+        self.report.leave(COLUMNS, [name for name in rejected if row.left.pop(name) is not None])
         marked_by = self.turns.take_marks(row) if self.trains else None
         return Conversation(_within_limits(turns), given, marked_by, verbatim)
 
@@ -155,24 +155,22 @@ class ChatReader:
                 is_closed = chat[-1].role == "assistant"
             elif is_closed and is_new_answer and isinstance(row.left[asked], str):
                 chat, is_closed = chat + self._question(row, asked, answered), False
-                self.ledger.doubt(
-                    f"{asked} and {answered} are read as the next turns of the chat beside them"
-                )
+                self.report.warn(f"{asked} and {answered} are read as the next turns of the chat beside them")
             else:
-                self.ledger.doubt(f"{asked} is not used, since the row has a chat")
+                self.report.warn(f"{asked} is not used, since the row has a chat")
         if not answered:
             return chat
         if not is_closed:
-            self.ledger.note(f"The answer to the chat is taken from {answered}")
+            self.report.note(f"The answer to the chat is taken from {answered}")
             return self._with_answer(chat, row, answered)
         is_chosen = answered in CHOSEN_COLUMNS and row.find(REJECTED_COLUMNS)
         if self.settings.response_column or is_chosen:
             replaced = self._with_answer(chat[:-1], row, answered)
             if replaced and replaced[-1].content != chat[-1].content:
-                self.ledger.note(f"The chat's last answer is replaced by {answered}")
+                self.report.note(f"The chat's last answer is replaced by {answered}")
                 return replaced
         elif is_new_answer and self.trains:
-            self.ledger.doubt(
+            self.report.warn(
                 f"The chat's last turn or {answered} could be the response. Using the turn; "
                 "--response_column chooses"
             )
@@ -187,7 +185,7 @@ class ChatReader:
         texts = [self._content("user", row, name).content for name in (asked, *beside) if name not in chats]
         question = Turn("user", "\n\n".join(text for text in texts if text.strip()))
         for name in chats:
-            self.ledger.doubt(f"{name} holds turns, so it is read as the chat before {asked}")
+            self.report.warn(f"{name} holds turns, so it is read as the chat before {asked}")
             earlier += self.turns.turns(row.take(name), name)
         return earlier if chats and earlier[-1:] == [question] else [*earlier, question]
 
@@ -235,13 +233,15 @@ class ChatReader:
         # Preference data repeats the prompt at the start of its `chosen` chat.
         system = [turn for turn in prompt[:1] if turn.role == "system" and answer[0].role != "system"]
         if not all(_restates(turn.content, system + answer) for turn in prompt) and not _is_transcript(value):
-            self.ledger.doubt(f"{answered} is a whole chat, so the other prompt in the row is not used")
+            self.report.warn(f"{answered} is a whole chat, so the other prompt in the row is not used")
         return system + answer
 
     def _holds_prompt(self, row: Cells, answered: str) -> bool:
         value = row.fields[answered]
         if is_turns(value):
-            return _opens_with_user(TurnReader(Ledger(), trains=False).turns(value, answered))  # only a look
+            return _opens_with_user(
+                TurnReader(ReadReport(), trains=False).turns(value, answered)
+            )  # only a look
         return answered in CHOSEN_COLUMNS and (_is_transcript(value) or bool(_shared_opening(row, answered)))
 
     def _implicit_prompt(self, row: Cells, answered: str) -> list[Turn]:
@@ -249,7 +249,7 @@ class ChatReader:
         if is_turns(row.fields[answered]) or _is_transcript(row.fields[answered]):
             return self._with_answer([], row, answered)
         prompt = _shared_opening(row, answered)
-        self.ledger.doubt(
+        self.report.warn(
             f"There is no prompt, so the words that {answered} shares with its rival serve as one"
         )
         return [Turn("user", prompt.rstrip()), Turn("assistant", row.take(answered).removeprefix(prompt))]
@@ -260,7 +260,7 @@ class ChatReader:
         texts = [text.partition(_D2_END)[0] for text in pieces[1::2]]
         turns = [Turn(ROLES[role.lower()], text) for role, text in zip(pieces[::2], texts, strict=True)]
         if "SYSTEM" in pieces[::2]:
-            self.ledger.note("The system turn of d2's markup is left out, as in d2")
+            self.report.note("The system turn of d2's markup is left out, as in d2")
         return [turn for turn in turns if turn.role != "system" and turn.content.strip()]
 
     def _with_system_turn(self, turns: list[Turn], row: Cells) -> list[Turn]:
@@ -269,7 +269,7 @@ class ChatReader:
         if turns and turns[0].role == "system":
             for name in names:
                 if not _restates(row.left[name], turns[:1]):
-                    self.ledger.doubt(f"{name} is not used, since the chat has a system turn of its own")
+                    self.report.warn(f"{name} is not used, since the chat has a system turn of its own")
             opening, turns = turns[0], turns[1:]
             parts = [opening.content]
         else:
@@ -290,7 +290,7 @@ class ChatReader:
         names = [name for name in row.left if name in usual and row.left[name] != row.fields[used]]
         if rivals := [name for name in names if not isinstance(row.left[name], bool)]:
             fix = f"--{what}_column chooses" if self.trains else "join or rename them to ask something else"
-            self.ledger.doubt(f"{' or '.join([used, *rivals])} could be the {what}. Using {used}; {fix}")
+            self.report.warn(f"{' or '.join([used, *rivals])} could be the {what}. Using {used}; {fix}")
 
     def _no_such_column(self, row: Cells, what: str) -> str:
         flags = "Name them with --prompt_column and --response_column, or --messages_column"

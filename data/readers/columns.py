@@ -7,7 +7,7 @@ from typing import Any
 
 from rainbow_padding.data.readers.cells import is_blank, parse_cell, plain_name
 from rainbow_padding.data.readers.files import Record
-from rainbow_padding.data.readers.ledger import COLUMNS, Ledger
+from rainbow_padding.data.readers.report import COLUMNS, ReadReport
 from rainbow_padding.data.readers.turns import MARK_KEYS, TRACE_KEYS, is_turns, role_of
 from rainbow_padding.data.settings import DataSettings
 from rainbow_padding.errors import UserError
@@ -50,7 +50,9 @@ def known_columns(settings: DataSettings) -> frozenset[str]:
     return frozenset([*usual, "input_ids", *(plain_name(name) for name in named if name)])
 
 
-def tidy(record: Record, known: Collection[str], ignored: Collection[str], ledger: Ledger) -> dict[str, Any]:
+def tidy(
+    record: Record, known: Collection[str], ignored: Collection[str], report: ReadReport
+) -> dict[str, Any]:
     """The row's fields without the `ignored` ones, and as they were before they were nested or printed."""
     fields = dict(record.fields)
     for name in _REQUEST_COLUMNS:  # OpenAI nests a request's `messages` and `tools`
@@ -61,12 +63,12 @@ def tidy(record: Record, known: Collection[str], ignored: Collection[str], ledge
                 fields[plain_name(str(key)) if is_free else f"{name}.{key}"] = value
     for name, value in fields.items():
         if name in ignored:
-            ledger.leave(COLUMNS, [name])
+            report.leave(COLUMNS, [name])
         elif not isinstance(value, str):
             continue
         elif name in _OPTIONAL_COLUMNS and value in ("nan", "NaN", "<NA>"):
             fields[name] = None
-            ledger.leave(f"the text {value}, taken for an empty cell, in", [name])
+            report.leave(f"the text {value}, taken for an empty cell, in", [name])
         elif name in CHOSEN_COLUMNS or (record.is_table and name in known):
             # Elsewhere, and unless it holds turns or parts, an object in a cell is the user's text.
             found = _unprinted(value, name)

@@ -63,7 +63,7 @@ class Record:
     is_table: bool = False
     """It is a row of CSV or the like, where even a list is written as text."""
     passed_over: tuple[tuple[str, str], ...] = ()
-    """What the file has since the row before that is no data, and where. A `Ledger` names it."""
+    """What the file has since the row before that is no data, and where. A `ReadReport` names it."""
 
     @property
     def where(self) -> str:

@@ -12,7 +12,7 @@ from rainbow_padding.data.readers.cells import as_list, is_blank
 from rainbow_padding.data.readers.chats import ChatReader
 from rainbow_padding.data.readers.columns import known_columns
 from rainbow_padding.data.readers.files import Record, read_lines, read_records, suffix_of, to_records
-from rainbow_padding.data.readers.ledger import Cells, Ledger
+from rainbow_padding.data.readers.report import Cells, ReadReport
 from rainbow_padding.data.readers.tables import PassedOver
 from rainbow_padding.data.readers.token_ids import is_tokenized, read_exchange_ids
 from rainbow_padding.data.settings import DataSettings
@@ -56,8 +56,8 @@ def read_prompts(path: Path, spec: ModelSpec) -> list[Prompt]:
 
 def read_exchanges(path: Path, spec: ModelSpec) -> list[Prompt]:
     """A prompt for each row, in order. A row has `prompt`, `messages` or `input_ids`; .txt has lines."""
-    encoder, ledger = ChatEncoder(spec), Ledger()
-    reader, prompts = ChatReader(DataSettings(), ledger, trains=False), []
+    encoder, report = ChatEncoder(spec), ReadReport()
+    reader, prompts = ChatReader(DataSettings(), report, trains=False), []
     for record in _records(path):
         try:
             with reader.open(record) as row:
@@ -68,9 +68,9 @@ def read_exchanges(path: Path, spec: ModelSpec) -> list[Prompt]:
         if prompt.ids:
             prompts.append(prompt)
         else:
-            ledger.note("Passed over a row with a blank prompt")
+            report.note("Passed over a row with a blank prompt")
     require(prompts, f"{path} holds no prompts.")
-    ledger.report(path)
+    report.show(path)
     return prompts
 
 
@@ -89,7 +89,7 @@ def _read(row: Cells, index: int, reader: ChatReader, encoder: ChatEncoder, spec
         ids, rest = read_exchange_ids(row, spec)
         given, answer = ids, encoder.decode(rest) or None
         if len(ids) < len(as_list(row.fields["input_ids"], "input_ids")):
-            reader.ledger.note("Padding and answers are left out of input_ids, as the row marks them")
+            reader.report.note("Padding and answers are left out of input_ids, as the row marks them")
     else:
         chat = reader.read(row)
         given, messages = chat.given, chat.messages
@@ -97,7 +97,7 @@ def _read(row: Cells, index: int, reader: ChatReader, encoder: ChatEncoder, spec
             last = messages.pop()["content"]
             answer = None if chat.turns[-1].marked_by or is_blank(last) else last
         if any(turn.trace for turn in chat.turns):
-            reader.ledger.note("Reasoning traces are left out of the prompts")
+            reader.report.note("Reasoning traces are left out of the prompts")
         characters = sum(len(turn["content"].strip()) for turn in messages)
         require(characters <= MAX_CHARACTERS_PER_TOKEN * spec.context, too_long)
         ids = encoder.prompt(messages) if characters else []

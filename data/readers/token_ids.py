@@ -10,7 +10,7 @@ from rainbow_padding.data.chat import ChatEncoder
 from rainbow_padding.data.collator import IGNORED
 from rainbow_padding.data.corpus.store import TokenRow
 from rainbow_padding.data.readers.cells import as_list, as_switch, is_blank
-from rainbow_padding.data.readers.ledger import Cells, Ledger
+from rainbow_padding.data.readers.report import Cells, ReadReport
 from rainbow_padding.errors import UserError, require
 from rainbow_padding.models.spec import ModelSpec
 
@@ -90,8 +90,8 @@ class TurnMarkers:
 class TokenizedRows:
     """Reads pre-tokenized rows for one model."""
 
-    def __init__(self, spec: ModelSpec, encoder: ChatEncoder, ledger: Ledger, *, respell: bool) -> None:
-        self.spec, self.encoder, self.ledger = spec, encoder, ledger
+    def __init__(self, spec: ModelSpec, encoder: ChatEncoder, report: ReadReport, *, respell: bool) -> None:
+        self.spec, self.encoder, self.report = spec, encoder, report
         self._markers = TurnMarkers(spec, encoder) if respell else None
         self._never_in_text = frozenset([spec.tokens.mask, *spec.tokens.free])
         self._fillers = {spec.tokens.eos, spec.tokenizer.pad_token_id}
@@ -106,7 +106,7 @@ class TokenizedRows:
         prompt, padded = ids[start:prompt_length], ids[max(start, prompt_length) : stop]
         if self._markers and self._markers.are_foreign(prompt):
             prompt, padded = self._markers.respell(prompt), self._markers.respell(padded)
-            self.ledger.note(f"Turn markers are rewritten as the prompts of {self.spec.name} have them")
+            self.report.note(f"Turn markers are rewritten as the prompts of {self.spec.name} have them")
         answer = self._without_ending(padded)
         for part in (prompt, answer):
             if not self._never_in_text.isdisjoint(part):
@@ -136,7 +136,7 @@ class TokenizedRows:
         )
         our_header = _usual_start([prompt[::-1] for prompt in ours])
         if header[: len(our_header)] != our_header:
-            self.ledger.doubt(
+            self.report.warn(
                 f"The prompts do not end as the chat template of {self.spec.name} does, so "
                 "generation will see other prompts than training did. `prepare` on the text avoids that",
                 source,

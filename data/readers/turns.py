@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from rainbow_padding.data.readers.cells import as_json, as_list, as_switch, as_text, is_blank, plain_name
-from rainbow_padding.data.readers.ledger import Cells, Ledger
+from rainbow_padding.data.readers.report import Cells, ReadReport
 from rainbow_padding.errors import UserError, require
 
 MAX_MESSAGES, MAX_PART_DEPTH = 2000, 8
@@ -55,7 +55,7 @@ class Turn:
 
 @dataclass(frozen=True)
 class TurnReader:
-    ledger: Ledger
+    report: ReadReport
     ignored: frozenset[str] = frozenset()
     trains: bool = True
     """Whether answers will be learned, so that their weights matter."""
@@ -116,9 +116,9 @@ class TurnReader:
         if len(fields) < len(raw):
             raise UserError(f"two of the keys {list(raw)[:20]} differ only in letter case or spaces")
         if ignored := self.ignored and self.ignored.intersection(fields):
-            self.ledger.leave(kind, sorted(ignored))
+            self.report.leave(kind, sorted(ignored))
             fields = {name: value for name, value in fields.items() if name not in ignored}
-        return Cells(fields, kind, self.ledger)
+        return Cells(fields, kind, self.report)
 
     def _turn(self, raw: Any, number: int) -> Turn:
         if not isinstance(raw, dict):

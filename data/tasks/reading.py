@@ -6,7 +6,7 @@ from typing import Any
 from rainbow_padding.console import warn
 from rainbow_padding.data.readers.cells import is_blank
 from rainbow_padding.data.readers.files import refuse
-from rainbow_padding.data.readers.ledger import Cells, Ledger
+from rainbow_padding.data.readers.report import Cells, ReadReport
 from rainbow_padding.data.readers.sources import Source, file_source, find_split, open_source
 from rainbow_padding.data.tasks.settings import TaskSettings
 from rainbow_padding.data.tasks.task import Item
@@ -43,15 +43,15 @@ def warn_of_generated_test(name: str) -> None:
 
 def read_items(source: Source, columns: Columns, build: Callable[..., Item]) -> list[Item]:
     """Call `build` with the cells of every row, and name the columns that are left over."""
-    items, ledger = [], Ledger()
+    items, report = [], ReadReport()
     for record in source.records([name for names in columns for name in names], refuse):
         try:
-            with ledger.row(record) as row:
+            with report.row(record) as row:
                 items.append(build(*(cell(row, names) for names in columns)))
         except ValueError as error:
             raise UserError(f"{record.where}: {error}.") from None
     require(items, f"{source.name} has no rows.")
-    ledger.report(source.name)
+    report.show(source.name)
     return items
 
 

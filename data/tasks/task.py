@@ -3,6 +3,7 @@
 import hashlib
 import heapq
 import math
+import re
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
@@ -17,6 +18,8 @@ Grade = dict[str, Any]
 """`correct` (a bool), `extracted` (the parsed answer, or None), and whatever else the task measures."""
 
 VALIDATION_SIZE = 256
+_END_MARKER = re.compile(r"<\|(?:eot_id|endoftext|im_end)\|>")
+_MARKER = re.compile(r"<\|\w{1,40}\|>")
 
 
 @dataclass(frozen=True, slots=True)
@@ -116,6 +119,7 @@ class Task(ABC):
 
     def checked_grade(self, item: Item, text: str) -> Grade:
         """`grade` as the commands call it. One that raises or returns no grade is a UserError."""
+        text = cut_answer(text)
         try:
             grade = self.grade(item, text)
         except Exception as error:  # users' code may raise anything
@@ -129,7 +133,9 @@ class Task(ABC):
 
     def rewards(self, item: Item, text: str) -> dict[str, float]:
         """The reward by component; RL maximises the sum. One that raises or is not finite is a UserError."""
-        about, source = _about(item, text), self.name
+        text = cut_answer(text)
+        about = _about(item, text)
+        source = self.name
         try:
             parts = dict(self.reward_parts(item, text))
             for source, reward in self.extra_rewards.items():
@@ -168,6 +174,14 @@ class Task(ABC):
     @cached_property
     def _train_and_validation(self) -> tuple[list[Item], list[Item]]:
         return self.hold_out(list(self.read("train")))
+
+
+def cut_answer(text: str) -> str:
+    """Return what every grader and reward sees of an answer: the text before the first end marker.
+
+    The sampler stops at an end token. But d2's files spell such tokens out, and so may a model.
+    """
+    return _MARKER.sub("", _END_MARKER.split(text, maxsplit=1)[0])
 
 
 def stable_hash(text: str) -> bytes:

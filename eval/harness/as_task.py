@@ -19,7 +19,7 @@ from lm_eval.tasks._yaml_loader import load_yaml
 
 from rainbow_padding.console import warn
 from rainbow_padding.data.tasks.settings import TaskSettings
-from rainbow_padding.data.tasks.task import Grade, Item, Split
+from rainbow_padding.data.tasks.task import Grade, Item, Split, cut_answer
 from rainbow_padding.errors import require
 from rainbow_padding.eval.harness.benchmarks import BENCHMARKS
 from rainbow_padding.eval.harness.other_harnesses import LENGTH_NAMES
@@ -158,7 +158,8 @@ class HarnessTask(ForeignTask):
             warn(f"{self._metric} of {self.name} is not always 0 or 1. Only 1 counts as correct.")
         return {"correct": score == 1 if self.has_accuracy else None, "extracted": extracted, "score": score}
 
-    checked_grade = grade
+    def checked_grade(self, item: Item, text: str) -> Grade:
+        return self.grade(item, cut_answer(text))
 
     def score_of(self, grade: Grade) -> float | None:
         if self._is_mean and isinstance(grade["score"], float):

@@ -13,7 +13,7 @@ from helpers import LLADA, ROOT, read_jsonl, write_jsonl
 from rainbow_padding.cli import COMMANDS, main
 from rainbow_padding.commands.settings import GenerateSettings
 from rainbow_padding.data.tasks import running_sum
-from rainbow_padding.eval.reasoning.settings import EvalTasksSettings
+from rainbow_padding.eval.commands.task_settings import EvalTasksSettings
 from rainbow_padding.flags import parse
 from rainbow_padding.method.rl.settings import RLSettings
 from rainbow_padding.method.settings import SFTSettings

@@ -68,7 +68,7 @@ def test_an_order_decodes_a_sweep_and_its_cells_follow_its_file(rainbow):
 
 def test_a_study_takes_a_scheme_an_order_and_a_task(rainbow, monkeypatch):
     monkeypatch.setattr(
-        "rainbow_padding.eval.study.command.publish", lambda _, found, __: results.append(found)
+        "rainbow_padding.eval.commands.study.command.publish", lambda _, found, __: results.append(found)
     )
     Path("g.toml").write_text("seeds = [1]\n[arms.zigzag]\nscheme = 'own/scheme.py:zigzag'\nmax_steps = 1")
     study, results = (

@@ -10,8 +10,8 @@ from transformers import PreTrainedTokenizerFast
 
 from helpers import DREAM, LLADA, write_jsonl
 from rainbow_padding.data.chat import ChatEncoder
-from rainbow_padding.data.readers.ledger import Cells, Ledger
 from rainbow_padding.data.readers.prompts import read_prompts
+from rainbow_padding.data.readers.report import Cells, ReadReport
 from rainbow_padding.data.readers.token_ids import TokenizedRows
 from rainbow_padding.errors import UserError
 from rainbow_padding.models.families import FAMILIES
@@ -149,6 +149,6 @@ def test_llada_bases_closing_is_stripped_even_where_it_merges_with_the_answer():
     merging.decode = lambda ids, **_: encoder.decode([encoder.closing[0] if i == 0 else i for i in ids])
     prompt, answer = encoder.prompt(chat), encoder.text("4.")
     fields = {"input_ids": prompt + answer + encoder.closing, "prompt_length": len(prompt)}
-    ledger = Ledger()
-    reader = TokenizedRows(spec, merging, ledger, respell=True)
-    assert reader.read(Cells(fields, "columns", ledger), 1024).input_ids == prompt + answer
+    report = ReadReport()
+    reader = TokenizedRows(spec, merging, report, respell=True)
+    assert reader.read(Cells(fields, "columns", report), 1024).input_ids == prompt + answer

@@ -14,7 +14,7 @@ from pyarrow import feather, parquet
 from rainbow_padding.data.readers.chats import ChatReader
 from rainbow_padding.data.readers.columns import known_columns
 from rainbow_padding.data.readers.files import MAX_JSON_BYTES, Record, read_records
-from rainbow_padding.data.readers.ledger import Ledger
+from rainbow_padding.data.readers.report import ReadReport
 from rainbow_padding.data.settings import DataSettings
 from rainbow_padding.errors import UserError
 
@@ -218,7 +218,7 @@ def test_an_oversized_json_list_is_refused(tmp_path):
 
 
 def to_chat(fields, flags):
-    reader = ChatReader(flags, Ledger())
+    reader = ChatReader(flags, ReadReport())
     return reader.read(reader.open(Record(fields, "a.jsonl", 1)))
 
 

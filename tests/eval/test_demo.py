@@ -6,7 +6,7 @@ import torch
 from torch.optim.optimizer import register_optimizer_step_post_hook
 
 from rainbow_padding.data.corpus import load as corpus
-from rainbow_padding.eval import sweep
+from rainbow_padding.eval.commands import sweep
 from rainbow_padding.method.settings import SFT_RECIPES
 from rainbow_padding.models.record import read_run
 

@@ -8,8 +8,8 @@ from sampler_tools import Scripted, logits
 
 from helpers import DREAM, LLADA, load
 from rainbow_padding.data.padding import Padding, PaddingSettings
-from rainbow_padding.eval.diagnose import analyses as diagnostics
-from rainbow_padding.eval.diagnose.report import typical_prompt
+from rainbow_padding.eval.commands.diagnose import analyses as diagnostics
+from rainbow_padding.eval.commands.diagnose.report import typical_prompt
 from rainbow_padding.eval.scoring.arms import Arm
 from rainbow_padding.method.sampler.loop import Sampler
 from rainbow_padding.method.sampler.settings import SamplerSettings

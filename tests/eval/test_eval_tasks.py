@@ -11,8 +11,8 @@ from rainbow_padding.data.chat import ChatEncoder
 from rainbow_padding.data.tasks import sudoku
 from rainbow_padding.data.tasks.registry import load_task
 from rainbow_padding.data.tasks.settings import TaskSettings
-from rainbow_padding.eval.reasoning import evaluate
-from rainbow_padding.eval.reasoning.settings import TaskSamplerSettings
+from rainbow_padding.eval.commands import tasks as evaluate
+from rainbow_padding.eval.commands.task_settings import TaskSamplerSettings
 from rainbow_padding.method.sampler.loop import Generation, Sampler
 from rainbow_padding.method.sampler.settings import SamplerSettings
 from rainbow_padding.models.settings import ModelSettings

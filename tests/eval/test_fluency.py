@@ -11,8 +11,8 @@ from helpers import LLADA, write_jsonl
 from rainbow_padding.commands.build_chat import DECODING, RECIPE
 from rainbow_padding.data.chat import ChatEncoder
 from rainbow_padding.data.readers.prompts import read_exchanges
+from rainbow_padding.eval.commands.study.grid import SHIPPED
 from rainbow_padding.eval.scoring.fluency import Judge, repetition
-from rainbow_padding.eval.study.grid import SHIPPED
 from rainbow_padding.models.settings import ModelSettings
 from rainbow_padding.models.spec import read_spec
 

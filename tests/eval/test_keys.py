@@ -69,7 +69,7 @@ def test_an_old_fingerprint_counts_only_where_it_covers_the_adapter(tmp_path):
 
 def test_no_whole_file_is_hashed_for_a_store_without_old_names(rainbow, monkeypatch):
     monkeypatch.setattr(old_keys, "checksum", lambda path: pytest.fail(f"{path} was hashed"))
-    monkeypatch.setattr("rainbow_padding.eval.sweep.publish", lambda *_: None)
+    monkeypatch.setattr("rainbow_padding.eval.commands.sweep.publish", lambda *_: None)
     model = ("--model_path", LLADA, "--lora_path", LLADA / "adapter", "--limit=1")
     for length in (2, 3):
         rainbow("eval", *model, "--tasks=running_sum", f"--gen_length={length}", "--use_cache=answers")

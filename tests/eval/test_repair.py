@@ -13,8 +13,8 @@ from trials.published import describe
 
 from helpers import FIXTURES, read_jsonl, write_jsonl
 from rainbow_padding.data.tasks import running_sum
-from rainbow_padding.eval import sweep
-from rainbow_padding.eval.repair import recipe
+from rainbow_padding.eval.commands import sweep
+from rainbow_padding.eval.commands.repair import recipe
 from rainbow_padding.models.settings import ModelSettings
 from rainbow_padding.models.spec import read_spec
 

@@ -8,7 +8,7 @@ from matplotlib.figure import Figure
 from matplotlib.text import Text
 
 from helpers import LLADA
-from rainbow_padding.eval import sweep
+from rainbow_padding.eval.commands import sweep
 from rainbow_padding.eval.report import plots
 from rainbow_padding.eval.report.page import Section, write_report
 from rainbow_padding.eval.report.tables import Table

@@ -40,7 +40,7 @@ def prompts(rainbow, fresh_cache, tmp_path, monkeypatch):
     """Each is asked twice, and gets two answers."""
     for module in ("sweep", "diagnose.command"):
         monkeypatch.setattr(f"rainbow_padding.eval.{module}.publish", lambda *_: None)
-    monkeypatch.setattr("rainbow_padding.eval.diagnose.command.verdict_line", lambda _: "")
+    monkeypatch.setattr("rainbow_padding.eval.commands.diagnose.command.verdict_line", lambda _: "")
     return write_jsonl(tmp_path / "prompts.jsonl", [{"input_ids": [20 + n % 5] * 3} for n in range(10)])
 
 

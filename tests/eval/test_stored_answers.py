@@ -22,7 +22,7 @@ COMMANDS = {
 @pytest.fixture(params=COMMANDS)
 def is_reused(request, rainbow, monkeypatch):
     """Where the other commands decode again, `eval-tasks` refuses to replace its file."""
-    monkeypatch.setattr("rainbow_padding.eval.sweep.publish", lambda *_: None)
+    monkeypatch.setattr("rainbow_padding.eval.commands.sweep.publish", lambda *_: None)
 
     def run(base, adapter, *, is_other=False):
         status = 2 if is_other and request.param == "eval-tasks" else 0
@@ -60,7 +60,7 @@ def test_a_moved_base_finds_its_answers(is_reused):
 
 
 def test_a_benchmarks_cells_follow_the_contents_of_its_files(rainbow, monkeypatch):
-    monkeypatch.setattr("rainbow_padding.eval.sweep.publish", lambda *_: None)
+    monkeypatch.setattr("rainbow_padding.eval.commands.sweep.publish", lambda *_: None)
     flags = ("--model_path", LLADA, "--task=gsm8k", "--num_fewshot=0", "--gen_lengths=4", "--limit=1")
     rainbow("sweep", *flags, "--data_dir", write_benchmarks(Path("data")))
     assert "reused 1" in rainbow("sweep", *flags, "--data_dir", write_benchmarks(Path("copy")))
@@ -71,7 +71,7 @@ def test_a_benchmarks_cells_follow_the_contents_of_its_files(rainbow, monkeypatc
 
 @pytest.mark.parametrize("is_of_0_1_0", [False, True])
 def test_a_cell_of_many_turns_is_found_only_for_many_turns(rainbow, monkeypatch, is_of_0_1_0):
-    monkeypatch.setattr("rainbow_padding.eval.sweep.publish", lambda *_: None)
+    monkeypatch.setattr("rainbow_padding.eval.commands.sweep.publish", lambda *_: None)
     flags = ("--model_path", LLADA, "--task=gsm8k", "--num_fewshot=1", "--gen_lengths=4", "--limit=1")
     flags += ("--data_dir", write_benchmarks(Path("data")), "--output_dir=out")
     if is_of_0_1_0:

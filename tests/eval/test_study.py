@@ -15,12 +15,12 @@ from trials.published import describe
 
 import rainbow_padding
 from helpers import LLADA, ROOT, load, write_jsonl
+from rainbow_padding.eval.commands.study import command
+from rainbow_padding.eval.commands.study.grid import SHIPPED, read_grid
+from rainbow_padding.eval.commands.study.plan import StudyPlan
+from rainbow_padding.eval.commands.study.settings import StudySettings
 from rainbow_padding.eval.scoring.intervals import crossed_mean, crossed_share, crossed_share_change
 from rainbow_padding.eval.scoring.questions import PromptList, overlap
-from rainbow_padding.eval.study import command
-from rainbow_padding.eval.study.grid import SHIPPED, read_grid
-from rainbow_padding.eval.study.plan import StudyPlan
-from rainbow_padding.eval.study.settings import StudySettings
 from rainbow_padding.flags import from_values, parse
 from rainbow_padding.method.processes import Processes
 from rainbow_padding.method.rl.settings import RLSettings

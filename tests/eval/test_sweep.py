@@ -9,8 +9,8 @@ import rainbow_padding
 from helpers import LLADA, load, write_jsonl
 from rainbow_padding.data.chat import ChatEncoder
 from rainbow_padding.data.tasks import running_sum
-from rainbow_padding.eval import sweep
-from rainbow_padding.eval.repair import verdict
+from rainbow_padding.eval.commands import sweep
+from rainbow_padding.eval.commands.repair import verdict
 from rainbow_padding.eval.scoring import cells
 from rainbow_padding.eval.scoring.arms import Arm, short_names
 from rainbow_padding.eval.scoring.decoder import Decoder

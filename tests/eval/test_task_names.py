@@ -8,7 +8,7 @@ from benchmark_tools import write_benchmarks
 
 from helpers import LLADA, read_jsonl, write_jsonl
 from rainbow_padding.data.chat import ChatEncoder
-from rainbow_padding.eval import sweep
+from rainbow_padding.eval.commands import sweep
 from rainbow_padding.eval.harness.as_task import HarnessTask
 from rainbow_padding.eval.scoring.questions import HarnessQuestions, PromptList
 from rainbow_padding.eval.settings import QuestionSettings

@@ -8,7 +8,7 @@ from safetensors.torch import load_file
 
 from helpers import LLADA, families, load, read_jsonl, reference_cases, write_jsonl
 from rainbow_padding.data.padding import Padding
-from rainbow_padding.eval import sweep
+from rainbow_padding.eval.commands import sweep
 from rainbow_padding.flags import parse
 from rainbow_padding.method.any_order.attention import one_pass
 from rainbow_padding.method.any_order.settings import AnyOrderSFTSettings

@@ -13,7 +13,7 @@ from matplotlib.patches import Patch
 from matplotlib.ticker import MaxNLocator
 
 from rainbow_padding.console import RAINBOW, counted
-from rainbow_padding.eval.diagnose.analyses import EARLY_STEPS, PAPER_PAD_NUMS
+from rainbow_padding.eval.commands.diagnose.analyses import EARLY_STEPS, PAPER_PAD_NUMS
 from rainbow_padding.eval.report import page, plots
 from rainbow_padding.eval.report.page import Result, Section, clip, interval, number, percent
 from rainbow_padding.eval.report.tables import Table

@@ -15,13 +15,13 @@ from rainbow_padding.console import counted, duration, say
 from rainbow_padding.cost import Shortcuts, announce
 from rainbow_padding.data.padding import Padding
 from rainbow_padding.errors import require
+from rainbow_padding.eval.commands.study.plan import ArmRun, StudyPlan
+from rainbow_padding.eval.commands.study.report import RESULT_FILE, Cells, publish, summarise
+from rainbow_padding.eval.commands.study.settings import StudySettings
 from rainbow_padding.eval.report.page import prepare_folder
 from rainbow_padding.eval.scoring.arms import Arm
 from rainbow_padding.eval.scoring.cells import score_arm, work_of
 from rainbow_padding.eval.scoring.questions import HarnessQuestions
-from rainbow_padding.eval.study.plan import ArmRun, StudyPlan
-from rainbow_padding.eval.study.report import RESULT_FILE, Cells, publish, summarise
-from rainbow_padding.eval.study.settings import StudySettings
 from rainbow_padding.method import sft
 from rainbow_padding.method.processes import Processes
 from rainbow_padding.method.rl import train as rl

@@ -8,6 +8,9 @@ import numpy as np
 from numpy.typing import NDArray
 
 from rainbow_padding.console import counted, say
+from rainbow_padding.eval.commands.study.grid import Comparison
+from rainbow_padding.eval.commands.study.plan import ArmRun, StudyPlan, places
+from rainbow_padding.eval.commands.study.settings import StudySettings
 from rainbow_padding.eval.report import page
 from rainbow_padding.eval.report.page import Result, Section, interval, number, percent
 from rainbow_padding.eval.report.plots import MEASURES, cost_chart, error_bar_chart
@@ -21,9 +24,6 @@ from rainbow_padding.eval.scoring.intervals import (
     exponentiated,
 )
 from rainbow_padding.eval.scoring.protocol import describe_protocol
-from rainbow_padding.eval.study.grid import Comparison
-from rainbow_padding.eval.study.plan import ArmRun, StudyPlan, places
-from rainbow_padding.eval.study.settings import StudySettings
 from rainbow_padding.files import write_json
 from rainbow_padding.flags import flatten
 from rainbow_padding.method.train.metrics import read_metrics

@@ -13,13 +13,13 @@ from rainbow_padding.data.tasks.registry import load_task
 from rainbow_padding.data.tasks.settings import BUILT_IN, TaskSettings, is_trainable
 from rainbow_padding.data.tasks.task import Task
 from rainbow_padding.errors import UserError, require
+from rainbow_padding.eval.commands.study.grid import Comparison, Flags, Grid, Treatment, read_grid, within
+from rainbow_padding.eval.commands.study.settings import StudySettings
 from rainbow_padding.eval.scoring.arms import choose_canvases
 from rainbow_padding.eval.scoring.cells import Point, block_length
 from rainbow_padding.eval.scoring.fluency import Judge
 from rainbow_padding.eval.scoring.questions import PromptList, Questions, read_questions
 from rainbow_padding.eval.settings import EMBEDDED_TASK, DecodingSettings
-from rainbow_padding.eval.study.grid import Comparison, Flags, Grid, Treatment, read_grid, within
-from rainbow_padding.eval.study.settings import StudySettings
 from rainbow_padding.files import digest
 from rainbow_padding.flags import (
     as_arguments,

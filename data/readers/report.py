@@ -1,13 +1,13 @@
 """What a user's file says is either used or named.
 
-A reader opens each row, turn or part as `Cells`, takes what it understands, and closes it. The `Ledger` collects
+A reader opens each row, turn or part as `Cells`, takes what it understands, and closes it. The `ReadReport` collects
 whatever was left, and reports it once for the whole input:
 
-    ledger = Ledger()
+    report = ReadReport()
     for record in records:
-        with ledger.row(record) as row:
+        with report.row(record) as row:
             question = row.take("question", "problem")
-    ledger.report(path)
+    report.show(path)
 """
 
 from collections.abc import Collection, Iterable, Mapping
@@ -26,8 +26,8 @@ _MOST_NAMES, _LONGEST_NAME = 200, 80
 class Cells:
     """The named values of a row, a turn or a part. Leaving its `with` block names those that were not taken."""
 
-    def __init__(self, fields: Mapping[str, Any], kind: str, ledger: "Ledger") -> None:
-        self.fields, self.kind, self._ledger = fields, kind, ledger
+    def __init__(self, fields: Mapping[str, Any], kind: str, report: "ReadReport") -> None:
+        self.fields, self.kind, self._report = fields, kind, report
         self.left = {
             name: value for name, value in fields.items() if not (is_blank(value) or value in ([], {}))
         }
@@ -53,12 +53,12 @@ class Cells:
 
     def __exit__(self, error: object, *_: object) -> None:
         if self.left and not error:
-            self._ledger.leave(self.kind, self.left)
+            self._report.leave(self.kind, self.left)
 
 
 @dataclass
-class Ledger:
-    """What reading left out or had to choose. `Ledger(**asdict(ledger))` survives JSON, for a stored corpus."""
+class ReadReport:
+    """What reading left out or had to choose. `ReadReport(**asdict(report))` survives JSON, for a stored corpus."""
 
     unused: dict[str, list[str]] = field(default_factory=dict)
     """Names, under their kind: columns, keys of turns and so on."""
@@ -85,11 +85,11 @@ class Ledger:
         """Something that was done with this row, for the summary."""
         self.notes.setdefault(what, [0, self.where])[0] += 1
 
-    def doubt(self, what: str, where: str = "") -> None:
+    def warn(self, what: str, where: str = "") -> None:
         """A choice in this row that the user may not want, for a warning."""
         self.doubts.setdefault(what, [0, where or self.where])[0] += 1
 
-    def report(self, source: object) -> None:
+    def show(self, source: object) -> None:
         kinds = [
             f"{kind} {', '.join(names)}{' and perhaps more' if len(names) == _MOST_NAMES else ''}"
             for kind, names in self.unused.items()

@@ -17,8 +17,8 @@ from rainbow_padding.data.tasks.registry import load_task
 from rainbow_padding.data.tasks.settings import BUILT_IN, INSTRUCTION_FLAGS, TaskSettings, is_trainable
 from rainbow_padding.data.tasks.task import Item, Split, Task
 from rainbow_padding.errors import require
-from rainbow_padding.eval.reasoning.score import SUFFIX, answer_text, is_share, summary_table
-from rainbow_padding.eval.reasoning.settings import EvalTasksSettings, TaskSamplerSettings
+from rainbow_padding.eval.commands.score import SUFFIX, is_share, summary_table
+from rainbow_padding.eval.commands.task_settings import EvalTasksSettings, TaskSamplerSettings
 from rainbow_padding.eval.report import plots
 from rainbow_padding.eval.report.tables import Table, save_tables
 from rainbow_padding.eval.scoring import old_keys
@@ -186,7 +186,7 @@ class TaskEvaluation:
         return True
 
     def _grade(self, path: Path, items: Sequence[Item]) -> dict[str, Any]:
-        rows = [row | {"text": answer_text(row["generations"])} for row in read_json(path)["generations"]]
+        rows = [row | {"text": row["generations"]} for row in read_json(path)["generations"]]
         grades = [self.task.checked_grade(item, row["text"]) for item, row in zip(items, rows, strict=True)]
         lengths = length_statistics(rows)
         if (share := lengths["out_of_canvas_share"]) > 0.5:

@@ -5,7 +5,7 @@ from pathlib import Path
 from shlex import quote
 
 from rainbow_padding.console import counted, say
-from rainbow_padding.eval import sweep
+from rainbow_padding.eval.commands import sweep
 from rainbow_padding.eval.report import page
 from rainbow_padding.eval.report.page import Result, Section, interval, percent
 from rainbow_padding.eval.report.tables import Table

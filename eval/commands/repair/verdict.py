@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from statistics import fmean
 from typing import Any, Literal
 
-from rainbow_padding.eval.diagnose.analyses import MATERIAL_SHRINK
+from rainbow_padding.eval.commands.diagnose.analyses import MATERIAL_SHRINK
 from rainbow_padding.eval.scoring.answers import Answer, text_length
 from rainbow_padding.eval.scoring.cells import Cell
 from rainbow_padding.eval.scoring.intervals import crossed_share_change, paired_means

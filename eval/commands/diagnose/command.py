@@ -6,8 +6,8 @@ from typing import Any
 
 from rainbow_padding.console import RAINBOW, progress, say, warn
 from rainbow_padding.cost import MORE_PROCESSES, Shortcuts, Work, planned
-from rainbow_padding.eval.diagnose import analyses
-from rainbow_padding.eval.diagnose.report import SCOPE, publish, verdict_line
+from rainbow_padding.eval.commands.diagnose import analyses
+from rainbow_padding.eval.commands.diagnose.report import SCOPE, publish, verdict_line
 from rainbow_padding.eval.report.page import prepare_folder
 from rainbow_padding.eval.scoring.answers import text_length
 from rainbow_padding.eval.scoring.arms import choose_canvases, read_arms

@@ -15,10 +15,15 @@ from rainbow_padding.data.padding import Padding, PaddingSettings
 from rainbow_padding.data.readers.prompts import read_prompts
 from rainbow_padding.data.settings import DataSettings
 from rainbow_padding.errors import require
-from rainbow_padding.eval.repair import verdict
-from rainbow_padding.eval.repair.recipe import PAPER_CANVAS, choose_lengths, choose_padding, choose_recipe
-from rainbow_padding.eval.repair.report import RESULT_FILE, publish
-from rainbow_padding.eval.repair.settings import RepairSettings
+from rainbow_padding.eval.commands.repair import verdict
+from rainbow_padding.eval.commands.repair.recipe import (
+    PAPER_CANVAS,
+    choose_lengths,
+    choose_padding,
+    choose_recipe,
+)
+from rainbow_padding.eval.commands.repair.report import RESULT_FILE, publish
+from rainbow_padding.eval.commands.repair.settings import RepairSettings
 from rainbow_padding.eval.report.page import prepare_folder
 from rainbow_padding.eval.scoring.answers import text_length
 from rainbow_padding.eval.scoring.arms import Arm

@@ -16,7 +16,7 @@ import torch
 
 from rainbow_padding.console import say
 from rainbow_padding.data.padding import PAPER_PAD_NUM
-from rainbow_padding.eval import sweep
+from rainbow_padding.eval.commands import sweep
 from rainbow_padding.eval.scoring.cells import score_arm
 from rainbow_padding.eval.settings import EMBEDDED_BATCH_SIZE, DemoSettings, SweepSettings
 from rainbow_padding.files import write_json

@@ -10,12 +10,12 @@ from typing import Any
 from rainbow_padding.console import counted, progress, say, warn
 from rainbow_padding.data.readers.cells import as_text, is_blank, plain_name
 from rainbow_padding.data.readers.files import Record, read_records
-from rainbow_padding.data.readers.ledger import Cells, Ledger
+from rainbow_padding.data.readers.report import Cells, ReadReport
 from rainbow_padding.data.tasks.reading import cell
 from rainbow_padding.data.tasks.settings import BUILT_IN
 from rainbow_padding.data.tasks.task import Grade, Item, Task
 from rainbow_padding.errors import UserError, require
-from rainbow_padding.eval.reasoning.settings import ScoreSettings
+from rainbow_padding.eval.commands.task_settings import ScoreSettings
 from rainbow_padding.eval.report.tables import Table
 from rainbow_padding.eval.scoring.protocol import ForeignTask
 from rainbow_padding.eval.task_names import open_task
@@ -33,8 +33,6 @@ GENERATION = (
 _NAME_IN_FILE = re.compile(r"(?<![a-z])(gsm|math|countdown|sudoku|running_sum)")
 _RANK = re.compile(rf"(?:_(\d+))?{re.escape(SUFFIX)}$")
 _WORKED = re.compile(r"\s(?:####|A:) ")
-_END = re.compile(r"<\|(?:eot_id|endoftext|im_end)\|>")
-_SPECIAL = re.compile(r"<\|\w{1,40}\|>")
 
 
 def run(settings: ScoreSettings) -> None:
@@ -106,11 +104,11 @@ def grade_file(task: Task, path: Path, settings: ScoreSettings) -> Iterator[Grad
     def test_items() -> dict[str, Item]:
         return {item.question.strip(): item for item in task.items("test")} if task.settings.data_dir else {}
 
-    unknown, ledger = [], Ledger()
+    unknown, report = [], ReadReport()
     with progress("Scoring", len(records)) as advance:
         for record in records:
             try:
-                with ledger.row(record) as row:
+                with report.row(record) as row:
                     text, question = _generation(row, graded, record.where), str(cell(row, QUESTION))
                     truth = row.take(*truths)
                 is_missing = is_blank(truth) and not knows_truth
@@ -120,12 +118,12 @@ def grade_file(task: Task, path: Path, settings: ScoreSettings) -> Iterator[Grad
             except ValueError as error:
                 raise UserError(f"{record.where}: {error}. Is --task {task.name} right?") from None
             if is_blank(text):
-                ledger.doubt("A row with no text to grade counts as wrong")
+                report.warn("A row with no text to grade counts as wrong")
             if item is None:
                 # d2 writes null for GSM8K's negative answers.
                 require(task.name == "gsm8k", f"{record.where}: the ground truth is missing. Add --data_dir.")
                 unknown.append(record.where)
-            grade = task.checked_grade(item or Item(question, float("nan")), answer_text(text))
+            grade = task.checked_grade(item or Item(question, float("nan")), text)
             yield {
                 "question": question,
                 "generations": text,
@@ -133,7 +131,7 @@ def grade_file(task: Task, path: Path, settings: ScoreSettings) -> Iterator[Grad
                 **grade,
             }
             advance()
-    ledger.report(path)
+    report.show(path)
     if unknown:
         warn(
             f"Counted as wrong: {counted(len(unknown), 'item')} with no ground truth; the first is {unknown[0]}. "
@@ -206,11 +204,6 @@ def _generation(row: Cells, names: Sequence[str], where: str) -> str:
         f"{where}: the model's text could be in {' or '.join(texts)}. Choose with --generation_column NAME.",
     )
     return texts.popitem()[1]
-
-
-def answer_text(generation: str) -> str:
-    """What the sampler would have returned: the text before the first end token, with no special tokens."""
-    return _SPECIAL.sub("", _END.split(generation, maxsplit=1)[0])
 
 
 def summary_table(what: str, summaries: Sequence[tuple[str, int, Mapping[str, float]]]) -> Table:

@@ -1,0 +1,1 @@
+"""The commands that measure a model. Each is a view of `eval.core`."""

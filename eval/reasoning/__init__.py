@@ -1,1 +1,0 @@
-"""Scores on the reasoning tasks: of saved generations, and of models."""
