@@ -15,7 +15,7 @@ import torch
 from torch import Tensor
 
 from rainbow_padding.console import counted, say
-from rainbow_padding.data.collator import GROUP_SIZE, IGNORED, PaddingCollator
+from rainbow_padding.data.collator import IGNORED, PaddingCollator
 from rainbow_padding.data.corpus.load import check_max_length, check_sources, load_corpus
 from rainbow_padding.data.corpus.store import Corpus
 from rainbow_padding.data.padding import Padding
@@ -59,7 +59,7 @@ def run(flags: SFTSettings) -> Path:
         return job.dry_run(workload(settings, start, widths))
 
     with job.claim() as claimed:
-        corpus = load_corpus(settings.corpus, start.spec, start.rules)
+        corpus = load_corpus(settings.corpus, start.spec)
         epochs = Epochs(len(corpus), settings.validation_rows, settings.training)
         collator = _collator(settings, start, padding, corpus.max_length)
         say(
@@ -68,7 +68,7 @@ def run(flags: SFTSettings) -> Path:
         )
         if (tuning := job.load(claimed, training_data(corpus, epochs, widths))) is None:
             return claimed.folder
-        model, rules = tuning.model, start.rules
+        model = tuning.model
 
         def losses(
             indices: Sequence[int], seed: int, step: int, noise: str | None = None
@@ -80,7 +80,7 @@ def run(flags: SFTSettings) -> Path:
                 model.spec.family,
                 seed=seed,
                 step=step,
-                canvas_key=_canvas_key(rules, seed, step),
+                canvas_key=f"{seed} {step} ",
                 fully_masked=settings.fully_masked,
                 always_mask_eos=bool(settings.always_mask_eos),
                 loss_weights=settings.loss_weights,
@@ -215,13 +215,8 @@ def default_name(settings: SFTSettings, padding: Padding) -> str:
 
 
 def _collator(settings: SFTSettings, start: Start, padding: Padding, max_length: int) -> PaddingCollator:
-    group_size = start.spec.family.group_size if "family_group_size" in start.rules else GROUP_SIZE
+    group_size = start.spec.family.group_size
     return PaddingCollator(padding, max_length, settings.canvas, group_size)
-
-
-def _canvas_key(rules: Sequence[str], seed: int, step: int) -> str:
-    """Without the step in the key, rows of equal length get the same random canvas every time."""
-    return f"{seed} {step} " if "canvas_keyed_by_step" in rules else ""
 
 
 def _widths(
@@ -233,7 +228,7 @@ def _widths(
     most: int,
     step: int,
 ) -> list[int]:
-    key = _canvas_key(start.rules, settings.training.seed, step)
+    key = f"{settings.training.seed} {step} "
     return _collator(settings, start, padding, most).widths(lengths, prompts, key)
 
 

@@ -46,7 +46,7 @@ def run(flags: AnyOrderSFTSettings) -> Path:
         return job.dry_run(workload(settings, start, widths))
 
     with job.claim() as claimed:
-        corpus = load_corpus(settings.corpus, start.spec, start.rules)
+        corpus = load_corpus(settings.corpus, start.spec)
         epochs = Epochs(len(corpus), settings.validation_rows, settings.training)
         if (tuning := job.load(claimed, training_data(corpus, epochs, widths))) is None:
             return claimed.folder

@@ -18,10 +18,8 @@ _OF_ONE_LAUNCH = (
 """--rows_per_step, which is recorded, stands for the accumulation on any number of processes."""
 
 
-def run_card(
-    folder: Path, run: Mapping[str, Any], kind: type, spec: ModelSpec, padding: Padding, *, is_current: bool
-) -> str:
-    """`run` is the record, and `kind` the class of its settings. A current run has all of today's rules."""
+def run_card(folder: Path, run: Mapping[str, Any], kind: type, spec: ModelSpec, padding: Padding) -> str:
+    """`run` is the record, and `kind` the class of its settings."""
     flags, folder = run["settings"], folder.resolve()
     sources = [*flags.get("data", ()), *(flags.get(name) for name in ("task", "train_data", "data_dir"))]
     data = ", ".join(code(source) for source in sources if source) or "the model's own corpus"
@@ -40,8 +38,6 @@ def run_card(
             f"Its budget was changed on resuming, at step {steps}. If the learning rate decays, the steps before "
             "that had other rates than this command gives them."
         )
-    if not is_current:
-        paragraphs.append("It began under the `rules` of an earlier release, so a new run may differ.")
     use = shlex.join(["rainbow", "generate", f"--lora_path={folder}", "--prompt=Hello"])
     paragraphs += ["## To use it", code_block(use)]
     return model_card(spec, "An adapter for a masked diffusion language model.", facts, paragraphs)

@@ -10,7 +10,6 @@ from typing import Any, Protocol, TypeVar
 import torch
 
 from rainbow_padding.console import counted, say, warn
-from rainbow_padding.data.corpus.load import READING_RULE
 from rainbow_padding.data.padding import Padding
 from rainbow_padding.errors import UserError, require
 from rainbow_padding.extensions import code_digests, with_absolute_paths
@@ -40,12 +39,9 @@ from rainbow_padding.models.loading import (
 from rainbow_padding.models.lora.adapters import load_adapter
 from rainbow_padding.models.lora.files import read_config
 from rainbow_padding.models.lora.tuning import Tuning, tune
-from rainbow_padding.models.record import OWN_TOKENS, STARTING_ADAPTER, list_checkpoints, read_run
+from rainbow_padding.models.record import STARTING_ADAPTER, list_checkpoints, read_run
 from rainbow_padding.models.settings import AdapterSettings, ModelSettings
 from rainbow_padding.models.spec import ModelSpec, read_spec
-
-RULES = ("canvas_keyed_by_step", "family_group_size", READING_RULE, OWN_TOKENS)
-"""Corrections that no flag turns on. run.json lists those that a run began with, and it resumes under them alone."""
 
 
 class JobSettings(Protocol):
@@ -107,29 +103,17 @@ class Start:
                 not adapter or Path(adapter).is_dir(),
                 f"{resume.run} was built on another adapter. Copy its run's {STARTING_ADAPTER}/ folder into it.",
             )
-            require(
-                OWN_TOKENS in resume.record.get("rules", [])
-                or not any(settings.model.tokenizer_flags().values()),
-                f"{resume.run} goes on with the tokenizer, template and stop tokens that it began with. "
-                "Leave their flags out, or start a new run on top of it with --lora_path.",
-            )
         model = replace(settings.model, lora_path=str(adapter) if adapter else None)
         spec = read_spec(model, resumed=resume.checkpoint or resume.run)
         spec.announce()
+        for correction in resume.record.get("corrections", []):
+            say(correction)
         if resume.adapter:
             say(
                 f"{resume.adapter} is an adapter with no optimiser state, so this is a warm start: "
                 "a new run, from step 0, that begins with its weights and keeps its rank and targets."
             )
         return cls(spec, resume, role, processes, model.tokenizer_flags())
-
-    @property
-    def rules(self) -> list[str]:
-        rules: list[str] = self.resume.record.get("rules", []) if self.resume.run else [*RULES]
-        require(
-            {*rules} <= {*RULES}, f"{self.resume.run} began under a later release. Upgrade rainbow-padding."
-        )
-        return rules
 
     def flags(self, training: TrainingSettings) -> dict[str, Any]:
         """Those that the model, the number of processes and a warm start's adapter decide."""
@@ -297,8 +281,7 @@ class Job:
         def write() -> None:
             rows = {"fingerprint": data.fingerprint, "rows": data.rows}
             record = {"total_steps": data.total_steps, **run.record, "data": rows}
-            kind, is_current = type(self.settings), {*self.start.rules} == {*RULES}
-            card = run_card(run.folder, record, kind, self.start.spec, self.padding, is_current=is_current)
+            card = run_card(run.folder, record, type(self.settings), self.start.spec, self.padding)
             write_unless_edited(run.folder, card)
 
         self.start.processes.on_first(write)
@@ -306,7 +289,6 @@ class Job:
     def _record(self, tuning: Tuning, data: TrainingData) -> dict[str, Any]:
         record: dict[str, Any] = {
             "start": self.start.role,
-            "rules": self.start.rules,
             "padding": asdict(self.padding),
             "more_stops": self.start.spec.tokens.more_stops,
             "trains_pad_rows": tuning.trains_rows,

@@ -137,8 +137,6 @@ class ResumePoint:
         if not record:
             return
         before, free = {**defaults, **record["settings"]}, FREE_FLAGS | PATH_FLAGS
-        if "scheme" not in record["settings"]:  # the first runs had the paper's two, and no flag for them
-            before |= {"scheme": "rainbow" if before.get("pad_ids") else "eos", "always_mask_eos": False}
         if record.get("command") == "rl":  # elsewhere, these rows are taken out of the training data
             free |= {"validation_rows"}
         changes = [

@@ -77,7 +77,7 @@ def workload(settings: SupervisedSettings, start: Start, widths: Widths) -> Work
         length = settings.corpus.max_length or min(DEFAULT_MAX_LENGTH, spec.context)
         (width,) = widths([length], [0], length, 0)
         return Workload(steps=training.max_steps, tokens=None, rows=training.rows_per_step, width=width)
-    corpus = load_corpus(settings.corpus, spec, start.rules)
+    corpus = load_corpus(settings.corpus, spec)
     return _workload_of(corpus, Epochs(len(corpus), settings.validation_rows, training), widths)
 
 
