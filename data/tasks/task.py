@@ -15,7 +15,7 @@ from rainbow_padding.errors import UserError, require
 
 Split = Literal["train", "validation", "test"]
 Grade = dict[str, Any]
-"""`correct` (a bool), `extracted` (the parsed answer, or None), and whatever else the task measures."""
+"""A grade holds `correct` (a bool, or a share from 0 to 1), and may hold `extracted` and other measures."""
 
 VALIDATION_SIZE = 256
 _END_MARKER = re.compile(r"<\|(?:eot_id|endoftext|im_end)\|>")
@@ -83,8 +83,8 @@ class Task(ABC):
         return Item(question, ground_truth)
 
     def summarize(self, grades: Sequence[Grade]) -> dict[str, float]:
-        """Shares from 0 to 1, `accuracy` first."""
-        summary = {"accuracy": sum(bool(grade["correct"]) for grade in grades) / len(grades)}
+        """Return shares from 0 to 1. The first is `accuracy`, the mean of `correct`."""
+        summary = {"accuracy": sum(float(grade["correct"]) for grade in grades) / len(grades)}
         if all("extracted" in grade for grade in grades):
             summary["parsed"] = sum(grade["extracted"] is not None for grade in grades) / len(grades)
         return summary
@@ -125,9 +125,9 @@ class Task(ABC):
         except Exception as error:  # users' code may raise anything
             raise UserError(f"`grade` of {self.name} raised {error!r} {_about(item, text)}.") from error
         require(
-            isinstance(grade, Mapping) and _is_finite(grade.get("correct")),
+            isinstance(grade, Mapping) and _is_finite(grade.get("correct")) and 0 <= grade["correct"] <= 1,
             f"`grade` of {self.name} returned {grade!r:.80} {_about(item, text)}. "
-            'It must return a dict such as {"correct": True}.',
+            'It must return a dict such as {"correct": True}, where `correct` is a bool or a number from 0 to 1.',
         )
         return dict(grade)
 

@@ -7,7 +7,7 @@ from helpers import read_jsonl, real_data, write_jsonl
 from rainbow_padding.data.tasks import countdown, running_sum, sudoku
 from rainbow_padding.data.tasks.registry import load_task
 from rainbow_padding.data.tasks.settings import TaskSettings
-from rainbow_padding.data.tasks.task import Item
+from rainbow_padding.data.tasks.task import Item, Task
 from rainbow_padding.errors import UserError
 
 SPLITS = ("train", "validation", "test")
@@ -224,3 +224,23 @@ def test_the_columns_that_a_task_leaves_are_named(tmp_path, capsys):
     (item,) = task_of("math500", train_data=str(tmp_path / "mine.csv")).read("train")
     assert (item.question, item.ground_truth) == ("1 + 1?", "2")
     assert "columns question, level." in capsys.readouterr().out
+
+
+class PartialCredit(Task):
+    def read(self, split):
+        return []
+
+    def grade(self, item, text):
+        return {"correct": float(text)}
+
+
+def test_a_fraction_counts_as_that_share_of_an_answer():
+    task = PartialCredit(TaskSettings())
+    grades = [task.checked_grade(Item("q", 0), text) for text in ("0.25", "0.25", "1", "0")]
+    assert task.summarize(grades) == {"accuracy": 0.375}
+
+
+@pytest.mark.parametrize("text", ["-0.1", "1.5", "nan"])
+def test_a_grade_outside_0_to_1_is_refused(text):
+    with pytest.raises(UserError, match="from 0 to 1"):
+        PartialCredit(TaskSettings()).checked_grade(Item("q", 0), text)
