@@ -23,10 +23,10 @@ from rainbow_padding.data.tasks.registry import load_task
 from rainbow_padding.data.tasks.settings import TaskSettings
 from rainbow_padding.data.tasks.sudoku import puzzle_of
 from rainbow_padding.data.tasks.task import Split, Task
-from rainbow_padding.eval.report.page import interval, percent
+from rainbow_padding.eval.core.intervals import crossed_share_change
 from rainbow_padding.eval.report.plots import figure, legend, line_style
+from rainbow_padding.eval.report.tables import interval, percent
 from rainbow_padding.eval.scoring.arms import Arm
-from rainbow_padding.eval.scoring.intervals import crossed_share_change
 from rainbow_padding.files import atomic, read_json, write_json, write_jsonl
 from rainbow_padding.flags import parse
 from rainbow_padding.method import sft

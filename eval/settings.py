@@ -23,8 +23,8 @@ PAPER_CANVASES = (128, 256, 512, 1024)
 
 
 @dataclass(frozen=True, kw_only=True)
-class ArmSettings:
-    """The models to measure."""
+class ModelsSettings:
+    """These flags name the models to measure."""
 
     runs: tuple[str, ...] = ()
     """Runs, adapters, model folders or model types, side by side. Default: the model of the flags below."""
@@ -46,7 +46,7 @@ class ArmSettings:
 
 @dataclass(frozen=True, kw_only=True)
 class DecodingSettings(SamplerSettings):
-    """How to decode on each canvas."""
+    """These flags say how to decode on each canvas."""
 
     gen_length: Suppress[int] = SamplerSettings.gen_length
     steps: Suppress[int | None] = None
@@ -59,6 +59,7 @@ class DecodingSettings(SamplerSettings):
         require_at_least(1, tokens_per_step=self.tokens_per_step)
 
     def on_canvas(self, gen_length: int) -> SamplerSettings:
+        """Return the sampler's settings for a canvas of this length."""
         flags = asdict(replace(self, gen_length=gen_length))
         flags["steps"] = math.ceil(gen_length / flags.pop("tokens_per_step"))
         return SamplerSettings(**flags)
@@ -66,7 +67,7 @@ class DecodingSettings(SamplerSettings):
 
 @dataclass(frozen=True, kw_only=True)
 class TracingSettings(DecodingSettings):
-    """How to decode on each canvas. The shortcuts of --fast are absent, since they can hide overflow."""
+    """These flags say how to decode on each canvas. They lack the shortcuts of --fast, which can hide overflow."""
 
     full_trace: Suppress[bool] = True
     threshold: Suppress[float | None] = None
@@ -82,7 +83,7 @@ class TracingSettings(DecodingSettings):
 
 @dataclass(frozen=True, kw_only=True)
 class QuestionSettings(HarnessTaskSettings):
-    """What to ask."""
+    """These flags say what to ask."""
 
     task: str | None = None
     """gsm8k, math500, humaneval, countdown, sudoku, running_sum, maze, your own FILE.py[:Class], or a generative
@@ -141,8 +142,8 @@ class SweepSettings:
     algs: tuple[str, ...] = ()
     """Decoding orders. Default: as --alg says."""
     output_dir: Path = Path("results/sweep")
-    """Receives sweep.json and report.html, with its tables and figure. Cells that it already holds are reused."""
-    arms: ArmSettings = field(default_factory=ArmSettings)
+    """Receives sweep.json and report.html, with its tables and figure. Answers that it already holds are reused."""
+    models: ModelsSettings = field(default_factory=ModelsSettings)
     questions: QuestionSettings = field(default_factory=QuestionSettings)
     decoding: DecodingSettings = field(default_factory=DecodingSettings)
 
@@ -166,7 +167,7 @@ class DiagnoseSettings:
     """At least two canvases. Default: 24 48 96 on tiny_base, else those of 128 256 512 1024 that fit."""
     output_dir: Path = Path("results/diagnose")
     """Receives diagnose.json and report.html, with its tables and figures."""
-    arms: ArmSettings = field(default_factory=ArmSettings)
+    models: ModelsSettings = field(default_factory=ModelsSettings)
     decoding: TracingSettings = field(default_factory=TracingSettings)
 
     def __post_init__(self) -> None:

@@ -69,9 +69,16 @@ class HarnessTaskSettings:
         return path
 
 
-def open_task(name: str, data_dir: Path | None, harness: HarnessTaskSettings, **prompting: Any) -> Task:
-    """`prompting` is for an lm-eval task: see `HarnessTask`."""
-    if is_trainable(name):
+def open_task(
+    name: str,
+    data_dir: Path | None,
+    harness: HarnessTaskSettings,
+    *,
+    as_benchmark: bool = False,
+    **prompting: Any,
+) -> Task:
+    """Return our task of this name, or lm-eval's, which `as_benchmark` prefers. `prompting` goes to `HarnessTask`."""
+    if is_trainable(name) and not as_benchmark:
         return load_task(TaskSettings(task=name, data_dir=data_dir))
     from rainbow_padding.eval.harness.as_task import HarnessTask  # lm-eval takes seconds to import
 

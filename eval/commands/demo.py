@@ -16,8 +16,7 @@ import torch
 
 from rainbow_padding.console import say
 from rainbow_padding.data.padding import PAPER_PAD_NUM
-from rainbow_padding.eval.commands import sweep
-from rainbow_padding.eval.scoring.cells import score_arm
+from rainbow_padding.eval.commands.sweep import Sweep
 from rainbow_padding.eval.settings import EMBEDDED_BATCH_SIZE, DemoSettings, SweepSettings
 from rainbow_padding.files import write_json
 from rainbow_padding.flags import override
@@ -28,7 +27,8 @@ from rainbow_padding.method.train.job import train_or_resume
 from rainbow_padding.method.train.settings import run_name
 from rainbow_padding.models.settings import EMBEDDED
 
-ARMS = {0: "<eos> padding", PAPER_PAD_NUM: "Rainbow Padding"}
+EOS_LABEL = "<eos> padding"
+RAINBOW_LABEL = "Rainbow Padding"
 RESULTS_FILE = "results.json"
 RESULT_KEYS = ("pad_num", "gen_length", "accuracy", "mean_length", "n")
 REMARK = (
@@ -38,43 +38,47 @@ REMARK = (
 
 
 def run(settings: DemoSettings) -> None:
-    folder, processes = settings.output_dir.expanduser(), Processes("auto")
-    trainings = [_training(settings, folder, pad_num) for pad_num in ARMS]
+    folder = settings.output_dir.expanduser()
+    processes = Processes("auto")
+    eos = _training(settings, folder, pad_num=0)
+    rainbow = _training(settings, folder, PAPER_PAD_NUM)
     flags = {"gen_lengths": settings.gen_lengths, "limit": settings.limit, "batch_size": EMBEDDED_BATCH_SIZE}
     scoring = override(SweepSettings(output_dir=folder), flags)
-    sweep.SweepPlan.of(scoring)  # a canvas that does not fit shows before the training
+    Sweep.plan(scoring)  # a canvas that does not fit shows before the training
 
-    (first, first_label), (second, second_label) = zip(trainings, ARMS.values(), strict=True)
-    with _on_spare_cores(partial(_tune_and_score, second, second_label, scoring), processes) as is_parallel:
-        meanwhile = f", and in a second process with {second_label}" if is_parallel else ""
-        say(f"\n[1/3] Tuning with {first_label}{meanwhile}")
-        _tune_and_score(first, first_label, scoring)
-        say(f"\n[2/3] {'Waiting for' if is_parallel else 'Tuning with'} {second_label}")
-    _tune_and_score(second, second_label, scoring)
+    with processes.owning(folder):
+        with _on_spare_cores(
+            partial(_tune_and_answer, rainbow, RAINBOW_LABEL, scoring), processes
+        ) as is_parallel:
+            meanwhile = f", and in a second process with {RAINBOW_LABEL}" if is_parallel else ""
+            say(f"\n[1/3] Tuning with {EOS_LABEL}{meanwhile}")
+            _tune_and_answer(eos, EOS_LABEL, scoring)
+            say(f"\n[2/3] {'Waiting for' if is_parallel else 'Tuning with'} {RAINBOW_LABEL}")
+        _tune_and_answer(rainbow, RAINBOW_LABEL, scoring)
 
-    say("\n[3/3] Comparing their answers to test prompts that training never saw")
-    runs = [str(training.training.output_dir) for training in trainings]
-    scoring = override(scoring, {"runs": runs, "labels": list(ARMS.values())})
-    title = "Rainbow Padding against <eos> padding"
-    result = sweep.carry_out(sweep.SweepPlan.of(scoring), scoring, processes, title, REMARK)
-    rows = [{key: cell[key] for key in RESULT_KEYS} for cell in result["cells"]]
-    processes.on_first(partial(write_json, folder / RESULTS_FILE, rows))
+        say("\n[3/3] Comparing their answers to test prompts that training never saw")
+        runs = [str(eos.training.output_dir), str(rainbow.training.output_dir)]
+        sweep = Sweep.plan(override(scoring, {"runs": runs, "labels": [EOS_LABEL, RAINBOW_LABEL]}))
+        results = sweep.run(processes, f"{RAINBOW_LABEL} against {EOS_LABEL}", REMARK)
+        summaries = [cell.summary() for cell in results.cells]
+        rows = [{key: summary[key] for key in RESULT_KEYS} for summary in summaries]
+        processes.on_first(partial(write_json, folder / RESULTS_FILE, rows))
     say(f"To see why the two differ: rainbow diagnose --runs {join(runs)}")
 
 
 def _training(settings: DemoSettings, folder: Path, pad_num: int) -> SFTSettings:
-    """The recipe of `sft`. Another seed or step count gets a run folder of its own."""
-    recipe, given = SFTSettings.recipe(EMBEDDED), {"seed": settings.seed, "max_steps": settings.max_steps}
+    """Return the recipe of `sft`. Another seed or step count gets a run folder of its own."""
+    recipe = SFTSettings.recipe(EMBEDDED)
+    given = {"seed": settings.seed, "max_steps": settings.max_steps}
     varied = override(recipe, {name: value for name, value in given.items() if value is not None})
     name = run_name(f"pad{pad_num}", varied, recipe)
     return override(varied, {"pad_num": pad_num, "output_dir": folder / name})
 
 
-def _tune_and_score(training: SFTSettings, label: str, scoring: SweepSettings) -> None:
+def _tune_and_answer(training: SFTSettings, label: str, scoring: SweepSettings) -> None:
     """Work that is already in the folder is not done again."""
     folder = train_or_resume(sft.run, training, "The demo")
-    plan = sweep.SweepPlan.of(override(scoring, {"runs": [str(folder)], "labels": [label]}))
-    score_arm(plan.arms[0], plan.questions[0], plan.points, scoring.output_dir, Processes("auto"))
+    Sweep.plan(override(scoring, {"runs": [str(folder)], "labels": [label]})).evaluate(Processes("auto"))
 
 
 @contextmanager

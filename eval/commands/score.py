@@ -16,8 +16,8 @@ from rainbow_padding.data.tasks.settings import BUILT_IN
 from rainbow_padding.data.tasks.task import Grade, Item, Task
 from rainbow_padding.errors import UserError, require
 from rainbow_padding.eval.commands.task_settings import ScoreSettings
+from rainbow_padding.eval.core.protocol import ForeignTask
 from rainbow_padding.eval.report.tables import Table
-from rainbow_padding.eval.scoring.protocol import ForeignTask
 from rainbow_padding.eval.task_names import open_task
 from rainbow_padding.extensions import python_file
 from rainbow_padding.files import read_json, write_jsonl

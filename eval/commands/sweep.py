@@ -9,181 +9,163 @@ from typing import Any
 
 from rainbow_padding.console import counted, say
 from rainbow_padding.cost import Work, planned
-from rainbow_padding.errors import require
+from rainbow_padding.eval.core.answers import ANSWERS, AnswerStore
+from rainbow_padding.eval.core.evaluate import Decoding, block_length, evaluate, work_of
+from rainbow_padding.eval.core.fluency import PerplexityModel
+from rainbow_padding.eval.core.model import Model, read_models
+from rainbow_padding.eval.core.protocol import describe_protocol
+from rainbow_padding.eval.core.questions import Questions, choose_canvases, read_questions
+from rainbow_padding.eval.core.results import Cell, Results, compare
 from rainbow_padding.eval.report import page
-from rainbow_padding.eval.report.page import Result, Section, interval, number, percent
-from rainbow_padding.eval.report.plots import error_bar_chart
+from rainbow_padding.eval.report.page import Result, Section
 from rainbow_padding.eval.report.runs import runs_table, training_of
-from rainbow_padding.eval.report.tables import Table
-from rainbow_padding.eval.scoring.arms import Arm, choose_canvases, read_arms
-from rainbow_padding.eval.scoring.cells import (
-    Cell,
-    Point,
-    block_length,
-    cell_label,
-    compare,
-    score_arm,
-    work_of,
-)
-from rainbow_padding.eval.scoring.fluency import Judge
-from rainbow_padding.eval.scoring.intervals import Interval
-from rainbow_padding.eval.scoring.protocol import describe_protocol
-from rainbow_padding.eval.scoring.questions import Questions, read_questions
+from rainbow_padding.eval.report.scores import place_columns, plot_scores, score_table
+from rainbow_padding.eval.report.tables import Table, interval
 from rainbow_padding.eval.settings import SweepSettings
 from rainbow_padding.files import write_json
 from rainbow_padding.flags import flatten
 from rainbow_padding.method.processes import Processes
-from rainbow_padding.method.sampler.cost import LARGER_BATCH, decoding_shortcuts
+from rainbow_padding.method.sampler.cost import decoding_shortcuts
 from rainbow_padding.method.sampler.orders import OFFICIAL_NAMES
 
 FORMAT_VERSION = 1
-RESULT_FILE, FIGURE_FILE = "sweep.json", "sweep.png"
+RESULT_FILE = "sweep.json"
+FIGURE_FILE = "sweep.png"
 _SET_BY_THE_GRID = ("gen_length", "steps", "full_trace")
 
 
-@dataclass(frozen=True)
-class SweepPlan:
-    """A sweep whose flags and files have been checked. Making one loads no weights."""
+def sweep(settings: SweepSettings) -> Results:
+    """Score the grid, and print and write its report."""
+    processes = Processes(settings.models.model.device)
+    plan = Sweep.plan(settings)
+    with processes.owning(plan.folder):
+        return plan.run(processes, "Length sweep")
 
-    arms: list[Arm]
+
+@dataclass(frozen=True)
+class Sweep:
+    """A sweep whose flags and files have been checked. Planning one loads no weights."""
+
+    settings: SweepSettings
+    folder: Path
+    models: list[Model]
     questions: list[Questions]
-    points: list[Point]
-    judge: Judge | None = None
+    """Each model has the questions in its own tokens."""
+    decodings: list[Decoding]
+    perplexity_model: PerplexityModel | None
 
     @classmethod
-    def of(cls, settings: SweepSettings) -> "SweepPlan":
-        arms = read_arms(settings.arms)
-        questions = [read_questions(settings.questions, arm.spec) for arm in arms]
-        lengths = choose_canvases(settings.gen_lengths, [arm.spec for arm in arms], questions)
-        for arm in arms:
-            settings.decoding.for_model(arm.spec, arm.padding)
-        judge = Judge.of(settings.questions.perplexity_model, settings.arms.model.device)
-        return cls(arms, questions, list(grid(settings, lengths)), judge)
+    def plan(cls, settings: SweepSettings) -> "Sweep":
+        models = read_models(settings.models)
+        questions = [read_questions(settings.questions, model.spec) for model in models]
+        lengths = choose_canvases(settings.gen_lengths, [model.spec for model in models], questions)
+        for model in models:
+            model.resolve(settings.decoding)
+        source = settings.questions.perplexity_model
+        perplexity_model = PerplexityModel(source, settings.models.model.device) if source else None
+        decodings = list(grid(settings, lengths))
+        return cls(settings, settings.output_dir.expanduser(), models, questions, decodings, perplexity_model)
 
-    @property
-    def work(self) -> Work:
-        samplers = [point.sampler for point in self.points]
-        return sum((work_of(*one, samplers) for one in zip(self.arms, self.questions, strict=True)), Work())
+    def run(self, processes: Processes, title: str, remark: str = "") -> Results:
+        """Evaluate each model and write the report. The caller holds the folder's lock."""
+        processes.on_first(partial(page.prepare_folder, self.folder, RESULT_FILE))
+        by_model = self.evaluate(processes)
+        cells = [cell for model_cells in by_model for cell in model_cells]
+        if self.perplexity_model:
+            self.perplexity_model.rate(cells)
+        pairs = [pair for model_cells in by_model[1:] for pair in zip(by_model[0], model_cells, strict=True)]
+        result = {
+            "format_version": FORMAT_VERSION,
+            "task": self.questions[0].name,
+            "protocol": self.questions[0].protocol,
+            "flags": {
+                name: value for name, value in flatten(self.settings).items() if name not in _SET_BY_THE_GRID
+            },
+            "training": {model.label: training_of(model) for model in self.models},
+            "cells": [cell.summary() for cell in cells],
+            "comparisons": [compare(baseline, other) for baseline, other in pairs],
+        }
+        for cell in cells:
+            processes.on_first(partial(cell.save, self.folder))
+        processes.on_first(partial(write_json, self.folder / RESULT_FILE, result))
+        processes.on_first(partial(publish, self.folder, result, cells, title, remark))
+        return Results(cells)
 
-
-def sweep(settings: SweepSettings, title: str = "Length sweep", remark: str = "") -> dict[str, Any]:
-    """Score the grid, print and write its report, and return what sweep.json holds."""
-    processes = Processes(settings.arms.model.device)
-    require(
-        processes.count == 1 or not settings.questions.is_benchmark,
-        "A sweep of a benchmark runs in one process. Start it with `python main.py`, or use `eval`.",
-    )
-    plan = SweepPlan.of(settings)
-    shortcuts = decoding_shortcuts(settings.decoding, "--limit", "fewer --gen_lengths", "--tokens_per_step 2")
-    if settings.questions.is_benchmark:
-        shortcuts = replace(shortcuts, exact=[LARGER_BATCH])
-    with planned(plan.work, shortcuts):
-        return carry_out(plan, settings, processes, title, remark)
-
-
-def carry_out(
-    plan: SweepPlan, settings: SweepSettings, processes: Processes, title: str, remark: str
-) -> dict[str, Any]:
-    folder = settings.output_dir.expanduser()
-    processes.on_first(partial(page.prepare_folder, folder, RESULT_FILE))
-    by_arm = [
-        score_arm(arm, questions, plan.points, folder, processes)
-        for arm, questions in zip(plan.arms, plan.questions, strict=True)
-    ]
-    if plan.judge:
-        for arm, questions, some in zip(plan.arms, plan.questions, by_arm, strict=True):
-            plan.judge.rate(some, questions, arm.spec)
-    cells = [cell for some in by_arm for cell in some]
-    result = {
-        "format_version": FORMAT_VERSION,
-        "task": plan.questions[0].name,
-        "protocol": plan.questions[0].protocol,
-        "flags": {name: value for name, value in flatten(settings).items() if name not in _SET_BY_THE_GRID},
-        "training": {arm.label: training_of(arm) for arm in plan.arms},
-        "cells": [row for row, _ in cells],
-        "comparisons": [compare(*pair) for some in by_arm[1:] for pair in zip(by_arm[0], some, strict=True)],
-    }
-    processes.on_first(partial(write_json, folder / RESULT_FILE, result))
-    processes.on_first(partial(publish, folder, result, cells, title, remark))
-    return result
+    def evaluate(self, processes: Processes) -> list[list[Cell]]:
+        """Return each model's cells. One model is in memory at a time."""
+        store = AnswerStore(self.folder / ANSWERS, processes)
+        jobs = list(zip(self.models, self.questions, strict=True))
+        work = sum((work_of(model, questions, self.decodings) for model, questions in jobs), Work())
+        shortcuts = decoding_shortcuts(
+            self.settings.decoding, "--limit", "fewer --gen_lengths", "--tokens_per_step 2"
+        )
+        by_model = []
+        with planned(work, shortcuts):
+            for model, questions in jobs:
+                by_model.append(evaluate(model, questions, self.decodings, store))
+                model.unload()
+        return by_model
 
 
-def grid(settings: SweepSettings, lengths: Sequence[int]) -> Iterator[Point]:
+def grid(settings: SweepSettings, lengths: Sequence[int]) -> Iterator[Decoding]:
+    """Yield every combination of --algs, --blocks and the canvas lengths."""
     orders: list[Any] = list(dict.fromkeys(OFFICIAL_NAMES.get(alg, alg) for alg in settings.algs))
     for order, blocks, length in product(orders or [None], sorted(set(settings.blocks)) or [0], lengths):
-        sampler, words = settings.decoding.on_canvas(length), []
+        sampler = settings.decoding.on_canvas(length)
+        words = []
         if blocks:
             sampler = replace(sampler, block_length=block_length(length, blocks))
-            words.append("1 block" if blocks == 1 else f"{blocks} blocks")
+            words.append(counted(blocks, "block"))
         if order:
             sampler = replace(sampler, alg=order)
             words.append(order)
-        yield Point(", ".join(words), sampler)
+        yield Decoding(sampler, ", ".join(words))
 
 
-def publish(folder: Path, result: Result, scored: Sequence[Cell], title: str, remark: str) -> None:
-    """Print the tables, and write the figure and the page."""
-    cells, comparisons = result["cells"], result["comparisons"]
-    subject = f"{result['task']}, {counted(cells[0]['n'], 'prompt')}"
+def publish(folder: Path, result: Result, cells: Sequence[Cell], title: str, remark: str) -> None:
+    """Print the tables of sweep.json, and write the figure and the page."""
+    summaries = result["cells"]
+    subject = f"{result['task']}, {counted(summaries[0]['n'], 'prompt')}"
     protocol = describe_protocol(result["protocol"])
-    scores = score_table(cells)
+    scores = score_table(summaries)
     scores.show(f"{subject} (± one standard error)")
     say(protocol)
-    plot(folder / FIGURE_FILE, cells)
+    plot_scores(folder / FIGURE_FILE, summaries)
     note = (
         "Bars and ± are one standard error. Length is the number of tokens before the first <eos>, less any "
         "pads. An answer is cut off when its text runs to the end of the canvas. Passes are per answer."
     )
     sections = [Section("Scores", [note], folder / FIGURE_FILE, [scores])]
-    if len(result.get("training", ())) > 1:
-        measure, runs = runs_table(cells, result["training"])
+    if result["comparisons"]:
+        measure, runs = runs_table(summaries, result["training"])
         runs.show(f"{measure}, by run")
         note = f"{measure} on each canvas, beside the settings in which the runs' training differs."
         sections.append(Section("Runs side by side", [note], tables=[runs]))
-    if comparisons:
-        heading, changes = f"Change from {comparisons[0]['baseline']}", comparison_table(comparisons)
+        heading = f"Change from {result['comparisons'][0]['baseline']}"
+        changes = comparison_table(result["comparisons"])
         changes.show(f"{heading} (95% intervals)")
         note = (
             "Runs are compared item by item, with 95% intervals. The intervals cover the choice of prompts, "
             "not the training seed."
         )
         sections.append(Section(heading, [note], tables=[changes]))
-    samples = [(cell_label(row), page.answer_table(answers)) for row, answers in scored]
+    samples = [(cell.label, page.answer_table(cell.rows)) for cell in cells]
     sections += [
         Section("Answers", ["The first few of each cell. The folder cells/ has them all."], folded=samples),
-        Section("Settings", tables=[page.model_table(cells)], folded=[("Sampler", _sampler_table(cells))]),
+        Section(
+            "Settings", tables=[page.model_table(summaries)], folded=[("Sampler", _sampler_table(summaries))]
+        ),
     ]
     page.write_report(folder, title, [f"Task: {subject}. {protocol} {remark}"], sections)
-
-
-def score_table(cells: Sequence[Result]) -> Table:
-    grows = any(cell["canvas_used"] != cell["gen_length"] for cell in cells)
-    rows = [
-        {
-            **_place(cell),
-            "Used": number(cell["canvas_used"]) if grows else "",
-            "Accuracy %": percent(cell["accuracy"], cell["accuracy_stderr"]),
-            "Score (x100)": percent(None if cell["score"] == cell["accuracy"] else cell["score"]),
-            "Overlap %": percent(cell["overlap"]),
-            "Perplexity": number(cell.get("perplexity")),
-            "Repeats %": percent(cell.get("repetition")),
-            "Length": number(cell["mean_length"]),
-            "Empty %": percent(cell["empty_share"]),
-            "Cut off %": percent(cell["out_of_canvas_share"]),
-            "Passes": number(cell["forward_passes"]),
-        }
-        for cell in cells
-    ]
-    return Table.of(rows, text_columns=2, name="scores")
 
 
 def comparison_table(comparisons: Sequence[Result]) -> Table:
     rows = [
         {
-            **_place(change),
+            **place_columns(change),
             "Accuracy, points": interval(change["accuracy"], scale=100),
-            "Won": str(change["gained"]) if change["accuracy"] else "",
-            "Lost": str(change["lost"]) if change["accuracy"] else "",
+            "Won": change["gained"] if change["accuracy"] else "",
+            "Lost": change["lost"] if change["accuracy"] else "",
             "Overlap, points": interval(change.get("overlap"), scale=100),
             "Perplexity, times": interval(change.get("perplexity"), style=".2f"),
             "Length, tokens": interval(change["length"]),
@@ -193,26 +175,7 @@ def comparison_table(comparisons: Sequence[Result]) -> Table:
     return Table.of(rows, text_columns=2, name="changes")
 
 
-def plot(path: Path, cells: Sequence[Result]) -> None:
-    def estimate(cell: Result, name: str) -> Interval:
-        mean, error = cell[name], cell.get(f"{name}_stderr") or 0
-        return Interval(mean=mean, low=mean - error, high=mean + error)
-
-    columns = {"accuracy": "accuracy", "length": "mean_length"}
-    if cells[0]["accuracy"] is None:
-        columns = {"length": "mean_length", "empty_share": "empty_share"}
-    rows = [
-        {**cell, "arm": cell["run"]} | {measure: estimate(cell, name) for measure, name in columns.items()}
-        for cell in cells
-    ]
-    error_bar_chart(path, rows, list(columns))
-
-
 def _sampler_table(cells: Sequence[Result]) -> Table:
     settings = [cell["settings"] for cell in cells]
     rows = [[name, ", ".join(map(str, page.distinct(settings, name)))] for name in settings[0]]
     return Table(["Flag", "Resolved values"], rows, text_columns=2, name="sampler")
-
-
-def _place(row: Result) -> dict[str, str]:
-    return {"Run": row["run"], "Decoding": row["decoding"], "Canvas": str(row["gen_length"])}

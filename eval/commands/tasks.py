@@ -19,6 +19,7 @@ from rainbow_padding.data.tasks.task import Item, Split, Task
 from rainbow_padding.errors import require
 from rainbow_padding.eval.commands.score import SUFFIX, is_share, summary_table
 from rainbow_padding.eval.commands.task_settings import EvalTasksSettings, TaskSamplerSettings
+from rainbow_padding.eval.core.protocol import describe_protocol, has_accuracy, protocol_of
 from rainbow_padding.eval.report import plots
 from rainbow_padding.eval.report.tables import Table, save_tables
 from rainbow_padding.eval.scoring import old_keys
@@ -26,7 +27,6 @@ from rainbow_padding.eval.scoring.answers import answer_row, length_statistics
 from rainbow_padding.eval.scoring.arms import Arm
 from rainbow_padding.eval.scoring.decoder import Decoder
 from rainbow_padding.eval.scoring.keys import settings_key
-from rainbow_padding.eval.scoring.protocol import describe_protocol, has_accuracy, protocol_of
 from rainbow_padding.eval.scoring.questions import render_prompt
 from rainbow_padding.eval.scoring.store import Shelf
 from rainbow_padding.eval.settings import D2_TASKS

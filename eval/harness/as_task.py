@@ -21,10 +21,10 @@ from rainbow_padding.console import warn
 from rainbow_padding.data.tasks.settings import TaskSettings
 from rainbow_padding.data.tasks.task import Grade, Item, Split, cut_answer
 from rainbow_padding.errors import require
+from rainbow_padding.eval.core.protocol import ForeignTask, TaskProtocol
 from rainbow_padding.eval.harness.benchmarks import BENCHMARKS
 from rainbow_padding.eval.harness.other_harnesses import LENGTH_NAMES
 from rainbow_padding.eval.harness.tasks import FEWSHOT_SEED, TaskLoader, before_stop, explained
-from rainbow_padding.eval.scoring.protocol import ForeignTask, TaskProtocol
 from rainbow_padding.eval.task_names import PAPER_BENCHMARKS, HarnessTaskSettings
 from rainbow_padding.files import checksum
 
@@ -186,7 +186,11 @@ class HarnessTask(ForeignTask):
     def _main_metric(self) -> str | None:
         """The first that the task both lists and computes. The trial also shows a broken grader before decoding."""
         _, metrics = self._measure(self.items("test")[0], "0")
-        listed = [*self._task.aggregation(), *metrics]
+        listed = [
+            "math_verify",
+            *self._task.aggregation(),
+            *metrics,
+        ]  # MATH's exact_match fails right answers
         return next((name for name in listed if metrics.get(name) is not None), None)
 
     def _measure(self, item: Item, text: str) -> tuple[Any, dict[str | None, Any]]:

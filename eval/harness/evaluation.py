@@ -18,13 +18,13 @@ from lm_eval.loggers import EvaluationTracker, WandbLogger
 
 from rainbow_padding.console import say, show_table, warn
 from rainbow_padding.errors import UserError, in_brief, require
+from rainbow_padding.eval.core.protocol import TaskProtocol, describe_prompt
 from rainbow_padding.eval.harness import saving
 from rainbow_padding.eval.harness.model import HarnessModel
 from rainbow_padding.eval.harness.other_harnesses import LENGTH_NAMES
 from rainbow_padding.eval.harness.settings import MODEL_NAMES
 from rainbow_padding.eval.harness.tasks import FEWSHOT_SEED, explained
 from rainbow_padding.eval.scoring.answers import answer_row, length_statistics
-from rainbow_padding.eval.scoring.protocol import TaskProtocol, describe_prompt
 from rainbow_padding.eval.scoring.store import Reply
 from rainbow_padding.method.sampler.loop import Generation
 from rainbow_padding.method.train.metrics import wandb_run

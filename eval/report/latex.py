@@ -7,9 +7,11 @@ from collections.abc import Sequence
 
 from rainbow_padding.console import printable
 
-_WIDEST, _LONGEST = 40, 600
-"""In characters: a wider column wraps, and a longer cell is cut."""
-_ROWS, _WRAPPED_ROWS = 40, 5
+_WIDEST = 40
+_LONGEST = 600
+"""A column of more than `_WIDEST` characters wraps, and a cell of more than `_LONGEST` is cut."""
+_ROWS = 40
+_WRAPPED_ROWS = 5
 """A tabular cannot break across pages, so a longer one is split."""
 _PREAMBLE = r"""% Use it with \input. It has booktabs' rules if that package is loaded.
 \providecommand{\toprule}{\hline}\providecommand{\midrule}{\hline}\providecommand{\bottomrule}{\hline}%
@@ -44,7 +46,8 @@ def tabular(columns: Sequence[str], rows: Sequence[Sequence[str]], text_columns:
         paragraph if is_wrapped else "l" if index < text_columns else "r"
         for index, is_wrapped in enumerate(wraps)
     )
-    size, pieces = _WRAPPED_ROWS if any(wraps) else _ROWS, []
+    size = _WRAPPED_ROWS if any(wraps) else _ROWS
+    pieces = []
     for start in range(0, max(1, len(rows)), size):
         lines = [
             rf"\begin{{tabular}}{{{layout}}}",

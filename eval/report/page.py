@@ -10,18 +10,18 @@ from jinja2 import Environment, StrictUndefined
 
 from rainbow_padding.console import printable, say
 from rainbow_padding.errors import require
-from rainbow_padding.eval.report.tables import Table, save_tables
-from rainbow_padding.eval.scoring.answers import text_length
-from rainbow_padding.eval.scoring.intervals import Interval
+from rainbow_padding.eval.core.results import text_length
+from rainbow_padding.eval.report.tables import Entry, Table, number, save_tables
 from rainbow_padding.files import atomic, require_writable
 
 REPORT_FILE = "report.html"
 SHOWN_ANSWERS = 5
 _RESULT_FILES = ("sweep.json", "diagnose.json", "study.json", "repair.json")
+_VERDICTS = {True: "yes", False: "no", None: ""}
 _TEMPLATE = Path(__file__).with_name("report.html.jinja")
 
 Result = Mapping[str, Any]
-"""A command's JSON file, or any object within it."""
+"""A result is a command's JSON file, or any object within it."""
 
 
 @dataclass(frozen=True)
@@ -29,10 +29,10 @@ class Section:
     title: str
     notes: Sequence[str] = ()
     figure: Path | None = None
-    """A PNG file, which is copied into the page."""
+    """This PNG file is copied into the page."""
     tables: Sequence[Table] = ()
     folded: Sequence[tuple[str, Table]] = ()
-    """Tables that open on a click, each under its heading. They are of one kind, and share their files."""
+    """These tables open on a click, each under its heading. They are of one kind, and share their files."""
 
 
 def prepare_folder(folder: Path, result_file: str) -> None:
@@ -48,6 +48,7 @@ def prepare_folder(folder: Path, result_file: str) -> None:
 
 
 def write_report(folder: Path, title: str, lead: Sequence[str], sections: Sequence[Section]) -> None:
+    """Write report.html, which opens with the paragraphs of `lead`, and save its tables beside it."""
     environment = Environment(
         autoescape=True, undefined=StrictUndefined, trim_blocks=True, lstrip_blocks=True
     )
@@ -66,12 +67,13 @@ def write_report(folder: Path, title: str, lead: Sequence[str], sections: Sequen
 
 
 def answer_table(items: Sequence[Result]) -> Table:
-    rows = [
+    """Return the first few of a cell's rows."""
+    rows: list[dict[str, Entry]] = [
         {
             "Prompt": clip(item["prompt"]),
             "Answer": clip(item["text"], 4000) if item["text"].strip() else "(empty)",
-            "Length": str(text_length(item)),
-            "Correct": {True: "yes", False: "no", None: ""}[item["correct"]],
+            "Length": text_length(item),
+            "Correct": _VERDICTS.get(item["correct"], number(item["correct"], style=".2f")),
         }
         for item in items[:SHOWN_ANSWERS]
     ]
@@ -79,7 +81,7 @@ def answer_table(items: Sequence[Result]) -> Table:
 
 
 def model_table(rows: Sequence[Result]) -> Table:
-    """One line for each run among `rows`, which hold what `Arm.describe` gives."""
+    """Return a line for each run among `rows`, which hold what `Model.describe` gives."""
     columns = {"Run": "run", "Model": "model", "Adapter": "adapter", "Device": "device", "Dtype": "dtype"}
     lines = {
         row["run"]: {name: row[key] or "" for name, key in columns.items()}
@@ -90,25 +92,8 @@ def model_table(rows: Sequence[Result]) -> Table:
 
 
 def distinct(rows: Sequence[Result], key: str) -> list[Any]:
+    """Return the values that the rows have under `key`, each once and in order."""
     return list(dict.fromkeys(row[key] for row in rows))
-
-
-def number(value: float | None, error: float | None = None, scale: float = 1) -> str:
-    if value is None:
-        return ""
-    return f"{scale * value:.1f}" + ("" if error is None else f" ± {scale * error:.1f}")
-
-
-def percent(value: float | None, error: float | None = None) -> str:
-    return number(value, error, scale=100)
-
-
-def interval(estimate: Interval | None, scale: float = 1, style: str = "+.1f") -> str:
-    if estimate is None:
-        return ""
-    mean, low, high = estimate["mean"], estimate["low"], estimate["high"]
-    ends = "" if low is None or high is None else f" ({scale * low:{style}} to {scale * high:{style}})"
-    return f"{scale * mean:{style}}{ends}"
 
 
 def clip(text: str, limit: int = 600) -> str:

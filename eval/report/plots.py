@@ -16,7 +16,8 @@ from rainbow_padding.console import RAINBOW, printable
 from rainbow_padding.eval.report.page import Result, distinct
 from rainbow_padding.files import atomic
 
-INK, GREY = "#1c2024", "#8b8d98"
+INK = "#1c2024"
+GREY = "#8b8d98"
 MEASURES = {
     "accuracy": ("Accuracy (%)", 100),
     "score": ("Score (x100)", 100),
@@ -26,7 +27,7 @@ MEASURES = {
     "empty_share": ("Empty answers (%)", 100),
     "forward_passes": ("Forward passes", 1),
 }
-"""Name -> heading and scale."""
+"""Each measure has a heading and a scale."""
 _COLOURS = tuple(RAINBOW[index] for index in (0, 4, 3, 6, 2, 5, 1))
 _MARKERS = "osD^vPX*"
 _STYLE: Any = {
@@ -50,7 +51,7 @@ _STYLE: Any = {
 }
 
 Series = Sequence[Sequence[Result]]
-"""The rows of each line."""
+"""A series has the rows of each line in a panel."""
 
 
 @contextmanager
@@ -72,34 +73,42 @@ def _save_pdf(canvas: Figure, path: Path) -> None:
 
 
 def error_bar_chart(path: Path, rows: Sequence[Result], measures: Sequence[str]) -> None:
-    """A panel for each measure. A row has an `arm`, a `decoding`, a `gen_length` and an Interval for each.
+    """Draw a panel for each measure. A row has an `arm`, a `decoding`, a `gen_length` and an Interval for each.
 
     Lines run across the canvases: one for each arm, in a row of panels for each decoding, or for a lone arm one
     for each decoding. On a lone canvas, the decodings stand one below the other.
     """
-    arms, ways, lengths = (distinct(rows, key) for key in ("arm", "decoding", "gen_length"))
-    line, facet = ("decoding", "arm") if len(arms) == 1 < len(ways) else ("arm", "decoding")
-    draw, height = _against_canvas, 0.6 + 3 * len(distinct(rows, facet))
+    arms, decodings, lengths = (distinct(rows, key) for key in ("arm", "decoding", "gen_length"))
     if len(lengths) == 1:
-        line, facet = "arm", "gen_length"
-        draw, height = _by_decoding, 1.6 + len(ways) * (0.15 + 0.13 * len(arms))
-    lines, facets = distinct(rows, line), distinct(rows, facet)
+        line = "arm"
+        facet = "gen_length"
+        draw = _by_decoding
+        height = 1.6 + len(decodings) * (0.15 + 0.13 * len(arms))
+    else:
+        line = "decoding" if len(arms) == 1 < len(decodings) else "arm"
+        facet = "arm" if line == "decoding" else "decoding"
+        draw = _against_canvas
+        height = 0.6 + 3 * len(distinct(rows, facet))
+    lines = distinct(rows, line)
+    facets = distinct(rows, facet)
     with figure(path, 9, height) as canvas:
         panels = canvas.subplots(len(facets), len(measures), squeeze=False, sharey=len(lengths) == 1 or "col")
-        for some, value in zip(panels, facets, strict=True):
+        for panel_row, value in zip(panels, facets, strict=True):
             series = [[row for row in rows if (row[facet], row[line]) == (value, name)] for name in lines]
-            for axes, measure in zip(some, measures, strict=True):
+            for axes, measure in zip(panel_row, measures, strict=True):
                 axes.set_title(MEASURES[measure][0])
                 draw(axes, series, measure, _axis_limits(rows, measure))
             if len(facets) > 1:
-                some[0].set_ylabel(one_line(value, 25), fontweight="bold")
+                panel_row[0].set_ylabel(one_line(value, 25), fontweight="bold")
         legend(canvas, [bars[0] for bars in panels[0, 0].containers], lines)
 
 
 def cost_chart(path: Path, rows: Sequence[Result], measure: str) -> None:
-    """`measure` against what an answer costs. A colour is an arm, and a shape a decoding."""
+    """Draw `measure` against what an answer costs. A colour is an arm, and a shape a decoding."""
     arms = distinct(rows, "arm")
-    markers = {way: line_style(index)["marker"] for index, way in enumerate(distinct(rows, "decoding"))}
+    markers = {
+        decoding: line_style(index)["marker"] for index, decoding in enumerate(distinct(rows, "decoding"))
+    }
     costs = {"forward_passes": "Forward passes an answer", "tokens_processed": "Tokens fed an answer"}
     with figure(path, 9, 4.6) as canvas:
         for axes, (cost, label) in zip(canvas.subplots(1, 2, sharey=True), costs.items(), strict=True):
@@ -125,14 +134,16 @@ def _against_canvas(axes: Axes, series: Series, measure: str, limits: tuple[floa
 
 
 def _by_decoding(axes: Axes, series: Series, measure: str, limits: tuple[float, float]) -> None:
-    ways = [one_line(row["decoding"], 40) for row in series[0]]
+    decodings = [one_line(row["decoding"], 40) for row in series[0]]
     for index, rows in enumerate(series):
-        places = [way + 0.8 * _offset(index, len(series)) for way in range(len(ways))]
+        places = [place + 0.8 * _offset(index, len(series)) for place in range(len(decodings))]
         means, errors = _bars(rows, measure)
         axes.errorbar(means, places, xerr=errors, elinewidth=1, linestyle="", **line_style(index))
-    axes.set_yticks(range(len(ways)), ways)
-    axes.set_yticks([way + 0.5 for way in range(len(ways) - 1)], minor=True)
-    axes.set(xlim=limits, ylim=(len(ways) - 0.5, -0.5), xlabel=f"on a canvas of {series[0][0]['gen_length']}")
+    axes.set_yticks(range(len(decodings)), decodings)
+    axes.set_yticks([place + 0.5 for place in range(len(decodings) - 1)], minor=True)
+    axes.set(
+        xlim=limits, ylim=(len(decodings) - 0.5, -0.5), xlabel=f"on a canvas of {series[0][0]['gen_length']}"
+    )
     axes.grid(False)
     axes.grid(axis="y", which="minor")
     axes.tick_params(axis="y", which="both", length=0)
@@ -143,13 +154,17 @@ def _offset(index: int, count: int) -> float:
 
 
 def _bars(rows: Sequence[Result], measure: str) -> tuple[list[float], list[list[float]]]:
-    """The means, and how far each interval reaches below and above."""
-    scale, estimates = MEASURES[measure][1], [row[measure] for row in rows]
+    """Return the means, and how far each interval reaches below and above."""
+    scale = MEASURES[measure][1]
+    estimates = [row[measure] for row in rows]
     reach = [
-        [0 if one[end] is None else scale * abs(one[end] - one["mean"]) for one in estimates]
+        [
+            0 if estimate[end] is None else scale * abs(estimate[end] - estimate["mean"])
+            for estimate in estimates
+        ]
         for end in ("low", "high")
     ]
-    return [scale * one["mean"] for one in estimates], reach
+    return [scale * estimate["mean"] for estimate in estimates], reach
 
 
 def _axis_limits(rows: Sequence[Result], measure: str) -> tuple[float, float]:
@@ -171,7 +186,7 @@ def log_axis(axes: Axes, ticks: Sequence[int], label: str) -> None:
 
 
 def legend(canvas: Figure, handles: Sequence[Any], labels: Sequence[str]) -> None:
-    """One legend under all panels, in as many columns as fit."""
+    """Put one legend under all panels, in as many columns as fit."""
     names = [one_line(label, 90) for label in labels]
     columns = max(1, int(11 * canvas.get_figwidth()) // (max(map(len, names)) + 8))
     canvas.legend(handles, names, loc="outside lower center", ncols=min(columns, len(names)))

@@ -3,9 +3,9 @@
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from rainbow_padding.eval.report.page import Result, distinct, number
-from rainbow_padding.eval.report.tables import Table
-from rainbow_padding.eval.scoring.arms import Arm
+from rainbow_padding.eval.core.model import Model
+from rainbow_padding.eval.report.page import Result, distinct
+from rainbow_padding.eval.report.tables import Entry, Table, number
 from rainbow_padding.flags import flatten
 from rainbow_padding.method.any_order.settings import AnyOrderSFTSettings
 from rainbow_padding.method.rl.settings import RLSettings
@@ -14,18 +14,24 @@ from rainbow_padding.method.train.run_folder import MANIFEST_FILE, step_of
 from rainbow_padding.method.train.settings import FREE_FLAGS
 from rainbow_padding.models.record import list_checkpoints
 
+_MEASURES = {
+    "accuracy": ("Accuracy in %", 100),
+    "overlap": ("Word overlap in %", 100),
+    "mean_length": ("Length in tokens", 1),
+}
 _SETTINGS = {"sft": SFTSettings, "any-order-sft": AnyOrderSFTSettings, "rl": RLSettings}
 _NOT_COMPARED = FREE_FLAGS | {"model_type", "model_path"}
 """The steps stand for the budget, and the base's name for its two flags."""
 
 
-def training_of(arm: Arm) -> dict[str, Any]:
-    """What a model's run.json says of its training. Of an adapter without one, only the base is known."""
-    spec, run = arm.spec, arm.spec.run
+def training_of(model: Model) -> dict[str, Any]:
+    """Return what a model's run.json says of its training. Of an adapter without one, only the base is known."""
+    spec = model.spec
+    run = spec.run
     facts: dict[str, Any] = {"base": spec.model_type or spec.source}
     if not (spec.adapter and (kind := _SETTINGS.get(run.get("command", "")))):
         if "padding" in run:  # an export
-            return facts | arm.padding.flags()
+            return facts | model.padding.flags()
         return facts if spec.adapter else facts | {"steps_trained": 0}
     newest = [spec.adapter, *list_checkpoints(spec.adapter)][-1]
     flags = flatten(kind()) | run.get("settings", {})  # a flag that is newer than the run was at its default
@@ -38,13 +44,13 @@ def training_of(arm: Arm) -> dict[str, Any]:
 
 
 def differences(trainings: Sequence[Result]) -> list[str]:
-    """The facts that differ among the runs that have them, less those that follow from another."""
+    """Return the facts that differ among the runs that have them, less those that follow from another."""
     values = {
         name: {str(training[name]) for training in trainings if name in training}
         for training in trainings
         for name in training
     }
-    names = [name for name, some in values.items() if len(some) > 1]
+    names = [name for name, spellings in values.items() if len(spellings) > 1]
     implied = {"pad_ids"} if "pad_num" in names else set()
     sources = {"data", "task", "data_dir", "train_data"}
     if "data_fingerprint" not in names:  # the same rows, wherever they lay
@@ -55,14 +61,11 @@ def differences(trainings: Sequence[Result]) -> list[str]:
 
 
 def runs_table(cells: Sequence[Result], trainings: Mapping[str, Result]) -> tuple[str, Table]:
-    """The best measure that the cells have, and its table. `trainings` has `training_of` each run."""
-    measure, key, scale = "Length in tokens", "mean_length", 1
-    if cells[0]["accuracy"] is not None:
-        measure, key, scale = "Accuracy in %", "accuracy", 100
-    elif cells[0]["overlap"] is not None:
-        measure, key, scale = "Word overlap in %", "overlap", 100
+    """Return the heading of the best measure that the cells have, and its table. `trainings` is by run."""
+    key = next(key for key in _MEASURES if cells[0][key] is not None)
+    heading, scale = _MEASURES[key]
     names = differences([*trainings.values()])
-    rows = {
+    rows: dict[tuple[str, str], dict[str, Entry]] = {
         (run, decoding): {"Run": run, "Decoding": decoding}
         | {name: _text(trainings[run].get(name)) for name in names}
         for decoding in distinct(cells, "decoding")
@@ -71,7 +74,7 @@ def runs_table(cells: Sequence[Result], trainings: Mapping[str, Result]) -> tupl
     for cell in cells:
         score = number(cell[key], cell.get(f"{key}_stderr"), scale)
         rows[cell["run"], cell["decoding"]][f"Canvas {cell['gen_length']}"] = score
-    return measure, Table.of([*rows.values()], text_columns=2 + len(names), name="runs")
+    return heading, Table.of([*rows.values()], text_columns=2 + len(names), name="runs")
 
 
 def _text(value: object) -> str:

@@ -10,7 +10,7 @@ from rainbow_padding.data.padding import Padding, PaddingSettings
 from rainbow_padding.errors import require
 from rainbow_padding.eval.scoring.keys import model_key
 from rainbow_padding.eval.scoring.questions import Questions
-from rainbow_padding.eval.settings import EMBEDDED_CANVASES, PAPER_CANVASES, ArmSettings
+from rainbow_padding.eval.settings import EMBEDDED_CANVASES, PAPER_CANVASES, ModelsSettings
 from rainbow_padding.flags import override
 from rainbow_padding.models.denoiser import Denoiser
 from rainbow_padding.models.loading import choose_device, choose_dtype, load_model, skeleton
@@ -55,7 +55,7 @@ class Arm:
         return model_key(self.spec, self.padding, self.settings, dtype)
 
 
-def read_arms(settings: ArmSettings) -> list[Arm]:
+def read_arms(settings: ModelsSettings) -> list[Arm]:
     models = [_model(run, settings.model) for run in settings.runs] or [settings.model]
     arms = [Arm.of(model, settings.padding) for model in models]
     for arm in arms:

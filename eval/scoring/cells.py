@@ -12,11 +12,11 @@ from typing import Any
 from rainbow_padding.console import counted, say, warn
 from rainbow_padding.cost import Work, skip
 from rainbow_padding.errors import UserError, require
+from rainbow_padding.eval.core.intervals import exponentiated, paired_means, paired_scores, standard_error
 from rainbow_padding.eval.scoring import old_keys
 from rainbow_padding.eval.scoring.answers import Answer, length_statistics, text_length
 from rainbow_padding.eval.scoring.arms import Arm
 from rainbow_padding.eval.scoring.decoder import Decoder
-from rainbow_padding.eval.scoring.intervals import exponentiated, paired_means, paired_shares, standard_error
 from rainbow_padding.eval.scoring.keys import settings_key
 from rainbow_padding.eval.scoring.questions import Questions
 from rainbow_padding.eval.scoring.store import Shelf
@@ -142,7 +142,7 @@ def compare(baseline: Cell, other: Cell) -> dict[str, Any]:
     pairs = list(zip(column(before, "correct"), column(after, "correct"), strict=True))
     if None not in pairs[0]:
         gained, lost = pairs.count((False, True)), pairs.count((True, False))
-        changes |= {"accuracy": paired_shares(gained, lost, len(pairs)), "gained": gained, "lost": lost}
+        changes |= {"accuracy": paired_scores([b - a for a, b in pairs]), "gained": gained, "lost": lost}
     for name in ("length", "overlap", "log_perplexity", "repetition"):
         if None not in (then := column(before, name)):
             changes[name] = paired_means(then, column(after, name))

@@ -16,15 +16,15 @@ from rainbow_padding.data.tasks.registry import load_task
 from rainbow_padding.data.tasks.settings import BUILT_IN, TaskSettings
 from rainbow_padding.data.tasks.task import Item, Split, Task
 from rainbow_padding.errors import UserError, require
-from rainbow_padding.eval.harness.benchmarks import BENCHMARKS
-from rainbow_padding.eval.scoring.answers import Answer, answer_row
-from rainbow_padding.eval.scoring.protocol import (
+from rainbow_padding.eval.core.protocol import (
     ForeignTask,
     TaskProtocol,
     has_accuracy,
     protocol_of,
     zero_shot,
 )
+from rainbow_padding.eval.harness.benchmarks import BENCHMARKS
+from rainbow_padding.eval.scoring.answers import Answer, answer_row
 from rainbow_padding.eval.settings import EMBEDDED_PROMPTS, EMBEDDED_TASK, QuestionSettings
 from rainbow_padding.eval.task_names import open_task
 from rainbow_padding.extensions import code_digests

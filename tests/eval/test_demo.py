@@ -46,7 +46,7 @@ def test_the_demo_runs_resumes_and_overwrites_no_run(rainbow, tmp_path, monkeypa
     assert (eos["base"], eos["data"]) == (pads["base"], pads["data"])
 
     monkeypatch.setattr(sweep, "publish", lambda *_: None)
-    assert "reused 2 of 2 cells" in rainbow(*SMALL)
+    assert "Reusing 3 of 3 answers" in rainbow(*SMALL)
     assert len(steps) == 6 and json.loads((out / "results.json").read_text()) == results
 
     weights = (out / "pad0_maxsteps3" / "adapter_model.safetensors").read_bytes()
@@ -69,4 +69,4 @@ def test_with_two_threads_the_second_run_is_tuned_and_scored_in_another_process(
     torch.set_num_threads(2)
     printed = rainbow(*SMALL)
     assert printed.count("Training 13") == 1 and "pad7_maxsteps3 has finished, at step 3" in printed
-    assert printed.count("Rainbow Padding: reused 2 of 2") == 2 and torch.get_num_threads() == 2
+    assert printed.count("Reusing 3 of 3") == 6 and torch.get_num_threads() == 2

@@ -12,7 +12,7 @@ from rainbow_padding.commands.build_chat import DECODING, RECIPE
 from rainbow_padding.data.chat import ChatEncoder
 from rainbow_padding.data.readers.prompts import read_exchanges
 from rainbow_padding.eval.commands.study.grid import SHIPPED
-from rainbow_padding.eval.scoring.fluency import Judge, repetition
+from rainbow_padding.eval.core.fluency import PerplexityModel, repetition
 from rainbow_padding.models.settings import ModelSettings
 from rainbow_padding.models.spec import read_spec
 
@@ -40,7 +40,9 @@ def test_perplexity_is_transformers_own_loss_on_the_answer(causal, prompt, text)
     tokens = torch.tensor([(tokenizer.encode(prompt) + answer)[-256:]])
     labels = tokens.masked_fill(torch.arange(tokens.shape[1]) < tokens.shape[1] - len(answer), -100)
     expected = stock_model(causal)(tokens, labels=labels).loss.item()
-    assert Judge.of(str(causal), "cpu").log_perplexity(prompt, text) == pytest.approx(expected, rel=1e-5)
+    assert PerplexityModel(str(causal), "cpu").log_perplexity(prompt, text) == pytest.approx(
+        expected, rel=1e-5
+    )
 
 
 def test_a_sweep_compares_overlap_and_perplexity(rainbow, tmp_path, causal):
@@ -62,7 +64,7 @@ def test_a_study_gives_the_geometric_mean_over_seeds(rainbow, tmp_path, causal):
     flags = "study", "--grid=g.toml", "--input=rows.jsonl", "--data=rows.jsonl", "--gen_lengths=8"
     rainbow(*flags, "--perplexity_model", causal, "--output_dir=out")
     ((row,),) = (table["rows"] for table in json.loads((tmp_path / "out/g/study.json").read_text())["tables"])
-    judge, logs = Judge.of(str(causal), "cpu"), []
+    judge, logs = PerplexityModel(str(causal), "cpu"), []
     for name in row["items_files"]:
         items = json.loads((tmp_path / "out" / name).read_text())["items"]
         logs += [judge.log_perplexity(item["prompt"], item["text"]) for item in items]

@@ -8,9 +8,9 @@ from matplotlib.figure import Figure
 from matplotlib.text import Text
 
 from helpers import LLADA
-from rainbow_padding.eval.commands import sweep
 from rainbow_padding.eval.report import plots
 from rainbow_padding.eval.report.page import Section, write_report
+from rainbow_padding.eval.report.scores import plot_scores
 from rainbow_padding.eval.report.tables import Table
 
 MARKUP = '</td><script>x = "1"</script><img src=x> &amp; {{ 7 * 7 }} $\\frac{$ 日本'
@@ -76,9 +76,9 @@ def test_every_cell_is_drawn_once_on_the_right_line(tmp_path, monkeypatch, runs,
     ]
     figures = []
     monkeypatch.setattr(Figure, "savefig", lambda figure, path, **_: (figures.append(figure), path.touch()))
-    sweep.plot(tmp_path / "sweep.png", cells)
-    series = [some for axes in figures[0].axes[1::2] for some in axes.containers]
-    drawn = [some[0].get_ydata() if len(lengths) > 1 else some[0].get_xdata() for some in series]
+    plot_scores(tmp_path / "sweep.png", cells)
+    series = [bars for axes in figures[0].axes[1::2] for bars in axes.containers]
+    drawn = [bars[0].get_ydata() if len(lengths) > 1 else bars[0].get_xdata() for bars in series]
     assert [["".join(map(str, places[int(index)])) for index in line] for line in drawn] == lines
 
 

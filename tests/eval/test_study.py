@@ -19,7 +19,7 @@ from rainbow_padding.eval.commands.study import command
 from rainbow_padding.eval.commands.study.grid import SHIPPED, read_grid
 from rainbow_padding.eval.commands.study.plan import StudyPlan
 from rainbow_padding.eval.commands.study.settings import StudySettings
-from rainbow_padding.eval.scoring.intervals import crossed_mean, crossed_share, crossed_share_change
+from rainbow_padding.eval.core.intervals import crossed_mean, crossed_share, crossed_share_change
 from rainbow_padding.eval.scoring.questions import PromptList, overlap
 from rainbow_padding.flags import from_values, parse
 from rainbow_padding.method.processes import Processes

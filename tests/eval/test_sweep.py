@@ -1,24 +1,24 @@
 import json
 import shutil
 from dataclasses import replace
+from pathlib import Path
 
 import pytest
-from scipy import stats
+from trials.forks import on_two_ranks
 
 import rainbow_padding
-from helpers import LLADA, load, write_jsonl
+from helpers import LLADA, load, read_jsonl, write_jsonl
 from rainbow_padding.data.chat import ChatEncoder
 from rainbow_padding.data.tasks import running_sum
 from rainbow_padding.eval.commands import sweep
-from rainbow_padding.eval.commands.repair import verdict
-from rainbow_padding.eval.scoring import cells
-from rainbow_padding.eval.scoring.arms import Arm, short_names
-from rainbow_padding.eval.scoring.decoder import Decoder
-from rainbow_padding.eval.scoring.intervals import paired_means, paired_shares, standard_error
-from rainbow_padding.eval.scoring.questions import PromptList
+from rainbow_padding.eval.core.answers import AnswerStore
+from rainbow_padding.eval.core.model import Model, short_names
+from rainbow_padding.files import locked
 from rainbow_padding.method.sampler import tail
+from rainbow_padding.method.sampler.loop import Sampler
 
 TASK = ("--model_path", LLADA, "--task=running_sum", "--limit=4")
+GSM8K = ("--model_path", LLADA, "--task=gsm8k", "--data_dir=data", "--num_fewshot=0", "--gen_lengths=4")
 
 
 @pytest.fixture
@@ -34,22 +34,37 @@ def result(rainbow, tmp_path, monkeypatch):
 
 
 @pytest.fixture
-def scored(monkeypatch):
-    """The canvas of each cell that was really decoded."""
-    seen, answer = [], PromptList.answer
+def decoded(monkeypatch):
+    """The canvas of each answer that was really decoded."""
+    canvases = []
+    stream = Sampler.stream
 
-    def spy(self, decoder, settings, label):
-        seen.append(settings.gen_length)
-        return answer(self, decoder, settings, label)
+    def spy(self, prompts, *arguments):
+        canvases.extend([self.settings.gen_length] * len(prompts))
+        return stream(self, prompts, *arguments)
 
-    monkeypatch.setattr(PromptList, "answer", spy)
-    return seen
+    monkeypatch.setattr(Sampler, "stream", spy)
+    return canvases
+
+
+def items_of(cell):
+    return json.loads(Path("out", cell["items_file"]).read_text())["items"]
+
+
+def write_gsm8k(golds):
+    Path("data/gsm8k").mkdir(parents=True, exist_ok=True)
+    rows = [
+        {"question": f"What is {n} + 1?", "answer": f"Add one.\n#### {gold}"}
+        for n, gold in zip((3, 5, 7), golds, strict=True)
+    ]
+    for split in ("train", "test"):
+        write_jsonl(Path(f"data/gsm8k/{split}.jsonl"), rows)
 
 
 def test_each_cell_is_what_generate_gives(result, tmp_path):
     prompts = ["one", "two and two", "three?"]
     write_jsonl(tmp_path / "prompts.jsonl", [{"prompt": prompt} for prompt in prompts])
-    found = result(
+    report = result(
         "--model_path", LLADA, "--lora_path", LLADA / "adapter", "--input=prompts.jsonl", "--gen_lengths", 16, 9,
         "--blocks", 1, 2, "--algs", "topk_margin", "margin", "entropy", "--tokens_per_step=2",
     )  # fmt: skip
@@ -59,74 +74,122 @@ def test_each_cell_is_what_generate_gives(result, tmp_path):
         for alg in ("margin", "entropy")
         for place in [(9, 5, 9), (16, 8, 16), (9, 5, 5), (16, 8, 8)]
     ]
-    for cell, (alg, length, steps, block) in zip(found["cells"], grid, strict=True):
+    for cell, (alg, length, steps, block) in zip(report["cells"], grid, strict=True):
         flags = {"alg": alg, "gen_length": length, "steps": steps, "block_length": block}
         answers = rainbow_padding.generate(model, prompts, **flags)
-        items = json.loads((tmp_path / "out" / cell["items_file"]).read_text())["items"]
+        items = items_of(cell)
         assert [item["text"] for item in items] == [answer.text for answer in answers]
         assert cell["settings"].items() >= flags.items()
-        assert cell["mean_length"] == pytest.approx(sum(one.length - one.pad_count for one in answers) / 3)
+        assert cell["mean_length"] == pytest.approx(
+            sum(answer.length - answer.pad_count for answer in answers) / 3
+        )
         assert (cell["accuracy"], cell["device"], cell["dtype"]) == (None, "cpu", "float32")
         assert cell["canvas_used"] == length and not cell["settings"]["fast"]
 
 
 def test_the_embedded_task_is_graded_and_compared_item_by_item(result, monkeypatch):
-    decode, right = Decoder.decode, {"a": [0, 1], "b": [1, 2, 3]}
+    generate = AnswerStore.generate
+    right = {"a": [0, 1], "b": [1, 2, 3]}
 
-    def scripted(self, settings, prompts, label):
+    def scripted(self, model, settings, prompts, label):
         texts = running_sum.held_out_questions("test", len(prompts))
-        assert prompts == PromptList.of_texts("", texts, self.arm.spec).ids
+        assert prompts == ChatEncoder(model.spec).prompts(
+            [[{"role": "user", "content": text}] for text in texts]
+        )
         assert all(running_sum.split_of(text) == "test" for text in texts)
-        answers = decode(self, settings, prompts, label)
+        answers = generate(self, model, settings, prompts, label)
         return [
             replace(answer, text=f"answer {running_sum.solution(text) + (index not in right[label[0]])}")
             for index, (text, answer) in enumerate(zip(texts, answers, strict=True))
         ]
 
-    monkeypatch.setattr(Decoder, "decode", scripted)
-    found = result(*TASK, "--runs", LLADA, LLADA / "adapter", "--labels", "a", "b", "--gen_lengths=4")
-    assert [cell["accuracy"] for cell in found["cells"]] == [0.5, 0.75]
-    assert found["cells"][1]["accuracy_stderr"] == pytest.approx(0.25)
-    (change,) = found["comparisons"]
+    monkeypatch.setattr(AnswerStore, "generate", scripted)
+    report = result(*TASK, "--runs", LLADA, LLADA / "adapter", "--labels", "a", "b", "--gen_lengths=4")
+    assert [cell["accuracy"] for cell in report["cells"]] == [0.5, 0.75]
+    assert report["cells"][1]["accuracy_stderr"] == pytest.approx(0.25)
+    (change,) = report["comparisons"]
     assert (change["baseline"], change["run"], change["gained"], change["lost"]) == ("a", "b", 2, 1)
     assert change["accuracy"]["mean"] == 0.25
 
 
-def test_a_benchmark_is_graded_by_the_harness(result, tmp_path, monkeypatch):
-    (tmp_path / "data" / "gsm8k").mkdir(parents=True)
-    rows = [{"question": f"What is {n} + 1?", "answer": f"Add one.\n#### {n + 1}"} for n in (3, 5, 7)]
-    for split in ("train", "test"):
-        write_jsonl(tmp_path / "data" / "gsm8k" / f"{split}.jsonl", rows)
+def test_a_corrected_gold_answer_changes_the_score_with_no_decoding(result, decoded, monkeypatch):
     monkeypatch.setattr(ChatEncoder, "decode", lambda *_, **__: "It is 6.")
-    flags = ("--task=gsm8k", "--data_dir=data", "--num_fewshot=0", "--gen_lengths=4")
-    (cell,) = result("--model_path", LLADA, *flags)["cells"]
-    items = json.loads((tmp_path / "out" / cell["items_file"]).read_text())["items"]
-    assert [item["correct"] for item in items] == [False, True, False]
-    assert "5 + 1" in items[1]["prompt"] and cell["canvas_used"] == 4
+    write_gsm8k([4, 99, 8])
+    assert result(*GSM8K)["cells"][0]["accuracy"] == 0
+    write_gsm8k([4, 6, 8])
+    (cell,) = result(*GSM8K)["cells"]
+    items = items_of(cell)
+    assert [item["correct"] for item in items] == [False, True, False] and len(decoded) == 3
+    assert "5 + 1" in items[1]["prompt"] and items[1]["gold"].endswith("#### 6")
+    assert (items[1]["id"], items[1]["extracted"].rstrip("."), cell["canvas_used"]) == (1, "6", 4)
 
 
-def test_a_summary_counts_what_it_names():
-    names = ("text", "correct", "length", "ended", "forward_passes", "tokens_processed", "canvas_length")
-    rows = [
-        ("", False, 0, True, 2, 10, 8),
-        (" \n", False, 1, True, 4, 20, 8),
-        ("x", True, 14, False, 9, 60, 14),
-    ]
-    found = cells.summarise([dict(zip(names, row, strict=True)) for row in rows])
-    expected = {"accuracy": 1 / 3, "mean_length": 5, "empty_share": 2 / 3, "out_of_canvas_share": 1 / 3}
-    expected |= {"forward_passes": 5, "tokens_processed": 30, "canvas_used": 10}
-    assert {name: found[name] for name in expected} == pytest.approx(expected)
+GRADER = """
+from dataclasses import dataclass
+from rainbow_padding.data.tasks.task import Item, Task
+
+@dataclass(frozen=True)
+class Graded(Item):
+    level: int = 0
+
+class Credit(Task):
+    def read(self, split):
+        return [Graded(f"{{split}} {{n}}", n, level=n + 1) for n in range(4)]
+
+    def grade(self, item, text):
+        return {{"correct": {credit}, "extracted": "x", "steps": item.ground_truth * 2, "length": -1}}
+"""
 
 
-def test_pads_with_no_eos_before_them_add_no_length():
-    about = {"run": "", "decoding": "", "gen_length": 64, "n": 3}
-    costs = {"text": "x", "ended": True, "forward_passes": 64, "tokens_processed": 1, "canvas_length": 64}
-    whole, padded = (
-        [costs | {"length": length, "pad_count": pads}] * 3 for length, pads in ((20, 0), (64, 58))
+def test_an_edited_grader_gives_its_partial_credit_and_all_its_numbers_with_no_decoding(result, decoded):
+    flags = "--model_path", LLADA, "--task=credit.py", "--gen_lengths=4"
+    for credit in (True, 0.25):
+        Path("credit.py").write_text(GRADER.format(credit=credit))
+        (cell,) = result(*flags)["cells"]
+        assert cell["accuracy"] == credit and len(decoded) == 4
+    item = items_of(cell)[3]
+    assert (
+        item.items()
+        >= {"id": 3, "gold": 3, "extracted": "x", "steps": 6, "level": 4, "grade_length": -1}.items()
     )
-    good, short = ((about | cells.summarise(answers), answers) for answers in (whole, padded))
-    assert (short[0]["mean_length"], cells.compare(good, short)["length"]["mean"]) == (6, -14)
-    assert "answers have 6.0 tokens" in verdict.overflow(good, [short])
+    assert item["length"] >= 0
+
+
+def test_a_larger_limit_decodes_only_the_new_prompts(result, decoded):
+    for temperature in (0, 1):
+        flags = *TASK, "--gen_lengths=4", f"--temperature={temperature}"
+        decoded.clear()
+        first = items_of(result(*flags)["cells"][0])
+        extended = items_of(result(*flags, "--limit=6")["cells"][0])
+        assert len(decoded) == 6 and extended[:4] == first
+        shutil.rmtree("out")
+        assert items_of(result(*flags, "--limit=6")["cells"][0]) == extended
+
+
+def test_an_edited_order_is_served_no_old_answers(result, decoded):
+    texts = []
+    for sign in "+-":
+        Path("order.py").write_text(f"def order(slots):\n    return {sign}slots.place.float()\n")
+        items = items_of(result(*TASK, "--gen_lengths=8", "--alg=order.py:order")["cells"][0])
+        texts.append([item["text"] for item in items])
+    left_to_right = items_of(result(*TASK, "--gen_lengths=8", "--alg=left_to_right")["cells"][0])
+    assert texts[0] != texts[1] == [item["text"] for item in left_to_right] and len(decoded) == 12
+
+
+@pytest.mark.slow
+def test_two_processes_share_a_benchmark(result, tmp_path):
+    write_gsm8k([4, 6, 8])
+    expected = items_of(result(*GSM8K)["cells"][0])
+    shutil.rmtree("out")
+    with on_two_ranks(tmp_path, "sweep", *GSM8K, "--output_dir=out", "--device=cpu"):
+        pass
+    assert items_of(json.loads(Path("out/sweep.json").read_text())["cells"][0]) == expected
+    assert sorted(len(read_jsonl(path)) for path in Path("out/answers").rglob("*.jsonl")) == [1, 2]
+
+
+def test_a_second_sweep_in_a_folder_is_refused(rainbow):
+    with locked(Path("out")):
+        assert "Another job" in rainbow("sweep", *TASK, "--gen_lengths=4", "--output_dir=out", status=2)
 
 
 def test_fast_reports_the_canvas_really_used(result, monkeypatch):
@@ -136,39 +199,38 @@ def test_fast_reports_the_canvas_really_used(result, monkeypatch):
     assert (cell["settings"]["threshold"], cell["gen_length"], cell["canvas_used"]) == (0.9, 32, 8)
 
 
-def test_a_killed_sweep_keeps_its_finished_cells(rainbow, result, scored, monkeypatch, tmp_path):
-    flags, write = (*TASK, "--gen_lengths", 4, 6, 8), cells.write_cell
-
-    def write_then_die(*arguments):
-        write(*arguments)
-        raise KeyboardInterrupt
-
-    with monkeypatch.context() as patch:
-        patch.setattr(cells, "write_cell", write_then_die)
-        rainbow("sweep", "--output_dir=out", *flags, status=130)
-    resumed = result(*flags)
-    assert scored == [8, 6, 4]
-    with monkeypatch.context() as patch:
-        patch.setattr(Arm, "load", lambda _: pytest.fail("weights were loaded"))
-        assert result(*flags) == resumed
-    (tmp_path / "out" / resumed["cells"][0]["items_file"]).write_text('{"format_')
-    assert result(*flags) == resumed
-    shutil.rmtree(tmp_path / "out")
-    assert result(*flags) == resumed
+def test_a_finished_sweep_loads_no_weights_and_writes_its_cells_anew(result, decoded, monkeypatch):
+    flags = (*TASK, "--limit=1", "--gen_lengths", 4, 6, 8)
+    first = result(*flags)
+    items = items_of(first["cells"][0])
+    assert decoded == [8, 6, 4]
+    Path("out", first["cells"][0]["items_file"]).write_text('{"format_')
+    monkeypatch.setattr(Model, "load", lambda _: pytest.fail("weights were loaded"))
+    assert result(*flags) == first and items_of(first["cells"][0]) == items
 
 
-def test_a_cell_is_reused_only_if_its_answers_would_be_the_same(result, scored, tmp_path):
+def test_an_answer_is_reused_only_if_it_would_be_the_same(result, decoded, tmp_path, monkeypatch):
     shutil.copytree(LLADA / "adapter", tmp_path / "run")
-    flags = (*TASK, "--lora_path=run", "--gen_lengths=4")
+    flags = (*TASK, "--limit=1", "--lora_path=run", "--gen_lengths=4")
     result(*flags)
-    result(*flags, "--batch_size=1", "--alg=confidence", "--labels=other")
-    assert len(scored) == 1
-    for count, change in enumerate(["--limit=3", "--alg=margin", "--dtype=bfloat16", "--pad_num=2"], start=2):
-        result(*flags, change)
-        assert len(scored) == count
+    result(*flags, "--batch_size=1", "--alg=confidence", "--labels=other", "--seed=3")
+    assert len(decoded) == 1
+    changes = [
+        ["--alg=margin"],
+        ["--dtype=bfloat16"],
+        ["--pad_num=2"],
+        ["--alg=random"],
+        ["--alg=random", "--seed=1"],
+    ]
+    for count, change in enumerate(changes, start=2):
+        result(*flags, *change)
+        assert len(decoded) == count
     shutil.copytree(LLADA / "adapter-llama-names", tmp_path / "run", dirs_exist_ok=True)
     result(*flags)
-    assert len(scored) == 6
+    assert len(decoded) == 7
+    monkeypatch.setattr("rainbow_padding.eval.core.answers._package_key", lambda: "another version")
+    result(*flags)
+    assert len(decoded) == 8
 
 
 @pytest.mark.parametrize(
@@ -190,7 +252,7 @@ def test_a_cell_is_reused_only_if_its_answers_would_be_the_same(result, scored, 
     ],
 )
 def test_mistakes_are_named_before_any_weights_load(rainbow, monkeypatch, flags, message):
-    monkeypatch.setattr(Arm, "load", lambda _: pytest.fail("weights were loaded"))
+    monkeypatch.setattr(Model, "load", lambda _: pytest.fail("weights were loaded"))
     assert message in rainbow("sweep", "--model_path", LLADA, *flags, status=2)
 
 
@@ -198,32 +260,11 @@ def test_a_benchmarks_prompts_are_measured_before_any_weights_load(rainbow, tmp_
     context = load(LLADA).spec.context
     (tmp_path / "data/gsm8k").mkdir(parents=True)
     write_jsonl(tmp_path / "data/gsm8k/test.jsonl", [{"question": "What is 3 + 1?", "answer": "#### 4"}])
-    monkeypatch.setattr(Arm, "load", lambda _: pytest.fail("weights were loaded"))
+    monkeypatch.setattr(Model, "load", lambda _: pytest.fail("weights were loaded"))
     flags = "--task=gsm8k", "--data_dir=data", "--num_fewshot=0", f"--gen_lengths={context - 2}"
-    assert "The longest prompt of gsm8k" in rainbow("sweep", "--model_path", LLADA, *flags, status=2)
+    assert "gsm8k: Prompt 1" in rainbow("sweep", "--model_path", LLADA, *flags, status=2)
 
 
 def test_runs_get_the_shortest_names_that_differ():
     assert short_names(["model/a/pad0", "model/a/pad7/"]) == ["pad0", "pad7"]
     assert short_names(["model/a/pad7", "model/b/pad7"]) == ["a/pad7", "b/pad7"]
-
-
-def test_the_interval_of_lengths_is_students():
-    before, after = [12, 15, 9, 20, 17], [3, 15, 1, 8, 18]
-    found = paired_means(before, after)
-    assert (found["low"], found["high"]) == pytest.approx(
-        stats.ttest_rel(after, before).confidence_interval()
-    )
-    assert standard_error(before) == pytest.approx(stats.sem(before))
-    assert paired_means([3], [5]) == {"mean": 2, "low": None, "high": None}
-
-
-@pytest.mark.parametrize(("gain", "loss"), [(0.3, 0.05), (0.1, 0.1), (0.04, 0.01)])
-def test_the_interval_of_accuracies_covers_the_truth(gain, loss):
-    n, covered = 50, []
-    for gained in range(n + 1):
-        for lost in range(n + 1 - gained):
-            found = paired_shares(gained, lost, n)
-            if found["low"] <= gain - loss <= found["high"]:
-                covered.append([gained, lost, n - gained - lost])
-    assert 0.93 < stats.multinomial.pmf(covered, n, [gain, loss, 1 - gain - loss]).sum() < 0.995

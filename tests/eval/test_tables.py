@@ -7,7 +7,7 @@ import pytest
 
 from rainbow_padding.eval.report.latex import escape
 from rainbow_padding.eval.report.runs import runs_table
-from rainbow_padding.eval.report.tables import Table, save_tables
+from rainbow_padding.eval.report.tables import Table, interval, number, percent, save_tables
 
 FORMULAS = ["=1+1", "+3", "-2+3", "@SUM(A1)", "\t=1", "\r=1", " =1", "\n=1"]
 LABELS = [
@@ -24,13 +24,21 @@ def read(table):
 
 def test_a_csv_has_numbers_that_a_script_can_use():
     rows = [
-        ["7", "82.0 ± 2.7", "+3.0 (-1.5 to +7.5)", "1,234", "12.5%", "90 / 95"],
-        ["b", "not run", "-0.5", "", "0.0%", ""],
+        [
+            "7",
+            percent(0.82, 0.0271),
+            interval({"mean": 3, "low": -1.5, "high": 7.5}),
+            number(1234, style=",.0f"),
+            0,
+        ],
+        ["b", "not run", number(-0.5), number(None), 0],
     ]
-    assert read(Table(["Run", "A", "B", "C", "D", "E"], rows)) == [
-        ["Run", "A", "A stderr", "B", "B low", "B high", "C", "D %", "E 1", "E 2"],
-        ["7", 82, 2.7, 3, -1.5, 7.5, 1234, 12.5, 90, 95],
-        ["b", "not run", "", -0.5, "", "", "", 0, "", ""],
+    table = Table(["Run", "A", "B", "C", "D"], rows)
+    assert table.texts[0] == ["7", "82.0 ± 2.7", "+3.0 (-1.5 to +7.5)", "1,234", "0"]
+    assert read(table) == [
+        ["Run", "A", "A stderr", "B", "B low", "B high", "C", "D"],
+        ["7", 82, 2.7, 3, -1.5, 7.5, 1234, 0],
+        ["b", "not run", "", -0.5, "", "", "", 0],
     ]
 
 

@@ -12,7 +12,7 @@ from typing import Any, Literal
 import torch
 from torch import Tensor
 
-from rainbow_padding.eval.scoring.intervals import Interval
+from rainbow_padding.eval.core.intervals import Interval
 from rainbow_padding.method.sampler.loop import Generation, Prompts
 from rainbow_padding.models.denoiser import Denoiser
 

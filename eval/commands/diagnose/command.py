@@ -8,12 +8,12 @@ from rainbow_padding.console import RAINBOW, progress, say, warn
 from rainbow_padding.cost import MORE_PROCESSES, Shortcuts, Work, planned
 from rainbow_padding.eval.commands.diagnose import analyses
 from rainbow_padding.eval.commands.diagnose.report import SCOPE, publish, verdict_line
+from rainbow_padding.eval.core.intervals import paired_means
 from rainbow_padding.eval.report.page import prepare_folder
 from rainbow_padding.eval.scoring.answers import text_length
 from rainbow_padding.eval.scoring.arms import choose_canvases, read_arms
 from rainbow_padding.eval.scoring.cells import summarise, work_of
 from rainbow_padding.eval.scoring.decoder import Decoder
-from rainbow_padding.eval.scoring.intervals import paired_means
 from rainbow_padding.eval.scoring.questions import PromptList, graded_row, read_questions
 from rainbow_padding.eval.scoring.store import Shelf
 from rainbow_padding.eval.settings import DiagnoseSettings, QuestionSettings
@@ -44,8 +44,8 @@ PROMPTS = (
 
 
 def run(settings: DiagnoseSettings) -> None:
-    processes, folder = Processes(settings.arms.model.device), settings.output_dir.expanduser()
-    arms = read_arms(settings.arms)
+    processes, folder = Processes(settings.models.model.device), settings.output_dir.expanduser()
+    arms = read_arms(settings.models)
     specs = [arm.spec for arm in arms]
     prompts = [_read_prompts(settings, spec, all(one.is_embedded for one in specs)) for spec in specs]
     lengths = choose_canvases(settings.gen_lengths, specs, prompts)

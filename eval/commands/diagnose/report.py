@@ -15,8 +15,8 @@ from matplotlib.ticker import MaxNLocator
 from rainbow_padding.console import RAINBOW, counted
 from rainbow_padding.eval.commands.diagnose.analyses import EARLY_STEPS, PAPER_PAD_NUMS
 from rainbow_padding.eval.report import page, plots
-from rainbow_padding.eval.report.page import Result, Section, clip, interval, number, percent
-from rainbow_padding.eval.report.tables import Table
+from rainbow_padding.eval.report.page import Result, Section, clip
+from rainbow_padding.eval.report.tables import Table, interval, number, percent
 from rainbow_padding.eval.scoring.answers import text_length
 
 SCOPE = "This judges length alone: a long answer may still be wrong. To score answers, use sweep --task."

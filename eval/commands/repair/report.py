@@ -5,10 +5,10 @@ from pathlib import Path
 from shlex import quote
 
 from rainbow_padding.console import counted, say
-from rainbow_padding.eval.commands import sweep
 from rainbow_padding.eval.report import page
-from rainbow_padding.eval.report.page import Result, Section, interval, percent
-from rainbow_padding.eval.report.tables import Table
+from rainbow_padding.eval.report.page import Result, Section
+from rainbow_padding.eval.report.scores import plot_scores, score_table
+from rainbow_padding.eval.report.tables import Table, interval, percent
 from rainbow_padding.eval.scoring.cells import Cell, cell_label
 
 RESULT_FILE, FIGURE_FILE = "repair.json", "repair.png"
@@ -30,10 +30,10 @@ def publish(folder: Path, result: Result, cells: Sequence[Cell]) -> None:
     headline, harm = f"{result['verdict']}: {result['reason']}.", _HARM[result["judged_by"]]
     subject, scores = (
         f"{counted(result['cells'][0]['n'], 'prompt')}, {result['prompts']}",
-        sweep.score_table(result["cells"]),
+        score_table(result["cells"]),
     )
     scores.show(subject)
-    sweep.plot(folder / FIGURE_FILE, result["cells"])
+    plot_scores(folder / FIGURE_FILE, result["cells"])
     note = "Each canvas is decoded greedily in one block, a slot a step. Bars and ± are one standard error."
     sections = [Section("Scores", [note], folder / FIGURE_FILE, [scores])]
     if result["changes"]:

@@ -5,9 +5,9 @@ from statistics import fmean
 from typing import Any, Literal
 
 from rainbow_padding.eval.commands.diagnose.analyses import MATERIAL_SHRINK
+from rainbow_padding.eval.core.intervals import crossed_share_change, paired_means
 from rainbow_padding.eval.scoring.answers import Answer, text_length
 from rainbow_padding.eval.scoring.cells import Cell
-from rainbow_padding.eval.scoring.intervals import crossed_share_change, paired_means
 from rainbow_padding.eval.scoring.questions import overlap
 
 Verdict = Literal["REPAIRED", "REGRESSED", "NOT REPAIRED", "NOT NEEDED"]

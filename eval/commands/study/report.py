@@ -11,19 +11,19 @@ from rainbow_padding.console import counted, say
 from rainbow_padding.eval.commands.study.grid import Comparison
 from rainbow_padding.eval.commands.study.plan import ArmRun, StudyPlan, places
 from rainbow_padding.eval.commands.study.settings import StudySettings
-from rainbow_padding.eval.report import page
-from rainbow_padding.eval.report.page import Result, Section, interval, number, percent
-from rainbow_padding.eval.report.plots import MEASURES, cost_chart, error_bar_chart
-from rainbow_padding.eval.report.tables import Table
-from rainbow_padding.eval.scoring.cells import Cell, column
-from rainbow_padding.eval.scoring.intervals import (
+from rainbow_padding.eval.core.intervals import (
     Interval,
     crossed_mean,
     crossed_share,
     crossed_share_change,
     exponentiated,
 )
-from rainbow_padding.eval.scoring.protocol import describe_protocol
+from rainbow_padding.eval.core.protocol import describe_protocol
+from rainbow_padding.eval.report import page
+from rainbow_padding.eval.report.page import Result, Section
+from rainbow_padding.eval.report.plots import MEASURES, cost_chart, error_bar_chart
+from rainbow_padding.eval.report.tables import Table, interval, number, percent
+from rainbow_padding.eval.scoring.cells import Cell, column
 from rainbow_padding.files import write_json
 from rainbow_padding.flags import flatten
 from rainbow_padding.method.train.metrics import read_metrics

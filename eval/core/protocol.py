@@ -12,33 +12,31 @@ from rainbow_padding.files import digest
 
 
 class TaskProtocol(TypedDict):
-    """What stands behind a task's name. Scores under different protocols do not compare."""
+    """A protocol is what stands behind a task's name. Scores under different protocols do not compare."""
 
     prompt: str
     grader: str | None
     shots: int
     fewshot_as_multiturn: bool
-    """Whether each example has its own turns of the chat."""
+    """This is true if each example has its own turns of the chat."""
     chat_template: bool
 
 
 class ForeignTask(Task):
-    """A task of another harness, which has its own protocol and may give partial credit."""
+    """A task of another harness, which has its own protocol and may have a metric that is no accuracy."""
 
     has_accuracy: bool
-    """Whether an answer is right or wrong. If not, a grade's `correct` is None."""
+    """If this is false, a grade's `correct` is None."""
 
     @property
     @abstractmethod
     def protocol(self) -> TaskProtocol: ...
 
     @abstractmethod
-    def grading_key(self, items: Sequence[Item]) -> list[object]:
-        """All that decides the grades of these items."""
+    def grading_key(self, items: Sequence[Item]) -> list[object]: ...
 
     @abstractmethod
-    def score_of(self, grade: Grade) -> float | None:
-        """One answer's value, if the task's metric is the mean of such values."""
+    def score_of(self, grade: Grade) -> float | None: ...
 
 
 def has_accuracy(task: Task) -> bool:
@@ -50,15 +48,16 @@ def zero_shot(prompt: str, grader: str | None) -> TaskProtocol:
 
 
 def protocol_of(task: Task) -> TaskProtocol:
-    """As `rl` and `eval-tasks` ask and grade it."""
+    """Return how a task is asked and graded in evaluation."""
     if isinstance(task, ForeignTask):
         return task.protocol
-    name, is_bare = task.settings.task, task.settings.bare_prompt
-    owner = f"rainbow-padding {name}" if name in BUILT_IN else identity(name).removesuffix(":")
-    prompt = "bare question" if is_bare else f"d2-style {name}" if name in D2_TASKS else owner
+    name = task.settings.task
+    source = f"rainbow-padding {name}" if name in BUILT_IN else identity(name).removesuffix(":")
     if wording := task.settings.wording(training=False):
-        prompt = f"own wording {digest(wording, 8)}"
-    return zero_shot(prompt, owner)
+        return zero_shot(f"own wording {digest(wording, 8)}", source)
+    if task.settings.bare_prompt:
+        return zero_shot("bare question", source)
+    return zero_shot(f"d2-style {name}" if name in D2_TASKS else source, source)
 
 
 def describe_prompt(protocol: TaskProtocol) -> str:
