@@ -1,50 +1,59 @@
-"""The sizes and options of one checkpoint, from its config.json. Importing this file does not import torch."""
+"""Read the sizes and options of a checkpoint from its config.json. Importing this file does not import torch."""
 
-import math
 from collections.abc import Collection, Mapping
-from dataclasses import dataclass, fields
+from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
+
+from pydantic import BaseModel, Field, PositiveInt
 
 from rainbow_padding.console import warn
 from rainbow_padding.errors import UserError, require
 from rainbow_padding.models.families import FAMILIES, Family
+from rainbow_padding.models.schemas import PositiveNumber, validate
 
 _BOOKKEEPING_KEYS = frozenset({
     "_attn_implementation_autoset", "_name_or_path", "architectures", "auto_map", "dtype", "gradient_checkpointing",
     "model_type", "tie_weights_", "torch_dtype", "transformers_version", "use_cache",
 })  # fmt: skip
-"""Keys of any config.json that leave the logits alone."""
+"""These keys of any config.json leave the logits alone."""
 _ROPE_KEYS = ("rope_scaling", "rope_parameters")
-_STOCK_KEYS = ("head_dim", "tie_word_embeddings")
 _FIXED_FOR_ALL = {"is_causal": False, "partial_rotary_factor": 1, "quantization_config": None}
 
 
-@dataclass(frozen=True)
-class RopeScaling:
-    """Llama 3's, under the names of config.json. Slow channels turn `factor` times slower, and fast ones are kept."""
+class _Rope(BaseModel, extra="forbid"):
+    """These keys of `rope_scaling` or `rope_parameters` describe the default rotary embedding."""
 
-    factor: float
-    low_freq_factor: float
-    high_freq_factor: float
-    original_max_position_embeddings: float
+    rope_type: Literal["default", "llama3"] = "default"
+    type: Literal["default", "llama3"] = "default"
+    partial_rotary_factor: float = Field(default=1, ge=1, le=1)
+    rope_theta: PositiveNumber | None = None
+
+
+class RopeScaling(BaseModel, frozen=True):
+    """Llama 3 makes the slow channels of its rotary embedding turn `factor` times slower, and keeps the fast ones."""
+
+    factor: PositiveNumber
+    low_freq_factor: PositiveNumber
+    high_freq_factor: PositiveNumber
+    original_max_position_embeddings: PositiveNumber
 
 
 @dataclass(frozen=True)
 class Architecture:
     family: Family
-    width: int
-    layers: int
-    heads: int
-    kv_heads: int
-    mlp_width: int
-    rows: int
-    context: int
-    norm_eps: float
-    rope_theta: float
+    width: PositiveInt
+    layers: PositiveInt
+    heads: PositiveInt
+    kv_heads: PositiveInt
+    mlp_width: PositiveInt
+    rows: PositiveInt
+    context: PositiveInt
+    norm_eps: PositiveNumber
+    rope_theta: PositiveNumber
     rope_scaling: RopeScaling | None = None
-    head_dim: int | None = None
-    """None where the heads share out the width."""
+    head_dim: PositiveInt | None = None
+    """Without it, the heads share out the width."""
     is_tied: bool = False
     """The head's weight is the embedding."""
 
@@ -56,27 +65,22 @@ class Architecture:
     def from_config(cls, config: Mapping[str, Any], path: Path = Path("config.json")) -> "Architecture":
         """Read a published config.json. A key is used, known to be inert, refused, or named as unknown."""
         family = FAMILIES[config["model_type"].lower()]
-        theta, scaling = _rope(config, path, may_scale=family.is_stock)
+        theta, scaling = _read_rope(config, path, may_scale=family.is_stock)
         given = {key: value for key, value in {**config, "rope_theta": theta}.items() if value is not None}
-        sizes: dict[str, Any] = {}
         values = {**family.default_config, **given}
+        sizes = {}
         for size, keys in family.config_keys.items():
-            key = next((key for key in keys if key in values), None)
-            if key is None:
+            if key := next((key for key in keys if key in values), None):
+                sizes[size] = validate(cls.__annotations__[size], values[key], path, key)
+            elif not hasattr(cls, size):  # it has no default
                 raise UserError(f"{path} has no {keys[0]}, which a {family.name} model needs.")
-            sizes[size] = read_size(key, values[key], cls.__annotations__[size], path)
-        if family.is_stock:
-            sizes["is_tied"] = values.get("tie_word_embeddings", False)
-            require(type(sizes["is_tied"]) is bool, f"{path} must set tie_word_embeddings to true or false.")
-            if "head_dim" in values:
-                sizes["head_dim"] = read_size("head_dim", values["head_dim"], int, path)
-        found = cls(family, rope_scaling=scaling, **sizes)
+        model = cls(family, rope_scaling=scaling, **sizes)
         require(
-            (found.head_dim or found.width / found.heads) % 2 == 0 and found.heads % found.kv_heads == 0,
-            f"{path}: a width of {found.width} cannot have {found.heads} heads "
-            f"{f'of size {found.head_dim} ' if found.head_dim else ''}and {found.kv_heads} key-value heads.",
+            (model.head_dim or model.width / model.heads) % 2 == 0 and model.heads % model.kv_heads == 0,
+            f"{path}: a width of {model.width} cannot have {model.heads} heads "
+            f"{f'of size {model.head_dim} ' if model.head_dim else ''}and {model.kv_heads} key-value heads.",
         )
-        implied = {"head_dim": found.head_size, "layer_types": ["full_attention"] * found.layers}
+        implied = {"head_dim": model.head_size, "layer_types": ["full_attention"] * model.layers}
         fixed = {**_FIXED_FOR_ALL, **implied, **family.fixed_config}
         for key, supported in fixed.items():
             require(
@@ -84,58 +88,42 @@ class Architecture:
                 f"{path} sets {key} to {config.get(key)!r}, but only {supported!r} is supported.",
             )
         used = [key for keys in family.config_keys.values() for key in keys]
-        used += _STOCK_KEYS if family.is_stock else ()
         name_unknown_keys(config.keys() - {*used, *fixed, *family.inert_config, *_ROPE_KEYS}, path)
-        return found
-
-
-def read_size(key: str, value: Any, kind: type, path: Path) -> Any:
-    """A positive number of a config.json. `kind` is int or float."""
-    require(
-        type(value) in (int, kind) and 0 < value < math.inf,
-        f"{path} sets {key} to {value!r}, which is not a {'whole ' if kind is int else ''}number above 0.",
-    )
-    return value
+        return model
 
 
 def name_unknown_keys(keys: Collection[str], path: Path) -> None:
-    """`keys` are those of a config.json that nothing has read."""
+    """Warn of the keys of a config.json that nothing has read."""
     if unknown := sorted(key for key in {*keys} - _BOOKKEEPING_KEYS if not key.endswith("_token_id")):
         warn(f"{path} has keys that are not known, and have no effect here: {', '.join(unknown)}.")
 
 
-def _rope(config: Mapping[str, Any], path: Path, *, may_scale: bool) -> tuple[Any, RopeScaling | None]:
-    """transformers 5 keeps theta and the scaling in `rope_parameters`, which the published code does not read."""
-    thetas, scalings = {"rope_theta": config.get("rope_theta")}, {}
-    for key in _ROPE_KEYS:
-        if rope := config.get(key):
-            scalings[key] = _read_scaling(key, rope, path, may_scale)
-            thetas[f"{key}.rope_theta"] = rope.get("rope_theta")
+def _read_rope(config: Mapping[str, Any], path: Path, *, may_scale: bool) -> tuple[Any, RopeScaling | None]:
+    """Return theta and the scaling. transformers 5 keeps both in `rope_parameters`, which published code ignores."""
+    thetas = {"rope_theta": config.get("rope_theta")}
+    scalings: dict[str, RopeScaling | None] = {}
+    for key in filter(config.get, _ROPE_KEYS):
+        rope = validate(dict, config[key], path, key)
+        scalings[key] = None
+        if "llama3" in (rope.get("rope_type"), rope.get("type")):
+            require(
+                may_scale,
+                f"{path} sets {key} to {rope!r}, but only the default rotary embedding is supported.",
+            )
+            scaling = validate(RopeScaling, rope, path, key)
+            scalings[key] = scaling
+            require(
+                scaling.low_freq_factor < scaling.high_freq_factor,
+                f"{path}: the low_freq_factor of {key} must be below its high_freq_factor.",
+            )
+            rope = {name: value for name, value in rope.items() if name not in RopeScaling.model_fields}
+        thetas[f"{key}.rope_theta"] = validate(_Rope, rope, path, key).rope_theta
     thetas = {key: theta for key, theta in thetas.items() if theta is not None}
     return _agreed(thetas, path), _agreed(scalings, path)
 
 
-def _read_scaling(key: str, rope: Any, path: Path, may_scale: bool) -> RopeScaling | None:
-    is_scaled = may_scale and isinstance(rope, dict) and rope.get("rope_type", rope.get("type")) == "llama3"
-    kind, names = ("llama3", [one.name for one in fields(RopeScaling)]) if is_scaled else ("default", [])
-    plain = {"rope_type": kind, "type": kind, "partial_rotary_factor": 1}
-    require(
-        isinstance(rope, dict)
-        and all(name in ("rope_theta", *names) or (name, rope[name]) in plain.items() for name in rope),
-        f"{path} sets {key} to {rope!r}, but only the default rotary embedding is supported"
-        f"{', and that of Llama 3' if may_scale else ''}.",
-    )
-    if not is_scaled:
-        return None
-    scaling = RopeScaling(*(read_size(f"{key}.{name}", rope.get(name), float, path) for name in names))
-    require(
-        scaling.low_freq_factor < scaling.high_freq_factor,
-        f"{path}: the low_freq_factor of {key} must be below its high_freq_factor.",
-    )
-    return scaling
-
-
 def _agreed(given: Mapping[str, Any], path: Path) -> Any:
+    """Return the value that all these keys have, or None if there are no keys."""
     first = next(iter(given.values()), None)
     require(
         all(value == first for value in given.values()),

@@ -8,7 +8,7 @@ from transformers import AutoModelForCausalLM
 from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES as CLASSES
 
 from rainbow_padding.errors import require
-from rainbow_padding.models.spec import fetch, read_config
+from rainbow_padding.models.sources import fetch, read_config
 
 
 def fetch_causal(source: str, flag: str) -> Path:

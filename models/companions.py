@@ -5,7 +5,8 @@ from pathlib import Path
 
 from rainbow_padding.console import warn
 from rainbow_padding.errors import UserError
-from rainbow_padding.models.spec import ModelSpec, fetch
+from rainbow_padding.models.sources import fetch
+from rainbow_padding.models.spec import ModelSpec
 from rainbow_padding.models.tokenizer import TOKENIZER_FILES
 
 # The base's own code is copied for those who load it with transformers. It is never run here.

@@ -5,6 +5,7 @@ from collections.abc import Iterator
 
 import torch
 from torch import Tensor, nn
+from transformers import PreTrainedTokenizerBase
 
 from rainbow_padding.models.backbone import Backbone
 from rainbow_padding.models.cache import KVCache
@@ -35,6 +36,10 @@ class Denoiser(nn.Module, ABC):
         super().__init__()
         self.spec, self.network = spec, network
         self.dtype = next(network.parameters()).dtype
+
+    @property
+    def tokenizer(self) -> PreTrainedTokenizerBase:
+        return self.spec.tokenizer
 
     @property
     def device(self) -> torch.device:

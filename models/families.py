@@ -207,6 +207,7 @@ DREAM = replace(
 _LLAMA = replace(
     _LLAMA_LAYOUT,
     is_stock=True,
+    config_keys={**_LLAMA_LAYOUT.config_keys, "head_dim": ("head_dim",), "is_tied": ("tie_word_embeddings",)},
     fixed_config={"attention_bias": False, "hidden_act": "silu", "mlp_bias": False},
     inert_config=(
         *_LLAMA_LAYOUT.inert_config, "is_llama_config", "pretraining_tp", "rope_interleaved", "transformers.js_config",

@@ -1,4 +1,4 @@
-"""Are these the same weights? The one answer, by content, for resuming and for every store of answers.
+"""Say whether two models are the same, by their contents. Resuming and every store of answers ask here.
 
 Paths, file times, file formats and the split into shards play no part. Stored runs and answers hold these values,
 so what goes into them must not change.
@@ -6,18 +6,21 @@ so what goes into them must not change.
 
 import hashlib
 import math
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
 from torch import Tensor
 
+from rainbow_padding.console import warn
 from rainbow_padding.files import digest, read_json
-from rainbow_padding.models.lora.files import read_weights
-from rainbow_padding.models.spec import ModelSpec, fetch_weights, open_shard
+from rainbow_padding.models.record import ADAPTER_CONFIG
+from rainbow_padding.models.sources import fetch_shards, read_adapter_weights, read_shard
+from rainbow_padding.models.spec import ModelSpec
+from rainbow_padding.upgrade import earlier_identities
 
 VALUES_PER_TENSOR = 2**17
-"""Of a larger tensor, evenly spaced rows are read: about 75 MB of an 8B model, and all of a miniature."""
+"""A larger tensor is sampled in evenly spaced rows: about 75 MB of an 8B model, and all of a miniature."""
 _BOOKKEEPING = {
     "_name_or_path", "auto_map", "dtype", "torch_dtype", "transformers_version", "use_cache",
     "auto_mapping", "base_model_name_or_path", "inference_mode", "peft_version", "revision",
@@ -25,12 +28,12 @@ _BOOKKEEPING = {
 
 
 def model_identity(spec: ModelSpec) -> str:
-    """Of all that decides a model's answers: the base, the tokenizer, and the adapter's config and every weight."""
+    """Digest all that decides a model's answers: the base, the tokenizer, and the adapter's config and weights."""
     vocabulary = sorted(spec.tokenizer.get_vocab().items())
     parts: list[object] = [base_identity(spec), vocabulary, spec.tokenizer.chat_template]
     if spec.adapter:
-        weights = {name: _hash(tensor) for name, tensor in sorted(read_weights(spec.adapter).items())}
-        parts += _config(spec.adapter / "adapter_config.json"), weights
+        weights = {name: _hash(tensor) for name, tensor in sorted(read_adapter_weights(spec.adapter).items())}
+        parts += _config(spec.adapter / ADAPTER_CONFIG), weights
     if overrides := spec.tokenizer_source.overrides:
         parts.append({name: hashlib.sha256(overrides[name]).hexdigest() for name in sorted(overrides)})
     if spec.tokens.more_stops:
@@ -39,32 +42,48 @@ def model_identity(spec: ModelSpec) -> str:
 
 
 def base_identity(spec: ModelSpec) -> str:
-    """Of config.json and a sample of every tensor. A hub model's weights are fetched, but none is loaded."""
-    samples = {}
-    for path in fetch_weights(spec):
-        with open_shard(path) as shard:
-            for name in shard.keys():  # noqa: SIM118 (a shard is not iterable)
-                stored = shard.get_tensor(name)  # mapped from the file, so only the sample is read
-                stride = math.ceil(stored.numel() / VALUES_PER_TENSOR)
-                samples[name] = _hash(stored[::stride] if stride > 1 else stored)
-    return digest([_config(spec.folder / "config.json"), sorted(samples.items())])
+    """Digest config.json and a sample of every tensor. A hub model's weights are fetched, but none is loaded."""
+    hashes = {}
+    for name, tensor in _tensors(spec):
+        stride = math.ceil(tensor.numel() / VALUES_PER_TENSOR)
+        hashes[name] = _hash(tensor[::stride] if stride > 1 else tensor)
+    return digest([_config(spec.folder / "config.json"), sorted(hashes.items())])
 
 
-def describe_base(spec: ModelSpec, embedding: Tensor) -> dict[str, Any]:
-    """What run.json says of its base."""
+def base_record(spec: ModelSpec) -> dict[str, Any]:
+    """Return what run.json says of its base."""
     return {
         "model_type": spec.model_type,
         "model_path": spec.model_path,
         "family": spec.family.name,
-        "fingerprint": _hash(embedding[:256].bfloat16()),
         "identity": base_identity(spec),
     }
 
 
+def is_base_of(run: Mapping[str, Any], spec: ModelSpec) -> bool:
+    """Say whether `spec` has the base weights that `run` was trained on. A run that records none takes any."""
+    identity = run.get("base", {}).get("identity")
+    if identity is None or identity == base_identity(spec):
+        return True
+    return identity in earlier_identities((tensor for _, tensor in _tensors(spec)), spec.rows)
+
+
+def check_base(spec: ModelSpec) -> None:
+    if spec.adapter and not is_base_of(spec.run, spec):
+        warn(f"{spec.adapter} was trained on other base weights than those of {spec.source}.")
+
+
+def describe_base(spec: ModelSpec, embedding: Tensor) -> dict[str, Any]:
+    return base_record(spec) | {"_earlier": earlier_identities([embedding.cpu()], len(embedding))}
+
+
 def is_same_base(recorded: Mapping[str, Any], base: Mapping[str, Any]) -> bool:
-    """Both are from `describe_base`. A run of release 0.1.0 has only the fingerprint of 256 embedding rows."""
-    key = "identity" if "identity" in recorded else "fingerprint"
-    return bool(recorded.get(key, base[key]) == base[key])
+    return recorded.get("identity") in (None, base["identity"], *base["_earlier"])
+
+
+def _tensors(spec: ModelSpec) -> Iterator[tuple[str, Tensor]]:
+    for path in fetch_shards(spec.source):
+        yield from read_shard(path)
 
 
 def _hash(tensor: Tensor) -> str:
@@ -72,8 +91,7 @@ def _hash(tensor: Tensor) -> str:
 
 
 def _config(path: Path) -> list[tuple[str, Any]]:
-    """PEFT writes `target_modules` from a set, in any order."""
     config = read_json(path)
-    if isinstance(config.get("target_modules"), list):
+    if isinstance(config.get("target_modules"), list):  # PEFT writes them from a set, in any order
         config["target_modules"].sort()
     return sorted((key, value) for key, value in config.items() if key not in _BOOKKEEPING)

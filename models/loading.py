@@ -1,6 +1,7 @@
 """Load a model from its published files, without running any code from them."""
 
 from collections.abc import Callable, Iterator
+from itertools import groupby
 from pathlib import Path
 from typing import Any
 
@@ -15,21 +16,21 @@ from rainbow_padding.files import write_json
 from rainbow_padding.models import four_bit, sharding
 from rainbow_padding.models.backbone import Backbone
 from rainbow_padding.models.denoiser import Denoiser, DiffusionLM
-from rainbow_padding.models.identity import describe_base, is_same_base
+from rainbow_padding.models.identity import check_base
 from rainbow_padding.models.lora.adapters import is_mergeable, load_adapter, merge_token_rows
 from rainbow_padding.models.lora.drift import drift_if_merged
 from rainbow_padding.models.lora.files import read_config, variants
 from rainbow_padding.models.masked_lm import build_masked_lm, load_masked_lm
 from rainbow_padding.models.record import trained_in_4bit
 from rainbow_padding.models.settings import ModelSettings
-from rainbow_padding.models.spec import INDEX_FILE, ModelSpec, fetch_weights, open_shard
+from rainbow_padding.models.sources import INDEX_FILE, fetch_shards, read_shard
+from rainbow_padding.models.spec import ModelSpec
 
 LARGE_MODEL_PARAMETERS = 10**9
 MERGEABLE_DRIFT = 0.2
 """In bfloat16, that of an update of about 1% of the weights. Most of it then moves a weight, so the error is noise,
 and no more than any bfloat16 pass has. A smaller update would be rounded back to the base."""
 
-Tensors = Iterator[tuple[str, Tensor]]
 Weights = dict[str, Tensor]
 
 
@@ -46,7 +47,6 @@ def load_model(spec: ModelSpec, settings: ModelSettings, *, merge: bool = True) 
         return distribute(load_base(spec, settings), settings)
     load_adapter(skeleton(spec), spec.adapter)  # a misfit shows before gigabytes are fetched
     model = load_base(spec, settings)
-    warn_of_other_base(spec, model.embedding)
     adapter = load_adapter(model, spec.adapter)
     if merge:
         prepare_for_decoding(model, adapter, fold=not settings.load_in_4bit and _can_fold(model, adapter))
@@ -79,6 +79,7 @@ def _can_fold(model: Denoiser, adapter: PeftModel) -> bool:
 def load_base(spec: ModelSpec, settings: ModelSettings) -> Denoiser:
     """The frozen base model alone. Under FSDP it waits on the CPU, mapped from its files, for `distribute`."""
     check_loadable(spec, settings)
+    check_base(spec)
     if spec.adapter and trained_in_4bit(spec.run) and not settings.load_in_4bit:
         warn(f"{spec.adapter} was trained on 4-bit weights, and these are unquantised. See --load_in_4bit.")
     device, model = choose_device("cpu" if sharding.shard_count() > 1 else settings.device), skeleton(spec)
@@ -86,13 +87,17 @@ def load_base(spec: ModelSpec, settings: ModelSettings) -> Denoiser:
         warn("Apple's GPU is untested. If a command fails or seems wrong, compare with --device cpu.")
     dtype = choose_dtype(model, settings.dtype)
     if not isinstance(model, DiffusionLM):
-        return load_masked_lm(spec, fetch_weights(spec)[0].parent, dtype, device).requires_grad_(False).eval()
-    packed, weights = four_bit.packable(model) if settings.load_in_4bit else {}, {}
-    for _, tensors in read_shards(model, "Loading weights"):
-        for name, tensor in tensors:
-            weights[name] = tensor.to(device, dtype)
-            if name in packed:
-                weights[name] = four_bit.pack(model.network, packed[name], weights[name])
+        return (
+            load_masked_lm(spec, fetch_shards(spec.source)[0].parent, dtype, device)
+            .requires_grad_(False)
+            .eval()
+        )
+    packed = four_bit.packable(model) if settings.load_in_4bit else {}
+    weights = {}
+    for _, name, tensor in read_shards(model, "Loading weights"):
+        weights[name] = tensor.to(device, dtype)
+        if name in packed:
+            weights[name] = four_bit.pack(model.network, packed[name], weights[name])
     model.network.load_state_dict(weights, assign=True, strict=False)  # `read_shards` has checked the names
     if model.network.sizes.is_tied:
         model.network.tie_head()
@@ -168,66 +173,59 @@ def choose_dtype(model: Denoiser, name: str) -> torch.dtype:
 
 
 def warn_of_other_base(spec: ModelSpec, embedding: Tensor) -> None:
-    if "base" in spec.run and not is_same_base(spec.run["base"], describe_base(spec, embedding)):
-        warn(f"{spec.adapter} was trained on other base weights than those of {spec.source}.")
+    """`load_base` has made this check."""
 
 
-def read_shards(model: Denoiser, label: str) -> Iterator[tuple[Path, Tensors]]:
-    """Each file of the base with its tensors, which must be those of `model`. They are read one at a time.
+def read_shards(model: Denoiser, label: str) -> Iterator[tuple[Path, str, Tensor]]:
+    """Yield the file, the name and the value of each of the base's tensors, which must be those of `model`.
 
     A tied weight comes once, as the embedding, under whichever of its two names the files hold it.
     """
-    shapes, seen = {name: tensor.shape for name, tensor in model.network.state_dict().items()}, set()
-    embedding, head = f"{model.embedding_path}.weight", f"{model.head_path}.weight"
-    is_tied, first_copy = model.is_tied, None
-    if is_tied:
-        del shapes[head]
-
-    def read(path: Path) -> Tensors:
-        nonlocal first_copy
-        with open_shard(path) as shard:
-            for stored in shard.keys():  # noqa: SIM118 (a shard is not iterable)
-                if stored.endswith(".rotary_emb.inv_freq"):  # old files hold what config.json implies
+    shapes = {name: tensor.shape for name, tensor in model.network.state_dict().items()}
+    embedding = f"{model.embedding_path}.weight"
+    head = f"{model.head_path}.weight"
+    is_tied = model.is_tied
+    missing = shapes.keys() - ({head} if is_tied else set())
+    tied_weight = None
+    paths = fetch_shards(model.spec.source)
+    with progress(label, len(missing)) as advance:
+        for path in paths:
+            for name, tensor in read_shard(path):
+                if name.endswith(".rotary_emb.inv_freq"):  # old files hold what config.json implies
                     continue
-                name, tensor = embedding if is_tied and stored == head else stored, shard.get_tensor(stored)
                 require(
                     shapes.get(name) == tensor.shape,
-                    f"{path} holds {stored} {list(tensor.shape)}, which does not fit its config.json.",
+                    f"{path} holds {name} {list(tensor.shape)}, which does not fit its config.json.",
                 )
-                if is_tied and name == embedding:
-                    if first_copy is not None:
+                if is_tied and name in (embedding, head):
+                    if tied_weight is not None:
                         require(
-                            torch.equal(first_copy, tensor),
+                            torch.equal(tied_weight, tensor),
                             f"The config.json of {path.parent} ties {head} to the embedding, but the two differ. "
                             "Set tie_word_embeddings to false.",
                         )
                         continue
-                    first_copy = tensor
-                seen.add(name)
-                yield name, tensor
+                    name = embedding
+                    tied_weight = tensor
+                missing.discard(name)
+                yield path, name, tensor
                 advance()
-
-    paths = fetch_weights(model.spec)
-    with progress(label, len(shapes)) as advance:
-        yield from ((path, read(path)) for path in paths)
-    missing, folder = sorted(shapes.keys() - seen), paths[0].parent
     require(
         not missing,
-        f"{folder} lacks {counted(len(missing), 'tensor')}, such as {missing[:1]}. Download it again.",
+        f"{paths[0].parent} lacks {counted(len(missing), 'tensor')}, such as {sorted(missing)[:1]}. Download it again.",
     )
 
 
 def write_shards(model: Denoiser, folder: Path, label: str, change: Callable[[str, Tensor], Weights]) -> None:
     """Copy the base's weights to `folder`, each as `change` returns it. One shard is in memory at a time."""
-    places: dict[str, str] = {}
+    weight_map: dict[str, str] = {}
     size = 0
-    for path, tensors in read_shards(model, label):
+    for path, tensors in groupby(read_shards(model, label), key=lambda entry: entry[0]):
         shard: Weights = {}
-        for name, tensor in tensors:
+        for _, name, tensor in tensors:
             shard |= change(name, tensor)
-        places |= dict.fromkeys(shard, path.name)
+        weight_map |= dict.fromkeys(shard, path.name)
         size += sum(tensor.nbytes for tensor in shard.values())
-        if shard:
-            save_file(shard, folder / path.name, metadata={"format": "pt"})
+        save_file(shard, folder / path.name, metadata={"format": "pt"})
     if (model.spec.folder / INDEX_FILE).exists():
-        write_json(folder / INDEX_FILE, {"metadata": {"total_size": size}, "weight_map": places})
+        write_json(folder / INDEX_FILE, {"metadata": {"total_size": size}, "weight_map": weight_map})

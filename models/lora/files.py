@@ -4,23 +4,20 @@ import re
 import warnings
 from dataclasses import fields
 from pathlib import Path
-from pickle import UnpicklingError
 from typing import Any
 
-import torch
 from peft import LoraConfig
 from peft.utils.other import get_pattern_key
-from pydantic import FiniteFloat, PositiveInt, TypeAdapter, ValidationError
-from safetensors import SafetensorError
-from safetensors.torch import load_file
 from torch import Tensor
 
 from rainbow_padding.console import warn
 from rainbow_padding.errors import UserError, in_brief, require
 from rainbow_padding.files import read_json
 from rainbow_padding.models.denoiser import Denoiser
+from rainbow_padding.models.record import ADAPTER_CONFIG
+from rainbow_padding.models.schemas import AdapterConfig, validate
+from rainbow_padding.models.sources import read_adapter_weights
 
-CONFIG_FILE, WEIGHTS_FILE = "adapter_config.json", "adapter_model.safetensors"
 KEY_PREFIX = "base_model.model."
 
 _PLAIN_OPTIONS = {
@@ -49,7 +46,7 @@ _ADAPTER_NAME = re.compile(
 def read_adapter(model: Denoiser, folder: Path) -> tuple[LoraConfig, dict[str, Tensor]]:
     """As if it had been made on `model` itself, whatever wrapped the network when it was trained."""
     config, names, weights, targets = read_config(folder), _ModuleNames(model), {}, {}
-    for key, tensor in read_weights(folder).items():
+    for key, tensor in read_adapter_weights(folder).items():
         if ".original_module." in key:  # what `modules_to_save` replaces
             continue
         theirs = _ADAPTER_NAME.sub(r"\1\2", key).removeprefix(KEY_PREFIX)
@@ -75,7 +72,7 @@ def read_adapter(model: Denoiser, folder: Path) -> tuple[LoraConfig, dict[str, T
 
 def read_config(folder: Path) -> LoraConfig:
     """A key is passed to PEFT, refused, or named as unknown."""
-    path = folder / CONFIG_FILE
+    path = folder / ADAPTER_CONFIG
     stored, known = read_json(path), {field.name for field in fields(LoraConfig)}
     kind = stored.get("peft_type")
     require(kind == "LORA", f"{path} describes a {kind} adapter, and only LoRA is supported.")
@@ -89,7 +86,7 @@ def read_config(folder: Path) -> LoraConfig:
         f"{path} sets init_lora_weights to {start}, which changed the base's weights in a way that cannot be "
         "repeated. Merge it into that changed base with PEFT, and give the result as --model_path.",
     )
-    _check_types(stored, path)
+    validate(AdapterConfig, stored, path)
     try:
         with warnings.catch_warnings(action="ignore"):  # of settings that only a fresh adapter reads
             config = LoraConfig(**{key: stored[key] for key in stored.keys() & known})
@@ -111,22 +108,9 @@ def require_plain(folder: Path, purpose: str) -> None:
     found = variants(read_config(folder))
     require(
         not found,
-        f"Only plain LoRA can be {purpose}, and {folder / CONFIG_FILE} sets {', '.join(found)}. "
+        f"Only plain LoRA can be {purpose}, and {folder / ADAPTER_CONFIG} sets {', '.join(found)}. "
         "Merge it into its base with PEFT, and give the result as --model_path.",
     )
-
-
-def read_weights(folder: Path) -> dict[str, Tensor]:
-    """Under the keys that they are stored with."""
-    path, legacy = folder / WEIGHTS_FILE, folder / "adapter_model.bin"
-    require(path.exists() or legacy.exists(), f"{folder} has no {WEIGHTS_FILE}.")
-    try:
-        weights = load_file(path) if path.exists() else torch.load(legacy, "cpu", weights_only=True)
-    except (SafetensorError, UnpicklingError, RuntimeError, EOFError, OSError):
-        weights = None
-    if not (isinstance(weights, dict) and all(isinstance(one, Tensor) for one in weights.values())):
-        raise UserError(f"{path if path.exists() else legacy} is damaged, or holds more than tensors.")
-    return weights
 
 
 def base_tensors(weights: dict[str, Tensor]) -> dict[str, Tensor]:
@@ -157,25 +141,3 @@ def _by_path(pattern: dict[str, Any] | None, targets: dict[str, str]) -> dict[st
     pattern = pattern or {}
     keys = {ours: get_pattern_key([*pattern], theirs) for ours, theirs in targets.items()}
     return {ours: pattern[key] for ours, key in keys.items() if key in pattern}
-
-
-def _check_types(stored: dict[str, Any], path: Path) -> None:
-    """PEFT checks none, and fails far from the cause."""
-    kinds: dict[str, Any] = {
-        "r": PositiveInt,
-        "lora_alpha": FiniteFloat,
-        "lora_dropout": FiniteFloat,
-        "use_rslora": bool | None,
-        "use_dora": bool | None,
-        "bias": str,
-        "rank_pattern": dict[str, PositiveInt] | None,
-        "alpha_pattern": dict[str, FiniteFloat] | None,
-        "target_modules": list[str] | str | None,
-        "modules_to_save": list[str] | None,
-        "trainable_token_indices": list[int] | dict[str, list[int]] | None,
-    }
-    for key in kinds.keys() & stored.keys():
-        try:
-            TypeAdapter(kinds[key]).validate_python(stored[key], strict=True)
-        except ValidationError as error:
-            raise UserError(f"{path} sets {key} to {stored[key]!r}: {error.errors()[0]['msg']}.") from None

@@ -11,7 +11,8 @@ from torch import Tensor
 from rainbow_padding.errors import require
 from rainbow_padding.files import read_json, write_json
 from rainbow_padding.models.denoiser import Denoiser
-from rainbow_padding.models.loading import Weights, load_base, skeleton, warn_of_other_base, write_shards
+from rainbow_padding.models.identity import check_base
+from rainbow_padding.models.loading import Weights, load_base, skeleton, write_shards
 from rainbow_padding.models.lora.adapters import load_adapter
 from rainbow_padding.models.lora.drift import Drift
 from rainbow_padding.models.lora.files import KEY_PREFIX, base_tensors, read_adapter, require_plain
@@ -80,13 +81,12 @@ class Merger:
         unties = self._unties(model)
 
         def merged(name: str, base: Tensor) -> Weights:
-            if name == embedding:
-                warn_of_other_base(self.spec, base)
             weights = {name: self.merge(name, base)}
             return (
                 weights | {head: self.merge(head, base).clone()} if unties and name == embedding else weights
             )
 
+        check_base(self.spec)
         self._share_copies(model)
         write_shards(model, folder, "Merging", merged)
         if unties:
@@ -112,7 +112,6 @@ class Merger:
     def _write_masked_lm(self, folder: Path) -> None:
         """A masked LM is small, and transformers knows its layout."""
         model = load_base(self.spec, ModelSettings(dtype="float32", device="cpu"))
-        warn_of_other_base(self.spec, model.embedding)
         network = model.network
         self._share_copies(model)
         merged = {name: self.merge(name, base) for name, base in network.state_dict().items()}

@@ -16,8 +16,9 @@ from rainbow_padding.errors import require
 from rainbow_padding.models.denoiser import Denoiser
 from rainbow_padding.models.devices import seeded
 from rainbow_padding.models.lora.adapters import adapter_state, inject
-from rainbow_padding.models.lora.files import WEIGHTS_FILE, base_tensors, read_adapter
+from rainbow_padding.models.lora.files import base_tensors, read_adapter
 from rainbow_padding.models.lora.parent import Parent
+from rainbow_padding.models.record import ADAPTER_WEIGHTS
 from rainbow_padding.models.settings import AdapterSettings
 
 # Rows closer than this share of the usual distance between two tokens count as nearly equal.
@@ -54,7 +55,7 @@ class Tuning:
         config.inference_mode = True
         config.save_pretrained(str(folder))
         tensors = {key: tensor.detach().cpu().clone().contiguous() for key, tensor in weights.items()}
-        save_file(tensors, folder / WEIGHTS_FILE, metadata={"format": "pt"})
+        save_file(tensors, folder / ADAPTER_WEIGHTS, metadata={"format": "pt"})
         spec.tokenizer_source.save(folder)
 
 

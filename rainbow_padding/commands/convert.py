@@ -21,7 +21,8 @@ from rainbow_padding.models.families import CONVERTED, CONVERTED_CONFIG
 from rainbow_padding.models.known import refuse_unsupported
 from rainbow_padding.models.loading import Weights, skeleton, write_shards
 from rainbow_padding.models.settings import ModelSettings, absolute
-from rainbow_padding.models.spec import SMALL_FILES, ModelSpec, fetch, read_config, read_spec
+from rainbow_padding.models.sources import SMALL_FILES, fetch, read_config
+from rainbow_padding.models.spec import ModelSpec, read_spec
 from rainbow_padding.models.special_tokens import FEWEST_FREE, SpecialTokens, free_ids
 from rainbow_padding.models.tokenizer import read_tokenizer
 

@@ -25,7 +25,8 @@ from rainbow_padding.models.companions import copy_companions
 from rainbow_padding.models.lora.merging import Merger
 from rainbow_padding.models.record import RUN_FILE, RUN_FORMAT_VERSION, list_checkpoints
 from rainbow_padding.models.settings import ModelSettings
-from rainbow_padding.models.spec import HUB_ERRORS, ModelSpec, read_spec
+from rainbow_padding.models.sources import HUB_ERRORS
+from rainbow_padding.models.spec import ModelSpec, read_spec
 from rainbow_padding.models.tokenizer import PLAIN_TEMPLATE, write_template
 
 MODEL_FLAGS = ("model_type", "model_path", "lora_path", "tokenizer_path", "chat_template", "stop_tokens")

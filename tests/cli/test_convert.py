@@ -23,8 +23,9 @@ from trials.small_runs import arguments
 
 from helpers import DREAM, edit_json, load
 from rainbow_padding.data.chat import ChatEncoder
-from rainbow_padding.models import spec
+from rainbow_padding.models import sources
 from rainbow_padding.models.settings import ModelSettings
+from rainbow_padding.models.spec import read_spec
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")
 TEXT = TOKENS.clamp(max=WORDS - 1)
@@ -131,10 +132,10 @@ def test_a_mirror_that_cannot_list_a_tree_is_read_file_by_file(monkeypatch):
 
     asked, names = [], ["config.json", "onnx/config.json", "model.safetensors"]
     files = SimpleNamespace(siblings=[SimpleNamespace(rfilename=name) for name in names])
-    monkeypatch.setattr(spec, "snapshot_download", no_tree)
-    monkeypatch.setattr(spec, "model_info", lambda _: files)
-    monkeypatch.setattr(spec, "hf_hub_download", lambda _, name: asked.append(name) or DREAM / name)
-    assert json.loads((spec.fetch("owner/name", ["*.json"], "--model_path") / "config.json").read_text())
+    monkeypatch.setattr(sources, "snapshot_download", no_tree)
+    monkeypatch.setattr(sources, "model_info", lambda _: files)
+    monkeypatch.setattr(sources, "hf_hub_download", lambda _, name: asked.append(name) or DREAM / name)
+    assert json.loads((sources.fetch("owner/name", ["*.json"], "--model_path") / "config.json").read_text())
     assert asked == ["config.json"]
 
 
@@ -145,5 +146,5 @@ def test_llama_3s_template_gets_a_fixed_date_so_that_a_run_resumes_tomorrow(rain
     template = (
         "{{ date_string if date_string is defined else strftime_now('%d %b %Y') }} {{ messages[0].content }}"
     )
-    encoder = ChatEncoder(spec.read_spec(ModelSettings(model_path="out", chat_template=template)))
+    encoder = ChatEncoder(read_spec(ModelSettings(model_path="out", chat_template=template)))
     assert encoder.render([{"role": "user", "content": "Hi"}]) == "26 Jul 2024 Hi"

@@ -139,7 +139,7 @@ def cached_d2(tmp_path, monkeypatch):
             raise LocalEntryNotFoundError("The cached snapshot is incomplete.")
         return folder
 
-    monkeypatch.setattr("rainbow_padding.models.spec.snapshot_download", offline)
+    monkeypatch.setattr("rainbow_padding.models.sources.snapshot_download", offline)
     return f"--model_path={D2_STAGE_2}"
 
 

@@ -144,7 +144,11 @@ SHARD = "model-00002-of-00003.safetensors"
         ("tokenizer.json", lambda data: b"{}", "cannot be read.*tokenizer.json"),
         ("generation_config.json", lambda data: data[:9], "generation_config.json is not valid"),
         ("model.safetensors.index.json", lambda data: b"{}", "index.json is damaged"),
-        ("model.safetensors.index.json", lambda data: b'{"weight_map": {"a": 1}}', "index.json is damaged"),
+        (
+            "model.safetensors.index.json",
+            lambda data: b'{"weight_map": {"a": 1}}',
+            "index.json sets weight_map.a",
+        ),
     ],
 )
 def test_a_broken_model_folder_is_named(tmp_path, name, edit, cause):

@@ -11,15 +11,12 @@ from safetensors.torch import load_file
 from transformers import AutoTokenizer, Qwen2Tokenizer
 
 import rainbow_padding as rp
-from helpers import DREAM, FAULTS, LLADA, edit_json, load, read_jsonl
+from helpers import DREAM, FAULTS, LLADA, edit_json, load
 from rainbow_padding.data.chat import ChatEncoder
 from rainbow_padding.eval.harness.model import HarnessModel
 from rainbow_padding.flags import parse
-from rainbow_padding.method import sft
 from rainbow_padding.method.rl.settings import RLSettings
-from rainbow_padding.method.train.job import RULES
 from rainbow_padding.models.identity import model_identity
-from rainbow_padding.models.record import OWN_TOKENS
 from rainbow_padding.models.settings import D2_STAGE_2, ModelSettings
 from rainbow_padding.models.spec import read_spec
 
@@ -220,28 +217,6 @@ def test_rl_does_not_resume_on_a_base_whose_template_was_edited(rainbow, tmp_pat
     assert "base's chat template" in rainbow("rl", "--resume_dir=run", "--max_steps=2", status=2)
 
 
-def test_a_run_of_the_first_release_resumes_with_the_tokens_that_it_began_with(
-    rainbow, tmp_path, monkeypatch
-):
-    """That release read neither the adapter's template nor the renamed pads."""
-
-    copy(LLADA, tmp_path, ("<|reserved_token_5|>", "<|pad_0|>"))
-    edit_json(Path("model/generation_config.json"), eos_token_id=[449, 477])
-    one_still_step(rainbow, "--model_path=model", "--pad_ids=452,453")
-    edit_json(Path("run/run.json"), rules=[rule for rule in RULES if rule != OWN_TOKENS])
-    settings = json.loads(Path("run/run.json").read_text())["settings"]
-    edit_json(Path("run/run.json"), settings={k: v for k, v in settings.items() if k != "stop_tokens"})
-    Path("run/checkpoints/step-000001/chat_template.jinja").write_text(TEMPLATE)
-    seen, load_corpus = [], sft.load_corpus
-    monkeypatch.setattr(sft, "load_corpus", lambda *given: seen.append(given[1]) or load_corpus(*given))
-    assert "began with" in rainbow("--resume_dir=run", "--max_steps=2", "--stop_tokens=77", status=2)
-    for steps in (2, 3):
-        rainbow("--resume_dir=run", f"--max_steps={steps}")
-        assert seen[-1].tokens.stops == spec(LLADA).tokens.stops and 457 not in seen[-1].tokens.free
-    assert [row["step"] for row in read_jsonl("run/metrics.jsonl")] == [1, 2, 3]
-    assert spec("model").tokens.free[0] == 457 and 477 in spec("model").tokens.stops
-
-
 def test_a_masked_lms_export_has_its_pads_eos_and_template(rainbow, masked_lm):
     one_still_step(rainbow, f"--model_path={masked_lm}", "--pad_num=2")
     rainbow("export", "--lora_path=run", "--output_dir=out")
@@ -256,7 +231,7 @@ def test_a_masked_lms_export_has_its_pads_eos_and_template(rainbow, masked_lm):
 
 def test_d2s_checkpoint_takes_lladas_tokenizer(tmp_path, monkeypatch):
     hub = {D2_STAGE_2: copy(LLADA, tmp_path, ignore=["*token*"]), "GSAI-ML/LLaDA-8B-Instruct": LLADA}
-    monkeypatch.setattr("rainbow_padding.models.spec.snapshot_download", lambda source, **_: hub[source])
+    monkeypatch.setattr("rainbow_padding.models.sources.snapshot_download", lambda source, **_: hub[source])
     assert prompt(spec(D2_STAGE_2)) == prompt(spec(LLADA))
     model = parse(RLSettings, ["--recipe=any-order-gsm8k"], "rl").model
     assert (model.model_path, model.tokenizer_path) == (D2_STAGE_2, "GSAI-ML/LLaDA-8B-Instruct")
