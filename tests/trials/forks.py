@@ -5,14 +5,17 @@ import os
 import socket
 import sys
 from contextlib import contextmanager
-from multiprocessing import forkserver
 from pathlib import Path
 from unittest.mock import patch
+
+import torch
 
 from rainbow_padding.cli import main
 
 PATH = os.pathsep.join(map(str, Path(__file__).resolve().parents[1:3]))
 PATIENCE = 300
+START_METHOD = "spawn" if torch.cuda.is_available() else "forkserver"
+"""On a GPU machine, importing bitsandbytes starts CUDA, which no forked process can then use."""
 
 
 class Fork:
@@ -20,17 +23,16 @@ class Fork:
 
     def __init__(self, folder, function, *arguments, environment=None, name="process"):
         multiprocessing.set_forkserver_preload(["trials.preload"])
-        with patch.dict(os.environ, PYTHONPATH=PATH, HF_HUB_OFFLINE="1", OMP_NUM_THREADS="1"):
-            forkserver.ensure_running()
         self.log = folder / f"{name}.log"
         self.log.write_text("")
         environment = {"XDG_CACHE_HOME": os.environ.get("XDG_CACHE_HOME", str(folder / "cache"))} | (
             environment or {}
         )
-        self.process = multiprocessing.get_context("forkserver").Process(
+        self.process = multiprocessing.get_context(START_METHOD).Process(
             target=_enter, args=(self.log, environment, function, arguments), daemon=True
         )
-        self.process.start()
+        with patch.dict(os.environ, PYTHONPATH=PATH, HF_HUB_OFFLINE="1", OMP_NUM_THREADS="1"):
+            self.process.start()  # the first start also starts the server, with this environment
 
     def finish(self, status=0, patience=PATIENCE):
         """Wait for the end, and return what was printed. A process that hangs is killed, and so fails."""

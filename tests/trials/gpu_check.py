@@ -7,17 +7,18 @@ import time
 from pathlib import Path
 from xml.etree import ElementTree
 
-import torch
-
 from helpers import ROOT
 from rainbow_padding.console import say, show_table
+from rainbow_padding.errors import UserError
 from rainbow_padding.eval.bench.settings import FULL_SIZE_PARTS
 from rainbow_padding.files import read_json, write_json
+from rainbow_padding.models.loading import choose_device
 
 OUTPUT = Path("results/gpu-check.json")
 FILES = [path for path in sorted(ROOT.glob("tests/*/test_*.py")) if "mark.cuda" in path.read_text("utf-8")]
 """No other is collected, since it may import a package that GPU images lack."""
-SECONDS_FOR_TESTS, SECONDS_IN_ALL = 200, 450
+SECONDS_FOR_TESTS = 200
+SECONDS_IN_ALL = 450
 
 
 def run(arguments, seconds):
@@ -38,23 +39,24 @@ def run_tests(report):
 
 
 def main():
-    began, result = time.monotonic(), {"raw": {}}
+    began = time.monotonic()
+    try:
+        choose_device("cuda")
+    except UserError as error:
+        sys.exit(f"The GPU check needs a GPU. {error}")
     with tempfile.TemporaryDirectory() as scratch:
-        tests, status = run_tests(Path(scratch, "tests.xml")), None
-        if torch.cuda.is_available():
-            bench = Path(scratch, "bench.json")
-            flags = "--device=cuda", "--repeats=3", f"--output={bench}", "--parts", *FULL_SIZE_PARTS
-            status = run(["main.py", "bench", *flags], SECONDS_IN_ALL - (time.monotonic() - began))
-            result = read_json(bench) if bench.exists() else result
+        tests = run_tests(Path(scratch, "tests.xml"))
+        bench = Path(scratch, "bench.json")
+        flags = "--device=cuda", "--repeats=3", f"--output={bench}", "--parts", *FULL_SIZE_PARTS
+        status = run(["main.py", "bench", *flags], SECONDS_IN_ALL - (time.monotonic() - began))
+        result = read_json(bench) if bench.exists() else {"raw": {}}
     seconds = time.monotonic() - began
     write_json(OUTPUT, result | {"cuda_tests": tests, "bench_status": status, "seconds": seconds})
     rows = [[f"CUDA tests: {name}", str(len(cases))] for name, cases in tests.items() if name != "status"]
     rows += [[name, f"{value:.2f}x"] for name, value in result.items() if "_vs_" in name]
     show_table(["GPU check", ""], rows)
-    if status is None:
-        say("The benchmark is skipped: there is no CUDA device.")
     say(f"Wrote {OUTPUT}, after {seconds:.0f} seconds.")
-    sys.exit(tests["status"] or status or 0)
+    sys.exit(tests["status"] or status)
 
 
 if __name__ == "__main__":
