@@ -177,5 +177,8 @@ def comparison_table(comparisons: Sequence[Result]) -> Table:
 
 def _sampler_table(cells: Sequence[Result]) -> Table:
     settings = [cell["settings"] for cell in cells]
-    rows = [[name, ", ".join(map(str, page.distinct(settings, name)))] for name in settings[0]]
+    rows = []
+    for name in settings[0]:
+        values = dict.fromkeys(page.without_folders(str(flags[name])) for flags in settings)
+        rows.append([name, ", ".join(values)])
     return Table(["Flag", "Resolved values"], rows, text_columns=2, name="sampler")

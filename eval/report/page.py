@@ -84,11 +84,16 @@ def model_table(rows: Sequence[Result]) -> Table:
     """Return a line for each run among `rows`, which hold what `Model.describe` gives."""
     columns = {"Run": "run", "Model": "model", "Adapter": "adapter", "Device": "device", "Dtype": "dtype"}
     lines = {
-        row["run"]: {name: row[key] or "" for name, key in columns.items()}
+        row["run"]: {name: without_folders(row[key] or "") for name, key in columns.items()}
         | {"Scheme": row["scheme"], "Pads": str(row["pad_num"])}
         for row in rows
     }
     return Table.of(list(lines.values()), text_columns=len(columns) + 1, name="models")
+
+
+def without_folders(text: str) -> str:
+    """Return the last name of an absolute path, since a report is passed on. Any other text stays as it is."""
+    return Path(text).name if Path(text).is_absolute() else text
 
 
 def distinct(rows: Sequence[Result], key: str) -> list[Any]:

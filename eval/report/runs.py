@@ -4,7 +4,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from rainbow_padding.eval.core.model import Model
-from rainbow_padding.eval.report.page import Result, distinct
+from rainbow_padding.eval.report.page import Result, distinct, without_folders
 from rainbow_padding.eval.report.tables import Entry, Table, number
 from rainbow_padding.flags import flatten
 from rainbow_padding.method.any_order.settings import AnyOrderSFTSettings
@@ -80,4 +80,4 @@ def runs_table(cells: Sequence[Result], trainings: Mapping[str, Result]) -> tupl
 def _text(value: object) -> str:
     if isinstance(value, list):
         return " ".join(map(_text, value))
-    return "" if value is None else str(value)
+    return "" if value is None else without_folders(str(value))

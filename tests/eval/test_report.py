@@ -55,6 +55,8 @@ def test_a_sweep_writes_one_self_contained_page(rainbow, tmp_path):
     for suffix in ("csv", "tex"):
         names = {path.stem.removeprefix("report_") for path in (tmp_path / "out").glob(f"*.{suffix}")}
         assert names == {"scores", "runs", "changes", "answers", "models", "sampler"}
+    for path in (tmp_path / "out").glob("report*"):
+        assert str(LLADA.parent) not in path.read_text(encoding="utf-8").replace("\\", "")
     assert "holds sweep.json" in rainbow("diagnose", *flags, status=2)
 
 
