@@ -1,4 +1,4 @@
-"""Monte-Carlo estimates of log p(answer | prompt), by the rules of LLaDA's and Dream's own harnesses.
+"""Estimate log p(answer | prompt) by Monte Carlo, by the rules of LLaDA's and Dream's own harnesses.
 
 Both mask the answer at random `mc_num` times and average the weighted log-probabilities of the masked tokens.
 The departures: the noise levels are spread over all `mc_num` copies rather than over each batch, so the batch
@@ -17,7 +17,7 @@ from torch.nn.utils.rnn import pad_sequence
 
 from rainbow_padding.errors import require
 from rainbow_padding.method.randomness import Stream, keyed_bits, uniform
-from rainbow_padding.method.sampler.score import guide
+from rainbow_padding.method.sampler.score import NOT_FINITE, guided_logits
 from rainbow_padding.models.denoiser import Denoiser
 from rainbow_padding.models.spec import ModelSpec
 
@@ -29,17 +29,17 @@ class Pair(NamedTuple):
     prompt: Tokens
     answer: Tokens
     key: int = 0
-    """With the seed, fixes the pair's masks."""
+    """The key and the seed fix the pair's masks."""
 
 
 class Estimate(NamedTuple):
     log_likelihood: float
     forward_passes: int
-    """The distinct masked copies that were scored. Pairs that share a copy each count it."""
+    """This counts the distinct masked copies that were scored. Pairs that share a copy each count it."""
 
 
 class _Copy(NamedTuple):
-    """One input to the model, and the weight that it has in the estimate of each pair that drew it."""
+    """A copy is one input to the model. It has a weight in the estimate of each pair that drew it."""
 
     prompt: Tokens
     xt: Tokens
@@ -47,19 +47,19 @@ class _Copy(NamedTuple):
 
 
 def stratified_mask_counts(k: int, length: int, copies: int) -> Tensor:
-    """How many of `length` tokens each copy masks: evenly spread from `k` on, wrapping around."""
+    """Return how many of `length` tokens each copy masks: evenly spread from `k` on, wrapping around."""
     return ((k + torch.arange(copies, dtype=torch.float64) * length / copies).round().long() - 1) % length + 1
 
 
 def llada_masks(length: int, copies: int, *keys: int) -> tuple[Tensor, Tensor]:
-    """Masks [copies, length] with x uniformly chosen slots each, and their weights L / x."""
+    """Return masks [copies, length] with x uniformly chosen slots each, and their weights L / x."""
     x = stratified_mask_counts(int(keyed_bits(*keys, Stream.MASK_RATE)) % length + 1, length, copies)
     order = keyed_bits(*keys, Stream.MASK, torch.arange(copies)[:, None], torch.arange(length))
     return order.argsort(dim=1, stable=True) < x[:, None], length / x.double()
 
 
 def dream_masks(length: int, copies: int, *keys: int) -> tuple[Tensor, Tensor]:
-    """Masks [copies, length] that hide each slot with probability p, and their weights 1 / p."""
+    """Return masks [copies, length] that hide each slot with probability p, and their weights 1 / p."""
     t = (uniform(*keys, Stream.MASK_RATE) + torch.arange(copies, dtype=torch.float64) / copies) % 1
     p = (1 - DREAM_EPSILON) * t + DREAM_EPSILON
     u = uniform(*keys, Stream.MASK, torch.arange(copies)[:, None], torch.arange(length))
@@ -67,11 +67,11 @@ def dream_masks(length: int, copies: int, *keys: int) -> tuple[Tensor, Tensor]:
 
 
 MASKS = {"count": llada_masks, "rate": dream_masks}
-"""By `Family.likelihood_masks`."""
+"""The keys are the values of `Family.likelihood_masks`."""
 
 
 def closing(spec: ModelSpec) -> Tokens:
-    """What follows the answer, and is never masked."""
+    """Return the tokens that follow the answer and are never masked."""
     return (spec.tokens.eos,) if spec.family.likelihood_adds_eos else ()
 
 
@@ -102,7 +102,7 @@ class Likelihood:
 
     @torch.no_grad()
     def is_greedy(self, pair: Pair) -> tuple[bool, int]:
-        """Whether revealing the most confident token, one a pass, writes the answer; and the passes taken."""
+        """Return whether revealing the most confident token in each pass writes the answer, and the passes taken."""
         mask = self.model.spec.tokens.mask
         xt = [mask] * len(pair.answer)
         for passes in range(1, len(xt) + 1):
@@ -116,7 +116,7 @@ class Likelihood:
         return True, len(xt)
 
     def _copies(self, pairs: Sequence[Pair], passes: Counter[int]) -> Iterator[_Copy]:
-        """The distinct inputs, prompt by prompt. `passes` has a pair's count before its first copy."""
+        """Yield the distinct inputs, prompt by prompt. `passes` has a pair's count before its first copy."""
         order = [index for index, pair in enumerate(pairs) if pair.answer]
         order.sort(key=lambda index: (-len(pairs[index].prompt), pairs[index].prompt))
         for prompt, indices in groupby(order, key=lambda index: pairs[index].prompt):
@@ -132,28 +132,31 @@ class Likelihood:
 
     @torch.no_grad()
     def _log_probs(self, batch: Sequence[_Copy], pairs: Sequence[Pair]) -> list[list[float]]:
-        """For each copy and each pair that drew it, the summed log-probability of the masked tokens."""
-        mask, picks, first_row, terms = self.model.spec.tokens.mask, [], 0, 0
+        """Return the summed log-probability of the masked tokens, for each copy and each pair that drew it."""
+        picks = []
+        first_row = 0
+        terms = 0
         for copy in batch:
-            slots = [slot for slot, token in enumerate(copy.xt) if token == mask]
+            slots = [slot for slot, token in enumerate(copy.xt) if token == self.model.spec.tokens.mask]
             for index in copy.weights:
-                picks += [
-                    (row, pairs[index].answer[slot], terms) for row, slot in enumerate(slots, first_row)
-                ]
+                answer = pairs[index].answer
+                picks += [(row, answer[slot], terms) for row, slot in enumerate(slots, first_row)]
                 terms += 1
             first_row += len(slots)
         row, x0, term = torch.tensor(picks, device=self.model.device).unbind(dim=1)
-        states, values = self._states(batch), torch.zeros(len(picks), device=self.model.device)
+        states = self._states(batch)
+        values = torch.zeros(len(picks), device=self.model.device)
         for chunk in self.model.chunks(first_row):
             inside = (row >= chunk.start) & (row < chunk.stop)
             values[inside] = self._predict(states, chunk)[row[inside] - chunk.start, x0[inside]]
-        require(not values.isnan().any(), "The model's logits are not finite. Its weights may be damaged.")
+        require(not values.isnan().any(), NOT_FINITE)
         sums = iter(torch.zeros(terms).double().index_add(0, term.cpu(), values.cpu().double()).tolist())
         return [list(islice(sums, len(copy.weights))) for copy in batch]
 
     def _states(self, batch: Sequence[_Copy]) -> list[Tensor]:
-        """States [N, D] of the masked slots; under guidance, also with the prompts masked."""
-        spec, device = self.model.spec, self.model.device
+        """Return the states [N, D] of the masked slots; under guidance, also with the prompts masked."""
+        spec = self.model.spec
+        device = self.model.device
         rows = [torch.tensor(copy.prompt + copy.xt + closing(spec)) for copy in batch]
         tokens = pad_sequence(rows, batch_first=True, padding_value=spec.tokens.eos).to(device)
         column = torch.arange(tokens.shape[1], device=device)
@@ -165,7 +168,4 @@ class Likelihood:
         return [self.model.hidden(view, slots, visible=visible) for view in views]
 
     def _predict(self, states: list[Tensor], chunk: slice) -> Tensor:
-        logits, *unconditional = (self.model.head(view[chunk]) for view in states)
-        if unconditional:
-            logits = guide(logits, unconditional[0], self.cfg_scale)
-        return logits.log_softmax(dim=-1)
+        return guided_logits(self.model, states, chunk, self.cfg_scale).log_softmax(dim=-1)

@@ -1,4 +1,4 @@
-"""A step's rows with their masks, as `--noise FILE.py:NAME` receives and returns them."""
+"""The function of `--noise FILE.py:NAME` receives and returns a step's rows with their masks."""
 
 from collections.abc import Callable
 from dataclasses import dataclass, replace
@@ -17,24 +17,24 @@ class Noised:
 
     x0: Tensor
     answer: Tensor
-    """True from the prompt's end to the canvas's."""
+    """This is true from the prompt's end to the canvas's."""
     tail: Tensor
-    """The slot's place in the tail: 0 at the first <eos>, negative before it."""
+    """This is the slot's place in the tail: 0 at the first <eos>, negative before it."""
     masked: Tensor
     p: Tensor
-    """The probability with which the slot was masked."""
+    """The slot was masked with this probability."""
     visible: Tensor
-    """A slot that is not is neither fed nor scored. The others keep their positions."""
+    """A slot that is not visible is neither fed nor scored. The others keep their positions."""
     factor: Tensor
-    """Multiplies the weight that --loss_weights gives."""
+    """The factor multiplies the weight that --loss_weights gives."""
     any_pad: Tensor
-    """Where every pad is a right prediction."""
+    """Where this is true, every pad is a right prediction."""
     row: Tensor
-    """[B] its number in the data."""
+    """`row` [B] is the row's number in the data."""
     group: Tensor
-    """[B] rows of a group share a canvas."""
+    """Rows of the same `group` [B] share a canvas."""
     keys: tuple[int, int]
-    """The seed and the step."""
+    """The keys are the seed and the step."""
 
     def __len__(self) -> int:
         return len(self.x0)
@@ -43,20 +43,20 @@ class Noised:
         return replace(self, **{name: value[rows] for name, value in vars(self).items() if name != "keys"})
 
     def row_uniform(self, key: int = 0) -> Tensor:
-        """[B, 1] draws that depend on the seed, the step, the row and `key` alone."""
-        return uniform(self.keys[0], Stream.OWN_NOISE, self.keys[1], key, self.row[:, None]).float()
+        """Return draws [B, 1] that depend on the seed, the step, the row and `key` alone."""
+        return uniform(self.keys[0], Stream.USER_NOISE, self.keys[1], key, self.row[:, None]).float()
 
     def slot_uniform(self, key: int = 0) -> Tensor:
-        """[B, T] the same, for each slot."""
+        """Return draws [B, T] that also depend on the slot."""
         columns = torch.arange(self.x0.shape[1])
-        return uniform(self.keys[0], Stream.OWN_NOISE, self.keys[1], key, self.row[:, None], columns).float()
+        return uniform(self.keys[0], Stream.USER_NOISE, self.keys[1], key, self.row[:, None], columns).float()
 
 
 NOISES: dict[str, Callable[[Noised], Noised]] = {"uniform": lambda rows: rows}
 
 
 def change_noise(rows: Noised, name: str) -> Noised:
-    """What --noise returns, checked, and with every tensor at its full shape."""
+    """Apply --noise, check its result, and expand every tensor to its full shape."""
     changed = look_up(NOISES, name, "--noise")(rows)
     require(isinstance(changed, Noised), f"--noise {name} must return its argument, or a changed copy of it.")
     full = {}
@@ -66,9 +66,8 @@ def change_noise(rows: Noised, name: str) -> Noised:
         except (RuntimeError, TypeError):
             require(False, f"--noise {name} must return `{field}` as a tensor that fits [B, T].")
         full[field] = full[field].to(getattr(rows, field).dtype)
-    require(
-        full["visible"].any(dim=1).all(), f"--noise {name} hides a whole row. To drop one, index the rows."
-    )
+    has_visible_slot = full["visible"].any(dim=1)
+    require(has_visible_slot.all(), f"--noise {name} hides a whole row. To drop one, index the rows.")
     require(len(changed), f"--noise {name} returned no rows.")
     full["masked"] = full["masked"] & full["answer"]
     require((full["p"][full["masked"]] > 0).all(), f"--noise {name} masks a slot whose `p` is 0.")

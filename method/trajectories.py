@@ -1,4 +1,4 @@
-"""Completions with the step that revealed each token. Every state of the decoder follows from these."""
+"""A trajectory is a completion with the step that revealed each token. It fixes every state of the decoder."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -12,18 +12,18 @@ from rainbow_padding.method.sampler.batch import NOT_YET
 @dataclass(frozen=True)
 class Trajectories:
     prompt: Tensor
-    """[B, P], filled up on the right."""
+    """`prompt` [B, P] is padded on the right."""
     prompt_length: Tensor
     x: Tensor
-    """[B, L] the completions."""
+    """`x` [B, L] holds the completions."""
     step: Tensor
-    """[B, L] the step that revealed each slot, or -1."""
+    """`step` [B, L] holds the step that revealed each slot, or -1."""
 
     @classmethod
     def of(
         cls, prompts: Sequence[Sequence[int]], x: Sequence[Sequence[int]], step: Sequence[Sequence[int]]
     ) -> "Trajectories":
-        """From rows of any lengths."""
+        """Stack rows of any lengths."""
         lengths = torch.tensor([len(prompt) for prompt in prompts])
         return cls(_stack(prompts, 0), lengths, _stack(x, 0), _stack(step, NOT_YET))
 
@@ -38,12 +38,12 @@ class Trajectories:
 
     @property
     def in_prompt(self) -> Tensor:
-        """[B, P] false for the filler."""
+        """Return a mask [B, P] that is false for the prompts' padding."""
         return torch.arange(self.prompt.shape[1], device=self.prompt.device) < self.prompt_length[:, None]
 
 
 def pack(kept: Tensor, *tensors: Tensor) -> list[Tensor]:
-    """Move each row's `kept` [B, T] columns to the left, in order, and crop. Returns `kept` and `tensors`."""
+    """Move each row's `kept` [B, T] columns to the left, in order, and crop. Return `kept` and `tensors`."""
     order = kept.byte().argsort(dim=1, descending=True, stable=True)[:, : max(1, int(kept.sum(dim=1).max()))]
     return [tensor.gather(1, order) for tensor in (kept, *tensors)]
 

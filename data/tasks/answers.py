@@ -1,8 +1,10 @@
-"""d2's answer skeleton, and the pieces of an answer that several tasks look for. Every scan is linear."""
+"""Ask for d2's answer skeleton, and find the parts of an answer that several tasks read. Every scan is linear."""
 
 import re
+from collections.abc import Iterable
 
-REASONING_PREFILL = "<reasoning>"
+from rainbow_padding.data.tasks.task import Item, Task
+
 _BOX_OR_BRACE = re.compile(
     r"(?P<box>\\(?:boxed|fbox)\s{0,8}\{)|\\boxed (?P<bare>-?[0-9.]+)(?= ?(?:[$\n]|\\[)\]]|\Z))"
     r"|(?P<tag></?(?:answer|reasoning)>)|\\.|[{}]",
@@ -16,42 +18,71 @@ _STYLE_OR_BRACE = re.compile(
     rf"(?P<style>\\(?:{_STYLES})\s{{0,8}}\{{|(?<![\w}}\]])\{{(?=\\(?:bf|it|rm|color)\b))|\\.|[{{}}]",
     re.DOTALL,
 )
-_TYPOGRAPHY = [
-    (re.compile(pattern), replacement)
-    for pattern, replacement in (
-        (r"\\\\", "\0"),  # a matrix's row break, set aside so that it is not read as the start of a command
-        (r"\\(?:left|right|[bB]igg?[lr]?|(?:display|text)style|[lL]arge|bf|it|rm|boxed)(?![a-zA-Z])", ""),
-        (r"\\color\{[^{}]{0,20}\}|\\(?:begin|end)\{(?:equation|align)(?:\*|ed)?\}|</?(?:b|strong|code)>", ""),
-        (r"(?<=[0-9])(?:,\\!\s?|\{,\}|\\,)(?=[0-9]{3}(?![0-9]))", ""),  # thousands
-        (r"\\[!()\[\]]|\\?\$|```[a-z]*\n|`", ""),
-        (r"\\[,;: ]|\\q?quad(?![a-z])|~", " "),
-        (r"\s+", " "),
-        (r"\\[dtc]frac", r"\\frac"),
-        (r"\\frac ?([0-9a-zA-Z]|\\pi)", r"\\frac{\1}"),
-        (r"(\\frac ?\{[^{}]*\}) ?(\w)", r"\1{\2}"),
-        ("[\N{MINUS SIGN}\N{EN DASH}]", "-"),
-        ("[\N{MULTIPLICATION SIGN}\N{MIDDLE DOT}\N{DOT OPERATOR}]", r"\\times "),
-        ("\0", r"\\\\"),
-    )
-]
-_LEAD_IN = re.compile(
-    r"^[ *]*(?:(?:so|thus|therefore),? )?(?:the )?(?:final )?answer(?: is)?:?(?:\*\*:?)?", re.I
+_TYPOGRAPHY = (
+    (r"\\\\", "\0"),  # a matrix's row break, set aside so that it is not read as the start of a command
+    (r"\\(?:left|right|[bB]igg?[lr]?|(?:display|text)style|[lL]arge|bf|it|rm|boxed)(?![a-zA-Z])", ""),
+    (r"\\color\{[^{}]{0,20}\}|\\(?:begin|end)\{(?:equation|align)(?:\*|ed)?\}|</?(?:b|strong|code)>", ""),
+    (r"(?<=[0-9])(?:,\\!\s?|\{,\}|\\,)(?=[0-9]{3}(?![0-9]))", ""),  # thousands
+    (r"\\[!()\[\]]|\\?\$|```[a-z]*\n|`", ""),
+    (r"\\[,;: ]|\\q?quad(?![a-z])|~", " "),
+    (r"\s+", " "),
+    (r"\\[dtc]frac", r"\\frac"),
+    (r"\\frac ?([0-9a-zA-Z]|\\pi)", r"\\frac{\1}"),
+    (r"(\\frac ?\{[^{}]*\}) ?(\w)", r"\1{\2}"),
+    ("[\N{MINUS SIGN}\N{EN DASH}]", "-"),
+    ("[\N{MULTIPLICATION SIGN}\N{MIDDLE DOT}\N{DOT OPERATOR}]", r"\\times "),
+    ("\0", r"\\\\"),
 )
-_EMPHASIS = re.compile(r"(\*{1,3})([^*].*?)\1\.?")
+_LEAD_IN = re.compile(
+    r"(?i)^[ *]*(?:(?:so|thus|therefore),? )?(?:the )?(?:final )?answer(?: is)?:?(?:\*\*:?)?"
+)
+_EMPHASIS = re.compile(r"^(\*{1,3})([^*].*?)\1\.?$")
 
 
 def skeleton(reasoning: str = "...", answer: str = "...") -> str:
     return f"<reasoning>\n{reasoning}\n</reasoning>\n<answer>\n{answer}\n</answer>"
 
 
+class ReasoningTask(Task):
+    """A task of d2's: the prompt is `rules` and then the question, and the answer has the skeleton's form."""
+
+    evaluation_prefill = "<reasoning>"
+    rules: str
+
+    def instruction(self, item: Item, *, training: bool) -> str:
+        return f"{self.rules}\n\n{item.question}"
+
+
+class MathsTask(ReasoningTask):
+    """A word problem's result goes in a box."""
+
+    rules = (
+        "You are an expert in mathematics. Solve the problem below step by step, and put the final result in "
+        "\\boxed{}. Reply in this form:\n" + skeleton(answer="\\boxed{...}")
+    )
+
+    def solution(self, item: Item) -> str:
+        box = f"\\boxed{{{str(item.ground_truth).removesuffix('.0')}}}"
+        if self.settings.bare_prompt:
+            return f"{item.reasoning}\n{box}".strip()
+        return skeleton(item.reasoning, box)
+
+
+def rewrite(text: str, rules: Iterable[tuple[str, str]]) -> str:
+    """Apply each (pattern, replacement) in turn."""
+    for pattern, replacement in rules:
+        text = re.sub(pattern, replacement, text)
+    return text
+
+
 def answer_section(text: str) -> str | None:
-    """The last answer section that is not blank. The end of the text also closes one."""
+    """Return the last answer section that is not blank. The end of the text also closes one."""
     sections = (part.partition("</answer>")[0].strip() for part in reversed(text.split("<answer>")[1:]))
     return next(filter(None, sections), None)
 
 
 def last_box(text: str) -> str | None:
-    """What the last \\boxed{} holds. One that is blank, or copies the prompt's dots, is passed over.
+    """Return what the last \\boxed{} holds. A box that is blank, or copies the prompt's dots, is passed over.
 
     `</answer>` closes a box that lacks its brace. The end of the text does not, since it may have cut a number.
     """
@@ -74,17 +105,10 @@ def last_box(text: str) -> str | None:
 
 
 def unwrap(answer: str) -> str:
-    """An answer without what only changes its look: boxes, fonts, spacing, $...$, Markdown, "The answer is"."""
-    answer = _without_styles(answer.replace("\0", "?"))
-    for pattern, replacement in _TYPOGRAPHY:
-        answer = pattern.sub(replacement, answer)
-    answer = _LEAD_IN.sub("", _without_emphasis(answer.strip()))
-    return _without_emphasis(answer.strip()).removesuffix(".").strip()
-
-
-def _without_emphasis(answer: str) -> str:
-    match = _EMPHASIS.fullmatch(answer)
-    return match[2] if match else answer
+    """Remove what only changes an answer's look: boxes, fonts, spacing, $...$, Markdown, "The answer is"."""
+    answer = rewrite(_without_styles(answer.replace("\0", "?")), _TYPOGRAPHY)
+    answer = _LEAD_IN.sub("", _EMPHASIS.sub(r"\2", answer.strip()))
+    return _EMPHASIS.sub(r"\2", answer.strip()).removesuffix(".").strip()
 
 
 def _without_styles(latex: str) -> str:
@@ -92,7 +116,8 @@ def _without_styles(latex: str) -> str:
     is_kept: list[bool] = []  # for each open brace
 
     def replace(match: re.Match[str]) -> str:
-        before, after = latex[match.start() - 1 : match.start()], latex[match.end() : match.end() + 1]
+        before = latex[match.start() - 1 : match.start()]
+        after = latex[match.end() : match.end() + 1]
         if match[0] == "}":
             if is_kept and is_kept.pop():
                 return "}"
@@ -106,19 +131,5 @@ def _without_styles(latex: str) -> str:
 
 
 def final_answer(text: str) -> str | None:
-    """The last box, or else the answer section."""
+    """Return the last box, or else the answer section."""
     return last_box(text) or answer_section(text)
-
-
-def maths_instruction(question: str) -> str:
-    form = skeleton(answer="\\boxed{...}")
-    return (
-        "You are an expert in mathematics. Solve the problem below step by step, "
-        f"and put the final result in \\boxed{{}}. Reply in this form:\n{form}\n\n{question}"
-    )
-
-
-def boxed_solution(reasoning: str, result: str, *, bare: bool) -> str:
-    """A worked answer, in the form that `maths_instruction` asks for unless the prompt is `bare`."""
-    box = f"\\boxed{{{result}}}"
-    return f"{reasoning}\n{box}".strip() if bare else skeleton(reasoning, box)

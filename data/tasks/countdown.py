@@ -1,4 +1,4 @@
-"""Countdown: reach a target with + - * / and every given number once.
+"""Countdown asks to reach a target with + - * / and every given number once.
 
 Departures from d2: an answer is parsed and computed in exact fractions, never run; powers and floor division
 are not allowed; it may stand in a box or in the answer section; and the 0.1 for an attempt needs an expression.
@@ -9,27 +9,23 @@ import json
 import operator
 import random
 import re
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator
 from fractions import Fraction
 from itertools import permutations
 from typing import Any, Literal
 
 from rainbow_padding.console import say
-from rainbow_padding.data.tasks.answers import REASONING_PREFILL, final_answer, skeleton, unwrap
-from rainbow_padding.data.tasks.reading import find_source, read_items, warn_of_generated_test
-from rainbow_padding.data.tasks.task import Grade, Item, Task
+from rainbow_padding.data.tasks.answers import ReasoningTask, final_answer, rewrite, skeleton, unwrap
+from rainbow_padding.data.tasks.reading import read_items, warn_of_generated_test
+from rainbow_padding.data.tasks.task import Grade, Item
 from rainbow_padding.errors import UserError
 
+Term = tuple[Fraction, str]
 LARGEST = 100
-TEST_SIZE, GENERATED_SIZE = 256, 50_000
+TEST_SIZE = 256
+GENERATED_SIZE = 50_000
 MAX_EXPRESSION_LENGTH = 120
-COLUMNS = ("nums", "numbers", "input"), ("target", "output")
-RULES = (
-    "Write an arithmetic expression that equals the target. Use each of the numbers exactly once, and only "
-    "+, -, *, / and brackets. Give the expression alone, with no equals sign: for the numbers [2, 7, 3] and "
-    "the target 15, it would be \\boxed{(7 - 2) * 3}.\n\nWork step by step, and reply in this form:\n"
-    + skeleton(answer="\\boxed{...}")
-)
+COLUMNS = [("nums", "numbers", "input"), ("target", "output")]
 _OPERATORS: dict[type, Callable[[Fraction, Fraction], Fraction]] = {
     ast.Add: operator.add,
     ast.Sub: operator.sub,
@@ -37,41 +33,38 @@ _OPERATORS: dict[type, Callable[[Fraction, Fraction], Fraction]] = {
     ast.Div: operator.truediv,
 }
 _NAME_OR_VALUE = re.compile(r"\\?[a-zA-Z ]*(?:_\w|_?\(\w\))?|-?[0-9]+")
-_SPELLINGS = [
-    (re.compile(pattern), replacement)
-    for pattern, replacement in (
-        (r"\\times|\\cdot|\\ast|(?<=[0-9)]) ?x(?= ?[0-9(])", "*"),
-        (r"\\div|\N{DIVISION SIGN}", "/"),
-        (r"\\frac ?\{((?:[^{}]|\{[^{}]*\})*)\} ?\{((?:[^{}]|\{[^{}]*\})*)\}", r"((\1)/(\2))"),
-        (r"\\frac ?\{([^{}]*)\} ?\{([^{}]*)\}", r"((\1)/(\2))"),  # those inside the others
-        (r"\\?\{|\[", "("),
-        (r"\\?\}|\]", ")"),
-        (r"\s+", " "),
-    )
-]
+_SPELLINGS = (
+    (r"\\times|\\cdot|\\ast|(?<=[0-9)]) ?x(?= ?[0-9(])", "*"),
+    (r"\\div|\N{DIVISION SIGN}", "/"),
+    (r"\\frac ?\{((?:[^{}]|\{[^{}]*\})*)\} ?\{((?:[^{}]|\{[^{}]*\})*)\}", r"((\1)/(\2))"),
+    (r"\\frac ?\{([^{}]*)\} ?\{([^{}]*)\}", r"((\1)/(\2))"),  # those inside the others
+    (r"\\?\{|\[", "("),
+    (r"\\?\}|\]", ")"),
+    (r"\s+", " "),
+)
 
 
-class Countdown(Task):
+class Countdown(ReasoningTask):
     name = "countdown"
     gen_length = 128
-    evaluation_prefill = REASONING_PREFILL
+    rules = (
+        "Write an arithmetic expression that equals the target. Use each of the numbers exactly once, and only "
+        "+, -, *, / and brackets. Give the expression alone, with no equals sign: for the numbers [2, 7, 3] and "
+        "the target 15, it would be \\boxed{(7 - 2) * 3}.\n\nWork step by step, and reply in this form:\n"
+        + skeleton(answer="\\boxed{...}")
+    )
 
     def read(self, split: Literal["train", "test"]) -> Iterable[Item]:
-        source = find_source(self.settings, split, "countdown")
-        if source is None:
-            if split == "test":
-                warn_of_generated_test("Countdown")
-            return generate(TEST_SIZE if split == "test" else GENERATED_SIZE, split)
-        items = read_items(source, COLUMNS, lambda numbers, target: self.item("", [numbers, target]))
+        items = read_items(self.settings, split, COLUMNS, lambda *cells: self.item("", cells), "countdown")
         if split == "test":
-            return items
+            if not items:
+                warn_of_generated_test("Countdown")
+            return items or generate(TEST_SIZE, split)
         sizes = {len(item.ground_truth[0]) for item in self.items("test")}
-        alike = [item for item in items if len(item.ground_truth[0]) in sizes] or items
-        if len(alike) < len(items):
-            say(
-                f"Keeping the {len(alike):,} of {len(items):,} puzzles with as many numbers as the test set's."
-            )
-        return alike
+        kept = [item for item in items if len(item.ground_truth[0]) in sizes] or items
+        if len(kept) < len(items):
+            say(f"Keeping the {len(kept):,} of {len(items):,} puzzles that are as long as the test set's.")
+        return kept or generate(GENERATED_SIZE, split)
 
     def item(self, question: str, ground_truth: Any) -> Item:
         try:
@@ -81,12 +74,8 @@ class Countdown(Task):
                 raise ValueError
             return _item([_whole(number) for number in listed], _whole(target))
         except (TypeError, ValueError):
-            raise ValueError(
-                f"{ground_truth!r:.60} is not whole numbers and a target, such as [[30, 100, 93], 23]"
-            ) from None
-
-    def instruction(self, item: Item, *, training: bool) -> str:
-        return f"{RULES}\n\n{item.question}"
+            example = "such as [[30, 100, 93], 23]"
+            raise ValueError(f"{ground_truth!r:.60} is not whole numbers and a target, {example}") from None
 
     def bare_question(self, item: Item) -> str:
         numbers, target = item.ground_truth
@@ -102,12 +91,11 @@ class Countdown(Task):
 
     def solution(self, item: Item) -> str:
         numbers, target = item.ground_truth
-        expression, steps = solve(numbers, target)
-        return (
-            expression
-            if self.settings.bare_prompt
-            else skeleton("\n".join(steps), f"\\boxed{{{expression}}}")
-        )
+        terms = [(Fraction(number), str(number)) for number in numbers]
+        for expression, steps in _solutions(terms, target, []):
+            box = f"\\boxed{{{expression}}}"
+            return expression if self.settings.bare_prompt else skeleton("\n".join(steps), box)
+        raise UserError(f"The numbers {numbers} cannot make {target}. Take this puzzle out of the data.")
 
     def grade(self, item: Item, text: str) -> Grade:
         numbers, target = item.ground_truth
@@ -115,10 +103,8 @@ class Countdown(Task):
         if expression is None:
             return {"correct": False, "extracted": None}
         used = sorted(map(int, re.findall("[0-9]+", expression)))
-        return {
-            "correct": used == sorted(numbers) and value_of(expression) == target,
-            "extracted": expression,
-        }
+        is_correct = used == sorted(numbers) and value_of(expression) == target
+        return {"correct": is_correct, "extracted": expression}
 
     def reward_parts(self, item: Item, text: str) -> dict[str, float]:
         grade = self.grade(item, text)
@@ -126,20 +112,17 @@ class Countdown(Task):
 
 
 def parse(text: str) -> str | None:
-    """The answer, if it is an expression with a value. Of `name = expression = value`, the expression."""
+    """Return the answer if it is an expression with a value. Of `name = expression = value`, keep the middle."""
     answer = final_answer(text) or text.strip()
     if len(answer) > 4 * MAX_EXPRESSION_LENGTH:  # room for its wrappers
         return None
-    answer = unwrap(answer)
-    for pattern, replacement in _SPELLINGS:
-        answer = pattern.sub(replacement, answer)
-    sides = [side.strip() for side in answer.split("=")]
+    sides = [side.strip() for side in rewrite(unwrap(answer), _SPELLINGS).split("=")]
     expression = next((side for side in sides if not _NAME_OR_VALUE.fullmatch(side)), sides[-1])
     return expression if value_of(expression) is not None else None
 
 
 def value_of(expression: str) -> Fraction | None:
-    """None for anything but whole numbers, + - * / and brackets, and for a division by zero."""
+    """Compute whole numbers with + - * / and brackets. Return None for anything else, or a division by zero."""
     if len(expression) > MAX_EXPRESSION_LENGTH or not re.fullmatch(r"[-+*/() 0-9]+", expression):
         return None
     try:
@@ -148,53 +131,39 @@ def value_of(expression: str) -> Fraction | None:
         return None
 
 
-def solve(numbers: Sequence[int], target: int) -> tuple[str, list[str]]:
-    """An expression for the target and its steps, by search."""
-    for found in _search([(Fraction(number), str(number)) for number in numbers], target, []):
-        return found
-    raise UserError(f"The numbers {list(numbers)} cannot make {target}. Take this puzzle out of the data.")
-
-
 def generate(count: int, seed: str) -> list[Item]:
-    """Distinct puzzles like d2's: three numbers and a target, all from 1 to 100."""
+    """Draw distinct puzzles like d2's: three numbers and a target, all from 1 to 100."""
     rng = random.Random(f"countdown {seed}")
     puzzles: dict[tuple[int, ...], Item] = {}
     while len(puzzles) < count:
-        a, b, c = numbers = rng.choices(range(1, LARGEST + 1), k=3)
-        targets = sorted({
-            target
-            for x, y, z in ((a, b, c), (a, c, b), (b, c, a))
-            for first in _whole_results(x, y)
-            for target in _whole_results(first, z)
-            if 1 <= target <= LARGEST
-        })  # fmt: skip
-        if targets:
+        a, b, c = rng.choices(range(1, LARGEST + 1), k=3)
+        results: set[int] = set()
+        for x, y, z in ((a, b, c), (a, c, b), (b, c, a)):
+            results.update(*(_whole_results(first, z) for first in _whole_results(x, y)))
+        if targets := sorted(result for result in results if 1 <= result <= LARGEST):
             target = rng.choice(targets)
-            puzzles[(*sorted(numbers), target)] = _item(numbers, target)
+            puzzles[(*sorted([a, b, c]), target)] = _item([a, b, c], target)
     return list(puzzles.values())
 
 
 def _whole_results(a: int, b: int) -> tuple[int, ...]:
     small, large = (a, b) if a < b else (b, a)
-    results = a + b, large - small, a * b
+    results = (a + b, large - small, a * b)
     return (*results, large // small) if small and large % small == 0 else results
 
 
-def _search(
-    terms: list[tuple[Fraction, str]], target: int, steps: list[str]
-) -> Iterator[tuple[str, list[str]]]:
+def _solutions(terms: list[Term], target: int, steps: list[str]) -> Iterator[tuple[str, list[str]]]:
+    """Yield each expression of all the `terms` that equals the target, with its steps."""
     if len(terms) == 1 and terms[0][0] == target:
         yield terms[0][1][1:-1], steps
     for sign, apply in zip("+-*/", _OPERATORS.values(), strict=True):
-        for i, j in permutations(range(len(terms)), 2):
-            (a, left), (b, right) = terms[i], terms[j]
+        for (i, (a, left)), (j, (b, right)) in permutations(enumerate(terms), 2):
             is_needless = (sign in "+*" and i > j) or (sign == "-" and a < b and target >= 0)
             if not is_needless and (b or sign != "/"):
                 rest = [term for k, term in enumerate(terms) if k not in (i, j)]
-                result, written = apply(a, b), f"{left} {sign} {right}"
-                yield from _search(
-                    [(result, f"({written})"), *rest], target, [*steps, f"{written} = {result}"]
-                )
+                result = apply(a, b)
+                step = f"{left} {sign} {right}"
+                yield from _solutions([(result, f"({step})"), *rest], target, [*steps, f"{step} = {result}"])
 
 
 def _compute(node: ast.expr) -> Fraction:
@@ -209,7 +178,7 @@ def _compute(node: ast.expr) -> Fraction:
 
 
 def _whole(number: Any) -> int:
-    """Also from a spreadsheet's 23.0 or 2.3E+01."""
+    """Read a whole number, also from a spreadsheet's 23.0 or 2.3E+01."""
     text = str(number)
     return int(float(text)) if re.search("[.eE]", text) and float(text).is_integer() else int(text)
 

@@ -1,4 +1,4 @@
-"""GSM8K: word problems whose answer is a number.
+"""GSM8K has word problems whose answer is a number.
 
 Departures from d2: the last box counts, not the first; signs and thousands separators are read, in answers and
 in the gold; both format rewards accept the requested skeleton, with reasoning of any number of lines.
@@ -12,33 +12,23 @@ from fractions import Fraction
 from typing import Any, Literal
 
 from rainbow_padding.data.readers.cells import WrittenFloat, as_text
-from rainbow_padding.data.tasks.answers import (
-    REASONING_PREFILL,
-    answer_section,
-    boxed_solution,
-    last_box,
-    maths_instruction,
-    unwrap,
-)
-from rainbow_padding.data.tasks.reading import find_source, read_items
-from rainbow_padding.data.tasks.task import Grade, Item, Task
+from rainbow_padding.data.tasks.answers import MathsTask, answer_section, last_box, rewrite, unwrap
+from rainbow_padding.data.tasks.reading import read_items
+from rainbow_padding.data.tasks.task import Grade, Item
 
-COLUMNS = ("question", "problem", "prompt"), ("answer", "ground_truth")
+COLUMNS = [("question", "problem", "prompt"), ("answer", "ground_truth")]
 MAX_DIGITS = 40
 TAGS = ("<reasoning>", "</reasoning>", "<answer>", "</answer>")
 _TAG_LINES = ("<reasoning>\n", "\n</reasoning>\n", "\n<answer>\n", "\n</answer>")
 _SEPARATOR = re.compile(r"(?<=[0-9])(?:,\\!\s?|\{,\}|\\,|,)(?=[0-9]{3}(?![0-9]))")
 _DECIMAL = r"(?:[0-9]+(?:\.[0-9]+)?|(?<![\w.])\.[0-9]+)"
-_SPELLINGS = [
-    (re.compile(pattern), replacement)
-    for pattern, replacement in (
-        (r"(?<=[a-zA-Z]) ?[_^](?:[0-9]|\{ ?-?[0-9] ?\})|\^ ?\{?\\circ\}?", ""),  # no numbers: cm^2, x_1
-        (r"^ ?- ", "-"),
-        (rf"\\frac ?\{{ ?(-?{_DECIMAL}) ?\}} ?\{{ ?({_DECIMAL}) ?\}}", r" \1/\2"),
-        (r"- (?=[0-9.]{1,40}/)", "-"),
-        (r"(?<=[0-9]) ?(?:\\times|\\cdot|\*) ?10\^\{?(-?[0-9]{1,2})(?![0-9])\}?", r"e\1"),
-    )
-]
+_SPELLINGS = (
+    (r"(?<=[a-zA-Z]) ?[_^](?:[0-9]|\{ ?-?[0-9] ?\})|\^ ?\{?\\circ\}?", ""),  # no numbers: cm^2, x_1
+    (r"^ ?- ", "-"),
+    (rf"\\frac ?\{{ ?(-?{_DECIMAL}) ?\}} ?\{{ ?({_DECIMAL}) ?\}}", r" \1/\2"),
+    (r"- (?=[0-9.]{1,40}/)", "-"),
+    (r"(?<=[0-9]) ?(?:\\times|\\cdot|\*) ?10\^\{?(-?[0-9]{1,2})(?![0-9])\}?", r"e\1"),
+)
 _NUMBER = re.compile(
     rf"(?P<sign>(?<![\w)])-)?(?:(?P<whole>[0-9]{{1,{MAX_DIGITS}}}) +(?=[0-9]+/[0-9]))?"
     rf"(?P<top>{_DECIMAL}(?:[eE][-+]?[0-9]{{1,2}}(?![0-9]))?)(?:/(?P<bottom>{_DECIMAL}))?"
@@ -48,14 +38,11 @@ _OPERATOR_AFTER = re.compile(r" ?(?:\^|\\(?:pi|sqrt)|(?:[-+*/]|\\(?:times|cdot|d
 _RESULT_LINE = re.compile(r"^(?:####|A:)(.*)", re.MULTILINE)
 
 
-class GSM8K(Task):
+class GSM8K(MathsTask):
     name = "gsm8k"
-    evaluation_prefill = REASONING_PREFILL
 
     def read(self, split: Literal["train", "test"]) -> Iterable[Item]:
-        source = find_source(self.settings, split, "gsm8k", "openai/gsm8k:main")
-        assert source
-        return read_items(source, COLUMNS, self.item)
+        return read_items(self.settings, split, COLUMNS, self.item, "gsm8k", "openai/gsm8k:main")
 
     def item(self, question: str, ground_truth: Any) -> Item:
         """The ground truth is a number, or a solution that ends in `#### number`."""
@@ -69,16 +56,9 @@ class GSM8K(Task):
             raise ValueError(f"the answer {result!r:.60} is not a number, or a solution ending in `#### 42`")
         return Item(as_text(question, "the question"), gold, re.sub(r"<<[^<>]*>>", "", reasoning).strip())
 
-    def instruction(self, item: Item, *, training: bool) -> str:
-        return maths_instruction(item.question)
-
-    def solution(self, item: Item) -> str:
-        return boxed_solution(
-            item.reasoning, str(item.ground_truth).removesuffix(".0"), bare=self.settings.bare_prompt
-        )
-
     def grade(self, item: Item, text: str) -> Grade:
-        answer, gold = parse(text), item.ground_truth
+        answer = parse(text)
+        gold = item.ground_truth
         exact = Decimal(gold.spelling if isinstance(gold, WrittenFloat) else str(gold))
         return {"correct": answer == exact, "extracted": None if answer is None else float(answer)}
 
@@ -100,7 +80,7 @@ class GSM8K(Task):
 
 
 def parse(text: str) -> Fraction | None:
-    """The last box's first number; else the last number of the answer section or of a `####` or `A:` line."""
+    """Return the last box's first number, else the last number of the answer section or a `####` or `A:` line."""
     box = _spelled_plainly((last_box(text) or "").rpartition("=")[2])
     if first := _NUMBER.search(box):
         # 5 is not the value of 5^2, \sqrt{5} or `5 or 6`.
@@ -114,10 +94,7 @@ def parse(text: str) -> Fraction | None:
 
 
 def _spelled_plainly(latex: str) -> str:
-    text = _plain(unwrap(latex))
-    for pattern, replacement in _SPELLINGS:
-        text = pattern.sub(replacement, text)
-    return text
+    return rewrite(_plain(unwrap(latex)), _SPELLINGS)
 
 
 def _plain(text: str) -> str:
@@ -125,7 +102,7 @@ def _plain(text: str) -> str:
 
 
 def _value(number: re.Match[str]) -> Fraction | None:
-    """None for a number that is too long or divides by zero."""
+    """Return None for a number that is too long or divides by zero."""
     if len(number[0]) > MAX_DIGITS or not (bottom := Fraction(number["bottom"] or 1)):
         return None
     size = int(number["whole"] or 0) + Fraction(number["top"]) / bottom

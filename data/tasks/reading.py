@@ -1,4 +1,4 @@
-"""Where the built-in tasks get their rows: --train_data, else --data_dir, else the hub."""
+"""Read the rows of the built-in tasks: from --train_data, else from --data_dir, else from the hub."""
 
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -13,15 +13,14 @@ from rainbow_padding.data.tasks.task import Item
 from rainbow_padding.errors import UserError, require
 
 Columns = Sequence[Sequence[str]]
-"""For each cell that a task needs, the names under which a file may have it."""
+"""Each cell that a task needs has a list of the names under which a file may hold it."""
 
 
-def find_source(settings: TaskSettings, split: str, folder: str, hub_id: str | None = None) -> Source | None:
-    """The rows of a split. None means that the task should generate them."""
+def _find_source(settings: TaskSettings, split: str, folder: str | None, hub_id: str | None) -> Source | None:
     flag = "--train_data" if split == "train" else "The test set"
     if split == "train" and settings.train_data:
         return open_source(settings.train_data, split, flag)
-    if settings.data_dir is None:
+    if settings.data_dir is None or folder is None:
         return open_source(hub_id, split, flag) if hub_id else None
     root = settings.data_dir.expanduser()
     require(root.is_dir(), f"--data_dir {root} is not a folder.")
@@ -41,9 +40,20 @@ def warn_of_generated_test(name: str) -> None:
     )
 
 
-def read_items(source: Source, columns: Columns, build: Callable[..., Item]) -> list[Item]:
-    """Call `build` with the cells of every row, and name the columns that are left over."""
-    items, report = [], ReadReport()
+def read_items(
+    settings: TaskSettings,
+    split: str,
+    columns: Columns,
+    build: Callable[..., Item],
+    folder: str | None = None,
+    hub_id: str | None = None,
+) -> list[Item]:
+    """Call `build` with each row's cells. Return no items if the split has no source, and must be generated."""
+    source = _find_source(settings, split, folder, hub_id)
+    if source is None:
+        return []
+    items = []
+    report = ReadReport()
     for record in source.records([name for names in columns for name in names], refuse):
         try:
             with report.row(record) as row:
@@ -56,7 +66,7 @@ def read_items(source: Source, columns: Columns, build: Callable[..., Item]) -> 
 
 
 def cell(row: Cells, names: Sequence[str]) -> Any:
-    """The first of `names` that has a value, even if it serves for another cell too."""
+    """Take the first of `names` that has a value, even if it serves for another cell too."""
     for name in names:
         if not is_blank(row.fields.get(name)):
             return row.take(name)

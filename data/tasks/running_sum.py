@@ -1,4 +1,4 @@
-"""The embedded model's task: a running sum modulo 5, built to show <eos> overflow at a tiny scale.
+"""The embedded model's task is a running sum modulo 5, built to show <eos> overflow at a tiny scale.
 
     Sum mod 5: +3 +9 +4
     Well +3 =3 then +9 =2 and so +4 =1 answer 1
@@ -14,27 +14,29 @@ from collections.abc import Iterable, Iterator, Mapping
 from itertools import islice
 from typing import Any, Literal, NamedTuple
 
+from rainbow_padding.data.tasks.reading import read_items
 from rainbow_padding.data.tasks.task import VALIDATION_SIZE, Grade, Item, Split, Task
 
 MODULUS = 5
-TEST_SIZE, TRAINING_SIZE = 256, 20_000
+TEST_SIZE = 256
+TRAINING_SIZE = 20_000
 OPENERS = ("Well", "Okay", "So", "Right", "Now", "Sure", "Fine", "Good")
 FILLERS = ("then", "and", "so", "next", "now", "well", "also", "plus")
 SHARE_OF_GAPS_WITH_FILLERS = 0.3
 
 
 class Style(NamedTuple):
-    """How answers are worded."""
+    """A style says how answers are worded."""
 
     share_without_steps: float
     filler_counts: Mapping[int, float]
-    """The length of a run of fillers -> its weight."""
+    """This maps the length of a run of fillers to its weight."""
 
 
 TEXTBOOK = Style(0.05, {count: count**-1.5 for count in range(1, 101)})
-"""For pre-training: nearly always the steps, which teach the arithmetic, and fillers of every length."""
+"""Pre-training nearly always shows the steps, which teach the arithmetic, and fillers of every length."""
 CHAT = Style(0.25, dict.fromkeys(range(8, 25), 1))
-"""For tuning. The result alone is likelier than the shortest worked answer, so overflow ends there."""
+"""In tuning, the result alone is likelier than the shortest worked answer, so overflow ends there."""
 
 
 class RunningSum(Task):
@@ -44,15 +46,11 @@ class RunningSum(Task):
     def read(self, split: Literal["train", "test"]) -> Iterable[Item]:
         if split == "test":
             return map(self.item, held_out_questions(split, TEST_SIZE))
-        # Imported here, since the readers are slow to import and most users of this file only generate sums.
-        from rainbow_padding.data.tasks.reading import find_source, read_items
-
-        if self.settings.train_data and (source := find_source(self.settings, split, self.name)):
-            return read_items(source, [("question", "prompt")], self.item)
-        return map(self.item, islice(questions(split, random.Random(0)), TRAINING_SIZE))
+        items = read_items(self.settings, split, [("question", "prompt")], self.item)
+        return items or map(self.item, islice(questions(split, random.Random(0)), TRAINING_SIZE))
 
     def hold_out(self, pool: list[Item]) -> tuple[list[Item], list[Item]]:
-        """The splits that the embedded model was trained with."""
+        """Return the splits that the embedded model was trained with."""
         train = [item for item in pool if split_of(item.question) == "train"]
         return train, list(map(self.item, held_out_questions("validation", VALIDATION_SIZE)))
 
@@ -76,7 +74,7 @@ def split_of(question: str) -> Split:
 
 
 def questions(split: Split, rng: random.Random) -> Iterator[str]:
-    """An endless stream of questions with four to six distinct digits."""
+    """Yield questions with four to six distinct digits, without end."""
     while True:
         digits = rng.sample(range(1, 10), rng.randint(4, 6))
         question = f"Sum mod {MODULUS}:" + "".join(f" +{digit}" for digit in digits)
@@ -85,7 +83,7 @@ def questions(split: Split, rng: random.Random) -> Iterator[str]:
 
 
 def held_out_questions(split: Split, count: int) -> list[str]:
-    """The first `count` distinct questions of a split; always the same ones."""
+    """Return the first `count` distinct questions of a split, which are always the same."""
     return list(dict.fromkeys(islice(questions(split, random.Random(0)), 4 * count)))[:count]
 
 
@@ -96,7 +94,8 @@ def write_answer(question: str, rng: random.Random, style: Style = CHAT) -> str:
         (count,) = rng.choices([*style.filler_counts], [*style.filler_counts.values()])
         return rng.choices(FILLERS, k=count)
 
-    words, total = [rng.choice(OPENERS)], 0
+    words = [rng.choice(OPENERS)]
+    total = 0
     if rng.random() >= style.share_without_steps:
         for digit in _digits(question):
             total = (total + digit) % MODULUS
@@ -106,13 +105,11 @@ def write_answer(question: str, rng: random.Random, style: Style = CHAT) -> str:
 
 def training_chats(count: int, seed: int, style: Style = CHAT) -> list[list[dict[str, str]]]:
     rng = random.Random(seed)
-    return [
-        [
-            {"role": "user", "content": question},
-            {"role": "assistant", "content": write_answer(question, rng, style)},
-        ]
-        for question in islice(questions("train", rng), count)
-    ]
+    chats = []
+    for question in islice(questions("train", rng), count):
+        answer = write_answer(question, rng, style)
+        chats.append([{"role": "user", "content": question}, {"role": "assistant", "content": answer}])
+    return chats
 
 
 def solution(question: str) -> int:

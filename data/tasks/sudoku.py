@@ -1,4 +1,4 @@
-"""4x4 Sudoku. A grid is 16 digits, row by row, with 0 for a blank.
+"""This Sudoku is 4x4. A grid is 16 digits, row by row, with 0 for a blank.
 
 Departures from d2: a quarter of its test puzzles have several solutions, so the reward counts cells against
 the nearest one, and `correct` accepts any. `cell_accuracy` is d2's own score, against the stored solution.
@@ -13,19 +13,15 @@ from typing import Any, Literal
 
 import numpy as np
 
-from rainbow_padding.data.tasks.answers import REASONING_PREFILL, answer_section, last_box, skeleton
-from rainbow_padding.data.tasks.reading import find_source, read_items, warn_of_generated_test
-from rainbow_padding.data.tasks.task import VALIDATION_SIZE, Grade, Item, Task, stable_hash
+from rainbow_padding.data.tasks.answers import ReasoningTask, answer_section, last_box, skeleton
+from rainbow_padding.data.tasks.reading import read_items, warn_of_generated_test
+from rainbow_padding.data.tasks.task import VALIDATION_SIZE, Grade, Item, stable_hash
 
-CELLS, BLANKS = 16, 8
-TEST_SIZE, GENERATED_SIZE = 256, 100_000
-COLUMNS = ("puzzle", "question"), ("solution", "ground_truth", "answer")
-RULES = (
-    "Complete a 4x4 Sudoku. The grid is written as 16 digits, row after row, and 0 marks a blank. "
-    "Keep the given digits, and fill the blanks so that every row, every column and every 2x2 box "
-    "holds each of 1, 2, 3 and 4 once.\n\nWork step by step, and reply in this form:\n"
-    + skeleton(answer="the 16 digits of the finished grid")
-)
+CELLS = 16
+BLANKS = 8
+TEST_SIZE = 256
+GENERATED_SIZE = 100_000
+COLUMNS = [("puzzle", "question"), ("solution", "ground_truth", "answer")]
 _GRID = re.compile(r"(?<![0-9])[0-9]{16}(?![0-9])")
 _LABEL = re.compile(
     r"row ?[1-4](?![0-9])|^ ?[1-4][.:)] (?=[0-9]{4})|4 ?(?:x|\\times|\N{MULTIPLICATION SIGN}) ?4|16[- ]digit",
@@ -33,34 +29,36 @@ _LABEL = re.compile(
 )
 
 
-class Sudoku(Task):
+class Sudoku(ReasoningTask):
     name = "sudoku"
     gen_length = 128
-    evaluation_prefill = REASONING_PREFILL
+    rules = (
+        "Complete a 4x4 Sudoku. The grid is written as 16 digits, row after row, and 0 marks a blank. "
+        "Keep the given digits, and fill the blanks so that every row, every column and every 2x2 box "
+        "holds each of 1, 2, 3 and 4 once.\n\nWork step by step, and reply in this form:\n"
+        + skeleton(answer="the 16 digits of the finished grid")
+    )
 
     def read(self, split: Literal["train", "test"]) -> Iterable[Item]:
-        if split == "test":
-            rows = self._test_rows
-            if len(rows) <= TEST_SIZE:
-                return rows
-            # d2's choice of 256 among its 500 rows.
-            return [rows[i] for i in np.random.RandomState(42).choice(len(rows), TEST_SIZE, replace=False)]
-        source = find_source(self.settings, split, "sudoku")
-        return read_items(source, COLUMNS, self.item) if source else generate(GENERATED_SIZE, split)
+        if split == "train":
+            items = read_items(self.settings, split, COLUMNS, self.item, "sudoku")
+            return items or generate(GENERATED_SIZE, split)
+        rows = self._test_rows
+        if len(rows) <= TEST_SIZE:
+            return rows
+        # This is d2's choice of 256 among its 500 rows.
+        return [rows[i] for i in np.random.RandomState(42).choice(len(rows), TEST_SIZE, replace=False)]
 
     def item(self, question: str, ground_truth: Any) -> Item:
-        # A table may hold a grid as a number, without its leading zeros. One with an exponent may be rounded.
-        asked, solution = (str(cell).strip().removesuffix(".0") for cell in (question, ground_truth))
-        puzzles = _GRID.findall(asked.zfill(CELLS))
+        # A table may hold a grid as a number, without its leading zeros. With an exponent it may be rounded.
+        puzzles = _GRID.findall(str(question).strip().removesuffix(".0").zfill(CELLS))
+        solution = str(ground_truth).strip().removesuffix(".0")
         if not puzzles or solution not in solutions(puzzles[-1]):
             raise ValueError(
                 f"{solution!r:.40} does not solve {question!r:.80} as a 4x4 Sudoku. "
                 "Both are 16 digits, with 0 for a blank. In a spreadsheet, save them as text, which is not rounded"
             )
         return _item(puzzles[-1], solution)
-
-    def instruction(self, item: Item, *, training: bool) -> str:
-        return f"{RULES}\n\n{item.question}"
 
     def bare_question(self, item: Item) -> str:
         return puzzle_of(item)
@@ -76,13 +74,12 @@ class Sudoku(Task):
         if self.settings.bare_prompt:
             return grid
         puzzle = puzzle_of(item)
-        rows = (
-            f"Row {i // 4 + 1}: {puzzle[i : i + 4]} becomes {grid[i : i + 4]}." for i in range(0, CELLS, 4)
-        )
+        rows = [f"Row {i // 4 + 1}: {puzzle[i : i + 4]} becomes {grid[i : i + 4]}." for i in (0, 4, 8, 12)]
         return skeleton("\n".join(rows), grid)
 
     def grade(self, item: Item, text: str) -> Grade:
-        puzzle, answer = puzzle_of(item), parse(text)
+        puzzle = puzzle_of(item)
+        answer = parse(text)
         return {
             "correct": answer in solutions(puzzle),
             "extracted": answer,
@@ -91,12 +88,14 @@ class Sudoku(Task):
         }
 
     def reward_parts(self, item: Item, text: str) -> dict[str, float]:
-        puzzle, answer = puzzle_of(item), parse(text)
+        puzzle = puzzle_of(item)
+        answer = parse(text)
         right = max(_right_blanks(puzzle, answer, grid) for grid in solutions(puzzle))
         return {"cells": right / max(puzzle.count("0"), 1)}
 
     def summarize(self, grades: Sequence[Grade]) -> dict[str, float]:
-        right, blanks = (sum(grade[name] for grade in grades) for name in ("correct_cells", "empty_cells"))
+        right = sum(grade["correct_cells"] for grade in grades)
+        blanks = sum(grade["empty_cells"] for grade in grades)
         return super().summarize(grades) | {"cell_accuracy": right / max(blanks, 1)}
 
     def test_keys(self) -> set[str]:
@@ -119,25 +118,25 @@ class Sudoku(Task):
 
     @cached_property
     def _test_rows(self) -> list[Item]:
-        if source := find_source(self.settings, "test", "sudoku"):
-            return read_items(source, COLUMNS, self.item)
+        if items := read_items(self.settings, "test", COLUMNS, self.item, "sudoku"):
+            return items
         warn_of_generated_test("Sudoku")
         return generate(TEST_SIZE, "test")
 
 
 def parse(text: str) -> str | None:
-    """The digits in the answer section, or else after it, cut or zero-filled to 16; else a boxed or the last grid."""
+    """Return the digits in or after the answer section, cut or zero-filled to 16; else a boxed or the last grid."""
     for place in (answer_section(text) or "", *text.rsplit("</answer>", 1)[1:]):
-        if found := _GRID.findall(place):
-            return str(found[-1])
+        if grids := _GRID.findall(place):
+            return str(grids[-1])
         if digits := _digits(place):
             return digits[:CELLS].ljust(CELLS, "0")
-    places = _digits(last_box(text) or ""), text, "".join(text.split())
+    places = [_digits(last_box(text) or ""), text, "".join(text.split())]
     return next((grids[-1] for grids in map(_GRID.findall, places) if grids), None)
 
 
 def _digits(text: str) -> str:
-    """Those of cells, and not of `Row 1` or `4x4`."""
+    """Return the digits of cells, and not those of `Row 1` or `4x4`."""
     return re.sub("[^0-9]", "", _LABEL.sub("", text))
 
 
@@ -147,7 +146,7 @@ def puzzle_of(item: Item) -> str:
 
 @cache
 def all_grids() -> tuple[str, ...]:
-    """The 288 finished grids."""
+    """Return the 288 finished grids."""
     rows = ["".join(row) for row in permutations("1234")]
     bands = [a + b for a in rows for b in rows if set(a[:2]) == set(b[2:])]
     grids = (top + bottom for top in bands for bottom in bands)
@@ -160,13 +159,13 @@ def solutions(puzzle: str) -> frozenset[str]:
 
 
 def generate(count: int, seed: str) -> list[Item]:
-    """Distinct puzzles like d2's: a random grid with eight random blanks."""
-    rng, grids = random.Random(f"sudoku {seed}"), all_grids()
+    """Draw distinct puzzles like d2's: a random grid with eight random blanks."""
+    rng = random.Random(f"sudoku {seed}")
     # Read as a hexadecimal number, a grid has a cell in every four bits.
     masks = [sum(0xF << 4 * cell for cell in kept) for kept in combinations(range(CELLS), CELLS - BLANKS)]
     puzzles: dict[str, str] = {}
     while len(puzzles) < count:
-        grid = rng.choice(grids)
+        grid = rng.choice(all_grids())
         puzzles[f"{int(grid, 16) & rng.choice(masks):016x}"] = grid
     return [_item(puzzle, grid) for puzzle, grid in puzzles.items()]
 

@@ -1,4 +1,4 @@
-"""What a task is. RL, evaluation and `score` all go through this interface, so they share one grader."""
+"""Define a task. RL, evaluation and `score` all go through this interface, so they share one grader."""
 
 import hashlib
 import heapq
@@ -26,9 +26,9 @@ _MARKER = re.compile(r"<\|\w{1,40}\|>")
 class Item:
     question: str
     ground_truth: Any
-    """A JSON value, as in d2's generation files."""
+    """The ground truth is a JSON value, as in d2's generation files."""
     reasoning: str = ""
-    """The data set's worked solution, if it has one."""
+    """This is the data set's worked solution, if it has one."""
 
 
 Reward = Callable[[Item, str], float]
@@ -39,47 +39,47 @@ class Task(ABC):
 
     name = ""
     gen_length = 256
-    """The canvas of rollouts and of evaluation."""
+    """Rollouts and evaluation use a canvas of this length."""
     evaluation_prefill = ""
 
-    def __init__(self, settings: TaskSettings) -> None:
-        self.settings = settings
+    def __init__(self, settings: TaskSettings | None = None) -> None:
+        self.settings = settings or TaskSettings()
         self.extra_rewards: dict[str, Reward] = {}
 
     @abstractmethod
     def read(self, split: Literal["train", "test"]) -> Iterable[Item]:
-        """The items as their source has them. `items` takes out the overlap and the validation split."""
+        """Return the items as their source has them. `items` takes out the overlap and the validation split."""
 
     @abstractmethod
     def grade(self, item: Item, text: str) -> Grade:
         """Judge one answer."""
 
     def instruction(self, item: Item, *, training: bool) -> str:
-        """The user's turn."""
+        """Return the user's turn."""
         return self.bare_question(item)
 
     def bare_question(self, item: Item) -> str:
-        """The user's turn under --bare_prompt."""
+        """Return the user's turn under --bare_prompt."""
         return item.question
 
     def placeholders(self, item: Item) -> dict[str, str]:
-        """What stands for `{question}` and the like in the text of --instruction."""
+        """Return the text that replaces `{question}` and the like in the text of --instruction."""
         return {"question": item.question}
 
     def reward_parts(self, item: Item, text: str) -> dict[str, float]:
-        """The task's own reward components. Every call gives the same names."""
+        """Return the task's reward components. Every call gives the same names."""
         return {"correct": float(self.checked_grade(item, text)["correct"])}
 
     def solution(self, item: Item) -> str:
-        """A right answer in the form that the training prompt asks for: the target for SFT."""
+        """Return the target for SFT: a right answer, in the form that the training prompt asks for."""
         return item.reasoning or str(item.ground_truth)
 
     def key(self, item: Item) -> str:
-        """Equal for two items that pose the same problem."""
+        """Return a text that is equal for two items that pose the same problem."""
         return " ".join(item.question.casefold().split())
 
     def item(self, question: str, ground_truth: Any) -> Item:
-        """An item from a file's cells. Raises ValueError, saying what is wrong, if they are not this task's."""
+        """Build an item from a file's cells, or raise a ValueError that says why they are not this task's."""
         return Item(question, ground_truth)
 
     def summarize(self, grades: Sequence[Grade]) -> dict[str, float]:
@@ -90,11 +90,9 @@ class Task(ABC):
         return summary
 
     def items(self, split: Split) -> list[Item]:
-        """Always the same items in the same order. No problem is in two splits."""
+        """Return the same items in the same order on every call. No problem is in two splits."""
         items = self._test if split == "test" else self._train_and_validation[split == "validation"]
-        require(
-            items, f"The {split} split of {self.name} is empty. It needs more items outside the test set."
-        )
+        require(items, f"The {split} split of {self.name} is empty. Give more items outside the test set.")
         return items
 
     def messages(self, item: Item, *, training: bool) -> list[dict[str, str]]:
@@ -108,33 +106,33 @@ class Task(ABC):
         return [{"role": "user", "content": content}]
 
     def prefill(self, *, training: bool) -> str:
-        """How the assistant's turn starts. It belongs to the prompt, and is not part of the graded text."""
+        """Return the start of the assistant's turn. It belongs to the prompt, and is not graded."""
         wording = self.settings.wording(training=training)
         is_asked_for = self.evaluation_prefill in wording if wording else not self.settings.bare_prompt
         return self.evaluation_prefill if is_asked_for and not training else ""
 
     def solved_chat(self, item: Item) -> list[dict[str, str]]:
-        """A row of SFT data."""
+        """Return a row of SFT data."""
         return [*self.messages(item, training=True), {"role": "assistant", "content": self.solution(item)}]
 
     def checked_grade(self, item: Item, text: str) -> Grade:
-        """`grade` as the commands call it. One that raises or returns no grade is a UserError."""
+        """Cut the answer and grade it. Raise a UserError if `grade` raises or returns no grade."""
         text = cut_answer(text)
         try:
             grade = self.grade(item, text)
         except Exception as error:  # users' code may raise anything
-            raise UserError(f"`grade` of {self.name} raised {error!r} {_about(item, text)}.") from error
+            raise UserError(f"`grade` of {self.name} raised {error!r} {_context(item, text)}.") from error
         require(
             isinstance(grade, Mapping) and _is_finite(grade.get("correct")) and 0 <= grade["correct"] <= 1,
-            f"`grade` of {self.name} returned {grade!r:.80} {_about(item, text)}. "
+            f"`grade` of {self.name} returned {grade!r:.80} {_context(item, text)}. "
             'It must return a dict such as {"correct": True}, where `correct` is a bool or a number from 0 to 1.',
         )
         return dict(grade)
 
     def rewards(self, item: Item, text: str) -> dict[str, float]:
-        """The reward by component; RL maximises the sum. One that raises or is not finite is a UserError."""
+        """Return the components whose sum RL maximises. Raise a UserError if any raises or is not finite."""
         text = cut_answer(text)
-        about = _about(item, text)
+        context = _context(item, text)
         source = self.name
         try:
             parts = dict(self.reward_parts(item, text))
@@ -144,16 +142,14 @@ class Task(ABC):
         except UserError:
             raise
         except Exception as error:  # users' code may raise anything
-            raise UserError(f"The reward {source} raised {error!r} {about}. Fix it, then resume.") from error
+            raise UserError(f"The reward {source} raised {error!r} {context}. Fix it and resume.") from error
         for name, value in parts.items():
-            require(
-                _is_finite(value),
-                f"The reward {name} returned {value!r:.80} {about}. It must be a finite number.",
-            )
+            if not _is_finite(value):
+                raise UserError(f"The reward {name} returned {value!r:.80} {context}. It must be finite.")
         return {name: float(value) for name, value in parts.items()}
 
     def hold_out(self, pool: list[Item]) -> tuple[list[Item], list[Item]]:
-        """Training and validation items. The choice goes by a hash, so neither seed nor row order moves it."""
+        """Split `pool` into training and validation items by a hash, so neither seed nor row order matters."""
         keys = [self.key(item) for item in pool]
         distinct = dict(zip(keys, pool, strict=True))
         size = min(VALIDATION_SIZE, math.ceil(len(distinct) / 10))
@@ -164,7 +160,7 @@ class Task(ABC):
         return train, [distinct[key] for key in chosen if key not in test]
 
     def test_keys(self) -> set[str]:
-        """The problems that training and validation must not hold."""
+        """Return the keys of the problems that training and validation must not hold."""
         return {self.key(item) for item in self._test}
 
     @cached_property
@@ -188,7 +184,7 @@ def stable_hash(text: str) -> bytes:
     return hashlib.sha256(text.encode(errors="replace")).digest()
 
 
-def _about(item: Item, text: str) -> str:
+def _context(item: Item, text: str) -> str:
     return f"on the question {item.question[:80]!r} and the text {text[:80]!r}"
 
 

@@ -6,12 +6,11 @@ import rainbow_padding as rp
 
 
 class EarlyMerge(rp.StepMerge):
-    """Short segments first, and long ones last."""
+    """Short segments come first, and long segments last."""
 
     def bounds(self, device):
-        return (
-            torch.arange(self.num_segments + 1, device=device) ** 2 * self.num_steps // self.num_segments**2
-        )
+        n = torch.arange(self.num_segments + 1, device=device)
+        return n**2 * self.num_steps // self.num_segments**2
 
 
 early = rp.Method(standard=EarlyMerge, is_segmented=True)

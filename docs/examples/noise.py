@@ -13,8 +13,9 @@ def stratified(rows):
 
 
 def mirrored(rows):
-    """Each row twice, with masks that overlap as little as they can."""
-    u, twice = rows.slot_uniform(), rows[torch.arange(len(rows)).repeat(2)]
+    """Each row comes twice, with masks that overlap as little as they can."""
+    u = rows.slot_uniform()
+    twice = rows[torch.arange(len(rows)).repeat(2)]
     return replace(twice, masked=torch.cat([u < rows.p, u > 1 - rows.p]))
 
 

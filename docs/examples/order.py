@@ -2,5 +2,5 @@
 
 
 def leftish(slots):
-    """The most confident slot, with a preference for the left."""
+    """Reveal the most confident slot, with a preference for the left."""
     return slots.confidence - 0.02 * slots.place

@@ -1,13 +1,17 @@
-"""The published algorithms, written plainly, for batches of prompts of one length.
+"""The baselines are the published algorithms, written plainly, for batches of prompts of one length.
 
 They are LLaDA's official sampler, Fast-dLLM's, and from d2's release any-order rollouts and a round of StepMerge.
+Each sampler returns the canvas [B, G].
 """
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
+from torch.optim import Optimizer
 
 from rainbow_padding.eval.bench.plain import PlainLLaDA
 from rainbow_padding.method.rl.grpo import advantages, token_loss
+from rainbow_padding.method.sampler.schedule import even_tokens_per_step
 
 PROMPT_MASK_RATE = 0.15
 TOKENS_PER_STEP = 2
@@ -23,10 +27,11 @@ def official(
     temperature: float = 0,
     trace: Tensor | None = None,
 ) -> Tensor:
-    """The canvas [B, G]. Every step runs the whole sequence. `trace` [B, G] counts each slot's steps as a mask."""
-    x, mask = with_masks(model, prompts, gen_length), model.tokens.mask
+    """Run the whole sequence in every step. `trace` [B, G] counts each slot's steps as a mask."""
+    mask = model.tokens.mask
+    x = F.pad(prompts, (0, gen_length), value=mask)
     for start in range(prompts.shape[1], x.shape[1], block_length):
-        for count in _counts(block_length, steps * block_length // gen_length):
+        for count in even_tokens_per_step(block_length, steps * block_length // gen_length):
             _reveal(x, *propose(model(x)[0], temperature), start + block_length, mask, count, None)
             if trace is not None:
                 trace += x[:, -gen_length:] == mask
@@ -43,11 +48,13 @@ def fast_dllm(
     cache: str,
     threshold: float | None,
 ) -> Tensor:
-    """The canvas [B, G]. A block's first pass fills the cache, and the block ends once no row has a mask in it."""
-    x, mask = with_masks(model, prompts, gen_length), model.tokens.mask
+    """A block's first pass fills the cache, and the block ends once no row has a mask in it."""
+    mask = model.tokens.mask
+    x = F.pad(prompts, (0, gen_length), value=mask)
     for start in range(prompts.shape[1], x.shape[1], block_length):
-        end, past = start + block_length, None
-        counts = iter(_counts(block_length, steps * block_length // gen_length))
+        end = start + block_length
+        past = None
+        counts = iter(even_tokens_per_step(block_length, steps * block_length // gen_length))
         while (x[:, start:end] == mask).any():
             count = 1 if threshold else next(counts)
             if past is None or cache == "none":
@@ -59,21 +66,13 @@ def fast_dllm(
     return x[:, -gen_length:]
 
 
-def with_masks(model: PlainLLaDA, prompts: Tensor, gen_length: int) -> Tensor:
-    return torch.cat([prompts, prompts.new_full((len(prompts), gen_length), model.tokens.mask)], dim=1)
-
-
 def propose(logits: Tensor, temperature: float = 0) -> tuple[Tensor, Tensor]:
-    """The confidence and the token [B, T] at every column, drawn with Gumbel noise."""
+    """Return the confidence and the token [B, T] at every column, drawn with Gumbel noise."""
     p = logits.softmax(dim=-1)
     if not temperature:
         return p.max(dim=-1)
     x0 = (logits - temperature * (-torch.rand_like(logits).log()).log()).max(dim=-1, keepdim=True).indices
     return p.gather(-1, x0)[..., 0], x0[..., 0]
-
-
-def _counts(slots: int, steps: int) -> list[int]:
-    return [len(range(step, slots, steps)) for step in range(steps)]
 
 
 def _reveal(
@@ -92,38 +91,32 @@ def _reveal(
 def any_order_rollouts(
     model: PlainLLaDA, prompts: Tensor, gen_length: int, block_length: int, temperature: float
 ) -> Tensor:
-    """The canvas [B, G]. Every step runs the prompt, all revealed tokens and the block's masks, with no cache."""
-    x, P = with_masks(model, prompts, gen_length), prompts.shape[1]
+    """Run the prompt, all revealed tokens and the block's masks in every step, with no cache."""
+    x = F.pad(prompts, (0, gen_length), value=model.tokens.mask)
+    P = prompts.shape[1]
     rank = torch.where(x == model.tokens.mask, gen_length, -1)
     for done in range(0, gen_length, TOKENS_PER_STEP):
         end = P + (done // block_length + 1) * block_length
-        keys, queries = rank[:, None, :end], rank[:, :end, None]
-        allowed = ((keys <= queries) & (keys < gen_length)) | torch.eye(
-            end, dtype=torch.bool, device=x.device
-        )
+        keys = rank[:, None, :end]
+        is_earlier = (keys <= rank[:, :end, None]) & (keys < gen_length)
+        allowed = is_earlier | torch.eye(end, dtype=torch.bool, device=x.device)
         confidence, x0 = propose(model(x[:, :end], allowed=allowed)[0], temperature)
-        chosen = (
-            confidence.masked_fill(rank[:, :end] < gen_length, -1).topk(TOKENS_PER_STEP).indices.sort().values
-        )
+        confidence = confidence.masked_fill(rank[:, :end] < gen_length, -1)
+        chosen = confidence.topk(TOKENS_PER_STEP).indices.sort().values
         x.scatter_(1, chosen, x0.gather(1, chosen))
         rank.scatter_(1, chosen, done + torch.arange(TOKENS_PER_STEP, device=x.device).expand_as(chosen))
     return x[:, P:]
 
 
 def stepmerge_updates(
-    model: PlainLLaDA,
-    optimizer: torch.optim.Optimizer,
-    x: Tensor,
-    segment: Tensor,
-    R: Tensor,
-    N: int,
-    mu: int,
+    model: PlainLLaDA, optimizer: Optimizer, x: Tensor, segment: Tensor, R: Tensor, N: int, mu: int
 ) -> None:
-    """Learn from one group `x` [G, P + L]. `segment` [G, L] owns each token, and R [G] are the rewards.
+    """Learn from one group `x` [G, P + L]. `segment` [G, L] is each token's segment, and R [G] are the rewards.
 
     Each iteration masks the prompt anew, so the old and the reference policy take mu N passes each.
     """
-    P, A = x.shape[1] - segment.shape[1], advantages(R[None], scale=False).T
+    P = x.shape[1] - segment.shape[1]
+    A = advantages(R[None], scale=False).T
     patterns = [torch.rand(len(x), P, device=x.device) < PROMPT_MASK_RATE for _ in range(mu)]
 
     def log_probs(pattern: Tensor, n: int, *, adapter: bool = True) -> Tensor:
@@ -132,9 +125,8 @@ def stepmerge_updates(
         return logits.log_softmax(dim=-1).gather(-1, x[:, P:, None])[..., 0]
 
     with torch.no_grad():
-        old, ref = (
-            [[log_probs(p, n, adapter=on) for n in range(N)] for p in patterns] for on in (True, False)
-        )
+        old = [[log_probs(pattern, n) for n in range(N)] for pattern in patterns]
+        ref = [[log_probs(pattern, n, adapter=False) for n in range(N)] for pattern in patterns]
     for i, pattern in enumerate(patterns):
         for n in range(N):
             loss = token_loss(log_probs(pattern, n), old[i][n], ref[i][n], A, epsilon=0.5, beta=0.04).loss

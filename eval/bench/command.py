@@ -1,10 +1,9 @@
-"""The `bench` command: run the parts, and print, plot and save what they measured."""
+"""The `bench` command runs the parts, and prints, plots and saves what they measured."""
 
 import os
 import platform
 from collections.abc import Callable, Mapping
 from pathlib import Path
-from typing import Any
 
 import torch
 
@@ -21,6 +20,7 @@ from rainbow_padding.flags import flatten
 from rainbow_padding.models.loading import choose_device
 
 FORMAT_VERSION = 1
+DTYPES = "float32; at 8B size, bfloat16"
 PARTS: dict[str, tuple[str, Callable[[BenchSettings], tuple[Measures, dict[str, Measures]]]]] = {
     "decode": ("Decoding, trained miniature", decoding.trained),
     "cache": ("Caches, random model", decoding.cached),
@@ -53,27 +53,23 @@ FORMATS = {
 def run(settings: BenchSettings) -> None:
     check_sources(DataSettings(data=settings.data))
     device = choose_device(settings.device)
-    require(
-        device.type != "cpu" or not {*settings.parts} & {*FULL_SIZE_PARTS}, "The parts at 8B size need a GPU."
-    )
-    machine = _machine(device)
-    say(
-        f"Benchmarking on {machine['device']}, with {machine['threads']} threads. Keep the machine otherwise idle."
-    )
-    result: dict[str, Any] = {
-        "format_version": FORMAT_VERSION,
-        "settings": flatten(settings),
-        "machine": machine,
-        "raw": {},
-    }
+    needs_gpu = any(part in FULL_SIZE_PARTS for part in settings.parts)
+    require(device.type != "cpu" or not needs_gpu, "The parts at 8B size need a GPU.")
+    cores = f"{os.cpu_count()} {platform.machine()} cores"
+    name = torch.cuda.get_device_name(device) if device.type == "cuda" else cores
+    threads = torch.get_num_threads()
+    say(f"Benchmarking on {name}, with {threads} threads. Keep the machine otherwise idle.")
+    machine = {"device": name, "threads": threads, "torch": torch.__version__, "dtype": DTYPES}
+    result = {"format_version": FORMAT_VERSION, "settings": flatten(settings), "machine": machine}
+    raw: dict[str, dict[str, Measures]] = {}
     for part in dict.fromkeys(settings.parts):
         title, measure = PARTS[part]
-        ratios, result["raw"][part] = measure(settings)
-        result |= ratios
+        ratios, raw[part] = measure(settings)
+        result |= {"raw": raw, **ratios}
         write_json(settings.output, result)  # after each part, so that a kill loses little
-        _show(title, result["raw"][part], ratios)
+        _show(title, raw[part], ratios)
     picture = settings.output.with_name(f"{settings.output.stem}.png")
-    _plot(picture, result["raw"])
+    _plot(picture, raw)
     say(f"Wrote {settings.output} and {picture}.")
 
 
@@ -94,25 +90,10 @@ def _plot(path: Path, raw: Mapping[str, Mapping[str, Measures]]) -> None:
         panels = figure.subplots(len(raw), squeeze=False, height_ratios=heights)[:, 0]
         for axes, (part, rows) in zip(panels, raw.items(), strict=True):
             unit = {"memory": "megabytes", "cost_model": "estimated_ms"}.get(part, "seconds")
-            bars = axes.barh(
-                list(rows), [row[unit] for row in rows.values()], color=plots.line_style(1)["color"]
-            )
+            values = [row[unit] for row in rows.values()]
+            bars = axes.barh(list(rows), values, color=plots.line_style(1)["color"])
             axes.bar_label(bars, fmt=f"{{:{FORMATS[unit]}}}", padding=3)
             axes.set(title=PARTS[part][0], xlabel=unit)
             axes.margins(x=0.12)
             axes.invert_yaxis()
             axes.grid(False)
-
-
-def _machine(device: torch.device) -> dict[str, Any]:
-    name = (
-        torch.cuda.get_device_name(device)
-        if device.type == "cuda"
-        else f"{os.cpu_count()} {platform.machine()} cores"
-    )
-    return {
-        "device": name,
-        "threads": torch.get_num_threads(),
-        "torch": torch.__version__,
-        "dtype": "float32; at 8B size, bfloat16",
-    }

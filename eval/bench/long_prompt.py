@@ -1,4 +1,4 @@
-"""Decoding at GSM8K's shape: a five-shot prompt of 1,000 tokens, an answer of 280 and a canvas of 1,024.
+"""Time decoding at GSM8K's shape: a five-shot prompt of 1,000 tokens, an answer of 280 and a canvas of 1,024.
 
 No model that a CPU can run writes such answers. So both sides run a random model's passes, and take their tokens from
 a script. The script cuts the answer into phrases of 1 to 5 slots, and the pads are one last phrase. The first phrase
@@ -16,7 +16,7 @@ from torch import Tensor
 
 from rainbow_padding.data.padding import Padding, PaddingSettings
 from rainbow_padding.eval.bench.baselines import fast_dllm
-from rainbow_padding.eval.bench.decoding import FAST_DLLM_THRESHOLD, ours, theirs
+from rainbow_padding.eval.bench.decoding import FAST_DLLM, run_baseline, run_sampler
 from rainbow_padding.eval.bench.plain import Past, PlainLLaDA
 from rainbow_padding.eval.bench.settings import BenchSettings
 from rainbow_padding.eval.bench.timing import Measures, random_llada, random_prompts, speedup, take_turns
@@ -24,14 +24,20 @@ from rainbow_padding.method.sampler.settings import SamplerSettings
 from rainbow_padding.models.denoiser import Denoiser, DiffusionLM
 from rainbow_padding.models.loading import choose_device
 
-PROMPT_LENGTH, ANSWER_LENGTH, CANVAS, BLOCK_LENGTH = 1000, 280, 1024, 32
-SURE, UNSURE = 0.99, 0.3
+PROMPT_LENGTH = 1000
+ANSWER_LENGTH = 280
+CANVAS = 1024
+BLOCK_LENGTH = 32
+SURE = 0.99
+UNSURE = 0.3
 
 
 class Script:
     def __init__(self, model: Denoiser) -> None:
-        self.padding, self.mask = Padding.for_model(model.spec, PaddingSettings()), model.spec.tokens.mask
-        (self.text,), rng = random_prompts(1, PROMPT_LENGTH + ANSWER_LENGTH), random.Random(0)
+        self.padding = Padding.for_model(model.spec, PaddingSettings())
+        self.mask = model.spec.tokens.mask
+        (self.text,) = random_prompts(1, PROMPT_LENGTH + ANSWER_LENGTH)
+        rng = random.Random(0)
         sizes = torch.tensor([rng.randint(1, 5) for _ in range(ANSWER_LENGTH)])
         phrase = torch.full((PROMPT_LENGTH + CANVAS,), CANVAS)
         phrase[PROMPT_LENGTH : len(self.text) + 1] = torch.repeat_interleave(sizes)[: ANSWER_LENGTH + 1]
@@ -39,28 +45,26 @@ class Script:
         self.tokens = self.phrase.new_tensor(self.text + self.padding.tail(CANVAS - ANSWER_LENGTH))
         self.pads = self.phrase.new_tensor(self.padding.pad_ids)
 
-    def overwrite(self, logits: Tensor, asked: Tensor, fed: Tensor, columns: Tensor) -> Tensor:
-        """Replace `logits` [N, V] of the columns `asked` [N], in a pass that `fed` tokens at `columns`."""
+    def overwrite(self, logits: Tensor, wanted: Tensor, fed: Tensor, columns: Tensor) -> Tensor:
+        """Replace `logits` [N, V] of the columns `wanted` [N], in a pass that `fed` tokens at `columns`."""
         first = self.phrase[columns].masked_fill(fed != self.mask, CANVAS).min()
         sure, unsure = (math.log(p * (logits.shape[1] - 1) / (1 - p)) for p in (SURE, UNSURE))
-        top = torch.where(self.phrase[asked] == first, sure, unsure).to(logits.dtype)
-        logits.zero_().scatter_(1, self.tokens[asked, None], top[:, None])
-        is_any_pad = (self.phrase[asked] == CANVAS) & (first < CANVAS)
+        top = torch.where(self.phrase[wanted] == first, sure, unsure).to(logits.dtype)
+        logits.zero_().scatter_(1, self.tokens[wanted, None], top[:, None])
+        is_any_pad = (self.phrase[wanted] == CANVAS) & (first < CANVAS)
         logits[:, self.pads] = logits[:, self.pads].masked_fill(is_any_pad[:, None], 2 * sure)
         return logits
 
 
-class _Ours(DiffusionLM):
-    """For one row at a time."""
+class _ScriptedModel(DiffusionLM):
+    """This model follows the script, for one row at a time."""
 
     def __init__(self, model: Any, script: Script) -> None:
         super().__init__(replace(model.spec, run={"padding": vars(script.padding)}), model.network)
         self.script = script
 
     def encode(self, tokens: Tensor, positions: Tensor | None, *rest: Any) -> Tensor:
-        columns = (
-            torch.arange(tokens.shape[1], device=tokens.device)[None] if positions is None else positions
-        )
+        columns = torch.arange(tokens.size(1), device=tokens.device)[None] if positions is None else positions
         logits = super().head(super().encode(tokens, positions, *rest))
         return self.script.overwrite(logits, columns[rest[-1]], tokens, columns)
 
@@ -68,15 +72,15 @@ class _Ours(DiffusionLM):
         return hidden
 
 
-class _Theirs(PlainLLaDA):
+class _ScriptedBaseline(PlainLLaDA):
     def __init__(self, model: Denoiser, script: Script) -> None:
         super().__init__(model)
         self.script = script
 
     def __call__(
-        self, x: Tensor, past: Past | None = None, start: int = 0, **options: Any
+        self, x: Tensor, past: Past | None = None, start: int = 0, **rest: Any
     ) -> tuple[Tensor, Past]:
-        logits, present = super().__call__(x, past, start, **options)
+        logits, present = super().__call__(x, past, start, **rest)
         columns = start + torch.arange(x.shape[1], device=x.device)
         return self.script.overwrite(logits[0], columns, x[0], columns)[None], present
 
@@ -90,15 +94,15 @@ def measure(settings: BenchSettings) -> tuple[Measures, dict[str, Measures]]:
 
 
 def time_decoders(model: Denoiser, repeats: int) -> dict[str, Measures]:
-    script, fast = Script(model), SamplerSettings(gen_length=CANVAS, fast=True, block_length=BLOCK_LENGTH)
-    prompts, answer = [script.text[:PROMPT_LENGTH]], script.text[PROMPT_LENGTH:]
-    sizes: Measures = {"gen_length": CANVAS, "steps": CANVAS, "block_length": BLOCK_LENGTH}
-    rule = partial(fast_dllm, **sizes, cache="dual", threshold=FAST_DLLM_THRESHOLD)
+    script = Script(model)
+    prompts = [script.text[:PROMPT_LENGTH]]
+    fast = SamplerSettings(gen_length=CANVAS, fast=True, block_length=BLOCK_LENGTH)
+    flags = {"gen_length": CANVAS, "steps": CANVAS, "block_length": BLOCK_LENGTH, **FAST_DLLM}
     contenders = {
-        "Fast-dLLM": partial(theirs, _Theirs(model, script), rule, prompts),
-        "--fast": partial(ours, _Ours(model, script), fast, prompts),
+        "Fast-dLLM": partial(run_baseline, _ScriptedBaseline(model, script), fast_dllm, prompts, **flags),
+        "--fast": partial(run_sampler, _ScriptedModel(model, script), fast, prompts),
     }
     rows = take_turns(contenders, repeats, "Timing")
     for row in rows.values():
-        row["same_text"] = float(row.pop("answers") == [answer])
+        row["same_text"] = float(row.pop("answers") == [script.text[PROMPT_LENGTH:]])
     return rows

@@ -1,4 +1,4 @@
-"""LLaDA's forward pass as the published code runs it: stock torch operators, and logits for every token."""
+"""Run LLaDA's forward pass as the published code does: with stock torch operators, and logits for every token."""
 
 from typing import Any
 
@@ -13,17 +13,23 @@ Past = list[tuple[Tensor, Tensor]]
 
 
 class PlainLLaDA:
-    """Shares the weights of `model`, those of any LoRA included, and counts the work that it is given."""
+    """This model shares the weights of `model`, those of any LoRA included, and counts the work that it is given."""
 
     def __init__(self, model: Denoiser) -> None:
         assert model.spec.architecture and model.spec.family is LLADA
-        self.sizes, self.tokens = model.spec.architecture, model.spec.tokens
+        self.sizes = model.spec.architecture
+        self.tokens = model.spec.tokens
         self.modules = dict(model.network.get_submodule("model.transformer").named_modules())
         exponents = torch.arange(0, self.sizes.head_size, 2) / self.sizes.head_size
         angles = torch.outer(torch.arange(self.sizes.context), 1 / self.sizes.rope_theta**exponents)
-        self.cos, self.sin = (table.repeat(1, 2).to(model.device) for table in (angles.cos(), angles.sin()))
-        self.passes = self.tokens_processed = 0
-        self._adapter, self._dtype = True, model.dtype
+        self.cos = angles.cos().repeat(1, 2).to(model.device)
+        self.sin = angles.sin().repeat(1, 2).to(model.device)
+        self._dtype = model.dtype
+        self.reset_counts()
+
+    def reset_counts(self) -> None:
+        self.passes = 0
+        self.tokens_processed = 0
 
     def __call__(
         self,
@@ -34,19 +40,22 @@ class PlainLLaDA:
         allowed: Tensor | None = None,
         adapter: bool = True,
     ) -> tuple[Tensor, Past]:
-        """Logits [B, T, V] and each layer's keys and values. With `past`, `x` replaces its columns from `start`."""
-        self.passes, self.tokens_processed = self.passes + len(x), self.tokens_processed + x.numel()
-        self._adapter, columns = adapter, slice(start, start + x.shape[1])
-        h, present, heads = self.modules["wte"](x), [], (-1, self.sizes.head_size)
+        """Return logits [B, T, V] and each layer's keys and values. `x` replaces `past`'s columns from `start`."""
+        self.passes += len(x)
+        self.tokens_processed += x.numel()
+        self._adapter = adapter
+        columns = slice(start, start + x.shape[1])
+        h = self.modules["wte"](x)
+        present = []
         for layer in range(self.sizes.layers):
             block = f"blocks.{layer}."
             y = self._norm(h, block + "attn_norm")
-            q, k, v = (
-                self._linear(y, f"{block}{n}_proj").unflatten(-1, heads).transpose(1, 2) for n in "qkv"
-            )
-            q, k = self._rotate(q, columns), self._rotate(k, columns)
+            q = self._rotate(self._heads(y, block + "q_proj"), columns)
+            k = self._rotate(self._heads(y, block + "k_proj"), columns)
+            v = self._heads(y, block + "v_proj")
             if past:
-                past[layer][0][:, :, columns], past[layer][1][:, :, columns] = k, v
+                past[layer][0][:, :, columns] = k
+                past[layer][1][:, :, columns] = v
                 k, v = past[layer]
             present.append((k, v))
             mixed = F.scaled_dot_product_attention(q, k, v, None if allowed is None else allowed[:, None])
@@ -55,6 +64,9 @@ class PlainLLaDA:
             gated = F.silu(self._linear(y, block + "ff_proj")) * self._linear(y, block + "up_proj")
             h = h + self._linear(gated, block + "ff_out")
         return self._linear(self._norm(h, "ln_f"), "ff_out"), present
+
+    def _heads(self, x: Tensor, name: str) -> Tensor:
+        return self._linear(x, name).unflatten(-1, (-1, self.sizes.head_size)).transpose(1, 2)
 
     def _linear(self, x: Tensor, name: str) -> Tensor:
         layer: Any = self.modules[name]
@@ -67,12 +79,10 @@ class PlainLLaDA:
     def _norm(self, x: Tensor, name: str) -> Tensor:
         weight: Tensor = self.modules[name].weight
         x = x.float()
-        return (x * torch.rsqrt(x.pow(2).mean(dim=-1, keepdim=True) + self.sizes.norm_eps)).to(
-            self._dtype
-        ) * weight
+        normed: Tensor = x * torch.rsqrt(x.pow(2).mean(dim=-1, keepdim=True) + self.sizes.norm_eps)
+        return normed.to(self._dtype) * weight
 
     def _rotate(self, x: Tensor, columns: slice) -> Tensor:
         first, second = x.chunk(2, dim=-1)
-        return (x * self.cos[columns] + torch.cat([-second, first], dim=-1) * self.sin[columns]).to(
-            self._dtype
-        )
+        rotated: Tensor = x * self.cos[columns] + torch.cat([-second, first], dim=-1) * self.sin[columns]
+        return rotated.to(self._dtype)

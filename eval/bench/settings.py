@@ -1,4 +1,4 @@
-"""Flags of `bench`. Importing this file does not import torch."""
+"""These are the flags of `bench`. Importing this file does not import torch."""
 
 from dataclasses import dataclass
 from pathlib import Path
@@ -18,23 +18,23 @@ class BenchSettings:
     """Time our code beside plain implementations of the published algorithms. Nothing is downloaded."""
 
     output: Path = Path("results/bench.json")
-    """Receives the ratios and the raw timings. A plot is written beside it."""
+    """Write the ratios and the raw timings here. A plot is written beside it."""
     parts: tuple[Part, ...] = tuple(part for part in get_args(Part) if part not in FULL_SIZE_PARTS)
-    """What to measure. Those at 8B size need an 80 GB GPU."""
+    """Measure these parts. Those at 8B size need an 80 GB GPU."""
     repeats: int = 3
-    """Timings of each contender, taken in turns. The median counts."""
+    """Time each contender this many times, in turns. The median counts."""
     device: str = "auto"
-    """cpu, cuda or cuda:N."""
+    """Run on cpu, cuda or cuda:N."""
     lora_path: str | None = None
-    """decode, stepmerge_trained: a Rainbow run of the embedded model. Default: train one first."""
+    """The parts decode and stepmerge_trained use this Rainbow run of the embedded model. Default: train one first."""
     gen_length: int = 128
-    """decode: the canvas."""
+    """The part decode uses a canvas of this length."""
     limit: int = 500
-    """decode: test prompts. Each of the --repeats takes another share of them."""
+    """The part decode uses this many test prompts. Each of the --repeats takes another share of them."""
     data: tuple[str, ...] = ()
-    """canvas: the chats to train on. Default: the embedded task."""
+    """The part canvas trains on these chats. Default: the embedded task."""
     tokenizer_path: str | None = None
-    """canvas: a model whose tokenizer reads --data. Default: the embedded model."""
+    """The part canvas reads --data with this model's tokenizer. Default: the embedded model."""
 
     def __post_init__(self) -> None:
         require_at_least(1, repeats=self.repeats, gen_length=self.gen_length, limit=self.limit)

@@ -1,4 +1,4 @@
-"""Fair timing, and the random models that are timed."""
+"""Time contenders fairly, and build the random models that are timed."""
 
 import statistics
 import time
@@ -21,7 +21,7 @@ Measures = dict[str, Any]
 def take_turns(
     contenders: Mapping[str, Callable[[], Measures]], repeats: int, label: str
 ) -> dict[str, Measures]:
-    """Each contender's own figures, with its `timings` and their median in `seconds`.
+    """Return each contender's figures, with its `timings` and their median in `seconds`.
 
     They run in turns, so that a drift in the machine's speed touches all alike.
     """
@@ -29,15 +29,15 @@ def take_turns(
     with progress(label, repeats * len(contenders)) as advance:
         for _ in range(repeats):
             for name, contender in contenders.items():
-                began = _now()
+                began = _synchronized_time()
                 rows[name] |= contender()
-                rows[name]["timings"].append(_now() - began)
+                rows[name]["timings"].append(_synchronized_time() - began)
                 advance(note=name)
     return {name: row | {"seconds": statistics.median(row["timings"])} for name, row in rows.items()}
 
 
-def speedup(rows: Mapping[str, Measures], ours: str, baseline: str) -> float:
-    return float(rows[baseline]["seconds"] / rows[ours]["seconds"])
+def speedup(rows: Mapping[str, Measures], contender: str, baseline: str) -> float:
+    return float(rows[baseline]["seconds"] / rows[contender]["seconds"])
 
 
 def random_llada(
@@ -48,18 +48,12 @@ def random_llada(
     layers: int = 8,
     rows: int = 2048,
 ) -> Denoiser:
-    """A LLaDA of the 8B's proportions. It never writes a mask, a pad or an end token, so nobody stops early."""
-    spec, heads = read_spec(ModelSettings()), max(4, width // 128)
+    """Build a LLaDA of the 8B's proportions. It never writes a mask, a pad or an end token, so no answer ends."""
+    spec = read_spec(ModelSettings())
     assert spec.architecture
-    sizes = replace(
-        spec.architecture,
-        width=width,
-        layers=layers,
-        heads=heads,
-        kv_heads=heads,
-        mlp_width=3 * width,
-        rows=rows,
-    )
+    heads = max(4, width // 128)
+    sizes = replace(spec.architecture, width=width, mlp_width=3 * width, layers=layers, rows=rows)
+    sizes = replace(sizes, heads=heads, kv_heads=heads)
     with torch.device("meta"):
         network = Backbone(sizes).to(dtype)
     with seeded(0, device):
@@ -71,9 +65,7 @@ def random_llada(
     spec = replace(spec, model_type=None, model_path="random", architecture=sizes, rows=rows)
     model = DiffusionLM(spec, network).requires_grad_(False)
     # One channel is kept positive at every token, and those rows read it with a negative weight.
-    weights = {
-        name.removeprefix("model.transformer."): weight for name, weight in model.network.named_parameters()
-    }
+    weights = dict(network.get_submodule("model.transformer").named_parameters())
     weights["wte.weight"][:, 0] = 8
     weights["ff_out.weight"][:, 0] = 0
     weights["ff_out.weight"][[spec.tokens.mask, *spec.tokens.stops, *spec.tokens.free], 0] = -10
@@ -84,7 +76,7 @@ def random_prompts(count: int, length: int) -> list[list[int]]:
     return torch.randint(256, (count, length), generator=torch.Generator().manual_seed(0)).tolist()
 
 
-def _now() -> float:
+def _synchronized_time() -> float:
     if torch.cuda.is_initialized():
         torch.cuda.synchronize()
     return time.perf_counter()

@@ -1,4 +1,4 @@
-"""GRPO with a ratio for each whole completion, as mask-aware and ESPO have.
+"""This GRPO has a ratio for each whole completion, as mask-aware and ESPO have.
 
 A completion's passes need not fit in one micro-batch. Its loss depends on them through their sum alone, so the sum is
 found without a gradient, and each pass is then run again, weighted by the loss's slope. One with no slope is left out.
@@ -40,15 +40,16 @@ class SequenceGRPO(GRPO):
             yield loss.detach().requires_grad_(), tally
 
     def _scored(self, number: int, iteration: int) -> Tensor:
-        """[B, passes, L]. The current, old and reference policies all see these same passes."""
+        """Mark the scored slots [B, passes, L]. The current, old and reference policies all see the same passes."""
         draws = partial(uniform, self.settings.training.seed, Stream.ESTIMATE, number, iteration)
         scored = self.estimator.scored(self.round.rows, self._completion_mask(), iteration, self.mu, draws)
         return scored if self.settings.grpo.kl_weight else scored & (self._advantages() != 0)[:, None, None]
 
     def _sum_in_advance(self, number: int) -> None:
         """Fill in `old` and `ref`, for every pass that any of the round's updates will need."""
-        scored = reduce(torch.logical_or, (self._scored(number, one) for one in range(self.mu)))
-        old = ref = self._sums(scored)
+        scored = reduce(torch.logical_or, (self._scored(number, update) for update in range(self.mu)))
+        old = self._sums(scored)
+        ref = old
         if self.settings.grpo.kl_weight:
             with self.adapter.disable_adapter():
                 ref = self._sums(scored)
@@ -56,29 +57,32 @@ class SequenceGRPO(GRPO):
 
     @torch.no_grad()
     def _sums(self, scored: Tensor) -> Tensor:
-        """[B, passes, K], in every process."""
-        found = torch.zeros(*scored.shape[:2], len(self.estimator.ratios), device=scored.device)
+        """Return the sums [B, passes, K], in every process."""
+        totals = torch.zeros(*scored.shape[:2], len(self.estimator.ratios), device=scored.device)
         for row, n, sums in self._passes(scored):
-            found[row, n] = sums
-        self.processes.all_reduce_sum([found])
-        return found
+            totals[row, n] = sums
+        self.processes.all_reduce_sum([totals])
+        return totals
 
     def _passes(self, scored: Tensor) -> Iterator[tuple[Tensor, Tensor, Tensor]]:
-        """This process's micro-batches: their rows, their numbers and their sums."""
-        passes, c = scored.any(dim=2).T.nonzero(), self._completion_mask()
+        """Yield the rows, the pass numbers and the sums of each of this process's micro-batches."""
+        passes = scored.any(dim=2).T.nonzero()
+        c = self._completion_mask()
         self.forward_passes += len(passes)
-        for some in self.processes.micro_batches(passes, self.settings.training.batch_size):
-            n, row = some.unbind(dim=1)
+        for micro_batch in self.processes.micro_batches(passes, self.settings.training.batch_size):
+            n, row = micro_batch.unbind(dim=1)
             yield row, n, self.estimator.sums(self.model, self.round.rows[row], c[row], n, scored[row, n])
 
     def _loss(self, new: Tensor, old: Tensor, ref: Tensor, scored: Tensor) -> tuple[Tensor, Tally]:
-        """From sums [B, K]: the mean over completions of the K terms' losses. The first alone has a KL term."""
-        epsilon, beta = self.settings.grpo.clip_range, self.settings.grpo.kl_weight
+        """Average the K terms' losses over the completions, from sums [B, K]. The first alone has a KL term."""
+        epsilon = self.settings.grpo.clip_range
+        beta = self.settings.grpo.kl_weight
         high = epsilon * method_named(str(self.settings.grpo.method)).upper_clip
         L = self.estimator.tokens(self._completion_mask(), scored)[:, None]
         A = grpo.leave_one_out(self._advantages(), self.G)[:, None] * (L > 0)
         ref = torch.cat([ref[:, :1], new.detach()[:, 1:]], dim=1)
-        terms, matters = grpo.sequence_loss(new, old, ref, L.clamp(min=1), A, epsilon, high, beta), A != 0
+        terms = grpo.sequence_loss(new, old, ref, L.clamp(min=1), A, epsilon, high, beta)
+        matters = A != 0
         ratios = zip(self.estimator.ratios, (terms.ratio.detach() * matters).sum(dim=0), strict=True)
         return terms.loss.sum() / len(new), {
             "kl": (terms.kl.detach().sum(), len(new) if beta else 0),

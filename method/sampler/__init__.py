@@ -1,1 +1,1 @@
-"""The one sampler. `loop.Sampler` predicts, scores, chooses and commits; the other files are its parts."""
+"""`loop.Sampler` is the only sampler. It predicts, scores, chooses and commits; the other files are its parts."""

@@ -1,4 +1,4 @@
-"""Forward passes of an any-order model. Nothing sees a later token or another's mask, so the cache is exact."""
+"""Run an any-order model. No token sees a later token or another slot's mask, so the cache is exact."""
 
 import torch
 from torch import Tensor
@@ -6,32 +6,26 @@ from torch import Tensor
 from rainbow_padding.method.any_order.attention import NEVER, PROMPT, before, may_see, ranks
 from rainbow_padding.method.sampler.batch import NOT_YET, Batch
 from rainbow_padding.method.sampler.predict import Predictor
-from rainbow_padding.method.sampler.settings import SamplerSettings
 from rainbow_padding.method.trajectories import pack
 from rainbow_padding.models.cache import KVCache
-from rainbow_padding.models.denoiser import Denoiser
 
 
 class AnyOrderPredictor(Predictor):
-    """Runs each distinct prompt once. A pass then feeds the last step's tokens and the block's masks.
+    """This predictor runs each distinct prompt once. A pass then feeds the last step's tokens and the block's masks.
 
     A slot has one column in the cache: its mask borrows it until its token takes it for good.
     """
 
-    def __init__(self, model: Denoiser, settings: SamplerSettings) -> None:
-        super().__init__(model, settings)
-        self.caches = [KVCache() for _ in self.views]
-
     def predict(self, batch: Batch, block: Tensor, active: Tensor, slots: Tensor) -> list[Tensor]:
         if len(new := (batch.step == NOT_YET).nonzero()[:, 0]):
             self._read_prompts(batch, new)
-        L, start = len(batch.slot), batch.prompt_length[:, None]
+        L = len(batch.slot)
+        start = batch.prompt_length[:, None]
         rank = ranks(batch.reveal_step)
         is_fresh = (batch.reveal_step == batch.step[:, None]) & (rank != NEVER)
         horizon = torch.where(is_fresh, rank, before(batch.step[:, None] + 1, L))
-        fed, read, tokens, column, horizon = pack(
-            is_fresh | slots, slots, batch.canvas, start + batch.slot, horizon
-        )
+        column = start + batch.slot
+        fed, read, tokens, column, horizon = pack(is_fresh | slots, slots, batch.canvas, column, horizon)
         length = int((batch.prompt_length + batch.end.minimum(block + self.settings.slots_per_block)).max())
         slot = torch.arange(length, device=start.device) - start
         key_rank = rank.gather(1, slot.clamp(0, L - 1)).masked_fill(slot < 0, PROMPT)
@@ -45,10 +39,6 @@ class AnyOrderPredictor(Predictor):
             for cache in self.caches
         ]
 
-    def keep(self, rows: Tensor) -> None:
-        for cache in self.caches:
-            cache.keep(rows)
-
     def _read_prompts(self, batch: Batch, rows: Tensor) -> None:
         lengths = batch.prompt_length[rows]
         prompts = torch.cat([lengths[:, None], batch.prompt[rows, : int(lengths.max())]], dim=1)
@@ -56,13 +46,9 @@ class AnyOrderPredictor(Predictor):
         tokens = distinct[:, 1:]
         real = torch.arange(tokens.shape[1], device=tokens.device) < distinct[:, :1]
         for hide_prompt, cache in zip(self.views, self.caches, strict=True):
-            record = KVCache()
-            self.model.hidden(
-                torch.full_like(tokens, self.model.spec.tokens.mask) if hide_prompt else tokens,
-                torch.zeros_like(real),
-                visible=None if real.all() else real,
-                cache=record,
-            )
-            record.keep(copy_of)
-            cache.store(rows, record, len(batch))
+            fed = torch.full_like(tokens, self.model.spec.tokens.mask) if hide_prompt else tokens
+            fresh = KVCache()
+            self.model.hidden(fed, torch.zeros_like(real), visible=None if real.all() else real, cache=fresh)
+            fresh.keep(copy_of)
+            cache.store(rows, fresh, len(batch))
         batch.tokens_processed[rows] += lengths * len(self.views)

@@ -1,6 +1,5 @@
-"""The rows being decoded. Each is at its own step and block, so rows can come and go."""
+"""A batch holds the rows being decoded. Rows may be at different steps and blocks, so rows can come and go."""
 
-from collections.abc import Sequence
 from dataclasses import dataclass, fields
 
 import torch
@@ -14,64 +13,32 @@ class Batch:
     """A row's sequence is its prompt and then its canvas, from column 0, exactly as if it were alone."""
 
     index: Tensor
-    """[B] place in the input."""
+    """`index` [B] is the row's place in the input."""
     key: Tensor
-    """[B] key of the row's random draws."""
+    """`key` [B] fixes the row's random draws."""
     prompt: Tensor
-    """[B, P], filled up on the right."""
+    """`prompt` [B, P] is padded on the right."""
     prompt_length: Tensor
     canvas: Tensor
-    """[B, L]"""
+    """`canvas` [B, L] holds the answer's tokens and masks."""
     size: Tensor
-    """[B] slots of the canvas that the row has grown to."""
+    """`size` [B] counts the slots of the canvas that the row has grown to."""
     end: Tensor
-    """[B] slots that the model sees: `size`, less a cropped tail."""
+    """`end` [B] counts the slots that the model sees: `size`, less a cropped tail."""
     reveal_schedule: Tensor
-    """[B, L] the step of the row's k-th reveal."""
+    """`reveal_schedule` [B, L] holds the step of the row's k-th reveal."""
     step: Tensor
-    """[B] the last step taken."""
+    """`step` [B] is the last step taken."""
     reveal_step: Tensor
-    """[B, L]"""
+    """`reveal_step` [B, L] holds the step that revealed each slot."""
     log_prob: Tensor
-    """[B, L] of each revealed token, under the distribution it was drawn from."""
+    """`log_prob` [B, L] is each revealed token's, under the distribution that it was drawn from."""
     cached_block: Tensor
-    """[B] first slot of the block for which the cache was filled."""
+    """`cached_block` [B] is the first slot of the block for which the cache was filled."""
     cached_prompt: Tensor
-    """[B] the same, for the last pass that ran the whole prompt."""
+    """`cached_prompt` [B] is the first slot of the block in which the whole prompt last ran."""
     passes: Tensor
     tokens_processed: Tensor
-
-    @classmethod
-    def start(
-        cls,
-        index: Tensor,
-        key: Tensor,
-        prompts: Sequence[Sequence[int]],
-        *,
-        width: int,
-        reveal_schedule: Tensor,
-        size: int,
-        mask: int,
-    ) -> "Batch":
-        """All-mask canvases after `prompts`, which are stored `width` wide."""
-        rows, slots = reveal_schedule.shape[:1], reveal_schedule.shape
-        return cls(
-            index=index,
-            key=key,
-            prompt=torch.tensor([[*prompt, *[mask] * (width - len(prompt))] for prompt in prompts]),
-            prompt_length=torch.tensor([len(prompt) for prompt in prompts]),
-            canvas=torch.full(slots, mask),
-            size=torch.full(rows, size),
-            end=torch.full(rows, size),
-            reveal_schedule=reveal_schedule,
-            step=torch.full(rows, NOT_YET),
-            reveal_step=torch.full(slots, NOT_YET),
-            log_prob=torch.zeros(slots),
-            cached_block=torch.full(rows, NOT_YET),
-            cached_prompt=torch.full(rows, NOT_YET),
-            passes=torch.zeros(rows, dtype=torch.long),
-            tokens_processed=torch.zeros(rows, dtype=torch.long),
-        )
 
     def __len__(self) -> int:
         return len(self.index)
@@ -87,11 +54,11 @@ class Batch:
 
     @property
     def slot(self) -> Tensor:
-        """[L] 0, 1, 2, ..."""
+        """Return the slots' numbers [L]: 0, 1, 2 and so on."""
         return torch.arange(self.canvas.shape[1], device=self.canvas.device)
 
     def tokens_at(self, slot: Tensor, hidden_prompt: int | None = None) -> Tensor:
-        """The tokens at `slot` [B, T], where -1 is the prompt's last. `hidden_prompt` stands in for its tokens."""
+        """Return the tokens at `slot` [B, T], where -1 is the prompt's last. `hidden_prompt` replaces the prompt's."""
         on_canvas = self.canvas.gather(1, slot.clamp(0, self.canvas.shape[1] - 1))
         if hidden_prompt is not None:
             return on_canvas.masked_fill(slot < 0, hidden_prompt)
@@ -99,7 +66,7 @@ class Batch:
         return torch.where(slot < 0, self.prompt.gather(1, column), on_canvas)
 
     def first(self, where: Tensor) -> Tensor:
-        """[B] the first slot at which `where` [B, L] holds, or L."""
+        """Return the first slot [B] at which `where` [B, L] holds, or L."""
         return torch.where(where, self.slot, where.shape[1]).amin(dim=1)
 
     def _tensors(self) -> list[Tensor]:

@@ -1,4 +1,4 @@
-"""What decoding costs at most, and how far it has come."""
+"""Estimate what decoding costs at most, and report how far it has come."""
 
 import math
 from collections.abc import Callable, Collection
@@ -13,7 +13,7 @@ Watcher = Callable[[Batch], None]
 
 
 def decoding_work(settings: SamplerSettings, prompt_lengths: Collection[int]) -> Work:
-    """As if every answer filled its canvas and no cache saved a token. `settings` are from `for_model`."""
+    """Count as if every answer filled its canvas and no cache saved a token. `settings` are from `for_model`."""
     L = settings.gen_length
     blocks = math.ceil(L / settings.slots_per_block)
     passes = max(settings.steps or L, blocks)
@@ -26,12 +26,12 @@ def decoding_work(settings: SamplerSettings, prompt_lengths: Collection[int]) ->
 
 
 def decoding_shortcuts(settings: SamplerSettings, *inexact: str) -> Shortcuts:
-    """`inexact` are the command's own."""
+    """List the ways to decode sooner. The command adds its `inexact` ones."""
     return Shortcuts((MORE_PROCESSES, LARGER_BATCH), inexact if settings.fast else ("--fast", *inexact))
 
 
 def report_steps(advance: Advance) -> Watcher:
-    """For `Sampler.stream`. A batch's rows may all finish together, after many minutes."""
+    """Return a watcher for `Sampler.stream`, since a batch's rows may all finish together, after many minutes."""
 
     def watch(batch: Batch) -> None:
         advance(0, under_way=int((batch.reveal_step != NOT_YET).sum()) / len(batch.slot))

@@ -1,11 +1,11 @@
-"""The denoising loop: predict, score, choose, commit.
+"""The denoising loop predicts, scores, chooses and commits.
 
 Greedy text is that of the official samplers. The departures cost nothing: a pass that would reveal nothing is
 skipped, a row stops once its text is final, the mask token is never drawn, and equal scores go left first.
 """
 
 import sys
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from functools import cache, partial
 
@@ -21,11 +21,12 @@ from rainbow_padding.method.processes import Processes
 from rainbow_padding.method.randomness import Stream, uniform
 from rainbow_padding.method.sampler import tail
 from rainbow_padding.method.sampler.any_order import AnyOrderPredictor
-from rainbow_padding.method.sampler.batch import Batch
+from rainbow_padding.method.sampler.batch import NOT_YET, Batch
+from rainbow_padding.method.sampler.cost import Watcher
 from rainbow_padding.method.sampler.orders import ORDERS
 from rainbow_padding.method.sampler.predict import CachedPredictor, LivePredictor, Predictor
 from rainbow_padding.method.sampler.schedule import Schedule
-from rainbow_padding.method.sampler.score import Proposal, entropy_beyond_largest, guide, propose
+from rainbow_padding.method.sampler.score import NOT_FINITE, Proposal, choose, guided_logits, propose
 from rainbow_padding.method.sampler.settings import SamplerSettings, rows_per_batch
 from rainbow_padding.method.sampler.void import choose_canvas
 from rainbow_padding.models import sharding
@@ -38,30 +39,30 @@ PREDICTORS = {"none": Predictor, "prefix": CachedPredictor, "dual": CachedPredic
 
 @dataclass(frozen=True)
 class Generation:
-    """One prompt's answer."""
+    """A generation is the answer to one prompt."""
 
     text: str
-    """Never holds a mask, a pad or another special token."""
+    """The text never holds a mask, a pad or another special token."""
     output_ids: list[int]
-    """The canvas up to, but not including, the first <eos> or end-of-turn token."""
+    """These ids are the canvas up to, but not including, the first <eos> or end-of-turn token."""
     ended: bool
-    """False when the answer ran out of canvas."""
+    """This is false when the answer ran out of canvas."""
     pad_count: int
-    """Pads among `output_ids`."""
+    """This counts the pads among `output_ids`."""
     forward_passes: int
-    """A guided pair counts once."""
+    """A guided pair of passes counts once."""
     tokens_processed: int
-    """Tokens fed to the model, over all passes."""
+    """This counts the tokens fed to the model, over all passes."""
     canvas: list[int] = field(repr=False)
-    """The whole canvas that was used. Slots after the end stay masks, unless `full_trace` is on."""
+    """This is the whole canvas that was used. Slots after the end stay masks, unless `full_trace` is on."""
     reveal_step: list[int] = field(repr=False)
-    """The step that revealed each slot, in the official numbering; -1 for none."""
+    """Each slot has the step that revealed it, in the official numbering, or -1."""
     log_probs: list[float] = field(repr=False)
-    """Of each revealed token, under the distribution that it was drawn from."""
+    """Each revealed token has its log-probability under the distribution that it was drawn from."""
 
     @property
     def length(self) -> int:
-        """The paper's response length: tokens before the first <eos>."""
+        """The paper's response length counts the tokens before the first <eos>."""
         return len(self.output_ids)
 
 
@@ -69,9 +70,8 @@ def check_prompts(spec: ModelSpec, prompts: Prompts, gen_length: int) -> None:
     """Refuse prompts that are empty or do not fit. It needs no weights, so call it before loading them."""
     for number, prompt in enumerate(prompts, start=1):
         require(len(prompt), f"Prompt {number} has no tokens.")
-        require(
-            0 <= min(prompt) <= max(prompt) < spec.rows, f"Prompt {number} has ids that {spec.name} lacks."
-        )
+        is_known = 0 <= min(prompt) <= max(prompt) < spec.rows
+        require(is_known, f"Prompt {number} has ids that {spec.name} lacks.")
     if prompts:
         longest = max(range(len(prompts)), key=lambda index: len(prompts[index]))
         what = f"Prompt {longest + 1} ({len(prompts[longest])} tokens) plus the canvas ({gen_length})"
@@ -80,7 +80,8 @@ def check_prompts(spec: ModelSpec, prompts: Prompts, gen_length: int) -> None:
 
 class Sampler:
     def __init__(self, model: Denoiser, settings: SamplerSettings, padding: Padding | None = None) -> None:
-        self.model, self.spec = model, model.spec
+        self.model = model
+        self.spec = model.spec
         self.padding = padding or Padding.for_decoding(self.spec)
         self.settings = settings.for_model(self.spec, self.padding)
         self.schedule = Schedule(self.settings, self.spec.family)
@@ -88,34 +89,28 @@ class Sampler:
         self.encoder = ChatEncoder(self.spec)
         self.pads = {*self.padding.pad_ids, *self.spec.tokens.free}
         self.is_void = self.settings.decoder == "void"
-        stops, banned = self.spec.tokens.stops, self.pads
-        if self.is_void:
-            stops, banned = (self.spec.tokens.eos,), {*self.padding.pad_ids}
+        stops = (self.spec.tokens.eos,) if self.is_void else self.spec.tokens.stops
+        banned = {*self.padding.pad_ids} if self.is_void else self.pads
         self.stops = torch.tensor(stops, device=model.device)
         self.pad_ids = self.stops.new_tensor(self.padding.pad_ids)
         self.banned = tuple(sorted(banned)) if self.settings.ban_pads else ()
-        self.most_rows = sys.maxsize
-        """Lowered for good when memory runs out."""
+        self.max_rows = sys.maxsize
+        """This limit is lowered for good when memory runs out."""
         self.is_sized_to_answer = self.settings.start_length != self.settings.gen_length
 
     def __call__(self, prompts: Prompts, keys: Sequence[int] | None = None) -> list[Generation]:
-        """Answers in the order of `prompts`."""
+        """Return the answers in the order of `prompts`."""
         answers = dict(self.stream(prompts, keys))
         return [answers[index] for index in range(len(prompts))]
 
     def stream(
-        self,
-        prompts: Prompts,
-        keys: Sequence[int] | None = None,
-        watch: Callable[[Batch], None] | None = None,
+        self, prompts: Prompts, keys: Sequence[int] | None = None, watch: Watcher | None = None
     ) -> Iterator[tuple[int, Generation]]:
         """Yield (index, answer) as rows finish. A row's random draws depend on the seed and its key alone.
 
         The longest prompts go first, so rows in a batch are alike and a lack of memory shows at once.
         """
         check_prompts(self.spec, prompts, self.settings.gen_length)
-        if not prompts:
-            return
         waiting = sorted(range(len(prompts)), key=lambda index: -len(prompts[index]))
         all_keys = torch.tensor(range(len(prompts)) if keys is None else keys)
         while waiting:
@@ -129,29 +124,26 @@ class Sampler:
                 # Under FSDP, the other processes are in the middle of this very pass.
                 if rows == 1 or not is_out_of_memory(error) or sharding.shard_count() > 1:
                     raise
-                self.most_rows = rows // 2
-                warn(f"Out of memory with {rows} prompts at once. Going on with {self.most_rows}.")
+                self.max_rows = rows // 2
+                warn(f"Out of memory with {rows} prompts at once. Going on with {self.max_rows}.")
             waiting = [index for index in waiting if index not in finished]
 
     def rows_at_once(self, prompts: Prompts) -> int:
         width = max(map(len, prompts)) + self.settings.gen_length
-        return min(self.most_rows, len(prompts), rows_per_batch(self.settings, width, self.model.device.type))
+        return min(self.max_rows, len(prompts), rows_per_batch(self.settings, width, self.model.device.type))
 
     def _stream(
-        self,
-        prompts: Prompts,
-        keys: Tensor,
-        waiting: list[int],
-        rows: int,
-        watch: Callable[[Batch], None] | None,
+        self, prompts: Prompts, keys: Tensor, waiting: list[int], rows: int, watch: Watcher | None
     ) -> Iterator[tuple[int, Generation]]:
         width = len(prompts[waiting[0]])
 
         def admit(count: int) -> Batch:
-            index, waiting[:count] = waiting[:count], []
+            index = waiting[:count]
+            del waiting[:count]
             return self._start(index, keys[index], [prompts[i] for i in index], width)
 
-        predictor, batch = self._predictor(), admit(rows)
+        predictor = self._predictor()
+        batch = admit(rows)
         while len(batch):
             with torch.inference_mode(self.model.allows_inference_mode), torch.no_grad():
                 finished = self._step(batch, predictor)
@@ -170,11 +162,26 @@ class Sampler:
         return kind(self.model, self.settings)
 
     def _start(self, index: list[int], keys: Tensor, prompts: Prompts, width: int) -> Batch:
-        size, mask, steps = self.settings.slots_at_start, self.spec.tokens.mask, self.schedule.for_rows(keys)
-        batch = Batch.start(
-            torch.tensor(index), keys, prompts, width=width, reveal_schedule=steps, size=size, mask=mask
-        )
-        batch = batch.to(self.model.device)
+        """Put all-mask canvases after `prompts`, which are stored `width` wide."""
+        mask = self.spec.tokens.mask
+        slots = (len(prompts), self.settings.gen_length)
+        batch = Batch(
+            index=torch.tensor(index),
+            key=keys,
+            prompt=torch.tensor([[*prompt, *[mask] * (width - len(prompt))] for prompt in prompts]),
+            prompt_length=torch.tensor([len(prompt) for prompt in prompts]),
+            canvas=torch.full(slots, mask),
+            size=torch.full_like(keys, self.settings.slots_at_start),
+            end=torch.full_like(keys, self.settings.slots_at_start),
+            reveal_schedule=self.schedule.for_rows(keys),
+            step=torch.full_like(keys, NOT_YET),
+            reveal_step=torch.full(slots, NOT_YET),
+            log_prob=torch.zeros(slots),
+            cached_block=torch.full_like(keys, NOT_YET),
+            cached_prompt=torch.full_like(keys, NOT_YET),
+            passes=torch.zeros_like(keys),
+            tokens_processed=torch.zeros_like(keys),
+        ).to(self.model.device)
         if self.is_void and self.is_sized_to_answer:
             with torch.no_grad():
                 choose_canvas(batch, Predictor(self.model, self.settings), self.padding.filler)
@@ -185,27 +192,31 @@ class Sampler:
         block, step, count, slots = self._plan(batch)
         active, slots = predictor.narrow(batch, block, count, slots)
         states = predictor.predict(batch, block, active, slots)
-        batch.step, batch.passes = torch.where(active, step, batch.step), batch.passes + active
-        proposal, stop = self._score(batch, states, slots), self._first_stop(batch)
+        batch.step = torch.where(active, step, batch.step)
+        batch.passes = batch.passes + active
+        proposal = self._score(batch, states, slots)
+        stop = self._first_stop(batch)
         if self.settings.ban_pads and not self.is_void:
             proposal = tail.deprioritize(proposal, batch.slot > stop[:, None])
         if self.settings.defer_pads:
             proposal = tail.rank_last(proposal, torch.isin(proposal.token, self.pad_ids))
-        grows, mask = self.is_sized_to_answer and not self.is_void, self.spec.tokens.mask
+        grows = self.is_sized_to_answer and not self.is_void
         if grows:
             cramped = tail.needs_longer_canvas(batch, proposal.unbanned_token, slots, stop, self.padding)
             slots = slots & ~cramped[:, None]
-        self._commit(batch, proposal, self._choose(proposal, slots, count))
+        self._commit(batch, proposal, choose(proposal, slots, count, self.settings))
         stop = self._first_stop(batch)
         if grows:
+            mask = self.spec.tokens.mask
             tail.grow(batch, cramped | tail.is_full_without_end(batch, stop, mask), self.padding, mask)
         if self.settings.fill_tail:
             tail.fill_tail(batch, stop, self.padding)
         return self._finished(batch, stop)
 
     def _plan(self, batch: Batch) -> tuple[Tensor, Tensor, Tensor, Tensor]:
-        """For each row: its block's first slot, its next step, how many slots are due, and which may be taken."""
-        size, masked = self.settings.slots_per_block, batch.canvas == self.spec.tokens.mask
+        """Return each row's block (as its first slot), next step, number of slots due, and slots to choose from."""
+        size = self.settings.slots_per_block
+        masked = batch.canvas == self.spec.tokens.mask
         block = batch.first(masked).minimum(batch.end - 1) // size * size
         reached = batch.slot < (block + size)[:, None]
         step = batch.step + 1
@@ -220,7 +231,7 @@ class Sampler:
         return block, step, count, masked & reached & (batch.slot < batch.end[:, None]) & (count > 0)[:, None]
 
     def _score(self, batch: Batch, states: list[Tensor], slots: Tensor) -> Proposal:
-        """Proposals for `slots`, laid out on the canvas as [B, L]."""
+        """Return the proposals for `slots`, laid out on the canvas as [B, L]."""
         rows, places = slots.nonzero(as_tuple=True)
         parts = []
 
@@ -228,36 +239,17 @@ class Sampler:
         def draws(stream: Stream, *more: int) -> Tensor:
             return uniform(self.settings.seed, stream, batch.key[rows], batch.step[rows], places, *more)
 
-        def of_chunk(chunk: slice, *keys: int) -> Tensor:
+        def chunk_draws(chunk: slice, *keys: int) -> Tensor:
             return draws(*keys)[chunk]
 
         for chunk in self.model.chunks(len(rows)):
-            logits, *unconditional = (self.model.head(view[chunk]) for view in states)
-            if unconditional:
-                logits = guide(logits, unconditional[0], self.settings.cfg_scale)
-            own = partial(of_chunk, chunk)
-            parts.append(
-                propose(logits, places[chunk], own, self.order, self.settings, self.spec, self.banned)
-            )
+            logits = guided_logits(self.model, states, chunk, self.settings.cfg_scale)
+            draw = partial(chunk_draws, chunk)
+            part = propose(logits, places[chunk], draw, self.order, self.settings, self.spec, self.banned)
+            parts.append(part)
         flat = Proposal(*map(torch.cat, zip(*parts, strict=True)))
-        require(
-            not flat.log_prob.isnan().any(), "The model's logits are not finite. Its weights may be damaged."
-        )
-        return Proposal(
-            *(values.new_zeros(slots.shape).index_put_((rows, places), values) for values in flat)
-        )
-
-    def _choose(self, proposal: Proposal, slots: Tensor, count: Tensor) -> Tensor:
-        """Each row's `count` best slots, all that pass the threshold, and all within the entropy bound."""
-        score = proposal.score.nan_to_num().masked_fill(~slots, -torch.inf)
-        order = score.argsort(dim=1, descending=True, stable=True)
-        taken = torch.arange(slots.shape[1], device=slots.device) < count[:, None]
-        if self.settings.entropy_bound is not None:
-            taken |= entropy_beyond_largest(proposal.entropy.gather(1, order)) <= self.settings.entropy_bound
-        chosen = torch.empty_like(slots).scatter_(1, order, taken)
-        if self.settings.threshold is not None:
-            chosen |= proposal.confidence >= self.settings.threshold
-        return slots & chosen
+        require(not flat.log_prob.isnan().any(), NOT_FINITE)
+        return Proposal(*(field.new_zeros(slots.shape).index_put_((rows, places), field) for field in flat))
 
     def _commit(self, batch: Batch, proposal: Proposal, chosen: Tensor) -> None:
         batch.canvas = torch.where(chosen, proposal.token, batch.canvas)
@@ -275,11 +267,10 @@ class Sampler:
         return (first_mask >= batch.end) & (batch.step + 1 >= follows_schedule * self.schedule.steps)
 
     def _answers(self, batch: Batch) -> Iterator[tuple[int, Generation]]:
+        stops = self.spec.tokens.stops
         for row, (index, size) in enumerate(zip(batch.index.tolist(), batch.size.tolist(), strict=True)):
             canvas = batch.canvas[row, :size].tolist()
-            length = next(
-                (slot for slot, token in enumerate(canvas) if token in self.spec.tokens.stops), size
-            )
+            length = next((slot for slot, token in enumerate(canvas) if token in stops), size)
             words = [token for token in canvas[:length] if token not in self.pads]
             answer = Generation(
                 text=self.encoder.decode(words),
@@ -298,11 +289,11 @@ class Sampler:
 def decode(
     sampler: Sampler, prompts: Prompts, processes: Processes, keys: Sequence[int] | None = None
 ) -> list[Generation]:
-    """All the answers, in order and in every process. Each process takes a stretch, and nothing is stored.
+    """Return all the answers, in order and in every process. Each process takes a share, and nothing is stored.
 
     `keys` fix the random draws, and default to the prompts' places.
     """
     places = processes.share(range(len(prompts)), consecutive=True)
-    my_keys = places if keys is None else [keys[place] for place in places]
-    mine = sampler([prompts[place] for place in places], my_keys)
-    return [answer for some in processes.gather(mine) for answer in some]
+    local_keys = places if keys is None else [keys[place] for place in places]
+    local_answers = sampler([prompts[place] for place in places], local_keys)
+    return [answer for answers in processes.gather(local_answers) for answer in answers]

@@ -1,4 +1,4 @@
-"""Unmasking orders: each gives a score to every masked slot, and the highest are revealed first.
+"""An unmasking order gives a score to every masked slot, and the highest are revealed first.
 
 Importing this file does not import torch.
 """
@@ -13,16 +13,16 @@ if TYPE_CHECKING:
 
 @dataclass(frozen=True)
 class Slots:
-    """What an order may know of N masked slots."""
+    """This holds what an order may know of N masked slots."""
 
     p: "Tensor"
-    """[N, V] the distribution that ranks them."""
+    """`p` [N, V] is the distribution that ranks them."""
     confidence: "Tensor"
-    """[N] p of the token that each would get."""
+    """`confidence` [N] is `p` of the token that each would get."""
     place: "Tensor"
-    """[N] on the canvas."""
+    """`place` [N] is each slot's number on the canvas."""
     uniform: Callable[[], "Tensor"]
-    """[N] draws from [0, 1), keyed by seed, row, step and place."""
+    """`uniform()` [N] draws from [0, 1), keyed by seed, row, step and place."""
 
 
 def margin(slots: Slots) -> "Tensor":

@@ -1,4 +1,4 @@
-"""Forward passes: over the whole sequence, or over a window of it against stored keys and values."""
+"""Run forward passes over the whole sequence, or over a window of it against stored keys and values."""
 
 from typing import NamedTuple
 
@@ -14,8 +14,7 @@ SLOTS_BETWEEN_WHOLE_PASSES = 128
 
 
 class Window(NamedTuple):
-    """What a cached pass feeds of each row: the last `live` [B] tokens of its prompt, then the slots from `start` [B]
-    up to `stop` [B]."""
+    """A cached pass feeds the last `live` [B] tokens of a prompt, and the slots from `start` up to `stop` [B]."""
 
     live: Tensor
     start: Tensor
@@ -27,23 +26,28 @@ class Window(NamedTuple):
 
 
 class Predictor:
-    """Runs every row's whole sequence in every pass. Guidance adds a second view, with the prompt masked."""
+    """This predictor runs whole sequences in every pass. Guidance adds a second view, with the prompt masked."""
 
     def __init__(self, model: Denoiser, settings: SamplerSettings) -> None:
-        self.model, self.settings = model, settings
+        self.model = model
+        self.settings = settings
         self.views = (False, True) if settings.cfg_scale else (False,)
+        self.caches = [KVCache() for _ in self.views]
+        """Each view has a cache, which stays empty unless a subclass fills it."""
 
     def narrow(self, batch: Batch, block: Tensor, count: Tensor, slots: Tensor) -> tuple[Tensor, Tensor]:
-        """The rows [B] that take part in the next pass, and those of `slots` [B, L] that it may reveal."""
+        """Return the rows [B] that take part in the next pass, and those of `slots` [B, L] that it may reveal."""
         return torch.ones_like(block, dtype=torch.bool), slots
 
     def predict(self, batch: Batch, block: Tensor, active: Tensor, slots: Tensor) -> list[Tensor]:
-        """For each view, the states [N, D] of `slots`."""
+        """Return the states [N, D] of `slots` in each view."""
         batch.tokens_processed += (batch.prompt_length + batch.end) * len(self.views)
         return [self.run(batch, slots, hide_prompt) for hide_prompt in self.views]
 
     def keep(self, rows: Tensor) -> None:
-        """The batch is now made of its former `rows`, followed by any new ones."""
+        """The batch is now made of its former `rows`, followed by any new rows."""
+        for cache in self.caches:
+            cache.keep(rows)
 
     def run(
         self,
@@ -54,13 +58,14 @@ class Predictor:
         window: Window | None = None,
         rows: Tensor | None = None,
     ) -> Tensor:
-        """One forward pass over whole sequences, or over a `window`. `rows` are those of `batch` in the `cache`."""
+        """Run one forward pass over whole sequences, or over a `window`. `rows` are those of `batch` in the `cache`."""
         length = batch.prompt_length + batch.end
         fed = window or Window(batch.prompt_length, torch.zeros_like(length), batch.end)
         shortest, longest, width = torch.stack([length.min(), length.max(), fed.size.max()]).tolist()
         offset = torch.arange(width, device=length.device) - fed.live[:, None]
         slot = torch.where(offset < 0, offset, offset + fed.start[:, None])
-        is_fed, column = slot < fed.stop[:, None], slot + batch.prompt_length[:, None]
+        is_fed = slot < fed.stop[:, None]
+        column = slot + batch.prompt_length[:, None]
         if window and cache is not None:
             cache.set_write_positions(column.masked_fill(~is_fed, longest), longest, rows)
         visible = None if shortest == longest else torch.arange(longest, device=slot.device) < length[:, None]
@@ -74,27 +79,27 @@ class Predictor:
 
 
 class CachedPredictor(Predictor):
-    """Fast-dLLM's caches. A block's first pass runs the whole sequence and stores its keys and values. Later passes
-    run the block (dual cache), or the block and all after it (prefix cache). Rows that enter a block run on their own.
+    """These are Fast-dLLM's caches. A block's first pass runs the whole sequence and stores its keys and values.
+
+    Later passes run the block (dual cache), or all from the block on (prefix). Rows that enter a block run apart.
     """
 
-    def __init__(self, model: Denoiser, settings: SamplerSettings) -> None:
-        super().__init__(model, settings)
-        self.caches = [KVCache() for _ in self.views]
-        self.opening = self.whole = True
-        """Whether the next pass is a block's first, and whether it runs whole sequences."""
+    opening = True
+    """The next pass is a block's first."""
+    whole = True
+    """The next pass runs whole sequences."""
 
     def narrow(self, batch: Batch, block: Tensor, count: Tensor, slots: Tensor) -> tuple[Tensor, Tensor]:
         stale = batch.cached_block != block
-        self.opening = self.whole = bool(stale.any())
+        self.opening = bool(stale.any())
+        self.whole = self.opening
         if not self.opening:
             return ~stale, slots
         if self.model.shifted:
             # The block's first slot is predicted from outside the window, so it is now or never.
             first = slots & (batch.slot == block[:, None])
-            slots = torch.where(
-                first.any(dim=1, keepdim=True) & (count < slots.sum(dim=1))[:, None], first, slots
-            )
+            goes_alone = first.any(dim=1) & (count < slots.sum(dim=1))
+            slots = torch.where(goes_alone[:, None], first, slots)
         return stale, slots & stale[:, None]
 
     def window(self, batch: Batch, block: Tensor) -> Window:
@@ -107,20 +112,20 @@ class CachedPredictor(Predictor):
             batch.cached_block = torch.where(slots.any(dim=1), block, batch.cached_block)
         if self.whole:
             return self._run_whole(batch, block, active, slots)
-        window, rows = self.window(batch, block), None
+        window = self.window(batch, block)
+        rows = None
         batch.tokens_processed += active * window.size * len(self.views)
         if self.opening:
             rows = active.nonzero()[:, 0]
-            batch, slots, window = batch[rows], slots[rows], Window(*(part[rows] for part in window))
+            batch = batch[rows]
+            slots = slots[rows]
+            window = Window(*(part[rows] for part in window))
         views = zip(self.views, self.caches, strict=True)
         return [self.run(batch, slots, hide_prompt, cache, window, rows) for hide_prompt, cache in views]
 
-    def keep(self, rows: Tensor) -> None:
-        for cache in self.caches:
-            cache.keep(rows)
-
     def _run_whole(self, batch: Batch, block: Tensor, active: Tensor, slots: Tensor) -> list[Tensor]:
-        rows, states = active.nonzero()[:, 0], []
+        rows = active.nonzero()[:, 0]
+        states = []
         for hide_prompt, cache in zip(self.views, self.caches, strict=True):
             fresh = KVCache()
             states.append(self.run(batch[rows], slots[rows], hide_prompt, fresh))
@@ -131,7 +136,7 @@ class CachedPredictor(Predictor):
 
 
 class LivePredictor(CachedPredictor):
-    """A dual cache that never freezes the question: every pass also runs the prompt's last `live_length` tokens.
+    """This dual cache never freezes the question: every pass also runs the prompt's last `live_length` tokens.
 
     A block's first pass runs those and the whole canvas. What lies further back, such as few-shot examples, runs
     in the very first pass and then once in `SLOTS_BETWEEN_WHOLE_PASSES`.
@@ -139,9 +144,8 @@ class LivePredictor(CachedPredictor):
 
     def narrow(self, batch: Batch, block: Tensor, count: Tensor, slots: Tensor) -> tuple[Tensor, Tensor]:
         stale = batch.cached_block != block
-        is_due = (batch.cached_prompt == NOT_YET) | (
-            block - batch.cached_prompt >= SLOTS_BETWEEN_WHOLE_PASSES
-        )
+        age = block - batch.cached_prompt
+        is_due = (batch.cached_prompt == NOT_YET) | (age >= SLOTS_BETWEEN_WHOLE_PASSES)
         self.opening, self.whole = torch.stack([stale.any(), is_due.any()]).tolist()
         active = is_due if self.whole else stale if self.opening else ~stale
         return active, slots & active[:, None]

@@ -1,4 +1,4 @@
-"""When slots are revealed. A reveal schedule [B, L] holds the step at which a row's k-th reveal happens."""
+"""Decide when slots are revealed. A reveal schedule [B, L] holds the step at which a row's k-th reveal happens."""
 
 from collections.abc import Iterator
 
@@ -17,10 +17,9 @@ class Schedule:
         self.settings = settings
         self.blocks = list(_blocks(settings))
         self.steps = sum(steps for _, steps in self.blocks)
-        tokens_per_step, first_alone = SCHEDULES[family.schedule], settings.cache in ("prefix", "dual")
-        counts = [
-            count for slots, steps in self.blocks for count in tokens_per_step(slots, steps, first_alone)
-        ]
+        tokens_per_step = SCHEDULES[family.schedule]
+        first_alone = settings.cache in ("prefix", "dual")
+        counts = [count for block in self.blocks for count in tokens_per_step(*block, first_alone)]
         self._steps = torch.arange(self.steps).repeat_interleave(torch.tensor(counts))
 
     def for_rows(self, keys: Tensor) -> Tensor:
@@ -30,18 +29,19 @@ class Schedule:
         # time for every slot beforehand.
         u = uniform(self.settings.seed, Stream.SCHEDULE, keys[:, None], torch.arange(len(self._steps)))
         slots, steps = torch.tensor(self.blocks).T
-        first_step, steps = (x.repeat_interleave(slots) for x in (steps.cumsum(0) - steps, steps))
+        first_step = (steps.cumsum(0) - steps).repeat_interleave(slots)
+        steps = steps.repeat_interleave(slots)
         drawn: Tensor = first_step + (u * steps / (1 - DREAM_FINAL_TIME)).long().minimum(steps - 1)
         return drawn.sort(dim=1).values
 
 
 def even_tokens_per_step(slots: int, steps: int, first_alone: bool = False) -> list[int]:
-    """LLaDA's: an even split, with the remainder in the first steps."""
+    """LLaDA splits the slots evenly, with the remainder in the first steps."""
     return [slots // steps + (step < slots % steps) for step in range(steps)]
 
 
 def linear_time_tokens_per_step(slots: int, steps: int, first_alone: bool = False) -> list[int]:
-    """Dream's: floor(masks left x (1 - s/t)), in float32 as in the official code.
+    """Dream reveals floor(masks left x (1 - s/t)), in float32 as in the official code.
 
     Under Fast-dLLM's caches, the first step reveals the block's first slot alone: later passes cannot predict it.
     """
@@ -54,12 +54,14 @@ def linear_time_tokens_per_step(slots: int, steps: int, first_alone: bool = Fals
 
 
 SCHEDULES = {"even": even_tokens_per_step, "linear_time": linear_time_tokens_per_step}
-"""By `Family.schedule`."""
+"""The keys are the values of `Family.schedule`."""
 
 
 def _blocks(settings: SamplerSettings) -> Iterator[tuple[int, int]]:
-    """Slots and steps of each block. Steps are shared out by size, and no block gets none."""
-    L, size, steps = settings.gen_length, settings.slots_per_block, settings.steps or settings.gen_length
+    """Yield the slots and the steps of each block. Steps are shared out by size, and no block gets none."""
+    L = settings.gen_length
+    size = settings.slots_per_block
+    steps = settings.steps or L
     for start in range(0, L, size):
         end = min(start + size, L)
         yield end - start, max(1, steps * end // L - steps * start // L)

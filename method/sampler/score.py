@@ -1,4 +1,4 @@
-"""From logits to a token and a score for each masked slot. All of it is in float32."""
+"""Turn logits into a token and a score for each masked slot, in float32, and choose the slots to reveal."""
 
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
@@ -11,28 +11,33 @@ from rainbow_padding.errors import require
 from rainbow_padding.method.randomness import Stream
 from rainbow_padding.method.sampler.orders import Slots
 from rainbow_padding.method.sampler.settings import SamplerSettings
+from rainbow_padding.models.denoiser import Denoiser
 from rainbow_padding.models.spec import ModelSpec
 
 NUCLEUS_CANDIDATES = 1024
+NOT_FINITE = "The model's logits are not finite. Its weights may be damaged."
 
 
 class Proposal(NamedTuple):
-    """For each of N slots: a token, and how much the slot should be preferred."""
+    """Each of N slots has a token, and a score that says how much the slot should be preferred."""
 
     token: Tensor
     log_prob: Tensor
-    """Under the distribution that the token was drawn from; at temperature 0, under the model's."""
+    """This is taken under the distribution that the token was drawn from; at temperature 0, under the model's."""
     confidence: Tensor
-    """The token's probability, which a threshold is compared with."""
+    """This is the token's probability, which a threshold is compared with."""
     score: Tensor
     entropy: Tensor
-    """In nats, for --entropy_bound; without that flag, 0."""
+    """The entropy is in nats, for --entropy_bound. Without that flag it is 0."""
     unbanned_token: Tensor
-    """The argmax before pads are banned; without a ban, `token`."""
+    """This is the argmax before pads are banned. Without a ban it is `token`."""
 
 
-def guide(conditional: Tensor, unconditional: Tensor, w: float) -> Tensor:
-    """Classifier-free guidance."""
+def guided_logits(model: Denoiser, states: list[Tensor], chunk: slice, w: float) -> Tensor:
+    """Return the logits of a chunk of slots. A second view in `states` applies classifier-free guidance."""
+    if len(states) == 1:
+        return model.head(states[0][chunk])
+    conditional, unconditional = (model.head(view[chunk]) for view in states)
     return unconditional + (w + 1) * (conditional - unconditional)
 
 
@@ -65,8 +70,8 @@ def propose(
         drawn_from = logits.softmax(dim=-1)
         token = logits.max(dim=-1).indices
 
-    is_own = ranked is logits and not settings.confidence_eos_eot_inf
-    if is_own and _ranks_by_what_is_drawn_from(settings, spec):
+    is_unchanged = ranked is logits and not settings.confidence_eos_eot_inf
+    if is_unchanged and _ranks_by_what_is_drawn_from(settings, spec):
         p = drawn_from
     else:
         ranked = temper(ranked, settings.rank_temperature or 1)
@@ -102,7 +107,7 @@ def temper(logits: Tensor, temperature: float) -> Tensor:
 
 
 def truncate(logits: Tensor, settings: SamplerSettings) -> Tensor:
-    """Top-p, which keeps the token that crosses p, and then top-k, which keeps ties."""
+    """Apply top-p, which keeps the token that crosses p, and then top-k, which keeps ties."""
     if settings.top_p is not None and settings.top_p < 1:
         logits = _nucleus(logits, settings.top_p)
     if settings.top_k is not None:
@@ -122,12 +127,11 @@ def _nucleus(logits: Tensor, top_p: float) -> Tensor:
 
 
 def _keep_mass(logits: Tensor, best: Tensor, index: Tensor, top_p: float) -> tuple[Tensor, Tensor]:
-    """The logits of the `best` tokens up to `top_p`, with -inf elsewhere; and the mass [N] of all of `best`."""
+    """Return the logits of the `best` tokens up to `top_p`, with -inf elsewhere, and the mass [N] of `best`."""
     mass = (best - logits.logsumexp(dim=-1, keepdim=True)).exp().cumsum(dim=-1)
     beyond = F.pad(mass[:, :-1] > top_p, (1, 0))
-    return torch.full_like(logits, -torch.inf).scatter_(
-        -1, index, best.masked_fill(beyond, -torch.inf)
-    ), mass[:, -1]
+    kept = torch.full_like(logits, -torch.inf).scatter_(-1, index, best.masked_fill(beyond, -torch.inf))
+    return kept, mass[:, -1]
 
 
 def draw(p: Tensor, u: Tensor) -> Tensor:
@@ -137,8 +141,21 @@ def draw(p: Tensor, u: Tensor) -> Tensor:
     return token.clamp(max=p.shape[-1] - 1)
 
 
+def choose(proposal: Proposal, slots: Tensor, count: Tensor, settings: SamplerSettings) -> Tensor:
+    """Choose each row's `count` best slots, all that pass the threshold, and all within the entropy bound."""
+    score = proposal.score.nan_to_num().masked_fill(~slots, -torch.inf)
+    order = score.argsort(dim=1, descending=True, stable=True)
+    taken = torch.arange(slots.shape[1], device=slots.device) < count[:, None]
+    if settings.entropy_bound is not None:
+        taken |= entropy_beyond_largest(proposal.entropy.gather(1, order)) <= settings.entropy_bound
+    chosen = torch.empty_like(slots).scatter_(1, order, taken)
+    if settings.threshold is not None:
+        chosen |= proposal.confidence >= settings.threshold
+    return slots & chosen
+
+
 def entropy_beyond_largest(H: Tensor) -> Tensor:
-    """[B, L] sum(H_1..H_k) - max(H_1..H_k) for each k, summed so that nothing cancels."""
+    """Return sum(H_1..H_k) - max(H_1..H_k) [B, L] for each k, summed so that nothing cancels."""
     largest_before = F.pad(H.cummax(dim=1).values[:, :-1], (1, 0))
     return H.minimum(largest_before).cumsum(dim=1)
 

@@ -1,4 +1,4 @@
-"""Ways to spend passes on the answer and not on the canvas: put the tail last, fill it, or grow on demand."""
+"""Spend passes on the answer and not on the canvas: put the tail last, fill it, or grow on demand."""
 
 import torch
 from torch import Tensor
@@ -38,7 +38,7 @@ def fill_tail(batch: Batch, stop: Tensor, padding: Padding) -> None:
 def needs_longer_canvas(
     batch: Batch, proposed: Tensor, slots: Tensor, stop: Tensor, padding: Padding
 ) -> Tensor:
-    """[B] rows that can still grow, have not ended, and expect more than padding near their canvas's end.
+    """Mark the rows [B] that can still grow, have not ended, and expect more than padding near their canvas's end.
 
     A model ends its answer early enough to fit, so waiting for the very last slot would never trigger.
     """
@@ -50,7 +50,7 @@ def needs_longer_canvas(
 
 
 def is_full_without_end(batch: Batch, stop: Tensor, mask: int) -> Tensor:
-    """[B] rows that can still grow, and have filled their canvas with no end token, as with pads alone."""
+    """Mark the rows [B] that can still grow, and have filled their canvas with no end token, as with pads alone."""
     ceiling = batch.canvas.shape[1]
     return (batch.first(batch.canvas == mask) >= batch.size) & (batch.size < ceiling) & (stop == ceiling)
 

@@ -166,7 +166,7 @@ def test_cells_as_a_spreadsheet_writes_them(tmp_path, name, table, question, tru
     [
         ("gsm8k", {"prompt": [{"role": "user", "content": "1 + 1?"}], "answer": 2}, "must be text"),
         ("gsm8k", {"question": " ", "answer": 2}, "needs a value for question"),
-        ("math500", {"problem": "1 + 1?", "answer": float("nan")}, "needs a value for solution"),
+        ("math500", {"problem": "1 + 1?", "answer": float("nan")}, "needs a value for answer or solution"),
         ("math500", {"problem": "1 + 1?", "answer": ["2"]}, "must be text"),
         ("running_sum", {"prompt": [{"role": "user", "content": "+1 +2"}]}, "not a running sum"),
         ("countdown", {"nums": [1, 2], "target": 1.5}, "not whole numbers"),

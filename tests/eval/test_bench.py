@@ -83,9 +83,10 @@ def toy(monkeypatch):
     small = partial(timing.random_llada, width=64, layers=1)
     for module in (decoding, reinforcement):
         monkeypatch.setattr(module, "random_llada", small)
-        monkeypatch.setattr(module, "PROMPT_LENGTH", 8)
-        monkeypatch.setattr(module, "CANVAS", 16)
-        monkeypatch.setattr(module, "BLOCK_LENGTH", 8)
+    monkeypatch.setattr(decoding, "RANDOM_PROMPT_LENGTH", 8)
+    monkeypatch.setattr(decoding, "RANDOM_SHAPE", {"gen_length": 16, "steps": 16, "block_length": 8})
+    for name, value in {"PROMPT_LENGTH": 8, "CANVAS": 16, "BLOCK_LENGTH": 8}.items():
+        monkeypatch.setattr(reinforcement, name, value)
     return BenchSettings(device="cpu", repeats=1)
 
 

@@ -1,1 +1,1 @@
-"""A pretend accelerator, on which the code's GPU path runs without a GPU."""
+"""On this pretend accelerator, the code's GPU path runs without a GPU."""

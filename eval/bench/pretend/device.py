@@ -1,4 +1,4 @@
-"""The pretend device: it computes on the CPU, refuses what a GPU would, and records what a GPU would launch.
+"""The pretend device computes on the CPU, refuses what a GPU would, and records what a GPU would launch.
 
 It is torch's spare backend, set up through private interfaces. That cannot be undone, so `install` belongs in a
 process of its own. Real kernels and their rounding, the allocator, NCCL and torch.compile are beyond it.
@@ -20,7 +20,7 @@ from rainbow_padding.eval.bench.pretend import kernels, rules, tensors
 from rainbow_padding.eval.bench.pretend.tensors import NAME, blank, is_hollow, is_on_device, memory, on_host
 
 aten = torch.ops.aten
-MOST_REAL_ELEMENTS = 2**15
+MAX_REAL_ELEMENTS = 2**15
 """Beside hollow weights, tensors up to this size still have values, so that tokens and masks steer the code."""
 _LAUNCH_NOTHING = {
     "empty", "empty_like", "empty_strided", "new_empty", "new_empty_strided", "is_same_size", "lift_fresh",
@@ -45,7 +45,7 @@ class Layout(NamedTuple):
 
 
 class Kernel(NamedTuple):
-    """A call that is neither a view nor an allocation. A few, such as a sort, are several kernels on a GPU."""
+    """A kernel is a call that is neither a view nor an allocation. A GPU splits a few, such as a sort."""
 
     name: str
     inputs: tuple[Layout, ...]
@@ -60,7 +60,7 @@ class Kernel(NamedTuple):
 @dataclass
 class Trace:
     events: list[Kernel | None] = field(default_factory=list)
-    """In order. None is a sync: the host waits for all that it has launched."""
+    """The events are in order. None is a sync: the host waits for all that it has launched."""
     peak_bytes: int = 0
 
     @property
@@ -73,7 +73,7 @@ class Trace:
 
 
 class _Backend(backend_registration._DummyBackendModule):
-    """What `torch.cuda` is to CUDA. Random numbers come from the CPU's generator."""
+    """This is to the device what `torch.cuda` is to CUDA. Random numbers come from the CPU's generator."""
 
     _initialized = True
     device = staticmethod(nullcontext)
@@ -89,12 +89,15 @@ class _Backend(backend_registration._DummyBackendModule):
 
 
 class _Dispatcher(TorchDispatchMode):
-    """Checks each call, runs it on the host's side of its tensors, and records it."""
+    """The dispatcher checks each call, runs it on the host's side of its tensors, and records it."""
 
     def __init__(self) -> None:
         super().__init__()  # type: ignore[no-untyped-call]
-        self.trace, self.like_apple, self.has_hollow_weights = Trace(), False, False
-        self.libraries = torch.library.Library("aten", "IMPL"), torch.library.Library("_", "IMPL")
+        self.trace = Trace()
+        self.like_apple = False
+        self.has_hollow_weights = False
+        self.operators = torch.library.Library("aten", "IMPL")
+        self.fallbacks = torch.library.Library("_", "IMPL")
         self._hollow_results: dict[object, Any] = {}
 
     def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
@@ -106,9 +109,11 @@ class _Dispatcher(TorchDispatchMode):
             return self._dispatch(op, args, kwargs)
 
     def _dispatch(self, op: Any, args: Any, kwargs: Any) -> Any:
-        name, inputs = op.overloadpacket.__name__, [*_tensors_in((args, [*kwargs.values()]))]
-        reads_device, asked = any(map(is_on_device, inputs)), kwargs.get("device")
-        ends_on_device = reads_device if asked is None else torch.device(asked).type == NAME
+        name = op.overloadpacket.__name__
+        inputs = [*_tensors_in((args, [*kwargs.values()]))]
+        reads_device = any(map(is_on_device, inputs))
+        target = kwargs.get("device")
+        ends_on_device = reads_device if target is None else torch.device(target).type == NAME
         if not (reads_device or ends_on_device) or name == "_has_compatible_shallow_copy_type":
             return op(*args, **kwargs)
         if _is_composite(op):  # inference mode has not taken it apart
@@ -125,7 +130,8 @@ class _Dispatcher(TorchDispatchMode):
         if self.like_apple:
             rules.check_apple(name, outputs)
         if not (op.is_view or name in _LAUNCH_NOTHING or torch.Tag.inplace_view in op.tags):
-            read, written = (tuple(map(Layout.of, some)) for some in (inputs, outputs))
+            read = tuple(map(Layout.of, inputs))
+            written = tuple(map(Layout.of, outputs))
             self.trace.events.append(Kernel(name, read, written, torch.backends.cuda.cudnn_sdp_enabled()))
         return result
 
@@ -146,13 +152,13 @@ class _Dispatcher(TorchDispatchMode):
             for x in inputs:
                 if hosts[id(x)] is y:  # written in place, and perhaps resized
                     is_resized = is_on_device(x) and Layout.of(x) != Layout.of(y)
-                    return tensors.point_at(x, y) if is_resized else x
+                    return tensors.share_storage(x, y) if is_resized else x
             if not ends_on_device:
                 return y
             for x in inputs:
                 if is_on_device(x) and hosts[id(x)].untyped_storage() is y.untyped_storage():
                     return tensors.on_device(y, view_of=x)
-            is_small = hollow and y.numel() <= MOST_REAL_ELEMENTS
+            is_small = hollow and y.numel() <= MAX_REAL_ELEMENTS
             return tensors.on_device(blank(y, "cpu").zero_() if is_small else y)
 
         return _map_tensors(returned, result)
@@ -166,7 +172,7 @@ class _Dispatcher(TorchDispatchMode):
 
 
 def install() -> torch.device:
-    """Tensors can be used on the device that this returns inside `recording`."""
+    """Set the device up and return it. Its tensors can be used inside `recording`."""
     _dispatcher()
     return torch.device(NAME, 0)
 
@@ -174,8 +180,11 @@ def install() -> torch.device:
 @contextmanager
 def recording(*, like_apple: bool = False) -> Iterator[Trace]:
     """Switch the device on. With `like_apple`, it also refuses what Apple's GPU lacks."""
-    dispatcher, trace = _dispatcher(), Trace()
-    dispatcher.trace, dispatcher.like_apple, memory.peak = trace, like_apple, memory.in_use
+    trace = Trace()
+    dispatcher = _dispatcher()
+    dispatcher.trace = trace
+    dispatcher.like_apple = like_apple
+    memory.peak = memory.in_use
     with torch.autograd.set_multithreading_enabled(False), dispatcher:
         yield trace
     trace.peak_bytes = memory.peak
@@ -186,22 +195,21 @@ def place_hollow(model: nn.Module) -> None:
     _dispatcher().has_hollow_weights = True
     for module in model.modules():
         for name, weight in [*module.named_parameters(recurse=False)]:
-            setattr(
-                module, name, nn.Parameter(tensors.on_device(blank(weight, "meta")), weight.requires_grad)
-            )
+            hollow = tensors.on_device(blank(weight, "meta"))
+            setattr(module, name, nn.Parameter(hollow, weight.requires_grad))
 
 
 @cache
 def _dispatcher() -> _Dispatcher:
     backend_registration._setup_privateuseone_for_python_backend(NAME, _Backend())
     dispatcher = _Dispatcher()
-    operators, fallbacks = dispatcher.libraries
+    operators = dispatcher.operators
     # `torch.tensor(device=)` goes past dispatch modes, and the norm is fused only where it has a kernel.
     for op in (aten.empty.memory_format, aten.empty_strided.default, aten.copy_.default, *kernels.FUSED):
         operators.impl(op, partial(dispatcher.kernel, op), "PrivateUse1")
     for key in ("PrivateUse1", "AutogradPrivateUse1"):
         operators.impl("scaled_dot_product_attention", kernels.attention, key)
-    fallbacks.fallback(torch.library.fallthrough_kernel, "AutocastPrivateUse1")
+    dispatcher.fallbacks.fallback(torch.library.fallthrough_kernel, "AutocastPrivateUse1")
     for op, kernel in kernels.autocast_kernels():
         operators.impl(op, kernel, "AutocastPrivateUse1")
     return dispatcher
@@ -216,7 +224,7 @@ def _is_composite(op: Any) -> bool:
 def _creates_much(op: Any, args: Any, inputs: list[Tensor]) -> bool:
     is_new = op in (aten.new_zeros.default, aten.new_empty.default)
     size = args[1] if is_new else args[0] if args and not inputs else None
-    return isinstance(size, list | tuple) and math.prod(size) > MOST_REAL_ELEMENTS
+    return isinstance(size, list | tuple) and math.prod(size) > MAX_REAL_ELEMENTS
 
 
 def _tensors_in(value: Any) -> Iterator[Tensor]:
@@ -228,7 +236,7 @@ def _tensors_in(value: Any) -> Iterator[Tensor]:
 
 
 def _map_tensors(function: Callable[[Tensor], Any], value: Any) -> Any:
-    """torch's own `tree_map` would double the time of a call."""
+    """Map over nested tensors. torch's `tree_map` would double the time of a call."""
     if isinstance(value, Tensor):
         return function(value)
     if isinstance(value, list | tuple):

@@ -1,4 +1,4 @@
-"""What CUDA has and an unknown device lacks: fused attention, a fused RMS norm, and its own autocast lists."""
+"""Supply what CUDA has and an unknown device lacks: fused attention, a fused RMS norm, and autocast lists."""
 
 import re
 from collections.abc import Callable, Iterator, Sequence
@@ -27,9 +27,10 @@ def attention(
     scale: float | None = None,
     enable_gqa: bool = False,
 ) -> Any:
-    """One kernel, after those that turn a mask into a bias."""
+    """Launch one kernel, after those that turn a mask into a bias."""
     if attn_mask is not None and attn_mask.dtype == torch.bool:
-        seen, unseen = (torch.scalar_tensor(x, dtype=q.dtype, device=q.device) for x in (0, -torch.inf))
+        seen = torch.scalar_tensor(0, dtype=q.dtype, device=q.device)
+        unseen = torch.scalar_tensor(-torch.inf, dtype=q.dtype, device=q.device)
         attn_mask = torch.where(attn_mask, seen, unseen)
     fused = aten._scaled_dot_product_flash_attention_for_cpu
     return fused(q, k, v, dropout_p, is_causal, attn_mask=attn_mask, scale=scale)[0]
@@ -43,17 +44,18 @@ def _rms_norm(x: Tensor, _: Sequence[int], weight: Tensor | None, eps: float) ->
 def _rms_norm_backward(
     grad: Tensor, x: Tensor, _: Sequence[int], scale: Tensor, weight: Tensor | None, wanted: Sequence[bool]
 ) -> tuple[Tensor | None, Tensor | None]:
-    unit, inner = x * scale, grad if weight is None else grad * weight
-    of_x = scale * (inner - unit * (inner * unit).mean(dim=-1, keepdim=True))
-    of_weight = (grad * unit).reshape(-1, x.shape[-1]).sum(dim=0).to(x.dtype) if wanted[1] else None
-    return of_x.to(x.dtype) if wanted[0] else None, of_weight
+    unit = x * scale
+    inner = grad if weight is None else grad * weight
+    x_grad = scale * (inner - unit * (inner * unit).mean(dim=-1, keepdim=True))
+    weight_grad = (grad * unit).reshape(-1, x.shape[-1]).sum(dim=0).to(x.dtype) if wanted[1] else None
+    return x_grad.to(x.dtype) if wanted[0] else None, weight_grad
 
 
 FUSED: dict[Any, Callable[..., Any]] = {
     aten._fused_rms_norm.default: _rms_norm,
     aten._fused_rms_norm_backward.default: _rms_norm_backward,
 }
-"""Operators that are one kernel on CUDA, and how the host computes them."""
+"""These operators are one kernel on CUDA. Each maps to the function that computes it on the host."""
 
 
 def autocast_kernels() -> Iterator[tuple[Any, Callable[..., Any]]]:

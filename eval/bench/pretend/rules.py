@@ -1,4 +1,4 @@
-"""What a real accelerator refuses, and where its host has to wait for it."""
+"""These rules say what a real accelerator refuses, and where its host has to wait for it."""
 
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -20,7 +20,8 @@ _NOT_ON_APPLE = {"_pdist_forward"}
 
 def check_devices(op: Any, args: Sequence[Any], tensors: Sequence[Tensor]) -> None:
     """Raise where CUDA would. A CPU tensor may be copied, be an index, or be a scalar that is only read."""
-    name, on_cpu = op.overloadpacket.__name__, [x for x in tensors if x.is_cpu]
+    name = op.overloadpacket.__name__
+    on_cpu = [x for x in tensors if x.is_cpu]
     if name in _COPIES or len(on_cpu) in (0, len(tensors)):
         return
     if name in _INDEXING:
@@ -42,7 +43,7 @@ def check_apple(name: str, tensors: Sequence[Tensor]) -> None:
 
 
 def count_syncs(op: Any, args: Sequence[Any], kwargs: Mapping[str, Any], ends_on_device: bool) -> int:
-    """How often the host waits for the device before it can go on from `op`."""
+    """Count how often the host waits for the device before it can go on from `op`."""
     name = op.overloadpacket.__name__
     if name in _COPIES:
         source = args[name == "copy_"]

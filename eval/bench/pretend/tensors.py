@@ -1,4 +1,4 @@
-"""Tensors of the pretend device. Each is an ordinary tensor whose storage stands for one on the host.
+"""A tensor of the pretend device is an ordinary tensor whose storage stands for a storage on the host.
 
 A host storage on the CPU holds real values. One on the meta device holds none: such a tensor is `hollow`, and
 lets an 8B model run for its shapes alone.
@@ -18,7 +18,7 @@ _ANY_ADDRESS = 4096
 
 @dataclass
 class Memory:
-    """Bytes of the device's tensors."""
+    """This counts the bytes of the device's tensors."""
 
     in_use: int = 0
     peak: int = 0
@@ -45,26 +45,25 @@ def blank(like: Tensor, device: str) -> Tensor:
 
 
 def on_host(x: Tensor) -> Tensor:
-    """The CPU or meta tensor that shares the bytes of `x`."""
+    """Return the CPU or meta tensor that shares the bytes of `x`."""
     if not is_on_device(x):
         return x
     host = getattr(x.untyped_storage(), "host", None)
     if host is None:  # torch made it without a kernel, so it is empty
         return blank(x, "cpu")
-    return torch.empty(0, dtype=x.dtype, device=host.device).set_(
-        host, x.storage_offset(), x.shape, x.stride()
-    )
+    empty = torch.empty(0, dtype=x.dtype, device=host.device)
+    return empty.set_(host, x.storage_offset(), x.shape, x.stride())
 
 
 def on_device(host: Tensor, view_of: Tensor | None = None) -> Tensor:
-    """The device tensor that shares the bytes of `host`."""
+    """Return the device tensor that shares the bytes of `host`."""
     is_inference = torch.is_inference_mode_enabled() if view_of is None else view_of.is_inference()
     with torch.inference_mode(is_inference):  # a view is of its base's kind
         x: Tensor = torch._C._acc.create_empty_tensor((0,), host.dtype)
-    return point_at(x, host, view_of)
+    return share_storage(x, host, view_of)
 
 
-def point_at(x: Tensor, host: Tensor, view_of: Tensor | None = None) -> Tensor:
+def share_storage(x: Tensor, host: Tensor, view_of: Tensor | None = None) -> Tensor:
     """Give `x` the layout and the bytes of `host`."""
     storage = _allocate(host.untyped_storage()) if view_of is None else view_of.untyped_storage()
     set_storage = torch.ops.aten.set_.source_Storage_storage_offset
@@ -74,7 +73,8 @@ def point_at(x: Tensor, host: Tensor, view_of: Tensor | None = None) -> Tensor:
 
 
 def _allocate(host: UntypedStorage) -> Any:
-    address, size = host.data_ptr() or _ANY_ADDRESS, host.nbytes()
+    address = host.data_ptr() or _ANY_ADDRESS
+    size = host.nbytes()
     storage: Any = torch._C._construct_storage_from_data_pointer(address, torch.device(NAME, 0), size)
     storage.host = host  # torch keeps this Python object for as long as any tensor uses the storage
     memory.add(size)
