@@ -1,4 +1,4 @@
-"""Chats to tokens and back. Training, generation and evaluation all get their prompts here.
+"""Turn chats into tokens and back. Training, generation and evaluation all get their prompts here.
 
 Only a chat template may write a special token. Message text that spells one is marked with an escape
 character before the template sees it, and the mark is taken out again when the string is tokenized.
@@ -13,26 +13,30 @@ from typing import Any
 from tokenizers import Tokenizer
 
 from rainbow_padding.console import warn
-from rainbow_padding.errors import UserError, in_brief
+from rainbow_padding.errors import UserError, in_brief, require
 from rainbow_padding.files import digest
 from rainbow_padding.models.spec import ModelSpec
 from rainbow_padding.models.tokenizer import PLAIN_TEMPLATE
 
 Messages = Sequence[Mapping[str, str]]
 
+MAX_CHARACTERS_PER_TOKEN = 128
+"""Text with more characters than this for each slot it may fill is too long, and is not tokenized."""
 _ESCAPE = "\ufdd0"  # a Unicode noncharacter, set aside for a program's internal use
 _ESCAPED = re.compile(f"{_ESCAPE}(.)", re.DOTALL)
 _SURROGATE = re.compile("[\ud800-\udfff]")
 
 
 class ChatEncoder:
-    """One model's chat template and tokenizer."""
+    """This applies one model's chat template and tokenizer. `enable_thinking` is passed to the template."""
 
-    def __init__(self, spec: ModelSpec) -> None:
+    def __init__(self, spec: ModelSpec, enable_thinking: bool | None = None) -> None:
+        self.spec = spec
         self._tokenizer: Any = spec.tokenizer
         self._template = self._tokenizer.chat_template or PLAIN_TEMPLATE
-        self._template_origin = spec.tokenizer_source.template_origin
-        self._family = spec.family
+        self._options = dict(spec.family.template_options)
+        if enable_thinking is not None:
+            self._options["enable_thinking"] = enable_thinking
         added = self._tokenizer.added_tokens_decoder
         reserved = {spec.tokens.mask, *spec.tokens.stops, *spec.tokens.free}
         self.special_ids = frozenset(reserved | {index for index, token in added.items() if token.special})
@@ -43,30 +47,30 @@ class ChatEncoder:
         self._marker = re.compile(f"{_ESCAPE}.|{spellings}", re.DOTALL)
 
     def prompt(self, messages: Messages, prefill: str = "") -> list[int]:
-        """The chat so far, then the assistant's header, then `prefill`."""
+        """Encode the chat so far, then the assistant's header, then `prefill`."""
         return self.encode_rendered(self.render(messages, prefill))
 
     def prompts(self, chats: Sequence[Messages]) -> list[list[int]]:
-        """`prompt` for many chats at once."""
+        """Encode the prompts of many chats at once."""
         return self._encode_rendered(self._render(chats)) if chats else []
 
     def text(self, text: str) -> list[int]:
-        """Plain text: no special token is added or recognised."""
+        """Encode plain text. No special token is added or recognised."""
         return self.texts([text])[0]
 
     def texts(self, texts: Iterable[str]) -> list[list[int]]:
-        """`text` for many strings at once."""
+        """Encode many plain texts at once."""
         # JSON can hold half of a surrogate pair, which is no character and which tokenizers refuse.
         whole = [text if text.isascii() else _SURROGATE.sub("\ufffd", text) for text in texts]
         return [encoding.ids for encoding in self._plain.encode_batch_fast(whole, add_special_tokens=False)]
 
     def decode(self, ids: Iterable[int], *, keep_special: bool = False) -> str:
-        """The text of `ids`, without special tokens, pads or rows that have no token."""
-        kept = [int(i) for i in ids if keep_special or int(i) not in self.special_ids]
+        """Return the text of `ids`, without special tokens, pads or rows that have no token."""
+        kept = [token for token in map(int, ids) if keep_special or token not in self.special_ids]
         return str(self._plain.decode(kept, skip_special_tokens=False))
 
     def render(self, messages: Messages, prefill: str = "") -> str:
-        """The prompt as one string, for callers that must pass one around. See `encode_rendered`."""
+        """Write the prompt as one string, for callers that must pass one around. See `encode_rendered`."""
         return self._render([messages])[0] + self.escape(prefill)
 
     def encode_rendered(self, rendered: str) -> list[int]:
@@ -79,18 +83,18 @@ class ChatEncoder:
 
     @cached_property
     def trims(self) -> bool:
-        """Whether the template strips the white space around an answer."""
+        """Tell whether the template strips the white space around an answer."""
         return " ANSWER " not in self._finished_chat(" ANSWER ")
 
     @cached_property
     def closing(self) -> list[int]:
-        """The markers that the template writes after a final answer. LLaDA's include a stray header."""
+        """Return the markers that the template writes after a final answer. LLaDA's include a stray header."""
         closing = self._finished_chat("ANSWER").rpartition("ANSWER")[2]
         return self.encode_rendered(closing) if closing.strip() else []
 
     @cached_property
     def fingerprint(self) -> str:
-        """Equal for two models that have the same vocabulary and write the same prompt."""
+        """Return a hash that is equal for two models that have the same vocabulary and write the same prompt."""
         chat = [{"role": role, "content": " Sample 12.\n"} for role in ("user", "assistant", "user")]
         vocabulary = sorted(self._tokenizer.get_vocab().items())
         try:
@@ -103,27 +107,25 @@ class ChatEncoder:
         return self._render([chat], add_generation_prompt=False)[0]
 
     def _render(self, chats: Sequence[Messages], add_generation_prompt: bool = True) -> list[str]:
-        if not all(chats):
-            raise UserError("A chat needs at least one message.")
-        if self._family.lacks_system_turn and any(chat[0]["role"] == "system" for chat in chats):
-            chats = chats if self._takes_system_turn else [*map(_without_system_turn, chats)]
+        require(all(chats), "A chat needs at least one message.")
+        if any(chat[0]["role"] == "system" for chat in chats) and not self._takes_system_turn:
+            chats = [_without_system_turn(chat) for chat in chats]
         return self._apply_template(chats, add_generation_prompt)
 
     @cached_property
     def _takes_system_turn(self) -> bool:
-        """The family's own template does not, but --chat_template may."""
+        """Tell whether the template takes a system turn. --chat_template may, where the family's does not."""
         try:
-            self._apply_template([[{"role": role, "content": "?"} for role in ("system", "user")]], True)
+            if self.spec.family.lacks_system_turn:
+                self._apply_template([[{"role": role, "content": "?"} for role in ("system", "user")]], True)
         except UserError:
-            warn(
-                f"The chat template of {self._template_origin} has no system turn. Its text opens the user's."
-            )
+            warn(f"The chat template of {self.spec.name} has no system turn. Its text opens the user's.")
             return False
         return True
 
     def _apply_template(self, chats: Sequence[Messages], add_generation_prompt: bool) -> list[str]:
         escaped = [
-            [{key: self.escape(m[key]) for key in ("role", "content")} for m in chat] for chat in chats
+            [{key: self.escape(turn[key]) for key in ("role", "content")} for turn in chat] for chat in chats
         ]
         try:
             rendered: list[str] = self._tokenizer.apply_chat_template(
@@ -131,12 +133,12 @@ class ChatEncoder:
                 chat_template=self._template,
                 add_generation_prompt=add_generation_prompt,
                 tokenize=False,
-                **self._family.template_options,
+                **self._options,
             )
         except Exception as error:  # a template is a program, and can fail in any way
             raise UserError(
                 f"The chat template refuses a chat: {in_brief(error)}\n"
-                f"It is that of {self._template_origin}, and --chat_template gives another."
+                f"It is that of {self.spec.tokenizer_source.template_origin}, and --chat_template gives another."
             ) from None
         return rendered
 
@@ -149,7 +151,7 @@ class ChatEncoder:
         ]
 
     def _split(self, rendered: str) -> list[str | int]:
-        """Ordinary text and the ids of the special tokens between, in order."""
+        """Split a rendered chat into ordinary texts and the ids of the special tokens between them."""
         parts: list[str | int] = []
         start = 0
         for match in self._marker.finditer(rendered):
@@ -170,7 +172,7 @@ def _unescape(text: str) -> str:
 
 
 def _plain_tokenizer(tokenizer: Any, special_ids: frozenset[int]) -> Tokenizer:
-    """A copy of the tokenizer that never matches a special token, flagged as one or not."""
+    """Copy the tokenizer, so that it never matches a special token, flagged as one or not."""
     layout = json.loads(tokenizer.backend_tokenizer.to_str())
     for token in layout["added_tokens"]:
         token["special"] = token["id"] in special_ids

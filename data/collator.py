@@ -26,7 +26,7 @@ Row = Mapping[str, Any]
 
 @dataclass(frozen=True)
 class PaddingCollator:
-    """Turns rows into a batch, for this project's loop or for any other trainer.
+    """This turns rows into a batch, for this project's loop or for any other trainer.
 
     A row has `input_ids` (prompt and answer, with no <eos>) and `prompt_length`. A row that is marked
     `truncated`, or is cut here by its canvas, has not ended and gets no tail.
@@ -39,56 +39,58 @@ class PaddingCollator:
     max_length: int = 1024
     canvas: Canvas = "paper"
     group_size: int = GROUP_SIZE
-    """Rows that share a canvas. Dream's recipe has 4."""
+    """This many rows share a canvas. Dream's recipe has 4."""
 
     def __post_init__(self) -> None:
         require(self.canvas in get_args(Canvas), f"canvas {self.canvas!r} is not one of {get_args(Canvas)}.")
         require_at_least(1, group_size=self.group_size)
 
     def __call__(self, rows: Sequence[Row], key: str | None = None) -> dict[str, Tensor]:
-        """`key`, such as the step, fixes the random widths and pads. Without one, the rows' tokens do."""
+        """Make a batch. `key`, such as the step, fixes the random widths and pads; by default the tokens do."""
         require(rows, "The collator was given no rows.")
         require(
             all("prompt_length" in row for row in rows),
             "A row has no prompt_length. With the transformers Trainer, set remove_unused_columns=False.",
         )
         lengths = [len(row["input_ids"]) for row in rows]
+        prompt_lengths = [int(row["prompt_length"]) for row in rows]
         width_key = str([int(sum(row["input_ids"])) for row in rows]) if key is None else key
-        widths = self.widths(lengths, [int(row["prompt_length"]) for row in rows], width_key)
-        shape = (len(rows), max(widths))
-        input_ids, start, end = torch.full(shape, self.padding.eos), [], []
+        widths = self.widths(lengths, prompt_lengths, width_key)
+        input_ids = torch.full((len(rows), max(widths)), self.padding.eos)
+        ends = []
         for index, (row, width) in enumerate(zip(rows, widths, strict=True)):
             tokens = self._lay_out(row, width, key=f"{key or ''}{lengths} {index}")
             input_ids[index, : len(tokens)] = torch.tensor(tokens)
-            start.append([int(row["prompt_length"])])
-            end.append([len(tokens)])
-        columns = torch.arange(shape[1])
-        visible = columns < torch.tensor(end)
-        labels = input_ids.masked_fill(~visible | (columns < torch.tensor(start)), IGNORED)
+            ends.append(len(tokens))
+        columns = torch.arange(max(widths))
+        visible = columns < torch.tensor(ends)[:, None]
+        labels = input_ids.masked_fill(~visible | (columns < torch.tensor(prompt_lengths)[:, None]), IGNORED)
         return {"input_ids": input_ids, "attention_mask": visible.long(), "labels": labels}
 
     def groups(self, lengths: Sequence[int]) -> list[list[int]]:
-        """The indices of the rows that share a canvas.
+        """List the indices of the rows that share a canvas.
 
         `grouped` puts rows of like length together, which shortens their tails. Its first group is the longest
         row and others as drawn, so that the model still meets short answers on a long canvas.
         """
-        order, size = list(range(len(lengths))), self.group_size
+        order = list(range(len(lengths)))
+        size = self.group_size
         if self.canvas == "grouped" and order:
             order.insert(0, order.pop(max(order, key=lengths.__getitem__)))
             order[size:] = sorted(order[size:], key=lengths.__getitem__)
         return [order[start : start + size] for start in range(0, len(order), size)]
 
     def widths(self, lengths: Sequence[int], prompt_lengths: Sequence[int], key: str = "") -> list[int]:
-        """Each row's canvas, prompt included. Random choices depend on `key` and the lengths alone."""
-        widths, rng = [0] * len(lengths), random.Random(f"{key}{[*map(int, lengths)]}")
+        """Return each row's canvas, prompt included. Random choices depend on `key` and the lengths alone."""
+        widths = [0] * len(lengths)
+        rng = random.Random(f"{key}{[*map(int, lengths)]}")
         for number, group in enumerate(self.groups(lengths)):
             longest = max(lengths[index] for index in group)
             if self.canvas == "fixed":
                 width = self.max_length
             elif self.canvas == "random":  # even on a log scale; a row that does not fit is cut
-                least = max(prompt_lengths[index] for index in group) + FEWEST_RANDOM_SLOTS
-                width = round(least * (self.max_length / least) ** rng.random())
+                narrowest = max(prompt_lengths[index] for index in group) + FEWEST_RANDOM_SLOTS
+                width = round(narrowest * (self.max_length / narrowest) ** rng.random())
             elif self.canvas == "void":  # the longest row has its <eos> and no pad
                 width = longest + 1
             elif self.canvas == "grouped" and number > 0:

@@ -1,4 +1,4 @@
-"""Padding schemes: what follows an answer on the canvas. Importing this file does not import torch.
+"""A padding scheme says what follows an answer on the canvas. Importing this file does not import torch.
 
     eos      answer  <eos> <eos>   <eos>   <eos> ...                 ordinary instruction tuning
     rainbow  answer  <eos> <pad_0> <pad_1> ... <pad_K-1> <pad_0> ... arXiv 2510.03680
@@ -28,16 +28,16 @@ Ids = tuple[int, ...]
 
 @dataclass(frozen=True)
 class SchemeRule:
-    """What follows the first <eos>."""
+    """This rule says what follows the first <eos>."""
 
     description: str = "one <eos>, then a pattern of {ids}"
-    """With {ids} for the pads."""
+    """In this text, {ids} stands for the pads."""
     period: Callable[[Ids], Ids] = tuple
-    """From the K pads, the sequence that repeats after <eos>."""
+    """This maps the K pads to the sequence that repeats after <eos>."""
     is_random: bool = False
     """Each slot draws from the period, instead of following it."""
     pad_num: int | None = None
-    """The one K that it takes."""
+    """The scheme takes this K and no other."""
     fewest_pads: int = 0
     is_void: bool = False
     """The model never reads <eos> and never writes a pad: the default of --always_mask_eos and --ban_pads."""
@@ -50,22 +50,22 @@ SCHEMES = {
     "void": SchemeRule("one <eos>, then Void's pad {ids[0]}", pad_num=1, is_void=True),
 }
 Canvas = Literal["paper", "fixed", "grouped", "random", "void"]
-"""The rule for how far a tail goes. `PaddingCollator.widths` applies it."""
+"""This rule says how far a tail goes. `PaddingCollator.widths` applies it."""
 
 PAPER_PAD_NUM = 7
 
 
 @dataclass(frozen=True, kw_only=True)
 class PaddingSettings:
-    """What follows an answer. A run remembers its own padding."""
+    """Choose what follows an answer. A run remembers its padding."""
 
     scheme: str | None = None
     """After one <eos> come: more of it (eos), a cycle of pads (rainbow), random pads (random), Void's one pad (void),
     or your FILE.py:NAME. Default: the run's own, and rainbow for a new run or with --pad_num."""
     pad_num: int | None = None
-    """K, the number of distinct pads; 0 pads with <eos>. Default: the run's own, and 7 for a new run."""
+    """K is the number of distinct pads; 0 pads with <eos>. Default: the run's own, and 7 for a new run."""
     pad_ids: tuple[str, ...] = ()
-    """Token ids of the pads, or `paper` for the authors' ids. Default: the model's first unused ids."""
+    """List the pads' token ids, or give `paper` for the authors' ids. Default: the model's first unused ids."""
 
     def __post_init__(self) -> None:
         require_at_least(0, pad_num=self.pad_num)
@@ -76,7 +76,7 @@ class PaddingSettings:
 
 @dataclass(frozen=True)
 class Pattern:
-    """A scheme's rule, applied to its pads. A run stores that of a user's scheme, and so decodes without its file."""
+    """This is a rule applied to its pads. A run stores that of a user's scheme, and so decodes without its file."""
 
     period: Ids
     is_random: bool
@@ -86,13 +86,13 @@ class Pattern:
 
 @dataclass(frozen=True)
 class Padding:
-    """One `eos`, then `pad_ids` as the `scheme` orders them. A rainbow of no pads is the `eos` scheme."""
+    """A tail is one `eos`, then `pad_ids` as the `scheme` orders them. A rainbow of no pads is the `eos` scheme."""
 
     eos: int
     pad_ids: tuple[int, ...] = ()
     scheme: str = "rainbow"
     own_pattern: Pattern | None = None
-    """Set for a scheme that is FILE.py:NAME."""
+    """This is set for a scheme that is FILE.py:NAME."""
 
     def __post_init__(self) -> None:
         object.__setattr__(self, "pad_ids", tuple(self.pad_ids))
@@ -114,23 +114,24 @@ class Padding:
 
     @property
     def room(self) -> int:
-        """Slots that <eos> and one cycle take."""
+        """Count the slots that <eos> and one cycle take."""
         return 1 + len(self._pattern.period)
 
     @property
     def filler(self) -> Ids:
-        """The ids that repeat after the first <eos>."""
+        """Return the ids that repeat after the first <eos>."""
         return self._pattern.period or (self.eos,)
 
     @property
     def is_void(self) -> bool:
         return self._pattern.is_void
 
-    hides_pads = is_void
-    """Its name in release 0.1.0."""
+    @property
+    def is_known(self) -> bool:
+        return True
 
     def tail(self, length: int, key: str = "") -> list[int]:
-        """The first `length` tokens after an answer. `key` fixes the draws of a random scheme."""
+        """Return the first `length` tokens after an answer. `key` fixes the draws of a random scheme."""
         is_random = self._pattern.is_random
         pads = random.Random(key).choices(self.filler, k=length) if is_random else self.filler
         return list(islice(chain([self.eos], cycle(pads)), length))
@@ -139,40 +140,44 @@ class Padding:
         return self._pattern.description
 
     def flags(self) -> dict[str, Any]:
-        """The `PaddingSettings` that ask for this very padding, less the path of a user's scheme, which it lacks."""
+        """Return the flags that ask for this very padding, less the path of a user's scheme, which it lacks."""
         pads = {"pad_num": len(self.pad_ids), "pad_ids": [*map(str, self.pad_ids)]}
         return pads if self.own_pattern else {"scheme": self.scheme, **pads}
 
     @classmethod
     def recorded(cls, spec: ModelSpec) -> Padding | None:
-        """That of the model's run, if it has one."""
+        """Return the padding of the model's run, if it has one."""
         if not (record := spec.run.get("padding")):
             return None
-        own = record.get("own_pattern")
-        pattern = Pattern(**own | {"period": tuple(own["period"])}) if own else None
+        stored = record.get("own_pattern")
+        pattern = Pattern(**stored | {"period": tuple(stored["period"])}) if stored else None
         return cls(spec.tokens.eos, record["pad_ids"], record.get("scheme", "rainbow"), pattern)
 
     @classmethod
     def for_model(cls, spec: ModelSpec, settings: PaddingSettings, pad_num: int = PAPER_PAD_NUM) -> Padding:
-        """The padding that `settings` ask for; failing that the run's own; failing that `pad_num` pads."""
-        own, eos = cls.recorded(spec), spec.tokens.eos
+        """Return the padding that `settings` ask for; failing that, the run's; failing that, `pad_num` pads."""
+        recorded = cls.recorded(spec)
+        eos = spec.tokens.eos
         if settings == PaddingSettings():
-            return own or cls(eos, _choose_ids(spec, (), None, pad_num))
+            return recorded or cls(eos, _choose_ids(spec, (), None, pad_num))
         scheme = settings.scheme or "rainbow"
         count = settings.pad_num if settings.pad_num is not None else _rule(scheme).pad_num
-        if own and not settings.pad_ids:
-            # The run's own pads serve if they are as many as were asked for or, unasked, enough for a cycle.
-            they_serve = len(own.pad_ids) > 1 if count is None else len(own.pad_ids) == count
+        if recorded and not settings.pad_ids:
+            # The run's pads serve if they are as many as were asked for or, unasked, enough for a cycle.
+            they_serve = len(recorded.pad_ids) > 1 if count is None else len(recorded.pad_ids) == count
             if they_serve:
-                return cls(eos, own.pad_ids, scheme)
+                return cls(eos, recorded.pad_ids, scheme)
         return cls(eos, _choose_ids(spec, settings.pad_ids, count, pad_num or PAPER_PAD_NUM), scheme)
 
     @classmethod
     def for_decoding(cls, spec: ModelSpec, settings: PaddingSettings | None = None) -> Padding:
-        """As `for_model`, but a model with no record pads with <eos>, and naming a run's pads keeps its scheme."""
-        settings, own = settings or PaddingSettings(), cls.recorded(spec)
+        """Do as `for_model` does, but pad with <eos> by default, and keep a run's scheme when its pads are named."""
+        settings = settings or PaddingSettings()
+        recorded = cls.recorded(spec)
         padding = cls.for_model(spec, settings, PAPER_PAD_NUM if spec.has_published_adapter else 0)
-        return own if own and own.pad_ids == padding.pad_ids and not settings.scheme else padding
+        return (
+            recorded if recorded and recorded.pad_ids == padding.pad_ids and not settings.scheme else padding
+        )
 
 
 def _rule(scheme: str) -> SchemeRule:
@@ -200,7 +205,7 @@ def _check_count(scheme: str, rule: SchemeRule, count: int) -> None:
 
 
 def _choose_ids(spec: ModelSpec, words: tuple[str, ...], count: int | None, default: int) -> tuple[int, ...]:
-    """`words` are those of --pad_ids, and `count` is how many ids there must be."""
+    """Choose the pads. `words` are those of --pad_ids, and `count` is how many ids there must be."""
     if words in ((), ("paper",)):
         pool = spec.family.paper_pad_ids if words else spec.tokens.free
         count = default if count is None else count

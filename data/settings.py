@@ -1,4 +1,4 @@
-"""Flags that choose training data. Importing this file does not import torch."""
+"""These flags choose the training data. Importing this file does not import torch."""
 
 from dataclasses import dataclass
 from typing import Literal
@@ -10,20 +10,20 @@ DEFAULT_MAX_LENGTH = 1024
 
 @dataclass(frozen=True, kw_only=True)
 class DataSettings:
-    """What to train on."""
+    """Choose what to train on."""
 
     data: tuple[str, ...] = ()
-    """Files, folders or hub ids (owner/name, or owner/name:config). Default: the model's own corpus."""
+    """Train on these files, folders or hub ids (owner/name, or owner/name:config). Default: the model's own corpus."""
     max_length: int | None = None
-    """Longest row, in tokens. Default: a prepared folder's own, else 1,024 or the context if shorter."""
+    """Cut rows to this many tokens. Default: a prepared folder's own, else 1,024 or the context if shorter."""
     split: str = "train"
-    """The split to read, where a hub data set or a folder has several."""
+    """Read this split, where a hub data set or a folder has several."""
     prompt_column: str | None = None
-    """The column with the user's text, if its name is not a usual one."""
+    """Read the user's text from this column, if its name is not a usual one."""
     response_column: str | None = None
-    """The column with the answer, if its name is not a usual one."""
+    """Read the answer from this column, if its name is not a usual one."""
     messages_column: str | None = None
-    """The column with a list of turns, if its name is not a usual one."""
+    """Read a list of turns from this column, if its name is not a usual one."""
     turns: Literal["last", "each"] = "last"
     """Train on a chat's last assistant turn, or make a row of each."""
     tool_turns: Literal["render", "drop"] = "render"
@@ -31,32 +31,25 @@ class DataSettings:
     reasoning: Literal["keep", "drop"] = "keep"
     """Train on an answer's reasoning trace, in <think> tags before it, or leave the trace out."""
     ignore_columns: tuple[str, ...] = ()
-    """Columns, or keys of turns, to read as if they were absent: a `label` or `weight` that is no mark, say."""
+    """Read these columns, or keys of turns, as if they were absent: a `label` or `weight` that is no mark, say."""
     skip_broken: bool = False
     """Count and skip rows that cannot be read, instead of stopping at the first."""
 
     def __post_init__(self) -> None:
         require_at_least(2, max_length=self.max_length)
-        require(not isinstance(self.data, str), f"data must be a tuple of sources: ({self.data!r},).")
         require(all(self.data), "--data is empty. Give a file, a folder or a hub id, or leave the flag out.")
-        require(self.turns in ("last", "each"), f"--turns must be last or each, not {self.turns}.")
         require(
-            self.tool_turns in ("render", "drop"),
-            f"--tool_turns must be render or drop, not {self.tool_turns}.",
-        )
-        require(
-            self.reasoning in ("keep", "drop"), f"--reasoning must be keep or drop, not {self.reasoning}."
-        )
-        require(
-            not (self.messages_column and self.prompt_column),
-            "Give either --messages_column or --prompt_column.",
+            not (self.messages_column and self.prompt_column), "Give --messages_column or --prompt_column."
         )
 
     @property
-    def names_columns(self) -> bool:
-        return bool(self.prompt_column or self.response_column or self.messages_column)
+    def named_columns(self) -> list[str]:
+        return [name for name in (self.prompt_column, self.response_column, self.messages_column) if name]
 
-    def flags_for_text(self) -> list[str]:
-        """The flags that are set, among those that rows of token ids are past obeying."""
+    @property
+    def flags_for_text(self) -> str:
+        """Name the flags that are set, among those that apply to text and not to token ids."""
         names = ("turns", "tool_turns", "reasoning")
-        return [f"--{name}" for name in names if getattr(self, name) != getattr(DataSettings, name)]
+        return " and ".join(
+            f"--{name}" for name in names if getattr(self, name) != getattr(DataSettings, name)
+        )

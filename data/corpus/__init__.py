@@ -1,1 +1,1 @@
-"""Tokenized rows to train on."""
+"""Build, store and open the tokenized rows that training reads."""

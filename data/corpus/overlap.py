@@ -40,11 +40,11 @@ def check_benchmarks(names: Sequence[str]) -> None:
 
 
 class Overlap:
-    """An index of test questions. Called on a text, it names the benchmark that the text overlaps."""
+    """This is an index of test questions. Called on a text, it names the benchmark that the text overlaps."""
 
     def __init__(self, names: Sequence[str]) -> None:
         self._questions: list[tuple[str, int]] = []  # the benchmark, and the number of distinct runs
-        self._owners: dict[int, tuple[int, ...]] = {}
+        self._questions_with: dict[int, list[int]] = {}
         self._short: dict[tuple[str, ...], str] = {}
         for name in names:
             questions = [words for question in _read_questions(name) if (words := _words(question))]
@@ -54,13 +54,13 @@ class Overlap:
                 if not runs:
                     self._short[words] = name
                 for run in runs:
-                    self._owners[run] = (*self._owners.get(run, ()), len(self._questions))
+                    self._questions_with.setdefault(run, []).append(len(self._questions))
                 self._questions.append((name, len(runs)))
 
     def __call__(self, text: str) -> str | None:
-        shared = Counter(owner for run in _runs(_words(text)) for owner in self._owners.get(run, ()))
-        for owner, count in sorted(shared.items()):
-            name, total = self._questions[owner]
+        shared = Counter(index for run in _runs(_words(text)) for index in self._questions_with.get(run, ()))
+        for index, count in sorted(shared.items()):
+            name, total = self._questions[index]
             if 2 * count > total:
                 return name
         lines = map(_words, re.split(r"\n|<\|", text)) if self._short else ()  # `<|` opens a turn marker
@@ -68,19 +68,15 @@ class Overlap:
 
 
 def _read_questions(name: str) -> Iterator[str]:
-    settings = DataSettings()
-    reader = ChatReader(
-        settings, ReadReport(), trains=False
-    )  # only the questions matter, so nothing is reported
+    reader = ChatReader(DataSettings(), ReadReport(), trains=False)  # the report is never shown
     source = open_source(*BENCHMARKS.get(name, (name, "test")), _FLAG)
-    for record in source.records(known_columns(settings) | {"ctx"}, refuse):
+    for record in source.records(known_columns(reader.settings) | {"ctx"}):
         fields = {"prompt": record.fields["ctx"]} if "ctx" in record.fields else record.fields  # HellaSwag
         try:
-            messages = reader.read(reader.open(replace(record, fields=fields))).messages
+            chat = reader.read(reader.open(replace(record, fields=fields)))
         except UserError as error:
             refuse(record.where, str(error))
-        else:
-            yield "\n".join(turn["content"] for turn in messages if turn["role"] == "user")
+        yield "\n".join(turn.content for turn in chat.turns if turn.role == "user")
 
 
 def _words(text: str) -> tuple[str, ...]:

@@ -1,15 +1,17 @@
-"""Tokenized rows on disk: a folder that `datasets.load_from_disk` opens, and that training memory-maps."""
+"""Keep tokenized rows in a folder that `datasets.load_from_disk` opens, and that training memory-maps."""
 
 import hashlib
 from collections.abc import Iterable, Iterator, Sequence
 from itertools import chain, islice
 from pathlib import Path
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, NamedTuple
 
 import numpy as np
 import pyarrow as pa
 from numpy.typing import NDArray
+from pydantic import BaseModel, Field, ValidationError
 
+from rainbow_padding.data.readers.report import ReadReport
 from rainbow_padding.errors import UserError, require
 from rainbow_padding.files import read_json, write_json
 
@@ -19,74 +21,98 @@ ROWS_FILE = "data-00000-of-00001.arrow"
 
 _SCHEMA = pa.schema({"input_ids": pa.list_(pa.int32()), "prompt_length": pa.int32(), "truncated": pa.bool_()})
 _ROWS_PER_BATCH = 2048
-_T = TypeVar("_T")
-_FIELDS = {
-    "model": str, "tokenizer": str, "fingerprint": str, "sources": list,
-    "max_length": int, "rows": int, "cut": int, "dropped": dict, "first_dropped": dict,
-}  # fmt: skip
-_NEWER_FIELDS = {"ledger": dict, "template": str}
 
 
 class TokenRow(NamedTuple):
     input_ids: list[int]
-    """The prompt and the answer's text, with no <eos> and no padding."""
+    """These are the prompt and the answer's text, with no <eos> and no padding."""
     prompt_length: int
     truncated: bool
     """The answer was cut, so it must not be given an <eos>."""
 
 
+class Manifest(BaseModel):
+    """This is prepared.json. Its counts add up: read + extra_turns = rows + dropped."""
+
+    model: str
+    tokenizer: str
+    template: str | None = None
+    max_length: int
+    sources: list[str]
+    rows: int
+    fingerprint: str
+    """This is a hash of the rows, and of nothing else."""
+    report: ReadReport = Field(default_factory=ReadReport, alias="ledger")
+    read: int = 0
+    extra_turns: int = 0
+    cut: int = 0
+    dropped: dict[str, int] = {}
+    first_dropped: dict[str, str] = {}
+
+    def drop(self, reason: str, where: str) -> None:
+        self.dropped[reason] = self.dropped.get(reason, 0) + 1
+        self.first_dropped.setdefault(reason, where)
+
+    def describe_drops(self) -> list[str]:
+        """Write a line for each reason, with the first row that it applied to."""
+        first = {reason: f" (first: {where})" for reason, where in self.first_dropped.items()}
+        return [
+            f"  Dropped {count:,}: {reason}{first.get(reason, '')}" for reason, count in self.dropped.items()
+        ]
+
+    def show_report(self) -> None:
+        self.report.show(", ".join(self.sources))
+
+
 class Corpus:
-    """A folder of tokenized rows. Opening it reads their lengths only."""
+    """This is a folder of tokenized rows. Opening it reads their lengths only."""
 
     def __init__(self, folder: Path) -> None:
         self.folder = folder
         self.manifest = read_manifest(folder)
-        self.max_length: int = self.manifest["max_length"]
-        self.fingerprint: str = self.manifest["fingerprint"]
-        """A hash of the rows, and of nothing else."""
+        self.max_length = self.manifest.max_length
+        self.fingerprint = self.manifest.fingerprint
+        self.enable_thinking = False
         damaged = f"{folder} is damaged or was copied in part. Copy or prepare it again, or delete it."
         try:
             with pa.memory_map(str(folder / ROWS_FILE)) as file:
-                self._batches = list(pa.ipc.open_stream(file))
+                self._table = pa.ipc.open_stream(file).read_all()
         except (OSError, pa.ArrowException):
             raise UserError(damaged) from None
-        self._starts = np.cumsum([0, *map(len, self._batches)])
-        require(self._starts[-1] == self.manifest["rows"] > 0, damaged)
-        self.lengths: NDArray[np.int64] = np.concatenate(
-            [np.diff(_view(batch["input_ids"].offsets)) for batch in self._batches], dtype=np.int64
-        )
-        self.prompt_lengths: NDArray[np.int64] = np.concatenate(
-            [_view(batch["prompt_length"]) for batch in self._batches], dtype=np.int64
-        )
+        require(len(self._table) == self.manifest.rows > 0, damaged)
+        lengths = [np.diff(_view(chunk.offsets)) for chunk in self._table["input_ids"].chunks]
+        prompt_lengths = [_view(chunk) for chunk in self._table["prompt_length"].chunks]
+        self.lengths: NDArray[np.int64] = np.concatenate(lengths, dtype=np.int64)
+        self.prompt_lengths: NDArray[np.int64] = np.concatenate(prompt_lengths, dtype=np.int64)
 
     def __len__(self) -> int:
         return len(self.lengths)
 
     def rows(self, indices: Sequence[int]) -> list[dict[str, Any]]:
-        """Rows with the keys `input_ids`, `prompt_length` and `truncated`."""
-        rows = []
-        for index in indices:
-            if not 0 <= index < len(self):
-                raise IndexError(f"There is no row {index} in a corpus of {len(self)}.")
-            batch = int(np.searchsorted(self._starts, index, side="right")) - 1
-            rows += self._batches[batch].slice(int(index - self._starts[batch]), 1).to_pylist()
-        return rows
+        """Return rows with the keys `input_ids`, `prompt_length` and `truncated`."""
+        columns = {name: self._table[name] for name in _SCHEMA.names}
+        return [{name: column[index].as_py() for name, column in columns.items()} for index in indices]
 
 
-def write_rows(rows: Iterable[TokenRow], path: Path) -> tuple[int, str]:
-    """Stream rows into an Arrow file. Returns their number and their fingerprint."""
-    count, digest = 0, hashlib.sha256()
+def write_rows(rows: Iterable[TokenRow], path: Path, manifest: Manifest) -> None:
+    """Stream rows into an Arrow file, and enter their counts and their fingerprint in `manifest`."""
+    manifest.rows = 0
+    manifest.cut = 0
+    digest = hashlib.sha256()
+    rows = iter(rows)
     with pa.OSFile(str(path), "wb") as file, pa.ipc.new_stream(file, _SCHEMA) as writer:
-        for batch in batched(rows, _ROWS_PER_BATCH):
+        while batch := list(islice(rows, _ROWS_PER_BATCH)):
             ids = np.fromiter(chain.from_iterable(row.input_ids for row in batch), dtype="<i4")
-            facts = np.array([(len(r.input_ids), r.prompt_length, r.truncated) for r in batch], dtype="<i4")
-            offsets = np.cumsum([0, *facts[:, 0]], dtype=np.int32)
-            lists = pa.ListArray.from_arrays(_column(offsets), _column(ids))
-            columns = [lists, _column(facts[:, 1]), _column(facts[:, 2]).cast(pa.bool_())]
+            sizes = np.array([(len(row.input_ids), row.prompt_length, row.truncated) for row in batch], "<i4")
+            lengths, prompt_lengths, truncated = sizes.T
+            offsets = np.cumsum([0, *lengths], dtype=np.int32)
+            input_ids = pa.ListArray.from_arrays(_column(offsets), _column(ids))
+            columns = [input_ids, _column(prompt_lengths), _column(truncated).cast(pa.bool_())]
             writer.write_batch(pa.record_batch(columns, schema=_SCHEMA))
-            digest.update(facts.tobytes() + ids.tobytes())
-            count += len(batch)
-    return count, digest.hexdigest()[:16]
+            digest.update(sizes.tobytes() + ids.tobytes())
+            manifest.rows += len(batch)
+            manifest.cut += int(truncated.sum())
+    manifest.fingerprint = digest.hexdigest()[:16]
 
 
 def read_rows(path: Path) -> Iterator[TokenRow]:
@@ -96,43 +122,30 @@ def read_rows(path: Path) -> Iterator[TokenRow]:
             yield from (TokenRow(**row) for row in batch.to_pylist())
 
 
-def read_manifest(folder: Path) -> dict[str, Any]:
-    manifest = read_json(folder / MANIFEST, format_version=FORMAT_VERSION)
-    for name, kind in (_FIELDS | _NEWER_FIELDS).items():
-        require(
-            isinstance(manifest[name], kind) if name in manifest else name in _NEWER_FIELDS,
-            f"{folder / MANIFEST} is damaged: its {name} cannot be read. Copy or prepare the folder again.",
-        )
-    return manifest
+def read_manifest(folder: Path) -> Manifest:
+    try:
+        return Manifest.model_validate(read_json(folder / MANIFEST, format_version=FORMAT_VERSION))
+    except ValidationError as error:
+        problem = f"its {error.errors()[0]['loc'][0]} cannot be read"
+        raise UserError(
+            f"{folder / MANIFEST} is damaged: {problem}. Copy or prepare the folder again."
+        ) from None
 
 
-def write_manifest(folder: Path, manifest: dict[str, Any]) -> None:
-    """Add our record and the two files of `Dataset.save_to_disk`, which would copy every row again."""
-    state = {
-        "_data_files": [{"filename": ROWS_FILE}],
-        "_fingerprint": manifest["fingerprint"],
-        "_format_columns": None,
-        "_format_kwargs": {},
-        "_format_type": None,
-        "_output_all_columns": False,
-        "_split": None,
-    }
+def write_manifest(folder: Path, manifest: Manifest) -> None:
+    """Add prepared.json and the two files of `Dataset.save_to_disk`, which would copy every row again."""
+    state = {"_data_files": [{"filename": ROWS_FILE}], "_fingerprint": manifest.fingerprint}
+    unset = dict.fromkeys(("_format_columns", "_format_type", "_split"))
+    write_json(folder / "state.json", state | unset | {"_format_kwargs": {}, "_output_all_columns": False})
     write_json(folder / "dataset_info.json", {})
-    write_json(folder / "state.json", state)
-    write_json(folder / MANIFEST, {"format_version": FORMAT_VERSION, **manifest})
-
-
-def batched(items: Iterable[_T], size: int) -> Iterator[list[_T]]:
-    iterator = iter(items)
-    while batch := list(islice(iterator, size)):
-        yield batch
+    write_json(folder / MANIFEST, {"format_version": FORMAT_VERSION, **manifest.model_dump(by_alias=True)})
 
 
 def _column(values: NDArray[np.int32]) -> Any:
-    """The inverse of `_view`. Arrow's own `array` imports pandas too."""
+    """Wrap int32 values as a column. Arrow's own `array` imports pandas, which is slow."""
     return pa.Array.from_buffers(pa.int32(), len(values), [None, pa.py_buffer(np.ascontiguousarray(values))])
 
 
 def _view(array: Any) -> NDArray[np.int32]:
-    """An int32 column without a copy. Arrow's own `to_numpy` imports pandas, which is slow."""
+    """View an int32 column without a copy. Arrow's own `to_numpy` imports pandas too."""
     return np.frombuffer(array.buffers()[1], np.int32, len(array), 4 * array.offset)

@@ -1,1 +1,1 @@
-"""Users' files as rows, chats and prompts."""
+"""Read users' files as rows, chats and prompts."""

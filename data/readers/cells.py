@@ -1,4 +1,4 @@
-"""One cell of a user's file as text, a list or a yes or no, however JSON, pandas or a spreadsheet wrote it."""
+"""Read one cell of a user's file as text, a list or a yes or no, however JSON, pandas or a spreadsheet wrote it."""
 
 import ast
 import json
@@ -11,18 +11,17 @@ from rainbow_padding.errors import UserError, require
 
 MAX_ROW_CHARACTERS = 16_000_000
 TOO_LARGE = f"the row is over the limit of {MAX_ROW_CHARACTERS:,} characters"
-MAX_PYTHON_CHARACTERS = 1_000_000
-"""Python's parser needs seconds and gigabytes for a list much longer than this."""
+MAX_PYTHON_CHARACTERS = 1_000_000  # Python's parser needs seconds and gigabytes for a much longer list
 
 _YES = ("true", "yes", "on", "1", "1.0", "good", "desirable", "chosen", "accepted", "thumbs_up")
 _NO = ("false", "no", "off", "0", "0.0", "-1", "-1.0", "bad", "undesirable", "rejected", "thumbs_down")
-_SWITCHES = dict.fromkeys(_YES, True) | dict.fromkeys(_NO, False)
+_BOOLEANS = dict.fromkeys(_YES, True) | dict.fromkeys(_NO, False)
 _PYTHON_TOKEN = re.compile(r"""'(?:[^'\\]|\\.)*+'|"(?:[^"\\]|\\.)*+"|,\s*dtype=[^)]*|[\w.+-]+\(?|\S""")
 _NUMPY_WORDS = {"nan": "None", "np.True_": "True", "np.False_": "False"}
 
 
 class WrittenFloat(float):
-    """A number that remembers its spelling, so that the answer 1.50 does not become 1.5."""
+    """This number remembers its spelling, so that the answer 1.50 does not become 1.5."""
 
     def __init__(self, spelling: str) -> None:
         self.spelling = spelling
@@ -33,24 +32,26 @@ JSON = json.JSONDecoder(parse_float=WrittenFloat, strict=False)
 
 @lru_cache(maxsize=4096)
 def plain_name(name: str) -> str:
-    """`Input IDs`, `input-ids` and `inputIds` all become `input_ids`."""
+    """Turn `Input IDs`, `input-ids` and `inputIds` alike into `input_ids`."""
     words = re.sub(r"(?<=[a-z]{2})(?=[A-Z][a-z]|IDs?\b)", " ", name.replace("\ufeff", ""))
     return "_".join(words.replace("-", " ").casefold().split())
 
 
 def is_blank(value: Any) -> bool:
-    """Whether a cell has no value. pandas writes a missing one as NaN."""
+    """Tell whether a cell has no value. pandas writes a missing value as NaN."""
     if isinstance(value, str):
         return not value or value.isspace()
     return value is None or (isinstance(value, float) and math.isnan(value))
 
 
-def is_list_of_objects(value: Any) -> bool:
-    return isinstance(value, list) and bool(value) and isinstance(value[0], dict)
+def first_object(value: Any) -> dict[Any, Any]:
+    """Return the object that a cell is, or that its list starts with. Any other cell gives an empty one."""
+    first = value[0] if isinstance(value, list) and value else value
+    return first if isinstance(first, dict) else {}
 
 
 def as_text(value: Any, what: str) -> str:
-    """Numbers are spelled out, a missing value is empty, and pieces of text are joined."""
+    """Spell out a number, join pieces of text, and read a missing value as empty."""
     if isinstance(value, str):
         return value
     if is_blank(value):
@@ -70,9 +71,9 @@ def as_json(value: Any) -> str:
     return value if isinstance(value, str) else json.dumps(value, ensure_ascii=False, default=str)
 
 
-def as_switch(value: Any) -> bool | None:
-    """None if the cell says neither yes nor no."""
-    return _SWITCHES.get(str(value).strip().lower().replace(" ", "_"))
+def as_bool(value: Any) -> bool | None:
+    """Read a yes or a no. Return None if the cell says neither."""
+    return _BOOLEANS.get(str(value).strip().lower().replace(" ", "_"))
 
 
 def as_list(value: Any, what: str) -> list[Any]:
@@ -86,24 +87,17 @@ def as_list(value: Any, what: str) -> list[Any]:
 
 
 def parse_cell(text: str, what: str) -> Any:
-    """A table holds a list or an object as JSON or, from pandas and `datasets`, as Python or numpy print it."""
-    value = parse_json(text)
-    if not isinstance(value, ValueError):
-        return value
+    """Parse a list or an object that a table holds as JSON, or as Python or numpy print it."""
+    try:
+        return JSON.decode(text)
+    except (ValueError, RecursionError) as error:
+        problem = json_problem(error)
     tokens = _PYTHON_TOKEN.findall(text if len(text) <= MAX_PYTHON_CHARACTERS else "")
     require("..." not in tokens, f"{what} was shortened with `...` when it was saved. Save it as JSON Lines")
     try:
         return ast.literal_eval(_as_python(tokens))
     except (ValueError, SyntaxError, TypeError, RecursionError, MemoryError):
-        raise UserError(f"{what} must be a list, but {value}") from None
-
-
-def parse_json(text: str) -> Any:
-    """The value, or a ValueError that says what is wrong."""
-    try:
-        return JSON.decode(text)
-    except (ValueError, RecursionError) as error:
-        return ValueError(json_problem(error))
+        raise UserError(f"{what} must be a list, but {problem}") from None
 
 
 def json_problem(error: Exception) -> str:
@@ -113,7 +107,7 @@ def json_problem(error: Exception) -> str:
 
 
 def _as_python(tokens: list[str]) -> str:
-    """numpy wraps values in `array(..., dtype=...)` and leaves out commas: Python reads ['a' 'b'] as ['ab']."""
+    """Undo numpy's printing, which wraps values in `array(..., dtype=...)` and leaves out the commas."""
     source = ["("]
     for token in tokens:
         if token.startswith(",") and "dtype=" in token:

@@ -1,11 +1,11 @@
-"""What `--data` can name: a file, a folder in one of the usual layouts, or a hub data set.
+"""Open what `--data` names: a file, a folder in one of the usual layouts, or a hub data set.
 
 Every command finds a split among a folder's files with `find_split`.
 """
 
 import re
 import uuid
-from collections.abc import Callable, Collection, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from itertools import chain
 from pathlib import Path
@@ -13,21 +13,14 @@ from typing import Any
 
 from rainbow_padding.console import say
 from rainbow_padding.data.corpus.store import MANIFEST
-from rainbow_padding.data.readers.files import (
-    FORMATS,
-    SUFFIXES,
-    OnBroken,
-    Record,
-    read_records,
-    suffix_of,
-    to_records,
-)
+from rainbow_padding.data.readers import files as reading
+from rainbow_padding.data.readers.files import FORMATS, SUFFIXES, OnBroken, Record, suffix_of
 from rainbow_padding.errors import UserError, in_brief, require
 from rainbow_padding.files import in_natural_order, read_json
 
 _HUB_ID = re.compile(r"(\w[\w.-]*/\w[\w.-]*)(?::([\w.-]+))?")
 _SHARD = re.compile(r"(-\d+-of-\d+(-\w+)?|[-_.]?(part|shard)[-_]?\d+)$")
-_LISTED = 12
+_MAX_LISTED = 12
 _SPLITS = "train|test|validation|valid|val|dev|eval"
 _WORD = "(?<![a-z])({})(?![a-z])"
 _METADATA = re.compile(
@@ -38,55 +31,47 @@ _METADATA = re.compile(
 
 @dataclass(frozen=True)
 class Source:
+    """This is one entry of `--data`. Its rows are in `files`, unless `make_rows` gives them."""
+
     name: str
     identity: object
-    """Changes whenever the rows may have. It keys the cache."""
-    records: Callable[[Collection[str], OnBroken], Iterator[Record]]
-    """Takes the last two arguments of `read_records`."""
-    prepared: tuple[Path, ...] = ()
-    """The folders among its files that `prepare` wrote."""
+    """This changes whenever the rows may have. It keys the cache."""
+    files: Sequence[Path] = ()
+    make_rows: Callable[[], Iterable[dict[str, Any]]] = tuple
+
+    def records(self, columns: Collection[str], on_broken: OnBroken = reading.refuse) -> Iterator[Record]:
+        for file in self.files:
+            yield from reading.read_records(file, columns, on_broken)
+        yield from reading.to_records(enumerate(self.make_rows(), 1), f"{self.name}, row", "arrow", on_broken)
+
+    @property
+    def prepared(self) -> list[Path]:
+        """List the folders among its files that `prepare` wrote."""
+        folders = dict.fromkeys(file.parent for file in self.files if file.suffix == ".arrow")
+        return [folder for folder in folders if (folder / MANIFEST).exists()]
 
 
-def open_source(name: str, split: str, flag: str = "--data", *, legacy: bool = False) -> Source:
+def open_source(name: str, split: str, flag: str = "--data") -> Source:
     files = local_files(name, split, flag)
     if files is None:
         return _hub_source(name, split, flag)
     path = Path(name).expanduser()
-    if path.is_dir():
-        _say_left_out([file for file in _data_files(path) if file not in files], path, split)
-    return file_source(name, files, legacy=legacy)
+    _say_left_out([file for file in _data_files(path) if file not in files], path, split)
+    return file_source(name, files)
 
 
 def local_files(name: str, split: str, flag: str = "--data") -> list[Path] | None:
-    """The files that `name` stands for, or None for a hub id. Nothing is fetched."""
+    """Return the files that `name` stands for, or None for a hub id. Nothing is fetched."""
     path = Path(name).expanduser()
     if path.exists():
         return _corpus_files(path, split) if path.is_dir() else [path]
-    looks_local = (
-        suffix_of(path) in (*SUFFIXES, ".txt") or path.parent.is_dir() or not _HUB_ID.fullmatch(name)
-    )
-    require(
-        not looks_local, f"{flag} {name}: there is no such file or folder. A hub id is written owner/name."
-    )
+    if suffix_of(path) in (*SUFFIXES, ".txt") or path.parent.is_dir() or not _HUB_ID.fullmatch(name):
+        raise UserError(f"{flag} {name}: there is no such file or folder. A hub id is written owner/name.")
     return None
 
 
-def file_source(name: str, files: Sequence[Path], *, legacy: bool = False) -> Source:
-    def records(columns: Collection[str], on_broken: OnBroken) -> Iterator[Record]:
-        return chain.from_iterable(read_records(file, columns, on_broken, legacy=legacy) for file in files)
-
-    prepared = {file.parent: None for file in files if _is_prepared(file)}
-    return Source(name, [_identity(file) for file in files], records, tuple(prepared))
-
-
-def rows_source(name: str, identity: object, rows: Callable[[], Iterator[dict[str, Any]]]) -> Source:
-    return Source(
-        name, identity, lambda _, on_broken: to_records(enumerate(rows(), 1), name, "row", on_broken)
-    )
-
-
-def _is_prepared(file: Path) -> bool:
-    return file.suffix == ".arrow" and (file.parent / MANIFEST).exists()
+def file_source(name: str, files: Sequence[Path]) -> Source:
+    return Source(name, [_identity(file) for file in files], files)
 
 
 def _identity(file: Path) -> object:
@@ -97,7 +82,7 @@ def _identity(file: Path) -> object:
 
 
 def find_split(folder: Path, split: str, *, pool: bool = False) -> list[Path]:
-    """The files at any depth whose paths name `split`, if any.
+    """Find the files at any depth whose paths name `split`, if any.
 
     An exact name wins: test.jsonl is read without the test_socratic.jsonl beside it. A choice that remains is
     refused, since it decides a score, unless the folder may `pool` all its data sets, as a corpus does.
@@ -110,9 +95,8 @@ def find_split(folder: Path, split: str, *, pool: bool = False) -> list[Path]:
     if pool:
         return list(entries)
     exact = {entry for entry in entries.values() if _unsharded(entry) == split}
-    if exact:
-        nearest = min(len(entry.parts) for entry in exact)
-        exact = {entry for entry in exact if len(entry.parts) == nearest}
+    least_depth = min((len(entry.parts) for entry in exact), default=0)
+    exact = {entry for entry in exact if len(entry.parts) == least_depth}
     chosen = {entry for entry in exact if entry.name == f"{split}.jsonl"} or exact or set(entries.values())
     require(
         len({(entry.parent, _unsharded(entry), suffix_of(entry)) for entry in chosen}) <= 1,
@@ -125,10 +109,11 @@ def find_split(folder: Path, split: str, *, pool: bool = False) -> list[Path]:
 
 
 def _corpus_files(folder: Path, split: str) -> list[Path]:
-    """Where no path names the training split, it is every file that names no other."""
+    """Pool a split's files. Where no path names the training split, it is every file that names no other."""
     if files := find_split(folder, split, pool=True):
         return files
-    files, listing = _without_descriptions(_data_files(folder)), _listing(_walk(folder), folder)
+    files = _without_descriptions(_data_files(folder))
+    listing = _listing(_walk(folder), folder)
     require(files, f"{folder} holds no {FORMATS} files. Found: {listing}.")
     unsplit = [path for path in files if not _entry_naming(_WORD.format(_SPLITS), path, folder)]
     require(unsplit and split == "train", f"{folder} has no {split} split. Set --split. Found: {listing}.")
@@ -136,7 +121,7 @@ def _corpus_files(folder: Path, split: str) -> list[Path]:
 
 
 def _entry_naming(pattern: str, path: Path, folder: Path) -> Path | None:
-    """The file, or the outermost folder around it, whose name holds `pattern`."""
+    """Return the file, or the outermost folder around it, whose name holds `pattern`."""
     for part in path.relative_to(folder).parts:
         folder /= part
         if re.search(pattern, part, re.I):
@@ -145,15 +130,15 @@ def _entry_naming(pattern: str, path: Path, folder: Path) -> Path | None:
 
 
 def _unsharded(entry: Path) -> str:
-    """`Train-00000-of-00002.jsonl.gz` becomes `train`."""
+    """Turn `Train-00000-of-00002.jsonl.gz` into `train`."""
     return _SHARD.sub("", entry.name.lower().removesuffix(".gz").removesuffix(suffix_of(entry)))
 
 
 def _data_files(folder: Path) -> list[Path]:
-    """Of a folder that `save_to_disk` wrote, only the shards that it lists."""
-    found = _walk(folder) if folder.is_dir() else []
-    files = [path for path in found if suffix_of(path) in SUFFIXES and not _METADATA.fullmatch(path.name)]
-    for state in (path for path in found if path.name == "state.json"):
+    """List the data files. In a folder that `save_to_disk` wrote, only the shards that it names count."""
+    paths = _walk(folder) if folder.is_dir() else []
+    files = [path for path in paths if suffix_of(path) in SUFFIXES and not _METADATA.fullmatch(path.name)]
+    for state in (path for path in paths if path.name == "state.json"):
         shards = [state.parent / entry["filename"] for entry in read_json(state).get("_data_files", [])]
         for shard in shards:
             require(shard.exists(), f"{state.parent} is incomplete: {shard.name} is missing. Copy it again.")
@@ -163,7 +148,7 @@ def _data_files(folder: Path) -> list[Path]:
 
 
 def _without_descriptions(files: Collection[Path]) -> list[Path]:
-    """JSON beside tables describes them."""
+    """Leave out JSON files beside Arrow or Parquet, since they only describe those."""
     has_tables = any(suffix_of(path) in (".arrow", ".parquet") for path in files)
     return [path for path in files if not (has_tables and path.suffix == ".json")]
 
@@ -174,12 +159,12 @@ def _say_left_out(others: Sequence[Path], folder: Path, split: str) -> None:
 
 
 def _listing(paths: Sequence[Path], folder: Path) -> str:
-    more = f" and {len(paths) - _LISTED} more" if len(paths) > _LISTED else ""
-    return ", ".join(str(path.relative_to(folder)) for path in paths[:_LISTED]) + more or "nothing"
+    more = f" and {len(paths) - _MAX_LISTED} more" if len(paths) > _MAX_LISTED else ""
+    return ", ".join(str(path.relative_to(folder)) for path in paths[:_MAX_LISTED]) + more or "nothing"
 
 
 def _walk(folder: Path, seen: frozenset[Path] = frozenset()) -> list[Path]:
-    """Every file that is not hidden, following links."""
+    """List every file that is not hidden, following links."""
     if (real := folder.resolve()) in seen:
         return []
     visible = (path for path in folder.iterdir() if not path.name.startswith((".", "__MACOSX")))
@@ -201,4 +186,4 @@ def _hub_source(name: str, split: str, flag: str) -> Source:
         ) from None
     # The cached files' paths hold the data set's revision.
     identity = [name, split, dataset.cache_files or uuid.uuid4().hex]
-    return rows_source(name, identity, lambda: iter(dataset))
+    return Source(name, identity, make_rows=lambda: dataset)

@@ -1,4 +1,4 @@
-"""Tables in text: CSV, TSV and Markdown, with any usual delimiter and perhaps a title above the header."""
+"""Read tables in text: CSV, TSV and Markdown, with any usual delimiter and perhaps a title above the header."""
 
 import csv
 import re
@@ -12,12 +12,13 @@ from rainbow_padding.console import counted
 from rainbow_padding.data.readers.cells import MAX_ROW_CHARACTERS, plain_name
 from rainbow_padding.errors import require
 
-_SAMPLE_ROWS, _HEADER_WITHIN_ROWS = 100, 20
+_SAMPLE_ROWS = 100
+_HEADER_WITHIN_ROWS = 20
 _RULE = re.compile(r":?-+:?|[-=+]{3,}")
 _MARKDOWN_BAR = re.compile(r"(?<!\\)\|")
 
 Rows = Iterator[tuple[int, Any]]
-"""Numbered rows. One that cannot be read is a ValueError, and one that holds no data is a `PassedOver`."""
+"""Rows come numbered. A row that cannot be read is a ValueError, and a row with no data is a `PassedOver`."""
 
 
 class PassedOver(NamedTuple):
@@ -26,30 +27,25 @@ class PassedOver(NamedTuple):
     """It keeps its place, so that the rows after it keep theirs."""
 
 
-class _Header(NamedTuple):
-    score: tuple[float, ...]
-    """How well the first rows make a table under it."""
-    line: int
-    cells: list[str]
-
-
 def table_rows(
-    lines: Callable[[], Iterable[str]], path: Path, delimiters: str, columns: Collection[str], legacy: bool
+    lines: Callable[[], Iterable[str]], path: Path, delimiters: str, columns: Collection[str]
 ) -> Rows:
-    """`lines()` starts the file again. `legacy` reads as 0.1.0 did: rules are data, and the likeliest header wins."""
+    """Stream the rows under a table's header. Each call of `lines()` starts the file again."""
     # csv.Sniffer is misled by a title above the header and by the commas of prose, so the header decides.
     csv.field_size_limit(max(csv.field_size_limit(), MAX_ROW_CHARACTERS))
-    found = {one: _find_header(_split_cells(lines(), one), columns, legacy) for one in delimiters}
-    delimiter = max(found, key=lambda one: found[one].score)
-    _, header_line, header = found[delimiter]
-    if delimiter == "|" and not legacy and (markdown := _markdown_header(lines())):
-        (header_line, header), rows = markdown, _split_markdown(lines())
+    headers = {delimiter: _find_header(_split_csv(lines(), delimiter), columns) for delimiter in delimiters}
+    delimiter = max(headers, key=lambda delimiter: headers[delimiter][0])
+    _, header_line, header = headers[delimiter]
+    markdown = [row for row in _split_markdown(islice(lines(), _SAMPLE_ROWS)) if isinstance(row[1], list)]
+    if delimiter == "|" and len(markdown) > 1 and _is_rule(markdown[1][1]):
+        header_line, header = markdown[0]
+        rows = _split_markdown(lines())
     else:
         spaced = len(header) > 1 and all(cell.startswith(" ") for cell in header[1:]) and header[0][:1] != " "
-        rows = _split_cells(lines(), delimiter, spaced)
+        rows = _split_csv(lines(), delimiter, spaced)
     names = [_column_name(cell) for cell in header]
-    twice = [name for name, count in Counter(names).items() if name and count > 1]
-    require(not twice, f"{path}, line {header_line}: two columns are named {twice[:1]}. Rename one.")
+    repeated = [name for name, count in Counter(names).items() if name and count > 1]
+    require(not repeated, f"{path}, line {header_line}: two columns are named {repeated[:1]}. Rename one.")
 
     for line, cells in rows:
         if line == header_line:
@@ -63,7 +59,7 @@ def table_rows(
             yield line, cells
         elif cells in (header, ["```"]):  # joined files repeat their header, and pasted ones end in a fence
             yield line, PassedOver("a repeated header or a code fence")
-        elif _is_rule(cells) and not legacy:
+        elif _is_rule(cells):
             yield line, PassedOver("a table's rule", is_row=line > header_line + 1)
         elif _has_text(cells[len(names) :]):
             problem = f"the row has {counted(len(cells), 'cell')} and the header {len(names)}"
@@ -73,8 +69,8 @@ def table_rows(
             yield line, {name or f"unnamed:_{n}": cell for n, (name, cell) in pairs if name or cell.strip()}
 
 
-def _split_cells(lines: Iterable[str], delimiter: str, spaced: bool = False) -> Rows:
-    """Each row, with the line on which it starts."""
+def _split_csv(lines: Iterable[str], delimiter: str, spaced: bool = False) -> Rows:
+    """Yield each row's cells, with the line on which it starts."""
     reader = csv.reader(lines, delimiter=delimiter, strict=True, skipinitialspace=spaced)
     while True:
         line = reader.line_num + 1
@@ -88,7 +84,7 @@ def _split_cells(lines: Iterable[str], delimiter: str, spaced: bool = False) -> 
 
 
 def _split_markdown(lines: Iterable[str]) -> Rows:
-    """Markdown has no quoting, and the spaces around a cell are layout."""
+    """Split rows at their bars. Markdown has no quoting, and the spaces around a cell are layout."""
     for line, text in enumerate(map(str.strip, lines), 1):
         if "|" in text:
             cells = _MARKDOWN_BAR.split(text.removeprefix("|"))
@@ -98,19 +94,16 @@ def _split_markdown(lines: Iterable[str]) -> Rows:
             yield line, PassedOver("text around the table")
 
 
-def _markdown_header(lines: Iterable[str]) -> tuple[int, list[str]] | None:
-    """The first row, if a rule follows it."""
-    rows = [row for row in _split_markdown(islice(lines, _SAMPLE_ROWS)) if isinstance(row[1], list)]
-    return rows[0] if len(rows) > 1 and _is_rule(rows[1][1]) else None
+def _find_header(rows: Rows, columns: Collection[str]) -> tuple[tuple[float, ...], int, list[str]]:
+    """Find the first row that is fit to be the header, or else the row that is most like one.
 
-
-def _find_header(rows: Rows, columns: Collection[str], legacy: bool) -> _Header:
-    """The first row that is fit to be the header. Failing that, the one most like it."""
+    Return a score for how well the first rows make a table under it, then its line and its cells.
+    """
     filled = ((line, cells) for line, cells in rows if not isinstance(cells, list) or _has_text(cells))
     sample = list(islice(filled, _SAMPLE_ROWS))
     readable = [(line, cells) for line, cells in sample if isinstance(cells, list)]
     if not readable:
-        return _Header((), 0, [])
+        return (), 0, []
     widths = Counter(len(cells) for _, cells in readable)
     usual_width = max(widths, key=lambda width: (widths[width], width))
 
@@ -119,19 +112,21 @@ def _find_header(rows: Rows, columns: Collection[str], legacy: bool) -> _Header:
         return len(names.intersection(columns)), len(cells) >= usual_width and len(names) > 1
 
     def is_fit(cells: list[str]) -> bool:
-        known, is_full = likeness(cells)
+        known_names, is_full = likeness(cells)
         # A title can hold a known word too, but a spreadsheet pads it with empty cells, and prose has spaces.
         spans_table = is_full or (len(cells) == usual_width and _has_text(cells[-1:]))
         is_prose = any(cell.startswith(" ") and _column_name(cell) not in columns for cell in cells)
-        return known > 0 and spans_table and not is_prose
+        return known_names > 0 and spans_table and not is_prose
 
     candidates = readable[:_HEADER_WITHIN_ROWS]
-    fit = None if legacy else next((row for row in candidates if is_fit(row[1])), None)
-    line, header = fit or max(candidates, key=lambda row: likeness(row[1]))
-    fits = [isinstance(cells, list) and len(cells) == len(header) for at, cells in sample if at >= line]
+    first_fit = next((row for row in candidates if is_fit(row[1])), None)
+    header_line, header = first_fit or max(candidates, key=lambda row: likeness(row[1]))
+    fits = [
+        isinstance(cells, list) and len(cells) == len(header) for line, cells in sample if line >= header_line
+    ]
     # Under a wrong delimiter, a table inside a quoted cell has a fit header too, but further down.
-    earliness = 1 / line if fit and len(header) > 1 else 0
-    return _Header((earliness, *likeness(header), sum(fits) / len(fits)), line, header)
+    earliness = 1 / header_line if first_fit and len(header) > 1 else 0
+    return (earliness, *likeness(header), sum(fits) / len(fits)), header_line, header
 
 
 def _has_text(cells: list[str]) -> bool:

@@ -1,17 +1,25 @@
-"""The turns of a chat, as OpenAI, ShareGPT, Gemini, Anthropic and the usual trainers write them."""
+"""Read the turns of a chat, as OpenAI, ShareGPT, Gemini, Anthropic and the usual trainers write them."""
 
 from collections.abc import Mapping
 from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
 
-from rainbow_padding.data.readers.cells import as_json, as_list, as_switch, as_text, is_blank, plain_name
+from rainbow_padding.data.readers.cells import (
+    as_bool,
+    as_json,
+    as_list,
+    as_text,
+    first_object,
+    is_blank,
+    plain_name,
+)
 from rainbow_padding.data.readers.report import Cells, ReadReport
 from rainbow_padding.errors import UserError, require
 
-MAX_MESSAGES, MAX_PART_DEPTH = 2000, 8
-TOO_MANY_MESSAGES = f"the chat is over the limit of {MAX_MESSAGES:,} messages"
-ROLE_KEYS, CONTENT_KEYS = ("role", "from", "speaker", "author"), ("content", "value", "text", "parts")
+MAX_PART_DEPTH = 8
+ROLE_KEYS = ("role", "from", "speaker", "author")
+CONTENT_KEYS = ("content", "value", "text", "parts")
 ROLES = {
     **dict.fromkeys(("system", "developer"), "system"),
     **dict.fromkeys(("user", "human", "prompter"), "user"),
@@ -31,7 +39,7 @@ MARK_KEYS = {
     **dict.fromkeys(("train", "training", "trainable", "learn", "loss", "loss_mask", "step_loss_mask"), True),
     **dict.fromkeys(("masked", "mask", "rejected"), False),
 }
-"""For each mark, the value that means "learn this"."""
+"""Each mark is given with the value that means "learn this"."""
 
 _TEXT_PARTS = ("", "text", "input_text", "output_text", "summary_text", "refusal")
 _TRACE_PARTS = (*TRACE_KEYS, "analysis", "redacted_thinking")
@@ -44,12 +52,11 @@ _TOOL_PARTS = {
 @dataclass(slots=True)
 class Turn:
     role: str
-    """system, user or assistant."""
     content: str = ""
     trace: str = ""
-    """The reasoning that came with an answer."""
+    """This is the reasoning that came with an answer."""
     marked_by: str | None = None
-    """The key that says not to learn it."""
+    """This key says not to learn the turn."""
     has_tools: bool = False
 
 
@@ -58,52 +65,57 @@ class TurnReader:
     report: ReadReport
     ignored: frozenset[str] = frozenset()
     trains: bool = True
-    """Whether answers will be learned, so that their weights matter."""
+    """The answers will be learned, so their weights matter."""
 
-    def turns(self, value: Any, what: str) -> list[Turn]:
-        """A list of turns, one turn, or the object of lists that `datasets` makes of a sequence."""
+    def read(self, value: Any, what: str) -> list[Turn]:
+        """Read a list of turns, one turn, or the object of lists that `datasets` makes of a sequence."""
         if isinstance(value, dict) and all(isinstance(cells, list) for cells in value.values()):
             require(len(set(map(len, value.values()))) <= 1, f"the lists in {what} differ in length")
             value = [dict(zip(value, cells, strict=True)) for cells in zip(*value.values(), strict=True)]
-        given = [value] if isinstance(value, dict) else as_list(value, what)
-        require(len(given) <= MAX_MESSAGES, TOO_MANY_MESSAGES)
+        messages = [value] if isinstance(value, dict) else as_list(value, what)
         turns: list[Turn] = []
         trace = ""
-        for number, raw in enumerate(given, 1):
-            turn = self._turn(raw, number)
+        for number, message in enumerate(messages, 1):
+            turn = self._turn(message, number)
             if turn.role == "trace":
                 trace = join(trace, turn.content)
                 continue
             if trace:
                 require(turn.role == "assistant", f"the reasoning before message {number} has no answer")
-                turn.trace, trace = join(trace, turn.trace), ""
+                turn.trace = join(trace, turn.trace)
+                trace = ""
             turns.append(turn)
         return [*turns, Turn("assistant", trace=trace)] if trace else turns
 
-    def of_content(self, role: str, value: Any, what: str) -> Turn:
-        """A turn from text, or from parts."""
-        turn = Turn(role)
-        self._add(turn, value, what, 0)
+    def add_content(self, turn: Turn, value: Any, what: str, depth: int = 0) -> Turn:
+        """Add text, or parts, to `turn`, and return it."""
+        require(depth < MAX_PART_DEPTH, "the row is nested too deeply")
+        if isinstance(value, list):
+            for part in value:
+                self.add_content(turn, part, what, depth + 1)
+        elif isinstance(value, dict):
+            with self._open(value, "keys of parts") as part:
+                self._add_part(turn, part, what, depth)
+        else:
+            turn.content = join(turn.content, as_text(value, what))
         return turn
 
     def take_trace(self, cells: Cells, turn: Turn, depth: int = 0) -> None:
-        """`reasoning: "on"` is a setting of whoever made the data, and no trace."""
-        while name := next((n for n in TRACE_KEYS if n in cells.left and _is_trace(cells.left[n])), None):
-            found = Turn("assistant")
-            self._add(found, cells.take(name), name, depth + 1)
-            trace = join(found.trace, found.content)
+        """Move the reasoning in `cells` to `turn`."""
+        for name in [name for name in TRACE_KEYS if name in cells.left and _is_trace(cells.left[name])]:
+            trace = self._trace(cells.take(name), name, depth)
             if trace.strip() not in turn.trace:  # APIs give the same trace under two keys
                 turn.trace = join(turn.trace, trace)
 
     def take_marks(self, cells: Cells) -> str | None:
-        """The key that says not to learn this row or turn, if any. A value that is no yes or no is left."""
+        """Return the key that says not to learn this row or turn, if any. A value that is no yes or no is left."""
         marked_by = None
         for name in [name for name in cells.left if name in MARK_KEYS]:
             value = cells.left[name]
-            says = _weight_as_switch(value) if name in WEIGHT_KEYS else as_switch(value)
-            if says is not None:
+            mark = _weight_as_bool(value) if name in WEIGHT_KEYS else as_bool(value)
+            if mark is not None:
                 cells.take(name)
-                marked_by = marked_by if says == MARK_KEYS[name] else name
+                marked_by = marked_by if mark == MARK_KEYS[name] else name
             elif name in WEIGHT_KEYS and self.trains:
                 raise UserError(
                     f"{name} is {value!r:.40}, but an answer is either learned (1) or not (0). "
@@ -111,40 +123,45 @@ class TurnReader:
                 )
         return marked_by
 
-    def _open(self, raw: Mapping[Any, Any], kind: str) -> Cells:
-        fields = {plain_name(str(key)): value for key, value in raw.items()}
-        if len(fields) < len(raw):
-            raise UserError(f"two of the keys {list(raw)[:20]} differ only in letter case or spaces")
+    def _trace(self, value: Any, what: str, depth: int) -> str:
+        turn = self.add_content(Turn("assistant"), value, what, depth + 1)
+        return join(turn.trace, turn.content)
+
+    def _open(self, mapping: Mapping[Any, Any], kind: str) -> Cells:
+        fields = {plain_name(str(key)): value for key, value in mapping.items()}
+        if len(fields) < len(mapping):
+            raise UserError(f"two of the keys {list(mapping)[:20]} differ only in letter case or spaces")
         if ignored := self.ignored and self.ignored.intersection(fields):
             self.report.leave(kind, sorted(ignored))
             fields = {name: value for name, value in fields.items() if name not in ignored}
         return Cells(fields, kind, self.report)
 
-    def _turn(self, raw: Any, number: int) -> Turn:
-        if not isinstance(raw, dict):
-            raise UserError(f"message {number} must have a role and content, but is {raw!r:.60}")
-        if len(raw) == 2 and isinstance(raw.get("content"), str) and raw.get("role") in ("user", "assistant"):
-            return Turn(raw["role"], raw["content"])  # nearly every turn, with nothing to account for
-        with self._open(raw, "keys of turns") as cells:
+    def _turn(self, message: Any, number: int) -> Turn:
+        if not isinstance(message, dict):
+            raise UserError(f"message {number} must have a role and content, but is {message!r:.60}")
+        if (
+            len(message) == 2
+            and isinstance(message.get("content"), str)
+            and message.get("role") in ("user", "assistant")
+        ):
+            return Turn(message["role"], message["content"])  # nearly every turn, with nothing to account for
+        with self._open(message, "keys of turns") as cells:
             call = cells.take("function_call") if cells.filled(["function_call"]) else None
             calls = as_list(cells.take("tool_calls"), "tool_calls") or ([call] if call else [])
             if not (cells.find(ROLE_KEYS) and (cells.find(CONTENT_KEYS) or calls or cells.find(TRACE_KEYS))):
                 raise UserError(f"message {number} needs a role and content, but has ({cells.listing()})")
             name = str(cells.take(*ROLE_KEYS))
             role = role_of(name)
-            if not role:
-                raise UserError(
-                    f"message {number} has the role {name!r:.40}. Use system, user, assistant or tool"
-                )
+            require(role, f"message {number} has the role {name!r:.40}. Use system, user, assistant or tool")
             if role == "assistant" and cells.left.get("channel") == "analysis" and not calls:
                 role = ROLES[cells.take("channel")]
             content = cells.take(*CONTENT_KEYS)
             if role.startswith("tool"):  # as text, which every template can render
                 turn = Turn("assistant" if role == "tool_call" else "user", tagged(role, content))
             else:
-                turn = self.of_content(role, content, f"the content of message {number}")
+                turn = self.add_content(Turn(role), content, f"the content of message {number}")
             if calls:
-                texts = [turn.content, *(tagged("tool_call", self._body(call)) for call in calls)]
+                texts = [turn.content, *(tagged("tool_call", self._function(call)) for call in calls)]
                 turn.content = "\n".join(filter(None, texts))
             turn.has_tools |= role.startswith("tool") or bool(calls)
             if turn.role == "assistant" and cells.left:
@@ -152,62 +169,59 @@ class TurnReader:
                 turn.marked_by = self.take_marks(cells) or turn.marked_by
         return turn
 
-    def _body(self, call: Any) -> Any:
+    def _function(self, call: Any) -> Any:
         if not (isinstance(call, dict) and "function" in call):
             return call
         with self._open(call, "keys of tool calls") as cells:
             return cells.take("function")
 
-    def _add(self, turn: Turn, value: Any, what: str, depth: int) -> None:
-        require(depth < MAX_PART_DEPTH, "the row is nested too deeply")
-        if isinstance(value, list):
-            for part in value:
-                self._add(turn, part, what, depth + 1)
-        elif isinstance(value, dict):
-            with self._open(value, "keys of parts") as part:
-                self._add_part(turn, part, what, depth)
-        else:
-            turn.content = join(turn.content, as_text(value, what))
-
     def _add_part(self, turn: Turn, part: Cells, what: str, depth: int) -> None:
-        """A part says its kind in `type` or, as Gemini's do, by its key."""
+        """Add one part. It gives its kind in `type` or, as Gemini's parts do, by its key."""
         kind = plain_name(str(part.take("type", "content_type") or "")).replace(".", "_")
         is_trace = kind in _TRACE_PARTS or kind.startswith("reasoning") or part.left.get("thought") is True
         if tag := _TOOL_PARTS.get(kind or part.filled(_TOOL_PARTS) or ""):
             body = part.take(*_TOOL_PARTS) or {name: part.take(name) for name in list(part.left)}
-            turn.content, turn.has_tools = join(turn.content, tagged(tag, body)), True
+            turn.content = join(turn.content, tagged(tag, body))
+            turn.has_tools = True
         elif (is_trace or part.filled(TRACE_KEYS)) and turn.role == "assistant":
             self.take_trace(part, turn, depth)
-            text = Turn("assistant") if is_trace else turn
-            self._add(text, part.take(*CONTENT_KEYS, "summary"), what, depth + 1)
+            content = part.take(*CONTENT_KEYS, "summary")
             if is_trace:
-                turn.trace = join(turn.trace, join(text.trace, text.content))
+                turn.trace = join(turn.trace, self._trace(content, what, depth))
                 part.left.pop("thought", None)
+            else:
+                self.add_content(turn, content, what, depth + 1)
         elif kind in _TEXT_PARTS and (name := part.find((*CONTENT_KEYS, "refusal"))):
             # Parquet gives every part every key, so an image is a part whose text is null.
             is_other = not kind and part.left and part.fields[name] is None
             require(not is_other, f"{what} has a part with ({', '.join(part.left):.80}), which is not text")
-            self._add(turn, part.take(name), what, depth + 1)
+            self.add_content(turn, part.take(name), what, depth + 1)
         else:
-            found = f"of type {kind!r:.40}" if kind not in _TEXT_PARTS else f"with ({part.listing():.80})"
-            raise UserError(f"{what} must be text or a number, but has a part {found}")
+            details = f"of type {kind!r:.40}" if kind not in _TEXT_PARTS else f"with ({part.listing():.80})"
+            raise UserError(f"{what} must be text or a number, but has a part {details}")
         if turn.role == "assistant":  # an answer is learned whole or not at all
             turn.marked_by = self.take_marks(part) or turn.marked_by
 
 
 def role_of(name: str) -> str:
-    """Empty for a name that is no role."""
+    """Return the role that a name stands for, or an empty string."""
     return ROLES.get(name.strip().lower()) or ROLES.get(plain_name(name), "")
 
 
 def is_turns(value: Any) -> bool:
-    """Whether a cell holds one turn or several, rather than text or its parts."""
-    first = value[0] if isinstance(value, list) and value else value
-    return isinstance(first, dict) and any(plain_name(str(key)) in ROLE_KEYS for key in first)
+    """Tell whether a cell holds one turn or several, rather than text or its parts."""
+    return any(plain_name(str(key)) in ROLE_KEYS for key in first_object(value))
+
+
+def has_chat_roles(value: Any) -> bool:
+    """Tell whether a cell holds the turns of a chat, and not documents that have an `author`, say."""
+    first = first_object(value)
+    role = first.get("role", first.get("from"))
+    return isinstance(role, list) or bool(role_of(str(role)))
 
 
 def join(before: str, after: str) -> str:
-    """Parts stand on lines of their own, unless they bring their own white space."""
+    """Join two parts by a line break, unless they bring their own white space."""
     is_apart = is_blank(before[-1:]) or is_blank(after[:1])
     return before + after if is_apart else f"{before}\n{after}"
 
@@ -217,13 +231,14 @@ def tagged(tag: str, body: Any) -> str:
 
 
 def _is_trace(value: Any) -> bool:
-    if isinstance(value, dict):  # not an API's option, such as {"effort": "low"}
+    """Tell a trace from a setting of whoever made the data, such as `"on"` or `{"effort": "low"}`."""
+    if isinstance(value, dict):
         return any(plain_name(str(key)) in (*CONTENT_KEYS, *TRACE_KEYS, "summary") for key in value)
-    return isinstance(value, list) or (isinstance(value, str) and as_switch(value) is None)
+    return isinstance(value, list) or (isinstance(value, str) and as_bool(value) is None)
 
 
-def _weight_as_switch(value: Any) -> bool | None:
+def _weight_as_bool(value: Any) -> bool | None:
     with suppress(TypeError, ValueError, OverflowError):
         if float(value) <= 0 or float(value) == 1:
             return float(value) == 1
-    return as_switch(value)
+    return as_bool(value)

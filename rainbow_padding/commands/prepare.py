@@ -1,4 +1,4 @@
-"""`prepare`: tokenize once, report what was kept, and leave a folder that training memory-maps.
+"""`prepare` tokenizes once, reports what was kept, and leaves a folder that training memory-maps.
 
 The paper's corpus is rebuilt by its recipe, but the authors' own draw cannot be repeated row for row.
 """
@@ -6,80 +6,78 @@ The paper's corpus is rebuilt by its recipe, but the authors' own draw cannot be
 import math
 import tempfile
 from collections.abc import Iterator
-from contextlib import contextmanager, nullcontext
+from contextlib import contextmanager
 from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
-from filelock import FileLock, Timeout
 from rich.text import Text
 
 from rainbow_padding.commands.settings import PrepareSettings
 from rainbow_padding.console import RAINBOW, console, counted, is_first_process, printable, say, warn
 from rainbow_padding.data.chat import ChatEncoder
 from rainbow_padding.data.collator import PaddingCollator
-from rainbow_padding.data.corpus.build import Pipeline, Selection, describe_drops, report_reading
-from rainbow_padding.data.corpus.load import (
-    check_max_length,
-    check_sources,
-    default_source,
-    resolve_max_length,
-)
+from rainbow_padding.data.corpus.build import CorpusBuilder, Selection
+from rainbow_padding.data.corpus.load import check_sources, open_sources
 from rainbow_padding.data.corpus.overlap import Overlap, check_benchmarks
-from rainbow_padding.data.corpus.store import Corpus
+from rainbow_padding.data.corpus.store import Corpus, Manifest
 from rainbow_padding.data.padding import PAPER_PAD_NUM, Padding
-from rainbow_padding.data.readers.sources import open_source
-from rainbow_padding.errors import UserError, require
-from rainbow_padding.files import is_vacant
+from rainbow_padding.errors import require
+from rainbow_padding.files import PARTIAL_SUFFIX, locked, remove, require_vacant
 from rainbow_padding.models.spec import read_spec
 
 PAPER_SOURCES = ("allenai/tulu-3-sft-mixture", "HuggingFaceTB/smoltalk:all")
-PAPER_MAX_MESSAGES, PAPER_DROP_OVER, PAPER_SAMPLE = 2, 4096, 500_000
+PAPER_MAX_MESSAGES = 2
+PAPER_DROP_OVER = 4096
+PAPER_SAMPLE = 500_000
+_BAR_WIDTH = 30
+_TAIL_SHOWN = 16
 
 
 def run(settings: PrepareSettings) -> None:
     if not is_first_process():
         return
+    check_sources(settings.data)
+    check_benchmarks(settings.decontaminate)
     output = settings.output_dir and settings.output_dir.expanduser()
-    with _claim(output) if output else nullcontext():
-        _prepare(settings, output)
+    with _staging(output) as folder:
+        _prepare(settings, folder)
+    if output:
+        say(f"\nWrote {output}. Give it to `sft` as --data, with the same model.")
+    else:
+        say("\nNothing was written. Add --output_dir to keep the rows.")
 
 
 @contextmanager
-def _claim(output: Path) -> Iterator[None]:
-    """Keep a second `prepare` from the same folder. The lock dies with its holder."""
-    taken = f"--output_dir {output} already exists. Choose a new folder, or delete that one."
-    require(is_vacant(output), taken)
-    target = output.resolve()
-    lock = FileLock(target.with_name(f".{target.name}.lock"))
-    try:
-        lock.acquire(timeout=0)
-    except Timeout:
-        raise UserError(
-            f"Another `prepare` is writing {output}. Wait for it, or choose another --output_dir."
-        ) from None
-    except OSError as error:
-        raise UserError(f"--output_dir {output} cannot be written: {error.strerror}.") from None
-    try:
-        require(is_vacant(output), taken)  # another may have finished just now
-        yield
-    finally:
-        Path(lock.lock_file).unlink(missing_ok=True)
-        lock.release()
+def _staging(output: Path | None) -> Iterator[Path]:
+    """Yield where to build the corpus. It then becomes `output`, or with no output is deleted."""
+    if output is None:
+        with tempfile.TemporaryDirectory() as scratch:
+            yield Path(scratch) / "corpus"
+        return
+    require_vacant(output)
+    output = output.resolve()
+    staging = output.with_name(f".{output.name}.0{PARTIAL_SUFFIX}")  # messages show this name as `output`
+    with locked(staging):
+        try:
+            require_vacant(output)  # another `prepare` may have finished just before
+            remove(staging / "corpus")  # a killed one may have left it
+            yield staging / "corpus"
+            (staging / "corpus").replace(output)
+        finally:
+            remove(staging)
 
 
-def _prepare(settings: PrepareSettings, output: Path | None) -> None:
-    check_sources(settings.data)
-    check_benchmarks(settings.decontaminate)
+def _prepare(settings: PrepareSettings, folder: Path) -> None:
     spec = read_spec(settings.model)
     spec.announce()
     if not settings.data.data and not spec.is_embedded:
         settings = _paper_recipe(settings)
     # Only the preview has pads, so a model that lacks ids for them is shown with <eos> alone.
     pad_num = PAPER_PAD_NUM if len(spec.tokens.free) >= PAPER_PAD_NUM else 0
-    encoder, padding = ChatEncoder(spec), Padding.for_model(spec, settings.padding, pad_num)
-    data = settings.data
-    check_max_length(data, spec)
+    padding = Padding.for_model(spec, settings.padding, pad_num)
+    encoder = ChatEncoder(spec)
+    sources, max_length = open_sources(settings.data, encoder)
     keep = Selection(
         max_messages=settings.max_messages,
         drop_over=settings.drop_over,
@@ -88,25 +86,15 @@ def _prepare(settings: PrepareSettings, output: Path | None) -> None:
         sample=settings.sample,
         seed=settings.seed,
     )
-    sources = [open_source(name, data.split) for name in data.data] or [default_source(spec)]
-    max_length = resolve_max_length(data, spec, encoder, sources)
+    CorpusBuilder(sources, settings.data, encoder, max_length, keep).write(folder)
 
-    with tempfile.TemporaryDirectory() as scratch:
-        folder = output or Path(scratch) / "corpus"
-        Pipeline(data, spec, encoder, max_length, keep).write(sources, folder)
-        corpus, collator = (
-            Corpus(folder),
-            PaddingCollator(padding, max_length, group_size=spec.family.group_size),
-        )
-        show_counts(corpus)
-        show_lengths(corpus, collator)
-        show_rows(corpus, encoder, collator, settings.preview)
+    corpus = Corpus(folder)
+    collator = PaddingCollator(padding, max_length, group_size=spec.family.group_size)
+    show_counts(corpus.manifest)
+    show_lengths(corpus, collator)
+    show_rows(corpus, encoder, collator, settings.preview)
     if settings.sample and len(corpus) < settings.sample:
         warn(f"--sample is {settings.sample:,}, but only {len(corpus):,} rows were left to draw from.")
-    if output:
-        say(f"\nWrote {output}. Give it to `sft` as --data, with the same model.")
-    else:
-        say("\nNothing was written. Add --output_dir to keep the rows.")
 
 
 def _paper_recipe(settings: PrepareSettings) -> PrepareSettings:
@@ -121,21 +109,15 @@ def _paper_recipe(settings: PrepareSettings) -> PrepareSettings:
     )
 
 
-_BAR_WIDTH = 30
-_TAIL_SHOWN = 16
-_PROMPT_STYLE, _ANSWER_STYLE, _EOS_STYLE = "dim", "bold cyan", "bold reverse"
-
-
-def show_counts(corpus: Corpus) -> None:
-    tally = corpus.manifest
-    extra = f", and made {tally['extra_turns']:,} more of their earlier turns" if tally["extra_turns"] else ""
-    dropped = sum(tally["dropped"].values())
-    say(f"Read {counted(tally['read'], 'row')}{extra}. Kept {len(corpus):,}, dropped {dropped:,}.")
-    for line in describe_drops(tally):
+def show_counts(manifest: Manifest) -> None:
+    extra = f", and made {manifest.extra_turns:,} more of their earlier turns" if manifest.extra_turns else ""
+    dropped = sum(manifest.dropped.values())
+    say(f"Read {counted(manifest.read, 'row')}{extra}. Kept {manifest.rows:,}, dropped {dropped:,}.")
+    for line in manifest.describe_drops():
         say(line)
-    if tally["cut"]:
-        say(f"  Cut short, and so given no <eos>: {tally['cut']:,} (--max_length is {corpus.max_length}).")
-    report_reading(tally)
+    if manifest.cut:
+        say(f"  Cut short, and so given no <eos>: {manifest.cut:,} (--max_length is {manifest.max_length}).")
+    manifest.show_report()
 
 
 def show_lengths(corpus: Corpus, collator: PaddingCollator) -> None:
@@ -155,7 +137,7 @@ def show_lengths(corpus: Corpus, collator: PaddingCollator) -> None:
 
 
 def padding_share(corpus: Corpus, collator: PaddingCollator) -> float:
-    """<eos> and pads, as a share of the tokens after the prompts, in one shuffled epoch."""
+    """Return <eos> and pads as a share of the tokens after the prompts, in one shuffled epoch."""
     order = np.random.default_rng(0).permutation(len(corpus))
     slots = sum(collator.widths(corpus.lengths[order].tolist(), corpus.prompt_lengths[order].tolist()))
     return float((slots - corpus.lengths.sum()) / (slots - corpus.prompt_lengths.sum()))
@@ -167,17 +149,19 @@ def show_rows(corpus: Corpus, encoder: ChatEncoder, collator: PaddingCollator, c
     rows = corpus.rows(range(min(whole_groups, len(corpus))))
     if not rows:
         return
-    batch, padding = collator(rows), collator.padding
+    batch = collator(rows)
+    padding = collator.padding
     marks = {pad: (f"<pad_{k}>", RAINBOW[k % len(RAINBOW)]) for k, pad in enumerate(padding.pad_ids)}
-    marks[padding.eos] = ("<eos>", _EOS_STYLE)
+    marks[padding.eos] = ("<eos>", "bold reverse")
     for index, row in enumerate(rows[:count]):
         ids = batch["input_ids"][index][batch["attention_mask"][index].bool()].tolist()
-        start, end = row["prompt_length"], len(row["input_ids"])
+        start = row["prompt_length"]
+        end = len(row["input_ids"])
         tail = ids[end:]
         say(f"\nRow {index + 1}: {start} tokens of prompt, {end - start} of answer, {len(tail)} of padding")
         text = Text.assemble(
-            (printable(encoder.decode(ids[:start], keep_special=True)), _PROMPT_STYLE),
-            (printable(encoder.decode(ids[start:end], keep_special=True)), _ANSWER_STYLE),
+            (printable(encoder.decode(ids[:start], keep_special=True)), "dim"),
+            (printable(encoder.decode(ids[start:end], keep_special=True)), "bold cyan"),
             *(marks[token] for token in tail[:_TAIL_SHOWN]),
             f" and {len(tail) - _TAIL_SHOWN} more" if len(tail) > _TAIL_SHOWN else "",
         )

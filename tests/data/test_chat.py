@@ -140,7 +140,8 @@ def test_a_bad_prompt_is_named_by_file_and_line(tmp_path, row, cause):
 
 
 def test_llada_bases_closing_is_stripped_even_where_it_merges_with_the_answer():
-    spec, encoder, chat = SPECS["llada-base"], ENCODERS["llada-base"], user("2 + 2?")
+    encoder = ENCODERS["llada-base"]
+    chat = user("2 + 2?")
     merging = copy.copy(encoder)
     merging.closing = [
         0,
@@ -150,5 +151,13 @@ def test_llada_bases_closing_is_stripped_even_where_it_merges_with_the_answer():
     prompt, answer = encoder.prompt(chat), encoder.text("4.")
     fields = {"input_ids": prompt + answer + encoder.closing, "prompt_length": len(prompt)}
     report = ReadReport()
-    reader = TokenizedRows(spec, merging, report, respell=True)
+    reader = TokenizedRows(merging, report)
     assert reader.read(Cells(fields, "columns", report), 1024).input_ids == prompt + answer
+
+
+def test_rows_in_memory_are_read_as_those_of_a_file(tmp_path):
+    answered = [*user("Hi"), {"role": "assistant", "content": "Hello"}]
+    rows = [{"Prompt": "Hi"}, {"messages": answered}, {"input_ids": [5, 6]}]
+    assert read_prompts(rows, SPEC) == read_prompts(write_jsonl(tmp_path / "in.jsonl", rows), SPEC)
+    with pytest.raises(UserError, match="prompts, row 2: the prompt is empty"):
+        read_prompts([rows[0], {"prompt": " "}], SPEC)

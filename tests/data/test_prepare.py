@@ -42,7 +42,7 @@ def test_prepare_writes_a_datasets_folder_that_training_opens_in_place(rainbow):
     corpus = load("out")
     assert (corpus.folder, corpus.max_length, rows(corpus)) == (Path("out"), 200, EXPECTED)
     assert rows(load("out", max_length=28)) == rows(load(PAIRS, max_length=28))
-    assert "already exists" in prepare(rainbow, PAIRS, status=2)
+    assert "not an empty folder" in prepare(rainbow, PAIRS, status=2)
     with pytest.raises(UserError, match="tokenized for another model, llada-tiny"):
         load("out", DREAM_SPEC)
     os.truncate(Path("out", store.ROWS_FILE), 600)
@@ -62,7 +62,7 @@ def test_an_interrupted_prepare_leaves_nothing(rainbow, monkeypatch):
     def interrupt(*_):
         raise KeyboardInterrupt
 
-    Path(".out.1.partial").mkdir()  # as a killed process leaves it
+    Path(".out.0.partial/.corpus.1.partial").mkdir(parents=True)  # as a killed process leaves it
     monkeypatch.setattr(store, "write_json", interrupt)
     prepare(rainbow, PAIRS, status=130)
     assert [path.name for path in Path().iterdir()] == ["rows.jsonl"]
@@ -82,7 +82,7 @@ def test_prepare_without_data_follows_the_papers_recipe(rainbow, monkeypatch):
         return Corpus(Path(folder))
 
     corpus = rebuild("a")
-    assert corpus.manifest["dropped"] == {
+    assert corpus.manifest.dropped == {
         "duplicate": 2,
         "over 2 messages": 1,
         "over 4096 tokens": 1,
@@ -116,7 +116,7 @@ def test_a_second_prepare_on_one_output_is_refused_and_spoils_nothing(rainbow, m
 
     def meanwhile(*arguments):
         monkeypatch.setattr(store, "write_json", write_json)
-        assert "Another `prepare` is writing out" in prepare(rainbow, "rows.jsonl", status=2)
+        assert "out. Stop it" in prepare(rainbow, "rows.jsonl", status=2)
         write_json(*arguments)
 
     monkeypatch.setattr(store, "write_json", meanwhile)
@@ -137,3 +137,12 @@ def test_a_flag_that_token_ids_cannot_obey_is_named(rainbow, capsys):
     for data in ("out", TOKENIZED):
         load(data, reasoning="drop")
         assert "--reasoning cannot change" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize("damage", [{"rows": "many"}, {"dropped": [1]}, {"ledger": {"notes": {"a": 1}}}])
+def test_a_damaged_manifest_is_named_with_its_field(rainbow, damage):
+    prepare(rainbow, PAIRS)
+    path = Path("out", store.MANIFEST)
+    path.write_text(json.dumps(json.loads(path.read_text()) | damage))
+    with pytest.raises(UserError, match=f"prepared.json is damaged: its {next(iter(damage))} "):
+        load("out")

@@ -65,7 +65,7 @@ def read(path, content=None, columns=COLUMNS):
 
 
 @pytest.mark.parametrize("name", WRITERS)
-@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "cp1252"])
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "cp1252"])
 def test_a_file_reads_the_same_however_it_was_saved(tmp_path, name, encoding):
     text = "\n" + WRITERS[name](ROWS) + "\n\n"
     assert read(tmp_path / name, text.encode(encoding)) == ROWS
@@ -97,11 +97,11 @@ def test_valid_utf_8_is_read_as_that_however_odd_its_text(tmp_path, capsys, text
     assert not capsys.readouterr().err
 
 
-@pytest.mark.parametrize("encoding", ["utf-8", "utf-16", "utf-16-le", "utf-16-be"])
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-16-le", "utf-16-be"])
 @pytest.mark.parametrize("shift", range(4))
 def test_a_long_line_is_read_wherever_its_characters_begin(tmp_path, encoding, shift):
     rows = [{"prompt": "a" * shift + "🌈" * 40_000}]
-    assert read(tmp_path / "a.jsonl", as_jsonl(rows).encode(encoding)) == rows
+    assert read(tmp_path / "a.jsonl", f"\ufeff{as_jsonl(rows)}".encode(encoding)) == rows
 
 
 @pytest.mark.parametrize("encoding", ["utf-8", "cp1252"])
@@ -189,6 +189,8 @@ FAULTS = {
     "mixed late": ("a.json", f"[{GOOD * 999}".encode() + b"\xe9]", "line 1000: .*mixes encodings"),
     "binary": ("a.csv", bytes(range(255, 0, -1)), "is not text"),
     "cyrillic": ("a.csv", "prompt,response\n привет , здравствуйте".encode("cp1251"), "Save it as UTF-8"),
+    "no mark": ("a.jsonl", GOOD.encode("utf-16-le"), "byte-order mark"),
+    "no mark, ASCII": ("a.csv", "prompt\nHi".encode("utf-16-be"), "byte-order mark"),
     "gzip": ("a.jsonl.gz", gzip.compress(GOOD.encode())[:-6], "unfinished gzip"),
     "excel": ("a.xlsx", b"PK\x03\x04", "spreadsheet"),
     "pointer": ("a.parquet", "version 1\noid sha256:0", "Git LFS"),
@@ -219,7 +221,7 @@ def test_an_oversized_json_list_is_refused(tmp_path):
 
 def to_chat(fields, flags):
     reader = ChatReader(flags, ReadReport())
-    return reader.read(reader.open(Record(fields, "a.jsonl", 1)))
+    return reader.read(reader.open(Record(fields, "a.jsonl, line 1")))
 
 
 def turns(*pairs):
