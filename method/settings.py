@@ -17,7 +17,7 @@ from rainbow_padding.models.settings import (
     relative_at,
 )
 
-# The dataclasses' own defaults are the paper's recipe. These are the departures from it, by model type.
+# The dataclasses' defaults are the paper's recipe. These are the departures from it, by model type.
 SFT_RECIPES: dict[str, dict[str, Any]] = {
     "llada_instruct": {"epochs": 1},
     "dream_instruct": {"epochs": 1},
@@ -90,17 +90,20 @@ class SFTSettings:
 
     @classmethod
     def defaults(cls, given: Mapping[str, str]) -> "SFTSettings":
-        like = model_type_of(given) or relative_at(given.get("model_path"))
-        return run_or_recipe("sft", given, cls.recipe(like, has_data="data" in given))
+        model_type = model_type_of(given) or relative_at(given.get("model_path"))
+        return run_or_recipe("sft", given, cls.recipe(model_type, has_data="data" in given))
 
 
 def read_sft_flags(
     pairs: Sequence[str], data: tuple[str, ...], command: str
 ) -> tuple[dict[str, Any], DataSettings]:
-    """--sft_flags of a `command` that reads `data` itself: those about the training, and how to read the data."""
+    """Split the --sft_flags of a `command` that reads `data` itself into training flags and data settings."""
     flags = typed(SFTSettings, named_values(pairs, "--sft_flags"))
-    taken = ", ".join(sorted(flags.keys() & _SET_BY_THE_CALLER))
-    require(not taken, f"--sft_flags cannot set {taken}, which follows from the flags of `{command}` itself.")
+    reserved = ", ".join(sorted(flags.keys() & _SET_BY_THE_CALLER))
+    require(
+        not reserved,
+        f"--sft_flags cannot set {reserved}, which follows from the flags of `{command}` itself.",
+    )
     reading = replace(override(SFTSettings(), flags).corpus, data=data)
-    spent = flatten(reading).keys() - {"max_length"} if data else set()
-    return {name: value for name, value in flags.items() if name not in spent}, reading
+    data_flags = flatten(reading).keys() - {"max_length"} if data else set()
+    return {name: value for name, value in flags.items() if name not in data_flags}, reading

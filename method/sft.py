@@ -4,9 +4,8 @@ Departures from the authors' trainer: the canvas leaves room for a tail after th
 <eos>; and canvases, noise and loss weights are fixed for a whole step before it is split into micro-batches.
 """
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
-from functools import partial
 from itertools import chain
 from pathlib import Path
 from typing import Any
@@ -16,32 +15,28 @@ from torch import Tensor
 
 from rainbow_padding.console import counted, say
 from rainbow_padding.data.collator import IGNORED, PaddingCollator
-from rainbow_padding.data.corpus.load import check_max_length, check_sources, load_corpus
+from rainbow_padding.data.corpus.load import check_max_length, check_sources, load_corpus, needs_download
 from rainbow_padding.data.corpus.store import Corpus
 from rainbow_padding.data.padding import Padding
+from rainbow_padding.data.settings import DEFAULT_MAX_LENGTH
 from rainbow_padding.errors import require
 from rainbow_padding.extensions import look_up, short_name
 from rainbow_padding.flags import override
-from rainbow_padding.method.losses import (
-    LOSS_WEIGHTS,
-    add_noise,
-    always_mask,
-    any_pad_cross_entropy,
-    cross_entropy,
-)
+from rainbow_padding.method import losses
 from rainbow_padding.method.noise import NOISES, Noised, change_noise
+from rainbow_padding.method.processes import Processes
 from rainbow_padding.method.sampler.loop import Sampler
 from rainbow_padding.method.sampler.settings import SamplerSettings
 from rainbow_padding.method.settings import SFTSettings
+from rainbow_padding.method.train.dry_run import Workload
 from rainbow_padding.method.train.epochs import Epochs
-from rainbow_padding.method.train.job import Job, Start
-from rainbow_padding.method.train.metrics import Tally
+from rainbow_padding.method.train.metrics import Tally, tally_by_kind
 from rainbow_padding.method.train.settings import run_name
-from rainbow_padding.method.train.supervised import TOKENS, Supervised, tally_by_kind, training_data, workload
+from rainbow_padding.method.train.tuning_run import TrainingData, TuningRun, resolve_model
 from rainbow_padding.method.trajectories import pack
 from rainbow_padding.models.denoiser import Denoiser
 from rainbow_padding.models.families import Family
-from rainbow_padding.models.settings import absolute
+from rainbow_padding.models.lora.tuning import Tuning
 
 SAMPLED_PROMPTS = 4
 SAMPLING_STEPS = 32
@@ -49,193 +44,190 @@ SAMPLING_STEPS = 32
 
 def run(flags: SFTSettings) -> Path:
     """Train, and return the run's folder."""
-    check_sources(flags.corpus)
-    start = Start.find(flags)
-    padding = Padding.for_model(start.spec, flags.padding)  # one <eos>, then a cycle of --pad_num pads
-    settings = resolve(flags, start, padding)
-    job = Job("sft", start, settings, padding, default_name(settings, padding))
-    widths = partial(_widths, settings, start, padding)
-    if settings.training.dry_run:
-        return job.dry_run(workload(settings, start, widths))
+    run = resolve(flags)
+    settings = run.settings
+    if settings.training.dry_run and needs_download(settings.corpus, run.spec):
+        max_length = settings.corpus.max_length or min(DEFAULT_MAX_LENGTH, run.spec.context)
+        return run.show_plan(Workload.without_data(settings.training, max_length))
 
-    with job.claim() as claimed:
-        corpus = load_corpus(settings.corpus, start.spec)
+    with run.locked():
+        corpus = load_corpus(settings.corpus, run.spec)
         epochs = Epochs(len(corpus), settings.validation_rows, settings.training)
-        collator = _collator(settings, start, padding, corpus.max_length)
+        collator = PaddingCollator(
+            run.padding, corpus.max_length, settings.canvas, run.spec.family.group_size
+        )
         say(
             f"{counted(len(epochs.training), 'row')} to train on and {len(epochs.validation)} to validate. "
-            f"Padding: {padding.describe()}."
+            f"Padding: {run.padding.describe()}."
         )
-        if (tuning := job.load(claimed, training_data(corpus, epochs, widths))) is None:
-            return claimed.folder
-        model = tuning.model
+        widths = []
+        for step, indices in enumerate(epochs.first_epoch()):
+            lengths = corpus.lengths[indices].tolist()
+            prompt_lengths = corpus.prompt_lengths[indices].tolist()
+            widths.append(collator.widths(lengths, prompt_lengths, _canvas_key(settings, step)))
+        if tuning := run.load(TrainingData.of(corpus, widths, epochs.total_steps)):
+            train(run, tuning, corpus, epochs, collator)
+    return run.folder
 
-        def losses(
-            indices: Sequence[int], seed: int, step: int, noise: str | None = None
-        ) -> Iterator[tuple[Tensor, Tally]]:
-            batch, groups = make_batch(
-                corpus.rows(indices),
-                indices,
-                collator,
-                model.spec.family,
-                seed=seed,
-                step=step,
-                canvas_key=f"{seed} {step} ",
-                fully_masked=settings.fully_masked,
-                always_mask_eos=bool(settings.always_mask_eos),
-                loss_weights=settings.loss_weights,
-                noise=noise,
-            )
-            order = [*chain(*groups)]
-            fed = batch.visible[order].sum(dim=1).tolist()
-            for some in start.processes.even_micro_batches(order, fed, settings.training.batch_size):
-                loss, tally = denoising_loss(model, batch.select(some, model.device), padding.pad_ids)
-                yield loss, {**tally, TOKENS: (sum(fed), 1)}
 
-        sample = partial(_sample_lengths, model, corpus, epochs, padding, settings)
-        own = partial(losses, noise=settings.noise)  # validation has the usual noise, so that runs compare
-        job.train(claimed, tuning, Supervised(epochs, start.processes, own, sample, losses))
-    return claimed.folder
+def resolve(flags: SFTSettings) -> TuningRun[SFTSettings]:
+    """Fill in all that depends on the model. Only --max_length has to wait for the data."""
+    check_sources(flags.corpus)
+    settings, spec, resume = resolve_model(flags)
+    check_max_length(settings.corpus, spec)
+    look_up(losses.LOSS_WEIGHTS, settings.loss_weights or spec.family.loss_weights, "--loss_weights")
+    look_up(NOISES, settings.noise or "uniform", "--noise")
+    padding = Padding.for_model(spec, settings.padding)  # one <eos>, then a cycle of --pad_num pads
+    if settings.always_mask_eos is None:
+        settings = replace(settings, always_mask_eos=padding.is_void)
+    return TuningRun("sft", settings, spec, padding, resume, default_name(settings, padding))
+
+
+def train(
+    run: TuningRun[SFTSettings], tuning: Tuning, corpus: Corpus, epochs: Epochs, collator: PaddingCollator
+) -> None:
+    model = tuning.model
+    settings = run.settings
+    with run.trainer(tuning) as trainer:
+        for step in trainer.steps():
+            indices = epochs.rows(step)
+            batch = make_batch(corpus.rows(indices), indices, step, collator, run.spec.family, settings)
+            for micro_batch in batch.micro_batches(run.processes, settings.training.batch_size):
+                loss, tally = denoising_loss(
+                    model, batch.select(micro_batch, model.device), run.padding.pad_ids
+                )
+                trainer.backward(loss, tally)
+            trainer.finish_step({"tokens": int(batch.attention_mask.sum())})
+            if trainer.should_validate:
+                scores = validate(run, model.eval(), corpus, epochs, collator)
+                trainer.log_validation(scores | sample_length(run, model, corpus, epochs))
 
 
 @dataclass(frozen=True)
 class NoisyBatch:
-    """All are [B, T]."""
+    """Padded rows with their masks and loss weights. Every tensor is [B, T]."""
 
     x0: Tensor
-    visible: Tensor
+    """The clean tokens are the prompt, the answer and the padding's tail."""
+    attention_mask: Tensor
     masked: Tensor
     weight: Tensor
+    """A masked slot's cross-entropy counts this much in the step's loss."""
     tail: Tensor
-    """The slot's place in the tail: 0 at the first <eos>, negative before it."""
+    """A slot's place in the tail is 0 at the first <eos>, and negative before it."""
     positions: Tensor | None = None
-    """Where --noise has taken slots out of a row."""
+    """The slots keep these positions when --noise has taken others out of a row."""
     any_pad: Tensor | None = None
+    """Where --noise sets this, every pad is a right prediction."""
+
+    def micro_batches(self, processes: Processes, batch_size: int) -> list[list[int]]:
+        """Return the rows of each micro-batch that this process has to run."""
+        widths = self.attention_mask.sum(dim=1).tolist()
+        return processes.even_micro_batches(list(range(len(widths))), widths, batch_size)
 
     def select(self, rows: Sequence[int], device: torch.device) -> "NoisyBatch":
-        """Some rows, without the columns that none of them uses."""
-        width = int(self.visible[list(rows)].sum(dim=1).max())
+        """Return these rows, without the columns that none of them uses."""
+        width = int(self.attention_mask[list(rows)].sum(dim=1).max())
         tensors = {name: tensor for name, tensor in vars(self).items() if tensor is not None}
         return NoisyBatch(**{name: tensor[list(rows), :width].to(device) for name, tensor in tensors.items()})
-
-    def packed(self) -> "NoisyBatch":
-        """With each row's visible slots side by side."""
-        tensors = {name: tensor for name, tensor in vars(self).items() if tensor is not None}
-        tensors |= {
-            "masked": self.masked & self.visible,
-            "positions": torch.arange(self.x0.shape[1]).expand_as(self.x0),
-        }
-        return NoisyBatch(**dict(zip(tensors, pack(self.visible, *tensors.values())[1:], strict=True)))
 
 
 def make_batch(
     rows: Sequence[Mapping[str, Any]],
     indices: Sequence[int],
+    step: int,
     collator: PaddingCollator,
     family: Family,
-    *,
-    seed: int,
-    step: int,
-    canvas_key: str = "",
-    fully_masked: float = 0,
-    always_mask_eos: bool = False,
-    loss_weights: str | None = None,
-    noise: str | None = None,
-) -> tuple[NoisyBatch, list[list[int]]]:
-    """Pad, mask and weigh all the rows of a step. Also returns the groups of rows that share a canvas."""
+    settings: SFTSettings,
+) -> NoisyBatch:
+    """Pad, mask and weigh all the rows of a step. Rows that share a canvas come out next to each other.
+
+    `indices` are the rows' numbers in the corpus. With the seed and the step, they fix the noise.
+    """
+    padded = collator(rows, _canvas_key(settings, step))
+    x0 = padded["input_ids"]
+    answer = padded["labels"] != IGNORED  # the tail of <eos> and pads is part of it
     lengths = [len(row["input_ids"]) for row in rows]
-    padded, groups = collator(rows, canvas_key), collator.groups(lengths)
-    x0, answer = padded["input_ids"], padded["labels"] != IGNORED
-    tail = torch.arange(x0.shape[1]) - torch.tensor(lengths)[:, None]
+    groups = collator.groups(lengths)
     group = torch.zeros(len(rows), dtype=torch.long)
     for number, members in enumerate(groups):
         group[members] = number
-    row, visible = torch.tensor(indices), padded["attention_mask"].bool()
+    order = list(chain(*groups))
 
-    masked, p = add_noise(answer, seed, step, row, fully_masked)
-    factor, any_pad = torch.ones(x0.shape), torch.zeros_like(masked)
-    step_rows = Noised(x0, answer, tail, masked, p, visible, factor, any_pad, row, group, (seed, step))
-    if noise:
-        step_rows = change_noise(replace(step_rows, p=p.expand_as(x0)), noise)
-        groups = [(step_rows.group == number).nonzero()[:, 0].tolist() for number in step_rows.group.unique()]
-    batch = weighed(step_rows, loss_weights or family.loss_weights, always_mask_eos)
-    return (replace(batch, any_pad=step_rows.any_pad).packed() if noise else batch), groups
+    seed = settings.training.seed
+    masked, p = losses.add_noise(answer, seed, step, torch.tensor(indices), settings.fully_masked)
+    noised = Noised(
+        x0=x0,
+        answer=answer,
+        tail=torch.arange(x0.shape[1]) - torch.tensor(lengths)[:, None],
+        masked=masked,
+        p=p,
+        visible=padded["attention_mask"].bool(),
+        factor=torch.ones(x0.shape),
+        any_pad=torch.zeros_like(masked),
+        row=torch.tensor(indices),
+        group=group,
+        keys=(seed, step),
+    )
+    if settings.noise:
+        noised = change_noise(replace(noised, p=p.expand_as(x0)), settings.noise)
+        order = noised.group.argsort(stable=True).tolist()
 
-
-def weighed(rows: Noised, loss_weights: str, always_mask_eos: bool) -> NoisyBatch:
-    masked, p = rows.masked, rows.p
-    if always_mask_eos:
-        masked, p = always_mask(rows.answer & (rows.tail == 0), masked, p)
-    weight = look_up(LOSS_WEIGHTS, loss_weights, "--loss_weights")(masked, p, rows.answer, rows.group)
+    masked = noised.masked
+    p = noised.p
+    if settings.always_mask_eos:
+        masked, p = losses.always_mask(noised.answer & (noised.tail == 0), masked, p)
+    rule = settings.loss_weights or family.loss_weights
+    weight = look_up(losses.LOSS_WEIGHTS, rule, "--loss_weights")(masked, p, noised.answer, noised.group)
     require(
-        getattr(weight, "shape", None) == masked.shape,
-        f"--loss_weights {loss_weights} must return a tensor [B, T].",
+        getattr(weight, "shape", None) == masked.shape, f"--loss_weights {rule} must return a tensor [B, T]."
     )
-    return NoisyBatch(rows.x0, rows.visible, masked, weight * rows.factor, rows.tail)
+    batch = NoisyBatch(
+        noised.x0, noised.visible, masked & noised.visible, weight * noised.factor, noised.tail
+    )
+    if settings.noise:  # it may have hidden slots, so move each row's visible slots side by side
+        positions = torch.arange(batch.x0.shape[1]).expand_as(batch.x0)
+        batch = replace(batch, positions=positions, any_pad=noised.any_pad)
+        batch = NoisyBatch(*pack(batch.attention_mask, *vars(batch).values())[1:])
+    return batch.select(order, x0.device)
 
 
-def denoising_loss(model: Denoiser, batch: NoisyBatch, pads: Sequence[int] = ()) -> tuple[Tensor, Tally]:
-    """These rows' share of the step's loss, and their plain cross-entropy by kind of token."""
-    xt, visible = batch.x0.masked_fill(batch.masked, model.spec.tokens.mask), batch.visible
-    hidden = model.hidden(
-        xt, batch.masked, positions=batch.positions, visible=None if visible.all() else visible
-    )
-    x0, chunks = batch.x0[batch.masked], model.chunks(len(hidden))
-    if batch.any_pad is not None and pads and batch.any_pad.any():
-        ce = any_pad_cross_entropy(model.head, hidden, x0, batch.any_pad[batch.masked], pads, chunks)
+def denoising_loss(model: Denoiser, batch: NoisyBatch, pad_ids: Sequence[int] = ()) -> tuple[Tensor, Tally]:
+    """Return these rows' share of the step's loss, and their plain cross-entropy by kind of token."""
+    xt = batch.x0.masked_fill(batch.masked, model.spec.tokens.mask)
+    attention_mask = None if batch.attention_mask.all() else batch.attention_mask
+    hidden = model.hidden(xt, batch.masked, positions=batch.positions, visible=attention_mask)
+    x0 = batch.x0[batch.masked]
+    chunks = model.chunks(len(hidden))
+    if batch.any_pad is not None and pad_ids and batch.any_pad.any():
+        ce = losses.any_pad_cross_entropy(
+            model.head, hidden, x0, batch.any_pad[batch.masked], pad_ids, chunks
+        )
     else:
-        ce = cross_entropy(model.head, hidden, x0, chunks)
+        ce = losses.cross_entropy(model.head, hidden, x0, chunks)
     return (batch.weight[batch.masked] * ce).sum(), tally_by_kind(ce, batch.tail[batch.masked])
 
 
-def resolve(flags: SFTSettings, start: Start, padding: Padding) -> SFTSettings:
-    """Fill in all that depends on the model. Only --max_length has to wait for the data."""
-    check_max_length(flags.corpus, start.spec)
-    look_up(LOSS_WEIGHTS, flags.loss_weights or start.spec.family.loss_weights, "--loss_weights")
-    look_up(NOISES, flags.noise or "uniform", "--noise")
-    own = {
-        "data": [absolute(source) for source in flags.corpus.data],
-        "always_mask_eos": padding.is_void if flags.always_mask_eos is None else flags.always_mask_eos,
-    }
-    return override(flags, start.flags(flags.training) | own)
-
-
-def default_name(settings: SFTSettings, padding: Padding) -> str:
-    """The authors' pattern, with a suffix for whatever else departs from the recipe."""
-    training, adapter = settings.training, settings.adapter
-    kind, rank = ("full", "") if adapter.full_finetune else ("lora", f"_rank{adapter.lora_rank}")
-    scheme = "" if padding.scheme in ("eos", "rainbow") else f"_{short_name(padding.scheme)}"
-    stem = (
-        f"sft_{training.learning_rate}_{kind}_epoch{training.epochs}{rank}_pad{len(padding.pad_ids)}{scheme}"
-    )
-    recipe = SFTSettings.recipe(settings.model.model_type, has_data=bool(settings.corpus.data))
-    in_stem = ("learning_rate", "lora_rank", "full_finetune", "scheme", "pad_num")
-    name = run_name(stem, settings, replace(recipe, always_mask_eos=padding.is_void), in_stem)
-    return f"{name}_warm" if training.resume_dir else name
-
-
-def _collator(settings: SFTSettings, start: Start, padding: Padding, max_length: int) -> PaddingCollator:
-    group_size = start.spec.family.group_size
-    return PaddingCollator(padding, max_length, settings.canvas, group_size)
-
-
-def _widths(
-    settings: SFTSettings,
-    start: Start,
-    padding: Padding,
-    lengths: list[int],
-    prompts: list[int],
-    most: int,
-    step: int,
-) -> list[int]:
-    key = f"{settings.training.seed} {step} "
-    return _collator(settings, start, padding, most).widths(lengths, prompts, key)
-
-
-def _sample_lengths(
-    model: Denoiser, corpus: Corpus, epochs: Epochs, padding: Padding, settings: SFTSettings
+@torch.no_grad()
+def validate(
+    run: TuningRun[SFTSettings], model: Denoiser, corpus: Corpus, epochs: Epochs, collator: PaddingCollator
 ) -> dict[str, float]:
-    """Overflow shows in the length of sampled answers long before it shows in any loss."""
+    """Return the losses on the held-out rows. Their noise is the same at every step and in every run."""
+    settings = override(run.settings, {"seed": 0, "noise": None})
+    tallies = []
+    for indices in epochs.validation_batches():
+        batch = make_batch(corpus.rows(indices), indices, 0, collator, run.spec.family, settings)
+        for micro_batch in batch.micro_batches(run.processes, settings.training.batch_size):
+            loss, tally = denoising_loss(model, batch.select(micro_batch, model.device), run.padding.pad_ids)
+            tallies.append({"loss": (loss * len(indices), len(micro_batch)), **tally})
+    return run.means(tallies, prefix="val_")
+
+
+def sample_length(
+    run: TuningRun[SFTSettings], model: Denoiser, corpus: Corpus, epochs: Epochs
+) -> dict[str, float]:
+    """Return the mean length of a few decoded answers, which shows overflow long before any loss does."""
+    settings = run.settings
     rows = corpus.rows((epochs.validation or epochs.training.tolist())[:SAMPLED_PROMPTS])
     prompts = [row["input_ids"][: row["prompt_length"]] for row in rows if row["prompt_length"]]
     if not (prompts and settings.sample_length):
@@ -244,5 +236,23 @@ def _sample_lengths(
     decoding = SamplerSettings(
         gen_length=L, steps=min(L, SAMPLING_STEPS), batch_size=settings.training.batch_size, any_order=False
     )
-    answers = Sampler(model, decoding, padding)(prompts)
+    answers = Sampler(model, decoding, run.padding)(prompts)
     return {"sample_length": sum(answer.length - answer.pad_count for answer in answers) / len(answers)}
+
+
+def default_name(settings: SFTSettings, padding: Padding) -> str:
+    """Name a run by the authors' pattern, with a suffix for whatever else departs from the recipe."""
+    training = settings.training
+    kind = "full" if settings.adapter.full_finetune else "lora"
+    rank = f"_rank{settings.adapter.lora_rank}" if kind == "lora" else ""
+    scheme = "" if padding.scheme in ("eos", "rainbow") else f"_{short_name(padding.scheme)}"
+    stem = f"sft_{training.learning_rate}_{kind}_epoch{training.epochs}{rank}_pad{len(padding.pad_ids)}"
+    recipe = SFTSettings.recipe(settings.model.model_type, has_data=bool(settings.corpus.data))
+    in_stem = ("learning_rate", "lora_rank", "full_finetune", "scheme", "pad_num")
+    name = run_name(stem + scheme, settings, replace(recipe, always_mask_eos=padding.is_void), in_stem)
+    return f"{name}_warm" if training.resume_dir else name
+
+
+def _canvas_key(settings: SFTSettings, step: int) -> str:
+    """Return the key that fixes a step's random canvases and random pads."""
+    return f"{settings.training.seed} {step} "

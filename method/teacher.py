@@ -1,4 +1,4 @@
-"""A causal model's own first sentence for each prompt: text that its converted copy already finds likely."""
+"""A causal model's first sentence for each prompt: text that its converted copy already finds likely."""
 
 import re
 from collections.abc import Generator, Sequence
@@ -19,29 +19,29 @@ BATCH_SIZE = 96
 _SENTENCE = re.compile(
     r"(?:\S+ +){2}[^\n]*?(?<!\b[A-Z])(?<!\b(?:Mr|Ms|Dr|St|Jr|vs))(?<!Mrs|e\.g|i\.e)[.!?]['\")]?(?=\s)"
 )
-"""Three words or more, so that "Sure!" is not one. Initials, common abbreviations and decimal points do not end it."""
+"""A sentence has three words or more, unlike "Sure!". Initials, abbreviations and decimal points do not end it."""
 
 Ids = Sequence[int]
 
 
 def first_sentence(text: str, *, has_ended: bool) -> str | None:
-    """None unless the first line holds a whole one."""
-    found = _SENTENCE.match(text.lstrip() + " " * has_ended)
-    return found[0] if found else None
+    """Return the first sentence, or None unless the first line holds a whole one."""
+    match = _SENTENCE.match(text.lstrip() + " " * has_ended)
+    return match[0] if match else None
 
 
 def first_sentences(
-    weights: Path, spec: ModelSpec, prompts: Sequence[Ids], most_tokens: int, device: torch.device
+    weights: Path, spec: ModelSpec, prompts: Sequence[Ids], max_tokens: int, device: torch.device
 ) -> Generator[tuple[Ids, str | None], None, None]:
-    """Greedy, and as they finish. `weights` is the causal model's folder, and `spec` its converted copy."""
+    """Yield each prompt with its greedy answer. `weights` is the causal model's folder, `spec` its converted copy."""
     model = load_causal(weights, device)
     stops = [*spec.tokens.stops]
     model.generation_config = GenerationConfig(
-        max_new_tokens=most_tokens + 1, do_sample=False, eos_token_id=stops, pad_token_id=stops[0]
+        max_new_tokens=max_tokens + 1, do_sample=False, eos_token_id=stops, pad_token_id=stops[0]
     )
     with progress("Answering", len(prompts)) as advance:
-        for length, alike in groupby(sorted(prompts, key=len), key=len):  # so that no prompt is padded
-            rows = torch.tensor([*alike], device=device)
+        for length, same_length in groupby(sorted(prompts, key=len), key=len):  # so that no prompt is padded
+            rows = torch.tensor([*same_length], device=device)
             reader = _SentenceEnds(ChatEncoder(spec), length, stops)
             for batch in rows.tensor_split(-(-len(rows) // BATCH_SIZE)):
                 written = model.generate(
@@ -54,7 +54,9 @@ def first_sentences(
 
 class _SentenceEnds(StoppingCriteria):
     def __init__(self, encoder: ChatEncoder, prompt_length: int, stops: Ids) -> None:
-        self.encoder, self.prompt_length, self.stops = encoder, prompt_length, stops
+        self.encoder = encoder
+        self.prompt_length = prompt_length
+        self.stops = stops
 
     def sentence(self, row: Ids) -> str | None:
         answer = row[self.prompt_length :]

@@ -11,6 +11,7 @@ import subprocess
 import sys
 from collections.abc import Callable
 from dataclasses import replace
+from functools import partial
 
 import torch
 
@@ -22,7 +23,7 @@ from rainbow_padding.method.rl.settings import RLSettings
 from rainbow_padding.method.sampler.loop import Sampler
 from rainbow_padding.method.sampler.settings import SamplerSettings
 from rainbow_padding.method.sft import NoisyBatch, denoising_loss
-from rainbow_padding.method.train import checkpointing
+from rainbow_padding.method.train import gradient_checkpointing
 from rainbow_padding.method.train.dry_run import Workload
 from rainbow_padding.method.trajectories import Trajectories
 from rainbow_padding.models.denoiser import Denoiser
@@ -35,15 +36,16 @@ LLADA_8B = {"width": 4096, "heads": 32, "kv_heads": 32, "mlp_width": 12288, "row
 LAYERS = 32
 H100_FREE_BYTES = 84 * 10**9
 
-# For each second
 MATMUL_FLOPS = 750e12
-ATTENTION_FLOPS, MASKED_ATTENTION_FLOPS = 550e12, 400e12
-BYTES = 3.0e12
-# In seconds
-SHORTEST_KERNEL, LAUNCH, SYNC = 2e-6, 9e-6, 10e-6
+ATTENTION_FLOPS = 550e12
+MASKED_ATTENTION_FLOPS = 400e12
+BYTES_PER_SECOND = 3.0e12
+SHORTEST_KERNEL_SECONDS = 2e-6
+LAUNCH_SECONDS = 9e-6
+SYNC_SECONDS = 10e-6
 
 ATTENTION_BACKWARD = 2.5 / 0.8
-"""Its FLOPs over its rate, as multiples of the forward pass's."""
+"""This is the backward pass's FLOPs over its rate, as multiples of the forward pass's."""
 SORT_PASSES = 8
 _READ_WHAT_THEY_RETURN = {"index", "gather", "embedding", "nll_loss_forward", "searchsorted"}
 _WRITE_WHAT_THEY_ARE_GIVEN = {"index_put_", "_index_put_impl_", "scatter_"}
@@ -52,18 +54,19 @@ WORD = 5
 
 
 def kernel_seconds(kernel: Kernel) -> float:
-    """A roofline: the longer of the arithmetic and the memory traffic."""
-    return max(_arithmetic_seconds(kernel), _bytes_moved(kernel) / BYTES, SHORTEST_KERNEL)
+    """Price a kernel by a roofline: the longer of the arithmetic and the memory traffic."""
+    return max(_arithmetic_seconds(kernel), _bytes_moved(kernel) / BYTES_PER_SECOND, SHORTEST_KERNEL_SECONDS)
 
 
 def price(trace: Trace) -> Measures:
     """The host launches kernels ahead of the device, and waits for it at each sync."""
-    host = device = 0.0
+    host = 0.0
+    device = 0.0
     for kernel in trace.events:
         if kernel is None:
-            host = max(host, device) + SYNC
+            host = max(host, device) + SYNC_SECONDS
         else:
-            host += LAUNCH
+            host += LAUNCH_SECONDS
             device = max(host, device) + kernel_seconds(kernel)
     return {
         "estimated_ms": 1e3 * max(host, device),
@@ -73,34 +76,32 @@ def price(trace: Trace) -> Measures:
     }
 
 
-def sft_micro_batch(layers: int) -> Trace:
-    """Six rows of 880 tokens, the mean of the paper's canvases. Half of each answer is masked."""
-    B, T, prompt, text = 6, 880, 150, 550
+def sft_micro_batch(layers: int, B: int = 6, T: int = 880, P: int = 150, text_length: int = 550) -> Trace:
+    """Trace rows as wide as the paper's mean canvas. Half of each answer is masked."""
     model = _for_training(_tuned(AdapterSettings(), layers), B, width=1024).train()
     column = torch.arange(T).expand(B, T)
-    masked = (column >= prompt) & (column % 2 == 0)
-    batch = NoisyBatch(torch.full((B, T), WORD), column >= 0, masked, torch.ones(B, T), column - text)
+    masked = (column >= P) & (column % 2 == 0)
+    batch = NoisyBatch(torch.full((B, T), WORD), column >= 0, masked, torch.ones(B, T), column - text_length)
     with recording() as trace:
         denoising_loss(model, batch.select(range(B), model.device))[0].backward()
     return trace
 
 
-def rl_micro_batch(layers: int) -> Trace:
-    """Six of StepMerge's passes under the GSM8K recipe: prompts of 150 tokens, and canvases of 256."""
-    B, P, L = 6, 150, 256
+def rl_micro_batch(layers: int, B: int = 6, P: int = 150, L: int = 256) -> Trace:
+    """Trace B of StepMerge's passes under the GSM8K recipe, with prompts of P tokens and canvases of L."""
     model = _for_training(_tuned(RLSettings().adapter, layers), B, width=512).eval()
     two_a_step = [slot // 2 for slot in range(L)]
     rows = Trajectories.of([[WORD + row] * P for row in range(B)], [[WORD] * L] * B, [two_a_step] * B)
     with recording():
-        rows, passes = rows.to(model.device), torch.tensor([[row, 3] for row in range(B)]).to(model.device)
+        rows = rows.to(model.device)
+        passes = torch.tensor([[row, 3] for row in range(B)]).to(model.device)
     with recording() as trace:
         StepMerge(0.9, L // 2, 8).log_probs(model, rows, rows.step >= 0, passes)[1].sum().backward()
     return trace
 
 
-def gsm8k_step(layers: int, *, merged: bool) -> Trace:
-    """Eight five-shot prompts of about 1,000 tokens, with canvases of 1,024 that are half filled."""
-    B, P, L = 8, 1000, 1024
+def gsm8k_step(layers: int, B: int = 8, P: int = 1000, L: int = 1024, *, merged: bool) -> Trace:
+    """Trace a decoding step on B five-shot prompts of about P tokens, with canvases of L that are half filled."""
     tuning = _tuned(AdapterSettings(), layers)
     model = tuning.model
     prepare_for_decoding(model, tuning.adapter, fold=merged)
@@ -117,16 +118,13 @@ def gsm8k_step(layers: int, *, merged: bool) -> Trace:
 WORK: dict[str, tuple[str, Callable[[int], Trace]]] = {
     "sft": ("SFT micro-batch, 6 x 880", sft_micro_batch),
     "rl": ("StepMerge micro-batch, 6 x 406", rl_micro_batch),
-    "gsm8k": ("GSM8K step, 8 x 2,024, SFT adapter merged", lambda layers: gsm8k_step(layers, merged=True)),
-    "gsm8k_unmerged": (
-        "The same, adapter too small to merge",
-        lambda layers: gsm8k_step(layers, merged=False),
-    ),
+    "gsm8k": ("GSM8K step, 8 x 2,024, SFT adapter merged", partial(gsm8k_step, merged=True)),
+    "gsm8k_unmerged": ("The same, adapter too small to merge", partial(gsm8k_step, merged=False)),
 }
 
 
 def estimate(layers: int = LAYERS) -> dict[str, Measures]:
-    """Each of `WORK`, priced. This installs the pretend device."""
+    """Price each of `WORK`. This installs the pretend device."""
     install()
     rows = {}
     for name, (_, work) in WORK.items():
@@ -136,7 +134,7 @@ def estimate(layers: int = LAYERS) -> dict[str, Measures]:
 
 
 def h100(_: BenchSettings) -> tuple[Measures, dict[str, Measures]]:
-    """The benchmark's part, which leaves this process without a pretend device."""
+    """Run the estimate in a child process, which leaves this one without a pretend device."""
     done = subprocess.run([sys.executable, "-m", __name__], stdout=subprocess.PIPE, text=True, check=True)
     rows = json.loads(done.stdout.splitlines()[-1])
     figures = {f"estimated_h100_ms_{name}": row["estimated_ms"] for name, row in rows.items()}
@@ -151,13 +149,15 @@ def _arithmetic_seconds(kernel: Kernel) -> float:
         return 0.0
     is_backward = "backward" in kernel.name
     # The backward pass also reads a gradient, which comes first, and the forward pass's two results.
-    (q, k, *_), is_masked = shapes[is_backward:], len(shapes) > (6 if is_backward else 3)
+    q, k, *_ = shapes[is_backward:]
+    is_masked = len(shapes) > (6 if is_backward else 3)
     forward = 4 * math.prod(q) * k[2] / (MASKED_ATTENTION_FLOPS if is_masked else ATTENTION_FLOPS)
     return forward * ATTENTION_BACKWARD if is_backward else forward
 
 
 def _bytes_moved(kernel: Kernel) -> int:
-    read, written = ([x.bytes for x in some] for some in (kernel.inputs, kernel.outputs))
+    read = [tensor.bytes for tensor in kernel.inputs]
+    written = [tensor.bytes for tensor in kernel.outputs]
     if kernel.name in _READ_WHAT_THEY_RETURN:
         return 2 * sum(written)
     if kernel.name in _WRITE_WHAT_THEY_ARE_GIVEN:
@@ -168,7 +168,7 @@ def _bytes_moved(kernel: Kernel) -> int:
 
 
 def _tuned(adapter: AdapterSettings, layers: int) -> Tuning:
-    """On the meta device, in bfloat16. The embedded model supplies the family and the special tokens."""
+    """Tune a bfloat16 model on the meta device. The embedded model supplies the family and the special tokens."""
     spec = read_spec(ModelSettings())
     assert spec.architecture
     sizes = replace(spec.architecture, layers=layers, **LLADA_8B)  # type: ignore[arg-type]
@@ -178,10 +178,10 @@ def _tuned(adapter: AdapterSettings, layers: int) -> Tuning:
 
 
 def _for_training(tuning: Tuning, rows: int, width: int) -> Denoiser:
-    """With gradient checkpointing if a run whose largest pass is `rows` x `width` would choose it."""
+    """Place the model, with gradient checkpointing if a run whose largest pass is `rows` x `width` would use it."""
     work = Workload(steps=None, tokens=None, rows=rows, width=width)
     settings = ModelSettings(dtype="bfloat16")
-    if checkpointing.choose(None, tuning, settings, work, install(), H100_FREE_BYTES).is_on:
+    if gradient_checkpointing.choose(None, tuning, settings, work, install(), H100_FREE_BYTES).is_on:
         tuning.model.enable_gradient_checkpointing()
     place_hollow(tuning.model)
     return tuning.model

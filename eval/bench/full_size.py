@@ -9,35 +9,36 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from rainbow_padding.data.collator import PaddingCollator
-from rainbow_padding.data.padding import Padding, PaddingSettings
 from rainbow_padding.data.tasks.settings import TaskSettings
 from rainbow_padding.eval.bench import baselines, decoding, long_prompt, reinforcement
 from rainbow_padding.eval.bench.plain import PlainLLaDA
 from rainbow_padding.eval.bench.settings import BenchSettings
 from rainbow_padding.eval.bench.timing import Measures, random_llada, random_prompts, speedup, take_turns
+from rainbow_padding.eval.bench.training import random_batch
 from rainbow_padding.method.sampler.settings import SamplerSettings
-from rainbow_padding.method.sft import NoisyBatch, denoising_loss, make_batch
+from rainbow_padding.method.sft import NoisyBatch, denoising_loss
 from rainbow_padding.models.denoiser import Denoiser
 from rainbow_padding.models.loading import choose_device
 from rainbow_padding.models.lora.tuning import tune
 from rainbow_padding.models.settings import AdapterSettings
 
-WIDTH, LAYERS, VOCABULARY = 4096, 32, 126_464
-SFT_LENGTHS, SFT_ROWS = (700, 820, 940, 1016), 3
-"""Half of the recipe's micro-batch, so that the baseline's full logits fit too."""
+WIDTH = 4096
+LAYERS = 32
+VOCABULARY = 126_464
+SFT_LENGTHS = (700, 820, 940, 1016)
+SFT_ROWS = 3
+"""This is half of the recipe's micro-batch, so that the baseline's full logits fit too."""
 OFFICIAL_STEPS = 64
 
 
 def sft(settings: BenchSettings) -> tuple[Measures, dict[str, Measures]]:
-    """Micro-batches of several widths, with no dropout or checkpointing on either side."""
+    """Time micro-batches of several widths, with no dropout or checkpointing on either side."""
     model = tune(_model(settings), AdapterSettings(lora_dropout=0, train_pad_rows="off"), seed=0).model
-    plain, collator = PlainLLaDA(model), PaddingCollator(Padding.for_model(model.spec, PaddingSettings()))
-    batches = []
-    for step, length in enumerate(SFT_LENGTHS):
-        rows = [{"input_ids": ids, "prompt_length": length // 4} for ids in random_prompts(SFT_ROWS, length)]
-        batch, _ = make_batch(rows, range(SFT_ROWS), collator, model.spec.family, seed=0, step=step)
-        batches.append(batch.select(range(SFT_ROWS), model.device))
+    plain = PlainLLaDA(model)
+    batches = [
+        random_batch(model, rows=SFT_ROWS, length=length, prompt_length=length // 4, step=step)
+        for step, length in enumerate(SFT_LENGTHS)
+    ]
 
     def plain_loss(batch: NoisyBatch) -> Tensor:
         logits = plain(batch.x0.masked_fill(batch.masked, model.spec.tokens.mask))[0][batch.masked]
@@ -45,25 +46,24 @@ def sft(settings: BenchSettings) -> tuple[Measures, dict[str, Measures]]:
         return (batch.weight[batch.masked] * ce).sum()
 
     losses = {"full logits": plain_loss, "ours": lambda batch: denoising_loss(model, batch)[0]}
-    found = take_turns(
-        {name: partial(_train, loss, batches) for name, loss in losses.items()}, settings.repeats, "Timing"
-    )
-    return {"sft_8b_vs_plain": speedup(found, "ours", "full logits")}, found
+    contenders = {name: partial(_train, loss, batches) for name, loss in losses.items()}
+    results = take_turns(contenders, settings.repeats, "Timing")
+    return {"sft_8b_vs_plain": speedup(results, "ours", "full logits")}, results
 
 
 def decode(settings: BenchSettings) -> tuple[Measures, dict[str, Measures]]:
-    """One prompt at GSM8K's shape: the scripted answer with each side's shortcuts, and some steps with none."""
-    model, prompts = _model(settings), random_prompts(1, long_prompt.PROMPT_LENGTH)
+    """Time one prompt at GSM8K's shape: the scripted answer with each side's shortcuts, and steps with none."""
+    model = _model(settings)
+    prompts = random_prompts(1, long_prompt.PROMPT_LENGTH)
     sizes: Measures = {
         "gen_length": long_prompt.CANVAS,
-        "steps": OFFICIAL_STEPS,
         "block_length": long_prompt.CANVAS,
+        "steps": OFFICIAL_STEPS,
     }
+    official = partial(baselines.official, **sizes)
     exact = {
-        "official": partial(
-            decoding.theirs, PlainLLaDA(model), partial(baselines.official, **sizes), prompts
-        ),
-        "exact": partial(decoding.ours, model, SamplerSettings(**sizes), prompts),
+        "official": partial(decoding.run_baseline, PlainLLaDA(model), official, prompts),
+        "exact": partial(decoding.run_sampler, model, SamplerSettings(**sizes), prompts),
     }
     rows = take_turns(exact, settings.repeats, "Timing")
     for row in rows.values():
@@ -84,7 +84,11 @@ def stepmerge(settings: BenchSettings) -> tuple[Measures, dict[str, Measures]]:
 def _model(settings: BenchSettings) -> Denoiser:
     gc.collect()  # the last part's model may be held by a cycle
     return random_llada(
-        choose_device(settings.device), dtype=torch.bfloat16, width=WIDTH, layers=LAYERS, rows=VOCABULARY
+        choose_device(settings.device),
+        dtype=torch.bfloat16,
+        width=WIDTH,
+        layers=LAYERS,
+        rows=VOCABULARY,
     )
 
 

@@ -11,7 +11,7 @@ from rainbow_padding.data.padding import Padding
 from rainbow_padding.data.tasks.settings import TaskSettings
 from rainbow_padding.data.tasks.task import Grade, Item, Task
 from rainbow_padding.eval.bench import baselines
-from rainbow_padding.eval.bench.decoding import ours, theirs, trained_model
+from rainbow_padding.eval.bench.decoding import run_baseline, run_sampler, trained_model
 from rainbow_padding.eval.bench.plain import PlainLLaDA
 from rainbow_padding.eval.bench.settings import BenchSettings
 from rainbow_padding.eval.bench.timing import Measures, random_llada, random_prompts, speedup, take_turns
@@ -25,20 +25,30 @@ from rainbow_padding.models.loading import choose_device
 from rainbow_padding.models.lora.tuning import Tuning, tune
 from rainbow_padding.models.settings import AdapterSettings
 
-G, PROMPT_LENGTH, CANVAS, BLOCK_LENGTH, TEMPERATURE = 6, 128, 256, 32, 0.9
-L, T, N, MU = 128, 64, 8, 8
-"""Those of d2's Sudoku recipe with eight segments."""
+G = 6
+PROMPT_LENGTH = 128
+CANVAS = 256
+BLOCK_LENGTH = 32
+TEMPERATURE = 0.9
+# d2's Sudoku recipe with eight segments:
+L = 128
+T = 64
+N = 8
+MU = 8
 ADAPTER = AdapterSettings(lora_rank=8, lora_dropout=0, lora_targets=("q_proj", "k_proj", "v_proj", "up_proj"))
-"""The release's targets, at its ratio of rank to width."""
+"""These are the release's targets, at its ratio of rank to width."""
 
 
 def any_order(settings: BenchSettings) -> tuple[Measures, dict[str, Measures]]:
-    model, prompts = random_llada(choose_device(settings.device)), random_prompts(1, PROMPT_LENGTH) * G
+    model = random_llada(choose_device(settings.device))
+    prompts = random_prompts(1, PROMPT_LENGTH) * G
     shape = {"gen_length": CANVAS, "block_length": BLOCK_LENGTH, "temperature": TEMPERATURE}
     sampler = override(SamplerSettings(), shape | {"steps": CANVAS // 2, "any_order": True})
     contenders = {
-        "d2's release": partial(theirs, PlainLLaDA(model), baselines.any_order_rollouts, prompts, **shape),
-        "ours": partial(ours, model, sampler, prompts),
+        "d2's release": partial(
+            run_baseline, PlainLLaDA(model), baselines.any_order_rollouts, prompts, **shape
+        ),
+        "ours": partial(run_sampler, model, sampler, prompts),
     }
     rows = take_turns(contenders, settings.repeats, "Timing")
     for row in rows.values():
@@ -48,18 +58,17 @@ def any_order(settings: BenchSettings) -> tuple[Measures, dict[str, Measures]]:
 
 def stepmerge(settings: BenchSettings) -> tuple[Measures, dict[str, Measures]]:
     """The random model never ends an answer. The variant that masks the prompt is timed once."""
-    tuning, task = (
-        tune(random_llada(choose_device(settings.device)), ADAPTER, seed=0),
-        Checksum(TaskSettings()),
-    )
-    rows, rate = time_rounds(tuning, task, settings), baselines.PROMPT_MASK_RATE
+    tuning = tune(random_llada(choose_device(settings.device)), ADAPTER, seed=0)
+    task = Checksum(TaskSettings())
+    rows = time_rounds(tuning, task, settings)
+    rate = baselines.PROMPT_MASK_RATE
     masked = partial(_our_round, tuning, task, Processes(settings.device), rate)
     rows |= take_turns({f"ours, --prompt_mask_rate {rate}": masked}, 1, "Timing")
     return {"stepmerge_vs_d2": speedup(rows, "ours", "d2's release")}, rows
 
 
 def stepmerge_trained(settings: BenchSettings) -> tuple[Measures, dict[str, Measures]]:
-    """The same round on the trained miniature, whose answers end."""
+    """Time the same round on the trained miniature, whose answers end."""
     tuning = tune(trained_model(settings), ADAPTER, seed=0)
     rows = time_rounds(tuning, _RunningSum(TaskSettings()), settings)
     return {"stepmerge_trained_vs_d2": speedup(rows, "ours", "d2's release")}, rows
@@ -67,20 +76,18 @@ def stepmerge_trained(settings: BenchSettings) -> tuple[Measures, dict[str, Meas
 
 def time_rounds(tuning: Tuning, task: Task, settings: BenchSettings) -> dict[str, Measures]:
     contenders = {
-        "d2's release": partial(_their_round, tuning, task),
+        "d2's release": partial(_d2_round, tuning, task),
         "ours": partial(_our_round, tuning, task, Processes(settings.device), 0.0),
     }
     return take_turns(contenders, settings.repeats, "Timing")
 
 
 class Checksum(Task):
-    """Prompts of 128 tokens, and rewards that differ whenever texts do, so that no group can be skipped."""
+    """A task with prompts of 128 tokens, whose rewards differ whenever texts do, so that no group is skipped."""
 
     def read(self, split: str) -> Iterator[Item]:
-        return (
-            Item(f"{letter}{'#' * (PROMPT_LENGTH - 11)}", 0)
-            for letter in ("XYZ" if split == "train" else "Q")
-        )
+        letters = "XYZ" if split == "train" else "Q"
+        return (Item(letter + "#" * (PROMPT_LENGTH - 11), 0) for letter in letters)
 
     def grade(self, item: Item, text: str) -> Grade:
         return {"correct": False}
@@ -91,8 +98,8 @@ class Checksum(Task):
 
 class _RunningSum(Checksum):
     def read(self, split: str) -> Iterator[Item]:
-        digits = ("3 9 4 2", "2 4 9 3") if split == "train" else ("1 5 7 8",)
-        return (Item(f"Sum mod 5: +{some.replace(' ', ' +')}", 0) for some in digits)
+        sums = ("+3 +9 +4 +2", "+2 +4 +9 +3") if split == "train" else ("+1 +5 +7 +8",)
+        return (Item(f"Sum mod 5: {terms}", 0) for terms in sums)
 
 
 def _our_round(tuning: Tuning, task: Task, processes: Processes, rate: float) -> Measures:
@@ -100,7 +107,8 @@ def _our_round(tuning: Tuning, task: Task, processes: Processes, rate: float) ->
     flags |= {"gen_length": L, "steps": T, "block_length": BLOCK_LENGTH, "temperature": TEMPERATURE}
     settings = override(RLSettings(), flags | {"group_size": G, "rows_per_step": G, "batch_size": G})
     objective = GRPO(tuning, task, Padding.for_decoding(tuning.model.spec), settings, processes)
-    optimizer, fed = Optimizer(tuning.model, settings.training), []
+    optimizer = Optimizer(tuning.model, settings.training)
+    fed = []
     with tuning.model.network.register_forward_pre_hook(lambda _, inputs: fed.append(inputs[0].shape)):
         for step in range(MU):
             for loss, _ in objective.losses(step):
@@ -109,8 +117,10 @@ def _our_round(tuning: Tuning, task: Task, processes: Processes, rate: float) ->
     return {"passes": sum(rows for rows, _ in fed) / G, "tokens": sum(shape.numel() for shape in fed) / G}
 
 
-def _their_round(tuning: Tuning, task: Task) -> Measures:
-    model, encoder, item = PlainLLaDA(tuning.model), ChatEncoder(tuning.model.spec), task.items("train")[0]
+def _d2_round(tuning: Tuning, task: Task) -> Measures:
+    model = PlainLLaDA(tuning.model)
+    encoder = ChatEncoder(tuning.model.spec)
+    item = task.items("train")[0]
     prompts = torch.tensor([encode(task, encoder, item, training=True)] * G, device=tuning.model.device)
     step = torch.zeros(G, L, dtype=torch.long, device=prompts.device)
     x = baselines.official(model, prompts, L, T, BLOCK_LENGTH, TEMPERATURE, step)

@@ -3,6 +3,7 @@
 import threading
 from collections.abc import Callable, Sequence
 from functools import partial
+from itertools import chain
 from typing import Any
 
 import psutil
@@ -15,7 +16,8 @@ from rainbow_padding.data.padding import Padding, PaddingSettings
 from rainbow_padding.data.settings import DataSettings
 from rainbow_padding.eval.bench.settings import BenchSettings
 from rainbow_padding.eval.bench.timing import Measures, random_llada, random_prompts, speedup, take_turns
-from rainbow_padding.method.sft import denoising_loss, make_batch
+from rainbow_padding.method.settings import SFTSettings
+from rainbow_padding.method.sft import NoisyBatch, denoising_loss, make_batch
 from rainbow_padding.method.train.epochs import Epochs
 from rainbow_padding.method.train.settings import TrainingSettings
 from rainbow_padding.models.denoiser import Denoiser
@@ -24,85 +26,80 @@ from rainbow_padding.models.lora.tuning import tune
 from rainbow_padding.models.settings import AdapterSettings, ModelSettings
 from rainbow_padding.models.spec import read_spec
 
-LLADA_VOCABULARY, ROW_LENGTH = 126_464, 1024
+LLADA_VOCABULARY = 126_464
+ROW_LENGTH = 1024
+SFT = SFTSettings(training=TrainingSettings(seed=0))
 TIMED_STEPS = 6
 
 
 def memory(settings: BenchSettings) -> tuple[Measures, dict[str, Measures]]:
-    """Four rows of 1,024 tokens with LLaDA's vocabulary. The baseline builds logits for all of them."""
-    model, collator = _small_model(settings, LLADA_VOCABULARY)
-    rows = [{"input_ids": ids, "prompt_length": 64} for ids in random_prompts(4, ROW_LENGTH)]
-    batch = make_batch(rows, range(4), collator, model.spec.family, seed=0, step=0)[0].select(
-        range(4), model.device
-    )
+    """Measure four rows of 1,024 tokens with LLaDA's vocabulary. The baseline builds logits for all of them."""
+    model = _small_model(settings, LLADA_VOCABULARY)
+    batch = random_batch(model, rows=4, length=ROW_LENGTH, prompt_length=64, step=0)
 
     def full_logits() -> torch.Tensor:
-        logits = model(batch.x0.masked_fill(batch.masked, model.spec.tokens.mask), batch.visible)
-        masked = batch.masked.flatten()
-        ce = F.cross_entropy(logits[masked], batch.x0[batch.masked], reduction="none")
+        logits = model(batch.x0.masked_fill(batch.masked, model.spec.tokens.mask), batch.attention_mask)
+        ce = F.cross_entropy(logits[batch.masked.flatten()], batch.x0[batch.masked], reduction="none")
         return (batch.weight[batch.masked] * ce).sum()
 
     losses = {"chunked": lambda: denoising_loss(model, batch)[0], "full logits": full_logits}
-    found = take_turns(
-        {name: partial(peak_memory, loss, model.device) for name, loss in losses.items()}, 1, "Measuring"
-    )
-    share = found["chunked"]["megabytes"] / max(1, found["full logits"]["megabytes"])
-    return {"training_memory_share": share}, found
+    contenders = {name: partial(peak_memory, loss, model.device) for name, loss in losses.items()}
+    results = take_turns(contenders, 1, "Measuring")
+    share = results["chunked"]["megabytes"] / max(1, results["full logits"]["megabytes"])
+    return {"training_memory_share": share}, results
 
 
 def canvas(settings: BenchSettings) -> tuple[Measures, dict[str, Measures]]:
-    """The same steps of 48 rows under both rules, so both train on the same answer tokens."""
-    model, collator = _small_model(settings, 2048)
-    corpus = load_corpus(
-        DataSettings(data=settings.data), read_spec(ModelSettings(model_path=settings.tokenizer_path))
-    )
+    """Time the same steps of 48 rows under both rules, so that both train on the same answer tokens."""
+    model = _small_model(settings, 2048)
+    spec = read_spec(ModelSettings(model_path=settings.tokenizer_path))
+    corpus = load_corpus(DataSettings(data=settings.data), spec)
     epochs = Epochs(len(corpus), 0, TrainingSettings())
-    steps: list[list[dict[str, Any]]] = [
-        [
-            row | {"input_ids": [token % model.spec.rows for token in row["input_ids"]]}
-            for row in corpus.rows(epochs.rows(step))
-        ]
-        for step in range(TIMED_STEPS)
-    ]
-    rules = {
-        rule: PaddingCollator(collator.padding, corpus.max_length, rule) for rule in ("paper", "grouped")
-    }
-    found = take_turns(
-        {name: partial(_train, model, rule, steps) for name, rule in rules.items()},
-        settings.repeats,
-        "Timing",
-    )
-    answer_tokens = sum(len(row["input_ids"]) - row["prompt_length"] for rows in steps for row in rows)
-    for row in found.values():
-        row["answer_tokens_per_second"] = answer_tokens / row["seconds"]
-    return {"grouped_vs_paper_canvas": speedup(found, "grouped", "paper")}, found
+    steps = [corpus.rows(epochs.rows(step)) for step in range(TIMED_STEPS)]
+    for row in chain(*steps):
+        row["input_ids"] = [token % model.spec.rows for token in row["input_ids"]]
+    padding = Padding.for_model(model.spec, PaddingSettings())
+    collators = {rule: PaddingCollator(padding, corpus.max_length, rule) for rule in ("paper", "grouped")}
+    contenders = {rule: partial(_train, model, collator, steps) for rule, collator in collators.items()}
+    results = take_turns(contenders, settings.repeats, "Timing")
+    answer_tokens = sum(len(row["input_ids"]) - row["prompt_length"] for row in chain(*steps))
+    for result in results.values():
+        result["answer_tokens_per_second"] = answer_tokens / result["seconds"]
+    return {"grouped_vs_paper_canvas": speedup(results, "grouped", "paper")}, results
 
 
-def _small_model(settings: BenchSettings, vocabulary: int) -> tuple[Denoiser, PaddingCollator]:
+def random_batch(model: Denoiser, *, rows: int, length: int, prompt_length: int, step: int) -> NoisyBatch:
+    examples = [{"input_ids": ids, "prompt_length": prompt_length} for ids in random_prompts(rows, length)]
+    collator = PaddingCollator(Padding.for_model(model.spec, PaddingSettings()))
+    batch = make_batch(examples, range(rows), step, collator, model.spec.family, SFT)
+    return batch.select(range(rows), model.device)
+
+
+def _small_model(settings: BenchSettings, vocabulary: int) -> Denoiser:
     model = random_llada(choose_device(settings.device), width=128, layers=2, rows=vocabulary)
-    tune(model, AdapterSettings(lora_dropout=0), seed=0)
-    return model, PaddingCollator(Padding.for_model(model.spec, PaddingSettings()))
+    return tune(model, AdapterSettings(lora_dropout=0), seed=0).model
 
 
 def _train(model: Denoiser, collator: PaddingCollator, steps: Sequence[Sequence[dict[str, Any]]]) -> Measures:
     tokens = 0
     for step, rows in enumerate(steps):
-        batch, groups = make_batch(rows, range(len(rows)), collator, model.spec.family, seed=0, step=step)
-        for group in groups:
-            part = batch.select(group, model.device)
-            torch.autograd.backward(denoising_loss(model, part)[0])
-            tokens += part.x0.numel()
+        batch = make_batch(rows, range(len(rows)), step, collator, model.spec.family, SFT)
+        for group in torch.arange(len(rows)).split(collator.group_size):
+            micro_batch = batch.select(group.tolist(), model.device)
+            torch.autograd.backward(denoising_loss(model, micro_batch)[0])
+            tokens += micro_batch.x0.numel()
     return {"tokens": tokens / len(steps)}
 
 
 def peak_memory(loss: Callable[[], torch.Tensor], device: torch.device) -> Measures:
-    """What a forward and backward pass add to the memory in use. On a CPU, it is sampled every millisecond."""
+    """Measure what a forward and backward pass add to the memory. On a CPU, it is sampled every millisecond."""
     if device.type == "cuda":
         torch.cuda.reset_peak_memory_stats(device)
         before = torch.cuda.memory_allocated(device)
         torch.autograd.backward(value := loss())
         return {"megabytes": (torch.cuda.max_memory_allocated(device) - before) / 1e6, "loss": value.item()}
-    process, done = psutil.Process(), threading.Event()
+    process = psutil.Process()
+    done = threading.Event()
     samples = [process.memory_info().rss]
 
     def sample() -> None:

@@ -59,8 +59,8 @@ class AnyOrderSFTSettings:
         if recipe:
             require(recipe in RECIPES, f"There is no recipe {recipe!r}. Choose from {', '.join(RECIPES)}.")
             return override(cls(), RECIPES[recipe])
-        usual = SFTSettings.recipe(model_type)
-        return cls(adapter=usual.adapter, training=usual.training)
+        sft_recipe = SFTSettings.recipe(model_type)
+        return cls(adapter=sft_recipe.adapter, training=sft_recipe.training)
 
     @classmethod
     def defaults(cls, given: Mapping[str, str]) -> "AnyOrderSFTSettings":

@@ -1,4 +1,4 @@
-"""GRPO as an objective of the one training loop: draw a round, score it, and learn from it for mu steps.
+"""GRPO's losses: draw a round, score it, and learn from it for mu steps.
 
 Departures from d2's trainers: there is no dropout; a completion ends at its first <eos> or end-of-turn token,
 for reward and loss alike; and every prompt-mask pattern is used once, in its own iteration.
@@ -21,7 +21,6 @@ from rainbow_padding.method.rl.estimators import Estimator, StepMerge
 from rainbow_padding.method.rl.settings import RLSettings, method_named
 from rainbow_padding.method.sampler.loop import Sampler, decode
 from rainbow_padding.method.train.epochs import Epochs
-from rainbow_padding.method.train.loop import Objective
 from rainbow_padding.method.train.metrics import Tally
 from rainbow_padding.method.trajectories import Trajectories
 from rainbow_padding.models.lora.tuning import Tuning
@@ -31,17 +30,17 @@ _REWARD = "reward/"
 
 @dataclass(frozen=True)
 class Round:
-    """Every process holds all of it, so a run resumes inside a round on any number of processes."""
+    """The rollouts that mu steps learn from. Every process holds all, so any number of them can resume a round."""
 
     rows: Trajectories
     """The G completions of a prompt are consecutive."""
     rewards: dict[str, Tensor]
-    """[B] for each component. They are float64, which not every device has, and so stay on the CPU."""
+    """Each component is [B] in float64, which not every device has, and so stays on the CPU."""
     old: Tensor
-    """[B, L] log-probabilities under the weights that drew the rollouts, for each way of masking the prompts.
-    Where a ratio spans a completion: [B, passes, K] sums of them."""
+    """The weights that drew the rollouts give these log-probabilities [B, L], for each way of masking the prompts.
+    Where a ratio spans a completion, they are sums [B, passes, K]."""
     ref: Tensor
-    """The same under the starting policy."""
+    """The starting policy gives these, in the same shape."""
 
     @property
     def reward(self) -> Tensor:
@@ -63,22 +62,23 @@ def encode(task: Task, encoder: ChatEncoder, item: Item, *, training: bool) -> l
 
 
 def rollout_keys(number: int, indices: Sequence[int], G: int) -> list[int]:
-    """With the sampler's seed, fixes the draws of each member of each item's group in round `number`."""
+    """Return a key for each completion of round `number`. With the sampler's seed, it fixes the draws."""
     return (
         keyed_bits(Stream.ROLLOUT, number, torch.tensor(indices)[:, None], torch.arange(G)).flatten().tolist()
     )
 
 
 def reward_components(task: Task, items: Sequence[Item], texts: Sequence[str]) -> dict[str, Tensor]:
-    """[B] for each component, by name. One that a completion lacks counts 0."""
+    """Return the rewards [B] of each component, by name. One that a completion lacks counts 0."""
     parts = [task.rewards(item, text) for item, text in zip(items, texts, strict=True)]
     names = sorted({name for part in parts for name in part})
     return {name: torch.tensor([part.get(name, 0) for part in parts], dtype=torch.float64) for name in names}
 
 
 def schedule(task: Task, settings: RLSettings) -> tuple[Epochs, int]:
-    """Which items each round draws, and the number of optimiser steps."""
-    training, prompts = settings.training, settings.training.rows_per_step // settings.rollouts.group_size
+    """Return which items each round draws, and the number of optimiser steps."""
+    training = settings.training
+    prompts = training.rows_per_step // settings.rollouts.group_size
     rounds = Epochs(len(task.items("train")), 0, replace(training, rows_per_step=prompts, max_steps=None))
     return rounds, training.max_steps or rounds.total_steps * settings.grpo.inner_iterations
 
@@ -97,35 +97,43 @@ def choose_estimator(settings: RLSettings, num_steps: int, banned: tuple[int, ..
     )
 
 
-class GRPO(Objective):
-    """`settings` are those that `train.resolve` has filled in."""
+class GRPO:
+    """The objective with a ratio for each token. `settings` are those that `train.resolve` has filled in."""
 
-    headline = "reward"
     round: Round
 
     def __init__(
         self, tuning: Tuning, task: Task, padding: Padding, settings: RLSettings, processes: Processes
     ) -> None:
-        self.model, self.adapter, self.task = tuning.model, tuning.adapter, task
-        self.settings, self.processes = settings, processes
-        self.G, self.mu = settings.rollouts.group_size, settings.grpo.inner_iterations
+        self.model = tuning.model
+        self.adapter = tuning.adapter
+        self.task = task
+        self.settings = settings
+        self.processes = processes
+        self.G = settings.rollouts.group_size
+        self.mu = settings.grpo.inner_iterations
         self.sampler = Sampler(self.model, settings.rollouts.sampler(settings.training.seed), padding)
         self.estimator = choose_estimator(settings, self.sampler.schedule.steps, self.sampler.banned)
-        self.rounds, self.total_steps = schedule(task, settings)
+        self.rounds, _ = schedule(task, settings)
         self.patterns = self.mu if settings.grpo.prompt_mask_rate else 1
         self.forward_passes = 0
 
     def losses(self, step: int) -> Iterator[tuple[Tensor, Tally]]:
+        """Yield this process's micro-batches of `step`, counted from 0."""
         self.model.eval()
         number, iteration = divmod(step, self.mu)
         if iteration == 0:
             self.round = self._draw(number)
-        A, c = self._advantages(), self._completion_mask()
-        weight, with_advantage = grpo.token_weights(c, self.G), c & (A != 0)[:, None]
+        A = self._advantages()
+        c = self._completion_mask()
+        weight = grpo.token_weights(c, self.G)
+        with_advantage = c & (A != 0)[:, None]
         if iteration == 0:
             self._score_in_advance(number, c, with_advantage)
-        pattern, scored = iteration % self.patterns, c if self.settings.grpo.kl_weight else with_advantage
-        old, ref = self.round.old[pattern], self.round.ref[pattern]
+        pattern = iteration % self.patterns
+        scored = c if self.settings.grpo.kl_weight else with_advantage
+        old = self.round.old[pattern]
+        ref = self.round.ref[pattern]
         for (row, slot), new in self._log_probs(number, pattern, scored):
             if iteration == 0:  # the weights are still the old ones
                 old[row, slot] = new.detach()
@@ -135,10 +143,12 @@ class GRPO(Objective):
             self.processes.all_reduce_sum([old])
 
     def report(self, step: int) -> Mapping[str, Any]:
-        """The round's rewards, and another of its completions at each step."""
+        """Return the round's rewards, and another of its completions at each step."""
         number, iteration = divmod(step, self.mu)
-        R, x = self.round.reward, self.round.rows.x
-        groups, up_to_stop = R.view(-1, self.G), self._up_to_stop()
+        R = self.round.reward
+        x = self.round.rows.x
+        groups = R.view(-1, self.G)
+        up_to_stop = grpo.completion_mask(x, self.model.spec.tokens.stops, ())
         shown = iteration * (self.G + 1) % len(R)
         words = x[shown][self._completion_mask()[shown]].tolist()
         return {
@@ -154,11 +164,13 @@ class GRPO(Objective):
             },
         }
 
-    def validate(self, step: int) -> Mapping[str, Any]:
-        """Greedy answers to the evaluation prompts, as `eval-tasks` gives them by default."""
+    @torch.no_grad()
+    def validate(self) -> Mapping[str, Any]:
+        """Grade greedy answers to the evaluation prompts, as `eval-tasks` gives them by default."""
         if not self.settings.validation_rows:
             return {}
-        task, items = self.task, self.task.items("validation")[: self.settings.validation_rows]
+        task = self.task
+        items = task.items("validation")[: self.settings.validation_rows]
         greedy = replace(self.sampler.settings, temperature=0.0, cache="none")
         sampler = Sampler(self.model, greedy, self.sampler.padding)
         prompts = [encode(task, sampler.encoder, item, training=False) for item in items]
@@ -174,22 +186,21 @@ class GRPO(Objective):
         self.forward_passes = int(state["forward_passes"])
 
     def _draw(self, number: int) -> Round:
-        indices, G, device = self.rounds.rows(number), self.G, self.model.device
+        indices = self.rounds.rows(number)
         distinct = [self.task.items("train")[index] for index in indices]
         encoded = [encode(self.task, self.sampler.encoder, item, training=True) for item in distinct]
-        items = [item for item in distinct for _ in range(G)]
-        prompts = [prompt for prompt in encoded for _ in range(G)]
+        items = [item for item in distinct for _ in range(self.G)]
+        prompts = [prompt for prompt in encoded for _ in range(self.G)]
         # A group stays in one process, where an any-order model runs its prompt once.
-        keys = rollout_keys(number, indices, G)
-        answers = decode(self.sampler, prompts, self.processes, keys)
+        answers = decode(self.sampler, prompts, self.processes, rollout_keys(number, indices, self.G))
         self.forward_passes += sum(answer.forward_passes for answer in answers)
         # In one process, so that a reward that fails or is random cannot set the processes apart.
-        rewards = self.processes.on_first(
-            lambda: reward_components(self.task, items, [a.text for a in answers])
-        )
-        rows = Trajectories.of(prompts, [a.canvas for a in answers], [a.reveal_step for a in answers])
-        old, ref = (torch.zeros(self.patterns, *rows.x.shape, device=device) for _ in range(2))
-        return Round(rows.to(device), rewards, old, ref)
+        texts = [answer.text for answer in answers]
+        rewards = self.processes.on_first(lambda: reward_components(self.task, items, texts))
+        canvases = [answer.canvas for answer in answers]
+        rows = Trajectories.of(prompts, canvases, [answer.reveal_step for answer in answers])
+        old = torch.zeros(self.patterns, *rows.x.shape, device=self.model.device)
+        return Round(rows.to(self.model.device), rewards, old, ref=old.clone())
 
     @torch.no_grad()
     def _score_in_advance(self, number: int, c: Tensor, with_advantage: Tensor) -> None:
@@ -207,22 +218,26 @@ class GRPO(Objective):
     def _log_probs(
         self, number: int, pattern: int, scored: Tensor
     ) -> Iterator[tuple[tuple[Tensor, Tensor], Tensor]]:
-        """This process's micro-batches of the estimator's passes."""
-        rows, training = self.round.rows, self.settings.training
+        """Yield this process's micro-batches of the estimator's passes."""
+        rows = self.round.rows
+        training = self.settings.training
         if rate := self.settings.grpo.prompt_mask_rate:
             row, column = (torch.arange(size, device=scored.device) for size in rows.prompt.shape)
             u = uniform(training.seed, Stream.PROMPT_MASK, number, pattern, row[:, None], column)
             rows = replace(rows, prompt=rows.prompt.masked_fill(u < rate, self.model.spec.tokens.mask))
         passes = self.estimator.passes(rows, scored)
         self.forward_passes += len(passes)
-        for some in self.processes.micro_batches(passes, training.batch_size):
-            yield self.estimator.log_probs(self.model, rows, scored, some)
+        for micro_batch in self.processes.micro_batches(passes, training.batch_size):
+            yield self.estimator.log_probs(self.model, rows, scored, micro_batch)
 
     def _token_losses(self, new: Tensor, old: Tensor, ref: Tensor, A: Tensor) -> tuple[Tensor, Tally]:
         """Where `old` or `ref` cannot matter it was never computed, and `new` stands in."""
-        epsilon, beta, matters = self.settings.grpo.clip_range, self.settings.grpo.kl_weight, A != 0
-        old, ref = torch.where(matters, old, new.detach()), ref if beta else new.detach()
-        terms = grpo.token_loss(new, old, ref, A, epsilon, beta)
+        beta = self.settings.grpo.kl_weight
+        matters = A != 0
+        old = torch.where(matters, old, new.detach())
+        terms = grpo.token_loss(
+            new, old, ref if beta else new.detach(), A, self.settings.grpo.clip_range, beta
+        )
         return terms.loss, {
             "kl": (terms.kl.detach().sum(), len(new) if beta else 0),
             "clip_share": (terms.clipped.sum(), matters.sum()),
@@ -233,9 +248,6 @@ class GRPO(Objective):
         scale = bool(self.settings.grpo.scale_advantages)
         A = grpo.advantages(self.round.reward.view(-1, self.G), scale=scale)
         return A.flatten().to(self.model.device)
-
-    def _up_to_stop(self) -> Tensor:
-        return grpo.completion_mask(self.round.rows.x, self.model.spec.tokens.stops, ())
 
     def _completion_mask(self) -> Tensor:
         return grpo.completion_mask(self.round.rows.x, self.model.spec.tokens.stops, self.sampler.pads)

@@ -54,27 +54,27 @@ class Recipe:
 
     task: str
     segments: int | None
-    """N; None for an any-order model."""
+    """This is N, or None for an any-order model."""
     inner_iterations: int
     steps: tuple[int, int]
-    """The last step that d2 evaluated, with its own estimator and with diffu-GRPO."""
+    """d2 evaluated up to these steps, with its estimator and with diffu-GRPO."""
     warmup_steps: int
     temperature: float = 0.9
     group_size: int = 6
     learning_rate: float = 3e-6
-    more: Mapping[str, Any] = field(default_factory=dict)
-    """Flags that hold under every method."""
+    overrides: Mapping[str, Any] = field(default_factory=dict)
+    """These flags hold under every method."""
 
     def flags(self, method: str | None, task: str | None = None) -> dict[str, Any]:
-        own = {name: value for name, value in vars(self).items() if name not in ("steps", "more")}
-        own = {name: value for name, value in own.items() if value is not None}
-        if not self.segments:
-            own["any_order"] = True
-        own |= {
-            "max_steps": self.steps[method == "diffu-grpo"],
-            "rows_per_step": PROMPTS_PER_STEP * self.group_size,
+        flags = {
+            name: value
+            for name, value in vars(self).items()
+            if name not in ("segments", "steps", "overrides")
         }
-        return own | method_flags(method, task or self.task) | dict(self.more)
+        flags |= {"segments": self.segments} if self.segments else {"any_order": True}
+        flags["max_steps"] = self.steps[method == "diffu-grpo"]
+        flags["rows_per_step"] = PROMPTS_PER_STEP * self.group_size
+        return flags | method_flags(method, task or self.task) | dict(self.overrides)
 
     def model(self) -> dict[str, Any]:
         """d2 loads LLaDA Instruct in 4 bits, and the any-order model unquantised, with LLaDA's tokenizer."""
@@ -92,17 +92,19 @@ _JUSTGRPO = {
     "alg": "left_to_right", "gen_length": 256, "steps": 256, "kl_weight": 0.0, "scale_advantages": True,
     "group_size": 16, "rows_per_step": 64 * 16, "eval_steps": 25, "save_steps": 25,
 }  # fmt: skip
-"""A token a step from left to right, and a segment for each, so that StepMerge is exact."""
+"""It reveals a token a step from left to right, and has a segment for each, so that StepMerge is exact."""
 RECIPES = {
     "gsm8k": Recipe("gsm8k", 8, 12, (12_000, 26_160), warmup_steps=6),
     "math500": Recipe("math500", 16, 12, (5_160, 12_240), warmup_steps=6),
     "countdown": Recipe("countdown", 16, 8, (5_520, 23_760), warmup_steps=120),
     "sudoku": _SUDOKU["sudoku-n16"],
-    **{name: replace(row, more={"segments": row.segments}) for name, row in _SUDOKU.items()},
+    **{name: replace(row, overrides={"segments": row.segments}) for name, row in _SUDOKU.items()},
     "any-order-gsm8k": Recipe(
         "gsm8k", None, 2, (2_280, 2_400), warmup_steps=47, group_size=8, learning_rate=1e-6
     ),
-    "justgrpo": Recipe("gsm8k", 256, 1, (125, 125), 0, temperature=1.0, learning_rate=5e-5, more=_JUSTGRPO),
+    "justgrpo": Recipe(
+        "gsm8k", 256, 1, (125, 125), 0, temperature=1.0, learning_rate=5e-5, overrides=_JUSTGRPO
+    ),
 }
 
 _METHOD_FLAGS: dict[str | None, dict[str, Any]] = {
@@ -123,7 +125,7 @@ _ESPO_BY_TASK: dict[str | None, dict[str, Any]] = {
 
 
 def method_flags(method: str | None, task: str | None) -> dict[str, Any]:
-    """Where a method's own release departs from d2's table."""
+    """Return the flags in which a method's release departs from d2's table."""
     flags = _METHOD_FLAGS.get(method, {}) | (_ESPO_BY_TASK.get(task, {}) if method == "espo" else {})
     return flags and flags | {"rows_per_step": PROMPTS_PER_STEP * flags["group_size"]}
 
@@ -144,7 +146,7 @@ TINY: dict[str, Any] = {
     "save_steps": 20,
     "gradient_checkpointing": False,
 }
-"""For the embedded models, on a CPU."""
+"""These flags scale a run down for the embedded models, on a CPU."""
 EMBEDDED_RECIPES: dict[str | None, dict[str, Any]] = {
     model_type: TINY | {"task": task} for model_type, task in EMBEDDED_TASKS.items()
 }
@@ -169,7 +171,7 @@ class RolloutSettings:
     block_length: int | None = None
     """Fill the canvas from left to right in blocks of this size. Default: an any-order run's own, else 32."""
     temperature: float = 0.9
-    """Of the rollouts."""
+    """Sampling temperature of the rollouts."""
     alg: str = "confidence"
     """Which slots are revealed first."""
     ban_pads: bool | None = None
@@ -221,7 +223,7 @@ class GRPOSettings:
     clip_range: float = 0.5
     """The ratio is clipped to 1 plus or minus this. Above 1, mask-aware allows a third more."""
     prompt_mask_rate: float | None = None
-    """Share of the prompt that is masked when scoring. Default: 0.15 for diffu-grpo on a standard model, else 0."""
+    """Share of the prompt that is mflag when scoring. Default: 0.15 for diffu-grpo on a standard model, else 0."""
     score_temperature: float | None = None
     """Temperature of the likelihoods. Default: --temperature, that of the rollouts. d2's release has 1."""
     scale_advantages: bool | None = None
@@ -274,7 +276,7 @@ class RLSettings:
     def preset(
         cls, recipe: str | None, task: str | None, method: str | None, model_type: str | None, any_order: bool
     ) -> "RLSettings":
-        """A recipe by name; or else the one for this task, scaled down for the embedded model."""
+        """Return a recipe by name, or else the one for this task, scaled down for the embedded model."""
         require(
             recipe in (None, *RECIPES), f"There is no recipe {recipe!r}. Choose from {', '.join(RECIPES)}."
         )
@@ -288,12 +290,11 @@ class RLSettings:
 
     @classmethod
     def defaults(cls, given: Mapping[str, str]) -> "RLSettings":
-        name, flags = given.get("recipe"), dict[str, Any]()
-        asked = TRUTH.get(given.get("any_order", "").lower())
-        any_order = _is_any_order(asked, given.get("lora_path"), given.get("model_path"))
+        name = given.get("recipe")
+        flag = TRUTH.get(given.get("any_order", "").lower())
+        any_order = _is_any_order(flag, given.get("lora_path"), given.get("model_path"))
         recipe = cls.preset(name, given.get("task"), given.get("method"), model_type_of(given), any_order)
-        if name and not names_a_model(given):
-            flags |= RECIPES[name].model()
+        flags = RECIPES[name].model() if name and not names_a_model(given) else {}
         if given.get("model_path") in D2_ANY_ORDER_CHECKPOINTS:
             flags["any_order"] = True
         if given.get("group_size", "").isdecimal() and int(given["group_size"]):  # the prompts stay as many
@@ -308,8 +309,8 @@ def method_named(name: str) -> "Method":
     return look_up(ESTIMATORS, name, "--method", Method)
 
 
-def _is_any_order(asked: bool | None, lora_path: str | None, model_path: str | None) -> bool:
-    """As far as local files tell."""
+def _is_any_order(flag: bool | None, lora_path: str | None, model_path: str | None) -> bool:
+    """Whether the model has any-order attention, as far as the flag and local files tell."""
     folder = lora_path or model_path
     run = read_run(Path(folder).expanduser()) if folder else {}
-    return bool(any_order_block_length(run, model_path)) if asked is None else asked
+    return bool(any_order_block_length(run, model_path)) if flag is None else flag

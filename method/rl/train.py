@@ -3,7 +3,6 @@
 import heapq
 import math
 from pathlib import Path
-from typing import Any
 
 from rainbow_padding.console import counted, say
 from rainbow_padding.data.chat import ChatEncoder
@@ -20,11 +19,9 @@ from rainbow_padding.method.rl.settings import RLSettings, method_named
 from rainbow_padding.method.sampler.cost import decoding_work
 from rainbow_padding.method.sampler.settings import d2_decoding
 from rainbow_padding.method.train.dry_run import Workload
-from rainbow_padding.method.train.job import Job, Start, TrainingData
-from rainbow_padding.method.train.run_folder import is_checkpoint
 from rainbow_padding.method.train.settings import run_name
-from rainbow_padding.models.record import is_bare
-from rainbow_padding.models.settings import absolute
+from rainbow_padding.method.train.tuning_run import TrainingData, TuningRun, resolve_model
+from rainbow_padding.models.lora.tuning import Tuning
 from rainbow_padding.models.spec import ModelSpec
 
 PROMPTS_CHECKED = 64
@@ -33,40 +30,45 @@ PROMPTS_CHECKED = 64
 def run(flags: RLSettings) -> Path:
     """Train, and return the run's folder."""
     task = load_task(flags.problem)
-    if resumed := flags.training.resume_dir:  # before `Start`, which would take on the adapter's dropout
-        require(
-            is_checkpoint(resumed.expanduser()) or not is_bare(resumed.expanduser()),
-            f"{resumed} is an adapter, not a run of `rl`. To start from it, give it as --lora_path.",
-        )
-    start = Start.find(flags)
-    spec, padding = start.spec, Padding.for_decoding(start.spec, flags.padding)
-    settings = resolve(override(flags, start.flags(flags.training) | _absolute_paths(flags)), spec, task)
+    settings, spec, resume = resolve_model(flags)
+    settings = resolve(settings, spec, task)
     rollouts = settings.rollouts
-    blocks = rollouts.block_length if rollouts.any_order else None
-    job = Job("rl", start, settings, padding, default_name(settings, spec, task), blocks)
-    if settings.training.dry_run:
-        return job.dry_run(_workload(task, spec, settings, start.processes.count))
+    padding = Padding.for_decoding(spec, settings.padding)
+    block_length = rollouts.block_length if rollouts.any_order else None
+    run = TuningRun("rl", settings, spec, padding, resume, default_name(settings, spec, task), block_length)
 
-    with job.claim() as claimed:
+    with run.locked():
         items = task.items("train")
-        work = _workload(task, spec, settings, start.processes.count)
+        workload = _workload(run, task)
         say(
             f"{settings.grpo.method} on {counted(len(items), 'item')} of {task.name}. A round is "
             f"{counted(settings.training.rows_per_step // rollouts.group_size, 'prompt')} x {rollouts.group_size} "
             f"completions, and feeds {counted(settings.grpo.inner_iterations, 'step')}."
         )
         fingerprint = digest([(item.question, item.ground_truth) for item in items])
-        named_by = "--task, --data_dir or --train_data"
-        data = TrainingData(fingerprint, len(items), schedule(task, settings)[1], work, named_by)
-        if tuning := job.load(claimed, data):
-            kind = SequenceGRPO if method_named(str(settings.grpo.method)).spans_completions else GRPO
-            job.train(claimed, tuning, kind(tuning, task, padding, settings, start.processes))
-    return claimed.folder
+        if tuning := run.load(TrainingData(fingerprint, len(items), workload)):
+            train(run, tuning, task)
+    return run.folder
+
+
+def train(run: TuningRun[RLSettings], tuning: Tuning, task: Task) -> None:
+    kind = SequenceGRPO if method_named(str(run.settings.grpo.method)).spans_completions else GRPO
+    objective = kind(tuning, task, run.padding, run.settings, run.processes)
+    with run.trainer(tuning) as trainer:
+        if trainer.objective_state:
+            objective.load_state(trainer.objective_state)
+        for step in trainer.steps():
+            for loss, tally in objective.losses(step):  # a round's first step draws and rewards its rollouts
+                trainer.backward(loss, tally)
+            trainer.finish_step(objective.report(step), objective.state())
+            if trainer.should_validate:
+                trainer.log_validation(objective.validate())
 
 
 def resolve(settings: RLSettings, spec: ModelSpec, task: Task) -> RLSettings:
     """Fill in the flags that depend on the model and the task, and refuse those that do not fit them."""
-    grpo, rollouts = settings.grpo, settings.rollouts
+    grpo = settings.grpo
+    rollouts = settings.rollouts
     any_order = rollouts.sampler(seed=0).is_any_order(spec)
     name = grpo.method or ("d2-anyorder" if any_order else "d2-stepmerge")
     method = method_named(name)
@@ -91,43 +93,33 @@ def resolve(settings: RLSettings, spec: ModelSpec, task: Task) -> RLSettings:
         f"A step's {settings.training.rows_per_step} rows are not whole groups of --group_size "
         f"{rollouts.group_size}. Set --rows_per_step to a multiple of it.",
     )
-    unset = d2_decoding(rollouts.gen_length or task.gen_length, spec if any_order else None) | {
+    defaults = d2_decoding(rollouts.gen_length or task.gen_length, spec if any_order else None) | {
         "method": name,
         "any_order": any_order,
         "prompt_mask_rate": 0.0 if any_order else method.prompt_mask_rate,
         "scale_advantages": any_order,
     }
     flags = flatten(settings)
-    return override(settings, {name: value for name, value in unset.items() if flags[name] is None})
+    return override(settings, {name: value for name, value in defaults.items() if flags[name] is None})
 
 
 def default_name(settings: RLSettings, spec: ModelSpec, task: Task) -> str:
-    """The method and the task, with a suffix for whatever departs from their recipe."""
-    method, any_order = settings.grpo.method, bool(settings.rollouts.any_order)
+    """Name a run by its method and task, with a suffix for whatever departs from their recipe."""
+    method = settings.grpo.method
+    any_order = bool(settings.rollouts.any_order)
     preset = RLSettings.preset(settings.recipe, settings.problem.task, method, spec.model_type, any_order)
     recipe = resolve(override(preset, {"method": method, "any_order": any_order}), spec, task)
-    return run_name(
-        f"{short_name(str(method))}_{settings.recipe or task.name}",
-        settings,
-        recipe,
-        in_stem=["recipe", "task"],
-    )
-
-
-def _absolute_paths(settings: RLSettings) -> dict[str, Any]:
-    problem = settings.problem
-    return {
-        "data_dir": problem.data_dir and absolute(str(problem.data_dir)),
-        "train_data": problem.train_data and absolute(problem.train_data),
-    }
+    stem = f"{short_name(str(method))}_{settings.recipe or task.name}"
+    return run_name(stem, settings, recipe, in_stem=["recipe", "task"])
 
 
 def _check_prompts(task: Task, spec: ModelSpec, settings: RLSettings) -> int:
-    """Returns the longest prompt's length: none is ever cut.
+    """Return the longest prompt's length, and refuse it if it does not fit: none is ever cut.
 
     Tokenizing a million would take minutes, so only the longest texts are tried.
     """
-    encoder, L = ChatEncoder(spec), settings.rollouts.gen_length or 0
+    encoder = ChatEncoder(spec)
+    L = settings.rollouts.gen_length or 0
     splits = [(task.items("train"), True)]
     if settings.training.eval_steps and settings.validation_rows:
         splits.append((task.items("validation")[: settings.validation_rows], False))
@@ -141,22 +133,24 @@ def _check_prompts(task: Task, spec: ModelSpec, settings: RLSettings) -> int:
     return longest
 
 
-def _workload(task: Task, spec: ModelSpec, settings: RLSettings, processes: int) -> Workload:
-    """As if every completion filled its canvas after the longest prompt, which is refused if it does not fit."""
-    rollouts, completions = settings.rollouts, settings.training.rows_per_step
+def _workload(run: TuningRun[RLSettings], task: Task) -> Workload:
+    """Count the work as if every completion filled its canvas after the longest prompt."""
+    settings = run.settings
+    rollouts = settings.rollouts
+    completions = settings.training.rows_per_step
     method = method_named(str(settings.grpo.method))
-    longest = _check_prompts(task, spec, settings)
+    longest = _check_prompts(task, run.spec, settings)
     width = longest + (rollouts.gen_length or 0) * method.canvases_per_pass
     rows = completions * method.passes(settings.grpo.segments)
     steps = schedule(task, settings)[1]
-    sampler = rollouts.sampler(seed=0).for_model(spec, Padding.for_decoding(spec, settings.padding))
+    sampler = rollouts.sampler(seed=0).for_model(run.spec, run.padding)
     rounds = math.ceil(steps / settings.grpo.inner_iterations)
     return Workload(
         steps=steps,
         tokens=steps * rows * width,
         rows=rows,
         width=width,
-        decoded_rows=min(rollouts.decode_batch_size, math.ceil(completions / processes)),
+        decoded_rows=min(rollouts.decode_batch_size, math.ceil(completions / run.processes.count)),
         caches=bool(rollouts.any_order) or rollouts.cache != "none",
         rollouts=decoding_work(sampler, [longest]) * (rounds * completions),
     )

@@ -12,17 +12,18 @@ from rainbow_padding.models.card import code, code_block, model_card
 from rainbow_padding.models.record import STARTING_ADAPTER
 from rainbow_padding.models.spec import ModelSpec
 
-_OF_ONE_LAUNCH = (
+_LAUNCH_FLAGS = (
     "output_dir", "resume_dir", "lora_path", "device", "gradient_accumulation_steps", "wandb_project", "wandb_entity",
 )  # fmt: skip
-"""--rows_per_step, which is recorded, stands for the accumulation on any number of processes."""
+"""The card's command leaves these out. --rows_per_step stands for the accumulation on any number of processes."""
 
 
 def run_card(folder: Path, run: Mapping[str, Any], kind: type, spec: ModelSpec, padding: Padding) -> str:
-    """`run` is the record, and `kind` the class of its settings."""
-    flags, folder = run["settings"], folder.resolve()
+    """Return the card. `run` is the record, and `kind` the class of its settings."""
+    flags = run["settings"]
+    folder = folder.resolve()
     sources = [*flags.get("data", ()), *(flags.get(name) for name in ("task", "train_data", "data_dir"))]
-    data = ", ".join(code(source) for source in sources if source) or "the model's own corpus"
+    data = ", ".join(code(source) for source in sources if source) or "the model's default corpus"
     rows = counted(run["data"]["rows"], "row")
     facts = {
         "Base": code(spec.model_type or spec.source),
@@ -44,22 +45,24 @@ def run_card(folder: Path, run: Mapping[str, Any], kind: type, spec: ModelSpec, 
 
 
 def _flags_to_give(folder: Path, run: Mapping[str, Any], kind: type) -> dict[str, Any]:
-    """Those that differ from their defaults, or from the recipe that they choose."""
-    usual = flatten(kind())
-    flags = {name: run["settings"].get(name, usual[name]) for name in usual if name not in _OF_ONE_LAUNCH}
+    """Return the flags that differ from their defaults, or from the recipe that they choose."""
+    defaults = flatten(kind())
+    flags = {
+        name: run["settings"].get(name, defaults[name]) for name in defaults if name not in _LAUNCH_FLAGS
+    }
     start = {}
-    if run["start"]:  # the run's own copy, since the original may have moved or been trained further
+    if run["start"]:  # the run's copy, since the original may have moved or been trained further
         start = {"lora_path" if run["start"] == "parent" else "resume_dir": folder / STARTING_ADAPTER}
-    names = {"seed", *_departures(flags, usual)}
+    names = {"seed", *_departures(flags, defaults)}
     while True:  # a flag that is added may choose another recipe
         given = {name: value for name, value in flags.items() if name in names} | start
-        more = _departures(flags, flatten(defaults_for(kind, as_arguments(given))))
-        if more <= names:
+        needed = _departures(flags, flatten(defaults_for(kind, as_arguments(given))))
+        if needed <= names:
             return given
-        names |= more
+        names |= needed
 
 
-def _departures(flags: Mapping[str, Any], usual: Mapping[str, Any]) -> set[str]:
-    names = {name for name, value in flags.items() if value is not None and value != usual[name]}
+def _departures(flags: Mapping[str, Any], defaults: Mapping[str, Any]) -> set[str]:
+    names = {name for name, value in flags.items() if value is not None and value != defaults[name]}
     # Only --epochs can take a recipe's --max_steps away.
-    return names | {"epochs"} if usual["max_steps"] and not flags["max_steps"] else names
+    return names | {"epochs"} if defaults["max_steps"] and not flags["max_steps"] else names

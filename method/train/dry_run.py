@@ -18,36 +18,44 @@ from rainbow_padding.models.settings import ModelSettings
 FLOAT32 = 4
 
 
-@dataclass(frozen=True, kw_only=True)
+@dataclass(frozen=True)
 class Workload:
     """What a method asks of the model. `steps` and `tokens` are None when they depend on data not yet fetched."""
 
     steps: int | None
     tokens: int | None
-    """Fed to the passes that train, over the whole run."""
+    """The passes that train are fed this many tokens over the whole run."""
     rows: int
-    """That a step may feed at once. `Job` narrows this to one pass of one process."""
+    """A step, or the pass that is meant, feeds this many rows."""
     width: int
-    """Tokens in the longest row."""
+    """The longest row has this many tokens."""
     decoded_rows: int = 0
-    """That one process decodes at once."""
+    """One process decodes this many rows at once."""
     caches: bool = False
-    """Decoding keeps keys and values."""
+    """Whether decoding keeps keys and values."""
     rollouts: Work = field(default_factory=Work)
-    """Decoded over the whole run."""
+    """This much is decoded over the whole run."""
+
+    @classmethod
+    def without_data(cls, training: TrainingSettings, width: int) -> "Workload":
+        return cls(steps=training.max_steps, tokens=None, rows=training.rows_per_step, width=width)
 
 
 def announce_training(work: Workload, steps_done: int) -> None:
-    """The work that is left, at the start of a real run."""
+    """Print the work that is left, at the start of a real run."""
     assert work.steps and work.tokens is not None
     steps = work.steps - steps_done
-    tokens, *decoded = (count * steps // work.steps for count in (work.tokens, *astuple(work.rollouts)))
-    rollouts = Work(*decoded)
+    tokens = work.tokens * steps // work.steps
+    rollouts = Work(*(count * steps // work.steps for count in astuple(work.rollouts)))
     what = f"{counted(steps, 'step')} of training on about {in_words(tokens)} tokens"
     inexact = ["--max_steps", "a lower --max_length"]
     if rollouts.answers:
-        what, inexact = f"{what}, and {rollouts}", ["--max_steps", "a lower --gen_length or --steps"]
-        inexact += [] if work.caches else ["--cache live"]
+        what += f", and {rollouts}"
+        inexact = [
+            "--max_steps",
+            "a lower --gen_length or --steps",
+            *([] if work.caches else ["--cache live"]),
+        ]
     exact = MORE_PROCESSES, "a larger --batch_size at the same --rows_per_step (both redraw any LoRA dropout)"
     announce(what, tokens + rollouts.tokens, Shortcuts(exact, inexact))
 
@@ -55,7 +63,7 @@ def announce_training(work: Workload, steps_done: int) -> None:
 def estimate_memory(
     tuning: Tuning, settings: ModelSettings, work: Workload, device: torch.device, recompute: bool
 ) -> dict[str, int]:
-    """Bytes of tensors on one device at the peak, by kind. `tuning` may be on the meta device."""
+    """Estimate the bytes of tensors on one device at the peak, by kind. `tuning` may be on the meta device."""
     base = skeleton(tuning.model.spec)
     size = choose_dtype(base, settings.dtype).itemsize
     blocks = [_count(block) for block in base.blocks()]
@@ -109,8 +117,11 @@ def _parent_size(tuning: Tuning) -> int:
 def _activations(tuning: Tuning, work: Workload, size: int, recompute: bool, on_cpu: bool) -> int:
     sizes = tuning.model.spec.architecture
     assert sizes
-    D, F, K, V = sizes.width, sizes.mlp_width, sizes.kv_heads * sizes.head_size, sizes.rows
-    Q, block = sizes.heads * sizes.head_size, tuning.model.blocks()[0]
+    D = sizes.width
+    F = sizes.mlp_width
+    Q = sizes.heads * sizes.head_size
+    K = sizes.kv_heads * sizes.head_size
+    block = tuning.model.blocks()[0]
     adapted = sum(layer.in_features or 0 for layer in block.modules() if isinstance(layer, LoraLayer))
 
     # Bytes for one token. A block keeps its norms' inputs, q, k, v, their mix, and three values of the MLP.
@@ -124,7 +135,7 @@ def _activations(tuning: Tuning, work: Workload, size: int, recompute: bool, on_
     passing = 2 * F * FLOAT32
 
     tokens = work.rows * work.width
-    logits = 3 * FLOAT32 * min(LOGITS_PER_CHUNK, tokens * V)  # logits, log-probabilities and a gradient
+    logits = 3 * FLOAT32 * min(LOGITS_PER_CHUNK, tokens * sizes.rows)  # with their log-softmax and a gradient
     if recompute:
         training = tokens * sizes.layers * D * size + max(tokens * (kept + passing), logits)
     else:

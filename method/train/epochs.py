@@ -10,7 +10,7 @@ MAX_VALIDATION_SHARE = 0.05
 
 
 class Epochs:
-    """Holds out validation rows, and shuffles the rest anew for each epoch. An epoch's last step may be short."""
+    """The held-out rows, and the others in a new order for each epoch. An epoch's last step may be short."""
 
     def __init__(self, rows: int, validation_rows: int, settings: TrainingSettings) -> None:
         require(rows, "There are no rows to train on.")
@@ -21,12 +21,23 @@ class Epochs:
         self.settings = settings
         self.steps_per_epoch = math.ceil(len(self.training) / settings.rows_per_step)
         self.total_steps = settings.max_steps or settings.epochs * self.steps_per_epoch
-        self._epoch, self._order = -1, self.training
+        self._epoch = -1
+        self._order = self.training
 
     def rows(self, step: int) -> list[int]:
         epoch, index = divmod(step, self.steps_per_epoch)
         if epoch != self._epoch:
-            shuffle = permutation(len(self.training), self.settings.seed, Stream.SHUFFLE, epoch)
-            self._epoch, self._order = epoch, self.training[shuffle]
+            self._epoch = epoch
+            self._order = self.training[
+                permutation(len(self.training), self.settings.seed, Stream.SHUFFLE, epoch)
+            ]
         size = self.settings.rows_per_step
         return self._order[index * size : (index + 1) * size].tolist()
+
+    def first_epoch(self) -> list[list[int]]:
+        """Return the rows of each step, up to the end of the first epoch or of the run."""
+        return [self.rows(step) for step in range(min(self.total_steps, self.steps_per_epoch))]
+
+    def validation_batches(self) -> list[list[int]]:
+        size = self.settings.rows_per_step
+        return [self.validation[start : start + size] for start in range(0, len(self.validation), size)]

@@ -1,175 +1,160 @@
-"""The one training loop. A method supplies an `Objective`; accumulation, logging and checkpoints are here."""
+"""What every training loop does around its losses: accumulate, clip, update, log, save and stop."""
 
 import math
 import signal
 import threading
 import time
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from typing import Any
 
-import torch
 from torch import Tensor, nn
 
 from rainbow_padding.console import progress, say
 from rainbow_padding.errors import require
 from rainbow_padding.method.randomness import Stream, keyed_bits
-from rainbow_padding.method.train.metrics import MetricsLog, Tally, as_floats, means, wandb_run
+from rainbow_padding.method.train.metrics import MetricsLog, Tally, wandb_run
 from rainbow_padding.method.train.optimizer import Optimizer, learning_rate
 from rainbow_padding.method.train.run_folder import Run, read_state
-from rainbow_padding.method.train.settings import TrainingSettings
 from rainbow_padding.models.devices import seeded
 
-OBJECTIVE_STATE = "objective/"
+OBJECTIVE_PREFIX = "objective/"
 
 
-class Objective:
-    """What is minimised. Everything that it draws at random must be keyed by the step."""
+class Trainer:
+    """The optimiser of a run, from the step that it resumes at. A method's loop uses it like this:
 
-    total_steps: int
-    headline = "loss"
-    """The metric that is shown while training."""
+    for step in trainer.steps():
+        for micro_batch in ...:
+            trainer.backward(loss, tally)
+        trainer.finish_step()
 
-    def losses(self, step: int) -> Iterator[tuple[Tensor, Tally]]:
-        """This process's micro-batches of `step` (from 0). Summed over all processes, they are the step's loss."""
-        raise NotImplementedError
-
-    def report(self, step: int) -> Mapping[str, Any]:
-        """What to log besides the tallies, once `losses(step)` has run. Every process calls this."""
-        return {}
-
-    def validate(self, step: int) -> Mapping[str, Any]:
-        """Metrics on held-out data. Every process calls this."""
-        return {}
-
-    def state(self) -> Mapping[str, Tensor]:
-        """What a resumed run needs and cannot derive from the step."""
-        return {}
-
-    def load_state(self, state: Mapping[str, Tensor]) -> None: ...
-
-
-def train(
-    model: nn.Module,
-    objective: Objective,
-    optimizer: Optimizer,
-    settings: TrainingSettings,
-    run: Run,
-    write_model: Callable[[Path], None],
-) -> None:
-    """Train from the run's resume point to the last step, or until a signal asks for a checkpoint and an exit."""
-    start, total = run.resume.step, objective.total_steps
-    if run.resume.checkpoint:
-        _restore(read_state(run.resume.checkpoint), objective, optimizer)
-        say(f"Resuming {run.resume.run} from step {start}.")
-    with _signals() as signals, _log(run, settings) as log, progress("Training", total, start) as advance:
-        for step in range(start + 1, total + 1):
-            row, stop = _take_step(model, objective, optimizer, settings, run, step, signals)
-            is_last = step == total
-            validates = settings.eval_steps and not stop and (step % settings.eval_steps == 0 or is_last)
-            if log and (validates or step % settings.log_steps == 0 or is_last):
-                log.write(row)
-            if step % settings.save_steps == 0 or is_last or stop:
-                is_finite = all(weight.isfinite().all() for weight in optimizer.weights.values())
-                require(is_finite, _diverged("A weight", step))
-                extra = {OBJECTIVE_STATE + name: tensor for name, tensor in objective.state().items()}
-                run.save(step, optimizer.state() | extra, write_model, settings.keep_checkpoints)
-            if validates:  # last, so that a failure here costs neither the row nor the checkpoint
-                model.eval()
-                with torch.no_grad():
-                    scores = objective.validate(step)
-                say(f"Step {step}: {_summary({objective.headline: row[objective.headline], **scores})}")
-                if log and scores:
-                    log.add_to_last_row(scores)
-            advance(note=f"{objective.headline} {row[objective.headline]:.3f}")
-            if is_last:  # a caller with more runs to go must stop too
-                stop = stop or max(signals, default=0)
-            if stop:
-                can_resume = not is_last and "resume_dir" in run.record["settings"]
-                how = f" Continue with --resume_dir {run.folder}" if can_resume else ""
-                say(f"Stopped after step {step}, which is saved.{how}")
-                raise SystemExit(128 + stop)
-    model.eval()
-
-
-def _take_step(
-    model: nn.Module,
-    objective: Objective,
-    optimizer: Optimizer,
-    settings: TrainingSettings,
-    run: Run,
-    step: int,
-    signals: list[int],
-) -> tuple[dict[str, Any], int]:
-    """Returns the step's metrics, and the signal that any process has received, or 0.
-
-    Gradients are summed once, after the last micro-batch, so processes may have unequal work or none.
+    All that a method draws at random must be keyed by the step, so that a resumed run draws the same.
     """
-    began, processes = time.perf_counter(), run.processes
-    model.train()
-    losses, tallies = [], []
-    seed = int(keyed_bits(settings.seed, Stream.DROPOUT, step, processes.rank))
-    with seeded(seed, next(model.parameters()).device):  # dropout alone draws from the global generator
-        for loss, tally in objective.losses(step - 1):
-            loss.backward()
-            losses.append(loss.detach())
-            tallies.append(tally)
-    processes.all_reduce_sum(optimizer.gradients())
-    mine = float(sum(losses)), [as_floats(tally) for tally in tallies], max(signals, default=0)
-    all_losses, all_tallies, all_signals = zip(*processes.gather(mine), strict=True)
-    total_loss, norm = sum(all_losses), optimizer.clip(settings.max_grad_norm)
-    require(math.isfinite(total_loss), _diverged("The loss", step))
-    require(math.isfinite(norm), _diverged("The gradient", step))
-    rate = learning_rate(settings, step - 1, objective.total_steps)
-    optimizer.step(rate)
-    row = {"step": step, "loss": total_loss, **means(tally for some in all_tallies for tally in some)}
-    row |= objective.report(step - 1)
-    row |= {"learning_rate": rate, "grad_norm": norm, "seconds": time.perf_counter() - began}
-    return row, max(all_signals)
+
+    def __init__(
+        self, run: Run, model: nn.Module, write_model: Callable[[Path], None], muon: Collection[str] = ()
+    ) -> None:
+        self.run = run
+        self.model = model
+        self.optimizer = Optimizer(model, run.training, muon)
+        self.write_model = write_model
+        self.finished_steps = run.resume.step
+        self.objective_state: Mapping[str, Tensor] = {}
+        """A resumed method needs these tensors, which it cannot derive from the step."""
+        self.should_validate = False
+        """Whether a validation is due after the step that has just finished."""
+        self._losses: list[Tensor] = []
+        self._tallies: list[Tally] = []
+        self._log: MetricsLog | None = None
+        self._signal = 0
+        if run.resume.checkpoint:
+            state = read_state(run.resume.checkpoint)
+            keys = [key for key in state if key.startswith(OBJECTIVE_PREFIX)]
+            self.objective_state = {key.removeprefix(OBJECTIVE_PREFIX): state.pop(key) for key in keys}
+            self.optimizer.load_state(state)
+            say(f"Resuming {run.resume.run} from step {self.finished_steps}.")
+
+    @contextmanager
+    def running(self) -> Iterator["Trainer"]:
+        """Open the logs. Until the block ends, SIGTERM and Ctrl-C save the run before they stop it."""
+        run = self.run
+        with ExitStack() as stack:
+            if run.processes.rank == 0:
+                options = {"name": run.folder.name, "id": run.record["id"], "config": run.record["settings"]}
+                tracking = wandb_run(
+                    run.training.wandb_project, run.training.wandb_entity, resume="allow", **options
+                )
+                self._log = MetricsLog(run.folder, stack.enter_context(tracking))
+            self._advance = stack.enter_context(progress("Training", run.total_steps, self.finished_steps))
+            if threading.current_thread() is threading.main_thread():
+                for number in (signal.SIGINT, signal.SIGTERM):
+                    stack.callback(signal.signal, number, signal.signal(number, self._on_signal))
+            yield self
+        self.model.eval()
+
+    def steps(self) -> Iterator[int]:
+        """Yield the number of each step that is left, counted from 0."""
+        for step in range(self.finished_steps, self.run.total_steps):
+            self._began = time.perf_counter()
+            self.model.train()
+            seed = int(keyed_bits(self.run.training.seed, Stream.DROPOUT, step + 1, self.run.processes.rank))
+            with seeded(seed, next(self.model.parameters()).device):  # only dropout uses the global generator
+                yield step
+            if stop := self._stop or (self._signal if self.finished_steps == self.run.total_steps else 0):
+                can_resume = step + 1 < self.run.total_steps and "resume_dir" in self.run.record["settings"]
+                advice = f" Continue with --resume_dir {self.run.folder}" if can_resume else ""
+                say(f"Stopped after step {step + 1}, which is saved.{advice}")
+                raise SystemExit(128 + stop)
+
+    def backward(self, loss: Tensor, tally: Tally) -> None:
+        """Add a micro-batch's gradient. The losses of all micro-batches of all processes sum to the step's."""
+        loss.backward()
+        self._losses.append(loss.detach())
+        self._tallies.append(tally)
+
+    def finish_step(
+        self, metrics: Mapping[str, Any] | None = None, objective_state: Mapping[str, Tensor] | None = None
+    ) -> None:
+        """Update the weights, then log and save if that is due.
+
+        Gradients are summed over the processes here and only here, so processes may have unequal work or none.
+        """
+        run = self.run
+        settings = run.training
+        step = self.finished_steps + 1
+        run.processes.all_reduce_sum(self.optimizer.gradients())
+        loss = sum(run.processes.gather(float(sum(self._losses))))
+        means = run.means(self._tallies)
+        self._losses.clear()
+        self._tallies.clear()
+        self._stop = max(run.processes.gather(self._signal))
+        grad_norm = self.optimizer.clip(settings.max_grad_norm)
+        _require_finite(math.isfinite(loss), "The loss", step)
+        _require_finite(math.isfinite(grad_norm), "The gradient", step)
+        rate = learning_rate(settings, step - 1, run.total_steps)
+        self.optimizer.step(rate)
+        self.finished_steps = step
+        self.objective_state = objective_state or {}
+
+        row = {"step": step, "loss": loss, **means, **(metrics or {})}
+        row |= {"learning_rate": rate, "grad_norm": grad_norm, "seconds": time.perf_counter() - self._began}
+        self.should_validate = self._is_due(settings.eval_steps) and not self._stop
+        if self._log and (self.should_validate or self._is_due(settings.log_steps)):
+            self._log.write(row)
+        if self._stop or self._is_due(settings.save_steps):
+            self._save()
+        headline = "reward" if "reward" in row else "loss"
+        self._summary = f"{headline} {row[headline]:.3f}"
+        self._advance(note=self._summary)
+
+    def log_validation(self, scores: Mapping[str, Any]) -> None:
+        """Add scores to the last step's row. The step is saved by then, so a failed validation costs nothing."""
+        numbers = [f"{name} {value:.3f}" for name, value in scores.items() if isinstance(value, float)]
+        say(f"Step {self.finished_steps}: {', '.join([self._summary, *numbers])}")
+        if self._log:
+            self._log.add_to_last_row(scores)
+
+    def _is_due(self, interval: int) -> bool:
+        """Whether the last finished step ends an interval, or the run. An interval of 0 is never due."""
+        step = self.finished_steps
+        return interval > 0 and (step % interval == 0 or step == self.run.total_steps)
+
+    def _save(self) -> None:
+        is_finite = all(weight.isfinite().all() for weight in self.optimizer.weights.values())
+        _require_finite(is_finite, "A weight", self.finished_steps)
+        state = {OBJECTIVE_PREFIX + name: tensor for name, tensor in self.objective_state.items()}
+        state |= self.optimizer.state()
+        self.run.processes.on_first(lambda: self.run.save(self.finished_steps, state, self.write_model))
+
+    def _on_signal(self, number: int, _frame: object) -> None:
+        self._signal = number
 
 
-def _restore(state: Mapping[str, Tensor], objective: Objective, optimizer: Optimizer) -> None:
-    own = {key for key in state if key.startswith(OBJECTIVE_STATE)}
-    objective.load_state({key.removeprefix(OBJECTIVE_STATE): state[key] for key in own})
-    optimizer.load_state({key: tensor for key, tensor in state.items() if key not in own})
-
-
-def _diverged(what: str, step: int) -> str:
-    return (
+def _require_finite(is_finite: bool, what: str, step: int) -> None:
+    require(
+        is_finite,
         f"{what} is not finite at step {step}, so training stopped. Saved checkpoints are unharmed. "
-        "Start again with a lower --learning_rate."
+        "Start again with a lower --learning_rate.",
     )
-
-
-def _summary(metrics: Mapping[str, Any]) -> str:
-    return ", ".join(f"{name} {value:.3f}" for name, value in metrics.items() if isinstance(value, float))
-
-
-@contextmanager
-def _signals() -> Iterator[list[int]]:
-    """Note SIGTERM and Ctrl-C instead of dying, so that the step in progress can end and be saved."""
-    received: list[int] = []
-    with ExitStack() as stack:
-        if threading.current_thread() is threading.main_thread():
-            for number in (signal.SIGINT, signal.SIGTERM):
-                before = signal.signal(number, lambda number, _: received.append(number))
-                stack.callback(signal.signal, number, before)
-        yield received
-
-
-@contextmanager
-def _log(run: Run, settings: TrainingSettings) -> Iterator[MetricsLog | None]:
-    if run.processes.rank:
-        yield None
-        return
-    options = {
-        "name": run.folder.name,
-        "id": run.record["id"],
-        "resume": "allow",
-        "config": run.record["settings"],
-    }
-    with wandb_run(settings.wandb_project, settings.wandb_entity, **options) as tracker:
-        if tracker:
-            tracker.define_metric("*", step_metric="step")
-        yield MetricsLog(run.folder, tracker)

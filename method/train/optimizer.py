@@ -1,7 +1,7 @@
 """The optimiser: AdamW (or Muon) with a schedule, and a state that is plain tensors."""
 
 import math
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 
 import torch
 from torch import Tensor, nn
@@ -10,7 +10,7 @@ from rainbow_padding.method.train.settings import TrainingSettings
 
 
 def learning_rate(settings: TrainingSettings, step: int, total_steps: int) -> float:
-    """The rate of `step`, counted from 0."""
+    """Return the rate of `step`, counted from 0."""
     if step < settings.warmup_steps:
         return settings.learning_rate * (step + 1) / settings.warmup_steps
     done = (step - settings.warmup_steps) / (total_steps - settings.warmup_steps)
@@ -19,38 +19,33 @@ def learning_rate(settings: TrainingSettings, step: int, total_steps: int) -> fl
 
 
 class Optimizer:
-    """Updates every weight of `model` that requires a gradient. Those named in `muon` use Muon."""
+    """The optimiser of every weight of `model` that requires a gradient. Those named in `muon` use Muon."""
 
-    def __init__(
-        self, model: nn.Module, settings: TrainingSettings, muon: frozenset[str] = frozenset()
-    ) -> None:
+    def __init__(self, model: nn.Module, settings: TrainingSettings, muon: Collection[str] = ()) -> None:
         self.weights = {name: weight for name, weight in model.named_parameters() if weight.requires_grad}
-        rest = {name: weight for name, weight in self.weights.items() if name not in muon}
-        decays = {name for name, weight in rest.items() if weight.ndim > 1 and "trainable_tokens" not in name}
-        groups = [
-            {
-                "params": [rest[name] for name in rest if name in decays],
-                "weight_decay": settings.weight_decay,
-            },
-            {"params": [rest[name] for name in rest if name not in decays], "weight_decay": 0.0},
-        ]
+        decayed: list[Tensor] = []
+        undecayed: list[Tensor] = []
+        for name, weight in self.weights.items():
+            if name not in muon:
+                (decayed if weight.ndim > 1 and "trainable_tokens" not in name else undecayed).append(weight)
+        decay = settings.weight_decay
+        groups = [{"params": decayed, "weight_decay": decay}, {"params": undecayed, "weight_decay": 0.0}]
         self.parts: list[torch.optim.Optimizer] = [
             torch.optim.AdamW(groups, betas=settings.adam_betas, fused=True)
         ]
         if muon:
             matrices = [weight for name, weight in self.weights.items() if name in muon]
-            decay = settings.weight_decay
             self.parts.append(torch.optim.Muon(matrices, weight_decay=decay, adjust_lr_fn="match_rms_adamw"))
 
     def gradients(self) -> list[Tensor]:
-        """One for each weight, even in a process that had no rows."""
+        """Return a gradient for each weight, even in a process that had no rows."""
         for weight in self.weights.values():
             if weight.grad is None:
                 weight.grad = torch.zeros_like(weight)
         return [weight.grad for weight in self.weights.values() if weight.grad is not None]
 
     def clip(self, max_norm: float) -> float:
-        """Returns the gradient's norm before clipping."""
+        """Clip the gradient, and return its norm before that."""
         return float(nn.utils.clip_grad_norm_(self.weights.values(), max_norm or math.inf))
 
     def step(self, rate: float) -> None:
@@ -61,13 +56,12 @@ class Optimizer:
             part.zero_grad()
 
     def state(self) -> dict[str, Tensor]:
-        """`weight/NAME`, and `exp_avg/NAME` and so on."""
+        """Return the weights and their moments, as `weight/NAME`, `exp_avg/NAME` and so on."""
         state: dict[str, Tensor] = {}
         for name, weight in self.weights.items():
-            moments = {
-                kind: tensor for part in self.parts for kind, tensor in part.state.get(weight, {}).items()
-            }
-            state |= {f"{kind}/{name}": tensor for kind, tensor in {"weight": weight, **moments}.items()}
+            state[f"weight/{name}"] = weight
+            for part in self.parts:
+                state |= {f"{kind}/{name}": tensor for kind, tensor in part.state.get(weight, {}).items()}
         return state
 
     @torch.no_grad()

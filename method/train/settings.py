@@ -1,4 +1,4 @@
-"""What the tuning commands' flags share: the loop's own, their precedence, and the name that they give a run.
+"""What the tuning commands' flags share: the loop's flags, their precedence, and the name that they give a run.
 
 Importing this file does not import torch.
 """
@@ -29,9 +29,9 @@ FREE_FLAGS = frozenset({
     "log_steps", "eval_steps", "save_steps", "keep_checkpoints", "sample_length", "wandb_project", "wandb_entity",
     "output_dir", "resume_dir", "compile", "decode_batch_size", "dry_run",
 })  # fmt: skip
-"""They leave each step's result as it is. So they may change on resume, and are no part of a run's name."""
+"""These flags leave each step's result as it is. So they may change on resume, and are no part of a run's name."""
 PATH_FLAGS = frozenset({"data", "model_path", "data_dir", "train_data"})
-"""They may change on resume too, since what they lead to is compared instead."""
+"""These flags may change on resume too, since what they lead to is compared instead."""
 _PADS = ("pad_num", "pad_ids")
 _DISPLACES = {"epochs": ("max_steps",), "scheme": _PADS, "pad_num": _PADS, "pad_ids": _PADS}
 
@@ -98,18 +98,18 @@ class TrainingSettings:
         require(all(0 <= beta < 1 for beta in self.adam_betas), "--adam_betas must both be in [0, 1).")
 
     def unused(self) -> dict[str, str]:
-        found = {}
+        reasons = {}
         if self.max_steps:
-            found["epochs"] = "with --max_steps"
+            reasons["epochs"] = "with --max_steps"
         if self.gradient_accumulation_steps:
-            found["rows_per_step"] = "with --gradient_accumulation_steps"
+            reasons["rows_per_step"] = "with --gradient_accumulation_steps"
         if not self.wandb_project:
-            found["wandb_entity"] = "without --wandb_project"
-        return found
+            reasons["wandb_entity"] = "without --wandb_project"
+        return reasons
 
 
 def run_or_recipe(command: str, given: Mapping[str, str], recipe: Settings) -> Settings:
-    """The settings that the `given` flags override: those of the run that --resume_dir names, or else `recipe`."""
+    """Return what the `given` flags override: the settings of the run that --resume_dir names, or else `recipe`."""
     run = resumed_flags(command, given)
     try:
         if run:
@@ -124,21 +124,19 @@ def run_or_recipe(command: str, given: Mapping[str, str], recipe: Settings) -> S
 
 
 def resumed_flags(command: str, given: Mapping[str, str]) -> dict[str, Any]:
-    """The recorded flags of the run that --resume_dir names, less those that describe one launch of it."""
+    """Return the recorded flags of the run that --resume_dir names, less those that describe one launch of it."""
     folder = Path(given.get("resume_dir", "")).expanduser().resolve()
     run = read_run(run_folder(folder), resuming=True) if "resume_dir" in given else {}
     if not run:
         return {}
     made_by = run.get("command")
     require(made_by == command, f"{given['resume_dir']} is a run of `{made_by}`, not `{command}`.")
-    flags = {
-        **run.get("settings", {}),
-        "output_dir": None,
-        "gradient_accumulation_steps": None,
-        "device": "auto",
-    }
+    flags = dict(run.get("settings", {}))
+    flags |= {"output_dir": None, "gradient_accumulation_steps": None, "device": "auto"}
     missing = [
-        shlex.join([f"--{flag}", *some]) for flag, some in naming_code(flags).items() if flag not in given
+        shlex.join([f"--{flag}", *references])
+        for flag, references in naming_code(flags).items()
+        if flag not in given
     ]
     require(
         not missing,
@@ -157,7 +155,7 @@ def names_a_model(given: Mapping[str, str]) -> bool:
 
 
 def model_type_of(given: Mapping[str, str]) -> str | None:
-    """The known model that these flags lead to, as far as local files tell."""
+    """Return the known model that these flags lead to, as far as local files tell."""
     if "model_type" in given or "model_path" in given:
         return given.get("model_type") or model_type_at(given.get("model_path"))
     if given.get("lora_path") == PUBLISHED_ADAPTER:
@@ -168,11 +166,12 @@ def model_type_of(given: Mapping[str, str]) -> str | None:
 
 
 def run_name(stem: str, settings: object, recipe: object, in_stem: Collection[str] = ()) -> str:
-    """`stem`, then `_seed1` and the like for each other setting that departs from the recipe and changes the result."""
+    """Add `_seed1` and the like to `stem`, for each setting that departs from the recipe and changes the result."""
     unnamed = FREE_FLAGS - {"max_steps"} | {"model_type", "model_path", *in_stem}
-    usual, suffix = flatten(recipe), ""
+    defaults = flatten(recipe)
+    suffix = ""
     for name, value in flatten(settings).items():
-        if value != usual[name] and name not in unnamed:
+        if value != defaults[name] and name not in unnamed:
             value = short_name(value) if isinstance(value, str) else value
             is_short = isinstance(value, int | float) or str(value).isalnum()
             text = value if is_short else digest(json.dumps(value), 6)

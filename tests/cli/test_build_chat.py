@@ -42,7 +42,8 @@ def test_it_tunes_on_the_causal_models_answers_resumes_and_sets_the_decoding(rai
     rows = [
         {"instruction": f"Say {n}", "context": "long " * 50 * (n == 0), "response": "No"} for n in range(15)
     ]
-    dolly, opened = write_jsonl(tmp_path / "dolly.jsonl", rows), corpus.open_source
+    dolly = write_jsonl(tmp_path / "dolly.jsonl", rows)
+    opened = corpus.open_source
     hub = {BuildChatSettings.data[0]: str(dolly)}
     monkeypatch.setattr(
         corpus, "open_source", lambda name, *rest, **more: opened(hub.get(name, name), *rest, **more)
@@ -51,7 +52,7 @@ def test_it_tunes_on_the_causal_models_answers_resumes_and_sets_the_decoding(rai
     monkeypatch.setattr(
         teacher, "first_sentence", lambda text, has_ended: text[:4] if len(text) > 4 else None
     )
-    monkeypatch.setattr(build_chat, "FEWEST_ROWS", 5)
+    monkeypatch.setattr(build_chat, "MIN_ROWS", 5)
     command = (
         "build-chat",
         "--model_path",
@@ -70,13 +71,15 @@ def test_it_tunes_on_the_causal_models_answers_resumes_and_sets_the_decoding(rai
         patch.setattr(build_chat, "first_sentences", interrupted)
         assert "It takes about" in rainbow(*command, status=130).partition("[1/3]")[0]
     printed = rainbow(*command)
-    assert "Dropped 1: prompt fills" in printed and "Resuming: 1 of 14 answers" in printed
+    assert "Dropped 1: prompt fills" in printed and "Reusing 1 of 14 answers" in printed
     assert "Talk to it:\n  rainbow chat --lora_path model/chat/run\n" in printed
 
-    encoder, network = ChatEncoder(load("model/chat/base", "model/chat/run").spec), stock_model(causal)
+    encoder = ChatEncoder(load("model/chat/base", "model/chat/run").spec)
+    network = stock_model(causal)
     (data,) = Path("model/chat").glob("rows-*.jsonl")
     row = read_jsonl(data)[0]
-    prompt, answer = row["input_ids"][: row["prompt_length"]], row["input_ids"][row["prompt_length"] :]
+    prompt = row["input_ids"][: row["prompt_length"]]
+    answer = row["input_ids"][row["prompt_length"] :]
     assert prompt in encoder.prompts([[{"role": "user", "content": f"Say {n}"}] for n in range(15)])
     assert encoder.decode(prompt, keep_special=True).startswith("<|endoftext|><|im_start|>user\nSay")
     greedy = network.generate(torch.tensor([prompt]), max_new_tokens=8, do_sample=False)[0, len(prompt) :]

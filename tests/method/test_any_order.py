@@ -24,14 +24,15 @@ PROMPTS = [[5, 6, 7, 8, 9, 10, 11], [20, 21], [5, 6, 7, 8, 9, 10, 11], [30, 31, 
 
 @pytest.mark.parametrize(("folder", "case"), reference_cases("any_order"))
 def test_one_pass_gives_the_official_log_probabilities(folder, case):
-    model, order = load(folder), torch.tensor(case["order"])
+    model = load(folder)
+    order = torch.tensor(case["order"])
     rank = order.argsort(dim=1)
     rows = Trajectories.of(case["prompt_ids"], case["output_ids"], (rank // 2).tolist())
     logits = model.head(one_pass(model, rows, rank >= 0, tie=rank))
-    ours = logits.log_softmax(dim=-1).gather(1, rows.x.view(-1, 1)).view_as(order).gather(1, order)
+    actual = logits.log_softmax(dim=-1).gather(1, rows.x.view(-1, 1)).view_as(order).gather(1, order)
     tensors = load_file(folder / "expected.safetensors")
     for kind in ("one_pass_logprobs", "sampler_logprobs"):
-        torch.testing.assert_close(ours, tensors[f"{case['name']}.{kind}"], atol=1e-3, rtol=0)
+        torch.testing.assert_close(actual, tensors[f"{case['name']}.{kind}"], atol=1e-3, rtol=0)
 
 
 @pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.cuda)])
@@ -52,7 +53,8 @@ class Uncached(Predictor):
         return [torch.cat(rows) for rows in views]
 
     def states(self, batch, row, slots, hide_prompt):
-        mask, P = self.model.spec.tokens.mask, int(batch.prompt_length[row])
+        mask = self.model.spec.tokens.mask
+        P = int(batch.prompt_length[row])
         prompt = [mask] * P if hide_prompt else batch.prompt[row, :P].tolist()
         clean = [
             i for _, i in sorted((s, i) for i, s in enumerate(batch.reveal_step[row].tolist()) if s >= 0)
@@ -64,7 +66,8 @@ class Uncached(Predictor):
             *(P + i for i in clean),
             *(P + i - self.model.shifted for i in masks),
         ]
-        known, size = P + len(clean), range(len(tokens))
+        known = P + len(clean)
+        size = range(len(tokens))
         visible = [[key < P or key == query or key < min(query, known) for key in size] for query in size]
         return self.model.network(*(torch.tensor([x]) for x in (tokens, positions, visible)))[0, known:]
 
@@ -84,9 +87,9 @@ def test_cached_ragged_batches_equal_uncached_single_rows(folder, flags, monkeyp
     sampler = Sampler(load(folder), SamplerSettings(gen_length=14, any_order=True, batch_size=3, **flags))
     cached = sampler(PROMPTS)
     monkeypatch.setattr(sampler, "_predictor", lambda: Uncached(sampler.model, sampler.settings))
-    for ours, plain in zip(cached, sampler(PROMPTS), strict=True):
-        assert (ours.canvas, ours.reveal_step) == (plain.canvas, plain.reveal_step)
-        assert ours.log_probs == pytest.approx(plain.log_probs, abs=1e-3)
+    for actual, plain in zip(cached, sampler(PROMPTS), strict=True):
+        assert (actual.canvas, actual.reveal_step) == (plain.canvas, plain.reveal_step)
+        assert actual.log_probs == pytest.approx(plain.log_probs, abs=1e-3)
 
 
 def test_the_cache_feeds_each_token_once_and_only_a_blocks_masks():
@@ -156,11 +159,11 @@ def test_batching_and_resuming_do_not_change_a_full_rank_run(rainbow, flags, tmp
     rainbow(*flags("batched", batch_size=4, max_steps=1, **options))
     rainbow("any-order-sft", "--resume_dir=batched", "--max_steps=2")
     for name in ("loss", "grad_norm"):
-        one, other = (
+        first, other = (
             [row[name] for row in read_jsonl(tmp_path / run / "metrics.jsonl")]
             for run in ("single", "batched")
         )
-        assert one == pytest.approx(other, rel=1e-3)
+        assert first == pytest.approx(other, rel=1e-3)
     trained = load_file(tmp_path / "single/adapter_model.safetensors")
     assert {key.split(".")[-2] for key in trained} == {"q_proj", "k_proj", "v_proj"}
 
@@ -182,7 +185,8 @@ def test_a_masked_lm_is_refused(rainbow, flags, masked_lm):
 
 def test_every_evaluation_decodes_a_run_in_any_order_and_in_its_blocks(rainbow, flags, tmp_path, monkeypatch):
     rainbow(*flags("run", max_steps=1))
-    seen, predictor = [], Sampler._predictor
+    seen = []
+    predictor = Sampler._predictor
     monkeypatch.setattr(Sampler, "_predictor", lambda self: seen.append(self.settings) or predictor(self))
     monkeypatch.setattr(sweep, "publish", lambda *_: None)
     (tmp_path / "data/gsm8k").mkdir(parents=True)

@@ -42,7 +42,7 @@ def test_a_run_resumes_without_its_record_and_with_broken_metrics(rainbow, run):
         assert printed.count("run.json is missing or damaged") == 1 and "Line 2 of" in printed
         assert [row["step"] for row in read_jsonl("run/metrics.jsonl")] == [1, 2, 3]
         torch.testing.assert_close(
-            *(load_file(f"{one}/adapter_model.safetensors") for one in ("run", "whole"))
+            *(load_file(f"{name}/adapter_model.safetensors") for name in ("run", "whole"))
         )
 
 

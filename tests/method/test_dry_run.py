@@ -10,7 +10,7 @@ from trials.published import describe
 from trials.small_runs import arguments
 
 from rainbow_padding.data.corpus import load
-from rainbow_padding.method.train import job
+from rainbow_padding.method.train import tuning_run
 from rainbow_padding.models.denoiser import Denoiser, DiffusionLM
 
 
@@ -24,7 +24,8 @@ def test_the_plan_is_that_of_the_run(rainbow, tmp_path, monkeypatch, command):
     plan = rainbow(*line, "--dry_run")
     assert not (tmp_path / "run").exists()
 
-    fed, hidden = [], Denoiser.hidden
+    fed = []
+    hidden = Denoiser.hidden
 
     def count(model, tokens, *rest, **options):
         fed.append(tokens.numel() * torch.is_grad_enabled())
@@ -33,8 +34,10 @@ def test_the_plan_is_that_of_the_run(rainbow, tmp_path, monkeypatch, command):
     monkeypatch.setattr(Denoiser, "hidden", count)
     assert figure(rainbow(*line), "Training") == figure(plan, "Trainable parameters")
     assert figure(plan, "Steps") == json.loads((tmp_path / "run/run.json").read_text())["total_steps"]
-    most = 2 if command == "rl" else 1.05  # the plan of `rl` takes every prompt and completion as the longest
-    assert 0.95 <= figure(plan, "Tokens") / sum(fed) <= most
+    limit = (
+        2 if command == "rl" else 1.05
+    )  # the plan of `rl` takes every prompt and completion as the longest
+    assert 0.95 <= figure(plan, "Tokens") / sum(fed) <= limit
 
 
 def test_the_disk_estimate_is_that_of_the_checkpoints(rainbow, tmp_path):
@@ -81,7 +84,7 @@ def test_checkpointing_follows_the_free_memory_in_the_plan_and_in_the_run(
     enabled = []
     monkeypatch.setattr(DiffusionLM, "enable_gradient_checkpointing", lambda _: enabled.append(True))
     for free, state in ((10**9, "off"), (10**6, "on")):
-        monkeypatch.setattr(job, "free_memory", lambda _, free=free: free)
+        monkeypatch.setattr(tuning_run, "free_memory", lambda _, free=free: free)
         (choice,) = re.findall(f"Gradient checkpointing is {state}: .*", rainbow(*line, "--dry_run"))
         assert choice in rainbow(*line, f"--output_dir={state}") and bool(enabled) == (state == "on")
     assert "checkpointing is off" in rainbow(*line, "--gradient_checkpointing=false", "--dry_run")
@@ -93,8 +96,8 @@ def test_checkpointing_follows_the_free_memory_in_the_plan_and_in_the_run(
 def test_an_8b_model_is_checkpointed_unless_it_is_known_to_fit(
     rainbow, tmp_path, monkeypatch, family, free, state
 ):
-    monkeypatch.setattr(job, "free_memory", lambda _: free)
-    monkeypatch.setattr(job, "choose_device", lambda _: torch.device("cuda"))
+    monkeypatch.setattr(tuning_run, "free_memory", lambda _: free)
+    monkeypatch.setattr(tuning_run, "choose_device", lambda _: torch.device("cuda"))
     folder = describe(family, tmp_path / family)
     assert f"checkpointing is {state}" in rainbow(
         f"--model_type={family}_base", f"--model_path={folder}", "--dry_run"

@@ -18,7 +18,7 @@ from rainbow_padding.method.likelihood import Likelihood, Pair
 from rainbow_padding.method.losses import cross_entropy
 from rainbow_padding.method.sampler.loop import Sampler
 from rainbow_padding.method.sampler.settings import SamplerSettings
-from rainbow_padding.method.train import job
+from rainbow_padding.method.train import tuning_run
 from rainbow_padding.models.backbone import Backbone
 from rainbow_padding.models.lora.tuning import tune
 from rainbow_padding.models.settings import AdapterSettings
@@ -54,8 +54,8 @@ def test_decoding_and_likelihoods_give_what_the_cpu_gives(tmp_path):
         model = load(folder, folder / "adapter", merge=True, device=device)
         answers = [generate(model, PROMPTS, gen_length=4, **flags) for flags in DECODERS[folder]]
         pairs = [Pair(tuple(prompt), (20, 21)) for prompt in PROMPTS]
-        scores = [found.log_likelihood for _, found in Likelihood(model, 2, cfg_scale=0.5).stream(pairs)]
-        return [answer.canvas for some in answers for answer in some], scores
+        scores = [score.log_likelihood for _, score in Likelihood(model, 2, cfg_scale=0.5).stream(pairs)]
+        return [answer.canvas for batch in answers for answer in batch], scores
 
     for folder in DECODERS:
         with recording(like_apple=True) as trace:
@@ -97,7 +97,8 @@ def test_stepmerge_runs_in_bfloat16_on_a_parent(tmp_path):
 
 @on_pretend_device
 def test_a_trial_pass_that_does_not_fit_turns_checkpointing_on(tmp_path):
-    passes, forward = [], Backbone.forward
+    passes = []
+    forward = Backbone.forward
 
     def tight(network, *inputs):
         passes.append(network.gradient_checkpointing)
@@ -106,7 +107,7 @@ def test_a_trial_pass_that_does_not_fit_turns_checkpointing_on(tmp_path):
         return forward(network, *inputs)
 
     flags = {"max_steps": 1, "eval_steps": 0, "lora_dropout": 0.5}
-    with recording(), patch.object(job, "free_memory", return_value=10**9):
+    with recording(), patch.object(tuning_run, "free_memory", return_value=10**9):
         train("sft", tmp_path, "roomy", **flags)
         assert "after all" not in Path("process.log").read_text()
         with patch.object(Backbone, "forward", tight):
@@ -137,7 +138,8 @@ def test_a_decoding_step_has_few_kernels_syncs_and_attention_shapes(tmp_path):
             plain.to(install()), adapted.to(install())
         steps = steps_of(plain, gen_length=6, full_trace=True)
         assert len(steps) == 6 and len(planned_shapes(steps)) == 1
-        (kernels, syncs), layers = steps[-1], len(plain.blocks())
+        (kernels, syncs) = steps[-1]
+        layers = len(plain.blocks())
         assert len(kernels) <= 150 + 28 * layers and syncs <= 5
         assert len(steps_of(adapted, gen_length=2)[-1][0]) <= 1.1 * len(kernels)
 

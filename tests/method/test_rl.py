@@ -94,19 +94,20 @@ def column(run, name):
     return [row[name] for row in read_jsonl(Path(run, "metrics.jsonl")) if name in row]
 
 
-def assert_same_run(one, other, tolerance=0.0):
+def assert_same_run(first, other, tolerance=0.0):
     for name in ("step", "reward", "sample", "forward_passes"):
-        assert column(one, name) == column(other, name)
+        assert column(first, name) == column(other, name)
     for name in ("loss", "grad_norm", "kl", "ratio", "val_accuracy"):
-        assert column(one, name) == pytest.approx(column(other, name), rel=tolerance, abs=tolerance / 100)
-    weights = [load_file(Path(run, "adapter_model.safetensors")) for run in (one, other)]
+        assert column(first, name) == pytest.approx(column(other, name), rel=tolerance, abs=tolerance / 100)
+    weights = [load_file(Path(run, "adapter_model.safetensors")) for run in (first, other)]
     torch.testing.assert_close(*weights, atol=tolerance, rtol=0)
 
 
 @pytest.fixture
 def gradients(monkeypatch):
     """The gradient of every step, before clipping."""
-    seen, clip = [], Optimizer.clip
+    seen = []
+    clip = Optimizer.clip
 
     def record(self, max_norm):
         seen.append(torch.cat([gradient.flatten() for gradient in self.gradients()]))
@@ -143,10 +144,12 @@ def test_a_round_equals_an_independent_recomputation_from_saved_adapters(rainbow
     rainbow(*flags(max_steps=4, save_steps=1, **options))
     saved = run_folder.list_checkpoints(Path("run"))
     state = {key.removeprefix("objective/"): value for key, value in run_folder.read_state(saved[3]).items()}
-    x, s = state["x"], state["step"]
+    x = state["x"]
+    s = state["step"]
 
     def log_probs(adapter):
-        model, values = load(LLADA, adapter), torch.zeros(x.shape)
+        model = load(LLADA, adapter)
+        values = torch.zeros(x.shape)
         mask = model.spec.tokens.mask
         for row, length in enumerate(state["prompt_length"]):
             for step in s[row][s[row] >= 0].unique():
@@ -171,7 +174,8 @@ def test_a_round_equals_an_independent_recomputation_from_saved_adapters(rainbow
     assert A.any(dim=1).sum() > 3
     torch.testing.assert_close((state["old"][0] - old).exp()[c], torch.ones(c.sum()), atol=1e-3, rtol=0)
     for step, theta in ((2, old), (3, new)):
-        rho, delta = (theta - old).exp(), ref - theta
+        rho = (theta - old).exp()
+        delta = ref - theta
         loss = -torch.minimum(rho * A, rho.clamp(0.98, 1.02) * A) + 0.5 * (delta.exp() - delta - 1)
         expected = ((c * loss).view(3, -1).sum(dim=1) / c.view(3, -1).sum(dim=1)).mean()
         assert column("run", "loss")[step] == pytest.approx(expected.item(), abs=2e-5)
@@ -195,13 +199,17 @@ def test_weighing_passes_by_the_slope_gives_the_gradient_of_the_loss(
     rainbow, flags, monkeypatch, method, low, high, beta
 ):
     """Against the published formulae in one graph, in the second round, where the three policies all differ."""
-    losses, checked = SequenceGRPO.losses, []
+    losses = SequenceGRPO.losses
+    checked = []
 
     def spy(self, step):
         yield from losses(self, step)
         if step == 3:
-            scored, c, rows = self._scored(1, 1), self._completion_mask(), self.round.rows
-            R, total = self.round.reward.view(3, 3), 0
+            scored = self._scored(1, 1)
+            c = self._completion_mask()
+            rows = self.round.rows
+            R = self.round.reward.view(3, 3)
+            total = 0
             A = (R - (R.sum(dim=1, keepdim=True) - R) / 2).flatten()
             for row in range(9):
                 (n,) = scored[row].any(dim=1).nonzero(as_tuple=True)
@@ -209,7 +217,8 @@ def test_weighing_passes_by_the_slope_gives_the_gradient_of_the_loss(
                     continue
                 same = torch.full_like(n, row)
                 new = self.estimator.sums(self.model, rows[same], c[same], n, scored[row, n]).sum(dim=0)
-                old, ref = self.round.old[row, n].sum(dim=0), self.round.ref[row, n].sum(dim=0)
+                old = self.round.old[row, n].sum(dim=0)
+                ref = self.round.ref[row, n].sum(dim=0)
                 L = (c if method == "espo" else scored)[row].sum()
                 r = ((new - old) / L).exp()
                 total -= torch.minimum(r * A[row], r.clamp(1 - low, 1 + high) * A[row]).sum() / 9
@@ -226,9 +235,9 @@ def test_weighing_passes_by_the_slope_gives_the_gradient_of_the_loss(
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("own", [{"segments": 2, "prompt_mask_rate": 0.15}, METHODS["mask-aware"]])
-def test_two_processes_match_one_and_resume_inside_a_round_on_one(rainbow, flags, own):
-    options = {"folder": DREAM, "eval_steps": 3} | own
+@pytest.mark.parametrize("overrides", [{"segments": 2, "prompt_mask_rate": 0.15}, METHODS["mask-aware"]])
+def test_two_processes_match_one_and_resume_inside_a_round_on_one(rainbow, flags, overrides):
+    options = {"folder": DREAM, "eval_steps": 3} | overrides
     with on_two_ranks(Path.cwd(), *flags("two", **options)):
         rainbow(*flags("one", max_steps=6, **options))
     assert json.loads(Path("two/run.json").read_text())["hardware"]["processes"] == 2
@@ -265,7 +274,9 @@ def test_groups_with_equal_rewards_teach_nothing(rainbow, flags, kl_weight):
 
 def test_a_rainbow_run_is_the_reference_and_its_pads_earn_nothing(rainbow, flags, monkeypatch):
     """The cycle is made of ordinary words here, which the model does write before its <eos>."""
-    model, seen, losses = load(LLADA), [], GRPO.losses
+    model = load(LLADA)
+    seen = []
+    losses = GRPO.losses
     pads = [i for i in range(model.spec.rows - 64) if set("aeiou") & set(model.spec.tokenizer.decode([i]))]
     write_jsonl(Path("chats.jsonl"), [{"prompt": "Hi", "response": "Ho"}])
     sft = f"--model_path={LLADA} --data=chats.jsonl --max_steps=1 --eval_steps=0 --learning_rate=0.01 --lora_rank=2"
@@ -314,7 +325,8 @@ def test_what_does_not_fit_is_refused_before_any_work(rainbow, flags, changes, c
     ("task", "cause"), [("Raises", "raised ZeroDivisionError"), ("Bare", "returned True")]
 )
 def test_a_failing_grader_is_explained_and_costs_no_training(rainbow, flags, task, cause):
-    task, message = f"own.py:{task}", f"`grade` of own {cause}"
+    task = f"own.py:{task}"
+    message = f"`grade` of own {cause}"
     assert message in rainbow(*flags(task=task, eval_steps=1, save_steps=1), status=2)
     assert column("run", "step") == [1]
     assert [*map(run_folder.step_of, run_folder.list_checkpoints(Path("run")))] == [1]
@@ -330,13 +342,17 @@ def test_a_reward_that_is_an_array_is_explained(rainbow, flags):
 def test_resuming_runs_only_the_files_that_are_given_and_they_may_have_moved(rainbow, flags):
     Path("reward.txt").write_text("1")
     rainbow(*flags(max_steps=1, extra_rewards="own.py:fragile"))
-    own, resume = Path("own.py").resolve(), ("rl", "--resume_dir=run", "--max_steps=2")
-    own.write_text("open('ran', 'w')")
+    original = Path("own.py").resolve()
+    resume = ("rl", "--resume_dir=run", "--max_steps=2")
+    original.write_text("open('ran', 'w')")
     Path("moved").mkdir()
     Path("moved/own.py").write_text(TASK)
-    task, reward = "--task=moved/own.py:Vowels", "--extra_rewards=moved/own.py:fragile"
-    assert f"--task {own}:Vowels --extra_rewards {own}:fragile" in rainbow(*resume, "--dry_run", status=2)
-    assert f"--extra_rewards {own}:fragile" in rainbow(*resume, task, status=2)
+    task = "--task=moved/own.py:Vowels"
+    reward = "--extra_rewards=moved/own.py:fragile"
+    assert f"--task {original}:Vowels --extra_rewards {original}:fragile" in rainbow(
+        *resume, "--dry_run", status=2
+    )
+    assert f"--extra_rewards {original}:fragile" in rainbow(*resume, task, status=2)
     assert "--task was" in rainbow(*resume, "--task=moved/own.py:Flat", reward, status=2)
     assert "--extra_rewards was" in rainbow(*resume, task, "--extra_rewards=moved/own.py:array", status=2)
     rainbow(*resume, task, reward, "--validation_rows=1", "--eval_steps=1")
@@ -345,15 +361,18 @@ def test_resuming_runs_only_the_files_that_are_given_and_they_may_have_moved(rai
 
 
 def test_justgrpo_scores_each_token_as_it_was_drawn(rainbow, flags, monkeypatch):
-    own = flatten(parse(RLSettings, ["--recipe=justgrpo"], "rl"))
-    assert own["gen_length"] == own["steps"] == own["segments"]
-    drawn, decode = [], objective.decode
+    recipe = flatten(parse(RLSettings, ["--recipe=justgrpo"], "rl"))
+    assert recipe["gen_length"] == recipe["steps"] == recipe["segments"]
+    drawn = []
+    decode = objective.decode
     monkeypatch.setattr(objective, "decode", lambda *arguments: drawn.extend(decode(*arguments)) or drawn)
     small = {"gen_length": 8, "steps": 8, "segments": 8, "max_steps": 1, "inner_iterations": None}
     rainbow(*flags(recipe="justgrpo", **small))
     old = run_folder.read_state(run_folder.list_checkpoints(Path("run"))[0])["objective/old"][0]
-    assert all(one.reveal_step[: one.length] == [*range(one.length)] for one in drawn) and old.any()
-    expected = torch.tensor([one.log_probs for one in drawn])
+    assert (
+        all(answer.reveal_step[: answer.length] == [*range(answer.length)] for answer in drawn) and old.any()
+    )
+    expected = torch.tensor([answer.log_probs for answer in drawn])
     torch.testing.assert_close(old[old != 0], expected[old != 0], atol=1e-3, rtol=0)
 
 

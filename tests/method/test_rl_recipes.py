@@ -59,16 +59,16 @@ def test_d2s_any_order_model_needs_no_flag(arguments):
     ],
 )
 def test_recipes_are_the_rows_of_d2s_table(recipe, row, last_steps):
-    own, baseline = (
+    flags, baseline = (
         flatten(parse(RLSettings, [f"--recipe={recipe}", *more], "rl"))
         for more in ([], ["--method=diffu-grpo"])
     )
     names = ("inner_iterations", "group_size", "temperature", "learning_rate")
-    assert (None if own["any_order"] else own["segments"], *map(own.get, names)) == row
-    assert (own["max_steps"], baseline["max_steps"]) == last_steps
-    assert own["task"] in recipe and own["rows_per_step"] == 16 * own["group_size"]
+    assert (None if flags["any_order"] else flags["segments"], *map(flags.get, names)) == row
+    assert (flags["max_steps"], baseline["max_steps"]) == last_steps
+    assert flags["task"] in recipe and flags["rows_per_step"] == 16 * flags["group_size"]
     shared = ("lora_rank", "lora_alpha", "kl_weight", "clip_range", "max_grad_norm", "adam_betas")
-    assert [*map(own.get, shared)] == [128, 64, 0.04, 0.5, 0.2, [0.9, 0.99]]
+    assert [*map(flags.get, shared)] == [128, 64, 0.04, 0.5, 0.2, [0.9, 0.99]]
 
 
 @pytest.mark.parametrize(
@@ -80,7 +80,7 @@ def test_recipes_are_the_rows_of_d2s_table(recipe, row, last_steps):
         ("--task math500 --model_type dream_instruct --method espo", (16, 8, 16, 256, 1, 0.2, 1e-3, 0.01)),
         ("--recipe countdown --method espo", (16, 8, 6, 96, 1, 0, 3e-3, 0.01)),
         ("--recipe sudoku --method espo", (16, 8, 6, 96, 1, 0.2, 1e-2, 0.01)),
-        ("--task own.py --model_path m --method espo --group_size 2", (8, 8, 2, 32, 1, 0.2, 1e-3, 0.01)),
+        ("--task flags.py --model_path m --method espo --group_size 2", (8, 8, 2, 32, 1, 0.2, 1e-3, 0.01)),
         ("--recipe gsm8k --task math500 --method espo", (8, 8, 16, 256, 1, 0.2, 1e-3, 0.01)),
         ("--recipe justgrpo", (256, 1, 16, 1024, 1, 0.5, 0, 0.1)),
     ],

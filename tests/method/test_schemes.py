@@ -14,11 +14,13 @@ from rainbow_padding.method.rl import grpo
 from rainbow_padding.method.rl.estimators import StepMerge
 from rainbow_padding.method.sampler.loop import Sampler
 from rainbow_padding.method.sampler.settings import SamplerSettings
+from rainbow_padding.method.settings import SFTSettings
 from rainbow_padding.method.sft import make_batch
 from rainbow_padding.method.trajectories import Trajectories
 from rainbow_padding.models.families import FAMILIES
 
-EOS, PADS = 449, (452, 453, 454)
+EOS = 449
+PADS = (452, 453, 454)
 SCHEMES = [Padding(EOS), Padding(EOS, PADS), Padding(EOS, PADS, "random"), Padding(EOS, PADS[:1], "void")]
 VOID = SCHEMES[-1]
 
@@ -44,18 +46,9 @@ def test_equal_rows_get_random_pads_of_their_own():
 def test_an_always_masked_eos_weighs_one_and_changes_no_other_slot(padding):
     rows = [{"input_ids": [20] * 2 + [30] * (1 + i % 5), "prompt_length": 2} for i in range(30)]
     rows[0]["truncated"] = True
-    plain, always = (
-        make_batch(
-            rows,
-            range(30),
-            PaddingCollator(padding, 12, "fixed"),
-            FAMILIES["llada"],
-            seed=0,
-            step=0,
-            always_mask_eos=on,
-        )[0]
-        for on in (False, True)
-    )
+    collator = PaddingCollator(padding, 12, "fixed")
+    plain = make_batch(rows, range(30), 0, collator, FAMILIES["llada"], SFTSettings())
+    always = make_batch(rows, range(30), 0, collator, FAMILIES["llada"], SFTSettings(always_mask_eos=True))
     end = torch.zeros_like(plain.masked)
     end[range(1, 30), [len(row["input_ids"]) for row in rows[1:]]] = True
     assert always.masked[end].all() and not plain.masked[end].all()
@@ -97,17 +90,18 @@ def test_under_a_ban_the_canvas_grows_by_what_the_model_wanted():
 
 @pytest.mark.parametrize("folder", [LLADA, DREAM], ids=lambda folder: folder.name)
 def test_rl_scores_the_banned_policy_that_drew_the_rollouts(folder):
-    model, prompts = load(folder), [[5, 6, 7], [20, 21]]
+    model = load(folder)
+    prompts = [[5, 6, 7], [20, 21]]
     void = Padding(model.spec.tokens.eos, model.spec.tokens.free[:1], "void")
     sampler = Sampler(model, SamplerSettings(gen_length=8, steps=4, temperature=3.0), void)
     answers = sampler(prompts)
     rows = Trajectories.of(prompts, [a.canvas for a in answers], [a.reveal_step for a in answers])
     c = grpo.completion_mask(rows.x, model.spec.tokens.stops, ())
-    own = torch.tensor([answer.log_probs for answer in answers])
+    drawn = torch.tensor([answer.log_probs for answer in answers])
 
     def error(estimator):
         where, values = estimator.log_probs(model, rows, c, estimator.passes(rows, c))
-        return (values - own[where]).abs().max()
+        return (values - drawn[where]).abs().max()
 
     assert error(StepMerge(3.0, 4, 4, banned=sampler.banned)) < 1e-3 < error(StepMerge(3.0, 4, 4))
 

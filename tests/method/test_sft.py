@@ -19,7 +19,8 @@ from rainbow_padding.flags import parse
 from rainbow_padding.method import sft
 from rainbow_padding.method.settings import SFTSettings
 from rainbow_padding.method.train import run_folder
-from rainbow_padding.method.train.supervised import Supervised
+from rainbow_padding.method.train.loop import Trainer
+from rainbow_padding.method.train.tuning_run import train_or_resume
 
 
 @pytest.fixture(scope="module")
@@ -62,20 +63,18 @@ def column(folder, name="loss"):
     return [row[name] for row in read_jsonl(folder / "metrics.jsonl") if name in row]
 
 
-def assert_same_run(one, other, tolerance=0.0):
-    torch.testing.assert_close(weights(one), weights(other), atol=tolerance, rtol=0)
-    assert column(one, "step") == column(other, "step")
+def assert_same_run(run, other, tolerance=0.0):
+    torch.testing.assert_close(weights(run), weights(other), atol=tolerance, rtol=0)
+    assert column(run, "step") == column(other, "step")
     for name in ("loss", "grad_norm", "pad_loss", "val_loss"):
-        assert column(one, name) == pytest.approx(column(other, name), rel=10 * tolerance)
+        assert column(run, name) == pytest.approx(column(other, name), rel=10 * tolerance)
 
 
 def test_a_run_records_itself_and_generates_with_no_other_flags(rainbow, flags, tmp_path):
     rainbow(*flags(pad_num=3, eval_steps=2, learning_rate=1e-2, max_steps=6, wandb_project="p"))
-    record, rows = (
-        json.loads((tmp_path / "run/run.json").read_text()),
-        read_jsonl(tmp_path / "run/metrics.jsonl"),
-    )
-    assert (record["format_version"], record["padding"]["pad_ids"]) == (1, [452, 453, 454])
+    record = json.loads((tmp_path / "run/run.json").read_text())
+    rows = read_jsonl(tmp_path / "run/metrics.jsonl")
+    assert (record["format_version"], record["padding"]["pad_ids"]) == (2, [452, 453, 454])
     assert {"content_loss", "eos_loss", "pad_loss", "val_loss", "sample_length"} <= rows[1].keys()
     assert rows[5]["val_loss"] < rows[1]["val_loss"]
     assert b"pad_loss" in next(tmp_path.glob("wandb/offline-run-*/*.wandb")).read_bytes()
@@ -124,14 +123,12 @@ def test_a_killed_run_resumes_to_the_same_weights(rainbow, flags, tmp_path):
 
 def at_step(monkeypatch, step, action):
     """Pass the losses of one step through `action`."""
-    losses = Supervised.losses
-    monkeypatch.setattr(
-        Supervised,
-        "losses",
-        lambda self, now: (
-            (action(loss) if now + 1 == step else loss, tally) for loss, tally in losses(self, now)
-        ),
-    )
+    backward = Trainer.backward
+
+    def changed(trainer, loss, tally):
+        backward(trainer, action(loss) if trainer.finished_steps + 1 == step else loss, tally)
+
+    monkeypatch.setattr(Trainer, "backward", changed)
 
 
 @pytest.mark.parametrize("number", [signal.SIGTERM, signal.SIGINT])
@@ -288,7 +285,8 @@ def test_a_known_hub_id_brings_its_recipe():
 @pytest.mark.parametrize("canvas", ["random", "grouped"])
 def test_rows_of_equal_length_get_a_new_random_canvas_in_each_step(rainbow, flags, tmp_path, canvas):
     rows = [{"input_ids": [5, 6, 7, 8 + n], "prompt_length": 2} for n in range(12)]
-    data, widths = write_jsonl(tmp_path / "equal.jsonl", rows), []
+    data = write_jsonl(tmp_path / "equal.jsonl", rows)
+    widths = []
 
     def note_width(module, inputs):
         if isinstance(module, torch.nn.Embedding) and torch.is_grad_enabled():
@@ -318,3 +316,22 @@ def test_a_canvas_is_shared_by_the_familys_group(rainbow, flags, tmp_path, folde
     with torch.nn.modules.module.register_module_forward_pre_hook(note_width):
         rainbow(*flags(folder=folder, data=data, batch_size=1, max_steps=1, train_pad_rows="off"))
     assert [widths.count(width) for width in set(widths)] == sizes
+
+
+def test_a_managed_run_is_trained_again_once_its_code_or_its_parent_has_changed(flags, tmp_path):
+    code = tmp_path / "loss.py"
+    parent = tmp_path / "parent"
+    child = tmp_path / "child"
+
+    def train_both(factor):
+        code.write_text(f"def weights(masked, *_):\n    return {factor} * masked.float()\n")
+        for line in (flags(parent, loss_weights=f"{code}:weights"), flags(child, lora_path=parent)):
+            train_or_resume(sft.run, parse(SFTSettings, [*line, "--max_steps=1"], "sft"), "The test")
+        return [json.loads((run / "run.json").read_text())["id"] for run in (parent, child)]
+
+    first_ids = train_both(1)
+    first_losses = column(parent)
+    assert train_both(1) == first_ids
+    assert not set(train_both(0)) & set(first_ids)
+    (earlier,) = tmp_path.glob("parent.superseded-*")
+    assert column(parent) == [0] != column(earlier) == first_losses

@@ -18,7 +18,8 @@ def probabilities(model, prompt, canvas, without=()):
 def plain_length(model, prompt, v, lengths, c_max, g_min):
     for probes, L in enumerate(lengths, start=1):
         p = probabilities(model, prompt, [model.spec.tokens.mask] * L)[-16:]
-        V, C = p[:, v].mean(), p.index_fill(1, torch.tensor(v), 0).amax(dim=1).mean()
+        V = p[:, v].mean()
+        C = p.index_fill(1, torch.tensor(v), 0).amax(dim=1).mean()
         if c_max >= C and g_min <= V - C:
             return L, probes
     return L, probes
@@ -26,8 +27,10 @@ def plain_length(model, prompt, v, lengths, c_max, g_min):
 
 def plain_decode(model, prompt, v, L, block_length, threshold):
     """Returns the canvas and the passes. One token a step at least, and all that pass the threshold."""
-    tokens, is_dream = model.spec.tokens, model.shifted
-    canvas, passes = [tokens.mask] * L, 0
+    tokens = model.spec.tokens
+    is_dream = model.shifted
+    canvas = [tokens.mask] * L
+    passes = 0
     while tokens.mask in (canvas[: canvas.index(tokens.eos)] if tokens.eos in canvas else canvas):
         p = probabilities(model, prompt, canvas, without=[v] * is_dream)
         best = p.index_fill(1, torch.tensor([v, tokens.mask]), 0).max(dim=1)
@@ -46,7 +49,8 @@ def with_likely_ends(folder):
     model = load(folder)
     (answer,) = decode(model, PROMPTS[1:2], gen_length=24, full_trace=True)
     favourites = torch.tensor(answer.canvas).bincount().argsort(descending=True, stable=True)
-    head, v = model.network.part("head").weight, model.spec.tokens.free[0]
+    head = model.network.part("head").weight
+    v = model.spec.tokens.free[0]
     head[[v, model.spec.tokens.eos]] = head[favourites[:2]] * torch.tensor([[1.3], [1.05]])
     return model, v, Padding(model.spec.tokens.eos, [v], "void")
 
@@ -56,10 +60,12 @@ def with_likely_ends(folder):
 def test_the_ban_its_scores_and_the_stop(folder, threshold):
     model, v, padding = with_likely_ends(folder)
     flags = {"gen_length": 16, "block_length": 8, "threshold": threshold}
-    ours = decode(model, padding=padding, decoder="void", **flags)
+    answers = decode(model, padding=padding, decoder="void", **flags)
     plain = [plain_decode(model, prompt, v, 16, 8, threshold) for prompt in PROMPTS]
-    assert [(answer.canvas, answer.forward_passes) for answer in ours] == plain
-    assert [answer.canvas for answer in decode(model, padding=padding, **flags)] != [one for one, _ in plain]
+    assert [(answer.canvas, answer.forward_passes) for answer in answers] == plain
+    assert [answer.canvas for answer in decode(model, padding=padding, **flags)] != [
+        answer for answer, _ in plain
+    ]
 
 
 @families
@@ -69,12 +75,12 @@ def test_each_row_takes_the_first_canvas_that_passes_and_counts_its_probes(folde
     contents = sorted(float(p.index_fill(1, torch.tensor(v), 0).amax(dim=1).mean()) for p in first)
     limits = sum(contents[1:3]) / 2, -1.0  # two prompts accept the first length
     flags = {"gen_length": 30, "start_length": 5, "block_length": 8, "threshold": 1.0, "void_limits": limits}
-    ours = decode(model, padding=padding, decoder="void", **flags)
-    for prompt, answer in zip(PROMPTS, ours, strict=True):
+    answers = decode(model, padding=padding, decoder="void", **flags)
+    for prompt, answer in zip(PROMPTS, answers, strict=True):
         L, probes = plain_length(model, prompt, v, (8, 16, 24), *limits)
         canvas, passes = plain_decode(model, prompt, v, L, 8, 1.0)
         assert (answer.canvas, answer.forward_passes) == (canvas, passes + probes)
-    assert len({len(answer.canvas) for answer in ours}) > 1
+    assert len({len(answer.canvas) for answer in answers}) > 1
 
 
 @pytest.mark.parametrize(("pads", "length"), [((480,), 96), ((480, 481, 482), 96), ((), 96), ((483,), 128)])

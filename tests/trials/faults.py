@@ -25,7 +25,8 @@ KEPT = 2
 
 class Trials:
     def __init__(self, name, folder):
-        self.name, self.folder = name, folder
+        self.name = name
+        self.folder = folder
         self.unbroken = folder / "unbroken"
         command(folder, *self.flags(self.unbroken)).finish()
 
@@ -42,10 +43,14 @@ class Trials:
 
     def kills(self, count, seed=0):
         """SIGKILL at a random moment; every third time, as soon as a checkpoint is being written."""
-        draw, runs, killed, in_save = random.Random(seed), 0, 0, 0
+        draw = random.Random(seed)
+        runs = 0
+        killed = 0
+        in_save = 0
         while killed < count:
             run = self.folder / f"killed-{runs}"
-            before, job = last_good_step(run), command(self.folder, *self.flags(run))
+            before = last_good_step(run)
+            job = command(self.folder, *self.flags(run))
             scratch = f"checkpoints/.step-*.{job.process.pid}.partial"
             if killed % 3 == 0:
                 wait(job, lambda: any(run.glob(scratch)))  # noqa: B023
@@ -54,7 +59,8 @@ class Trials:
             job.kill()
             assert last_good_step(run) >= before
             if job.process.exitcode == -signal.SIGKILL:
-                killed, in_save = killed + 1, in_save + any(run.glob(scratch))
+                killed = killed + 1
+                in_save = in_save + any(run.glob(scratch))
             if job.process.exitcode != -signal.SIGKILL or killed == count:
                 assert job.process.exitcode in (0, -signal.SIGKILL), job.log.read_text()
                 self.complete(run)
@@ -97,7 +103,7 @@ class Trials:
         paused = psutil.Process(first.process.pid)
         paused.suspend()
         try:
-            assert "Another job is training" in command(self.folder, *self.flags(run)).finish(2)
+            assert "Another job is writing" in command(self.folder, *self.flags(run)).finish(2)
         finally:
             paused.resume()
         first.finish()

@@ -21,7 +21,9 @@ from trials.published import describe, write_random_weights
 
 def trial(folder, device, **sizes):
     """Returns the bytes of the weights, and each stage's peak of resident memory, libraries included."""
-    model, run, peaks = folder / "model", folder / "run", {}
+    model = folder / "model"
+    run = folder / "run"
+    peaks = {}
     write_random_weights(describe("llada", model, **sizes), torch.bfloat16, shards=6)
     rows = write_jsonl(folder / "rows.jsonl", [{"input_ids": [5, 6, 7, 8], "prompt_length": 2}])
     common = [f"--device={device}", "--dtype=bfloat16"]

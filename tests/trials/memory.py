@@ -15,7 +15,7 @@ import torch
 
 from helpers import write_jsonl
 from rainbow_padding.cli import main
-from rainbow_padding.method.train import job, metrics
+from rainbow_padding.method.train import dry_run, metrics
 from trials.forks import Fork
 from trials.published import describe, write_random_weights
 from trials.small_runs import arguments
@@ -62,7 +62,7 @@ def compare(folder, device, family, command, flags, width=512):
 def _compare(small, line, device):
     ctypes.CDLL(None).mallopt(M_MMAP_THRESHOLD, 65536)  # so that a freed tensor leaves the process
     main(small)  # brings in the libraries' own code and buffers
-    with patch.object(job, "show_plan") as show_plan:
+    with patch.object(dry_run, "show_plan") as show_plan:
         main([*line, "--dry_run"])
     reset_peak()
     before = resident()
@@ -85,7 +85,8 @@ def over_time(folder, command, steps):
 
 
 def _over_time(line):
-    samples, write = [], metrics.MetricsLog.write
+    samples = []
+    write = metrics.MetricsLog.write
 
     def write_and_measure(log, row):
         write(log, row)

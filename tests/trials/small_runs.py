@@ -37,13 +37,13 @@ def arguments(command, folder, output, **changes):
     return [command, *(f"--{name}={value}" for name, value in (flags | changes).items())]
 
 
-def assert_same_run(one, other, tolerance=0.0):
-    weights = [load_file(run / "adapter_model.safetensors") for run in (one, other)]
+def assert_same_run(first, other, tolerance=0.0):
+    weights = [load_file(run / "adapter_model.safetensors") for run in (first, other)]
     assert any(tensor.any() for name, tensor in weights[0].items() if "lora_B" in name), "nothing was learned"
     torch.testing.assert_close(*weights, atol=tolerance, rtol=0)
     names = ("step", "loss", "grad_norm", "val_loss", "reward")
     logs = [
         [[row.get(name, 0) for name in names] for row in read_jsonl(run / "metrics.jsonl")]
-        for run in (one, other)
+        for run in (first, other)
     ]
     torch.testing.assert_close(*map(torch.tensor, logs), atol=tolerance, rtol=10 * tolerance)

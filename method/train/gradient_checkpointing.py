@@ -16,34 +16,31 @@ from rainbow_padding.models.lora.tuning import Tuning
 from rainbow_padding.models.settings import ModelSettings
 
 USABLE_SHARE = 0.8
-"""Of the free memory. The estimate leaves out the allocator's slack and the kernels' workspaces."""
+"""A run may plan on this share of the free memory. The allocator's slack and the kernels' workspaces take the rest."""
 SPARE_SHARE = 0.1
-"""Of the free memory, held back during the trial pass: later passes find the memory more fragmented."""
+"""The trial pass must leave this share of the free memory, since later passes find it more fragmented."""
 
 
 class Choice(NamedTuple):
     is_on: bool
     reason: str
     spare_bytes: int | None = None
-    """If the choice rests on the estimate: what the largest pass must leave free."""
-
-    def __str__(self) -> str:
-        return f"Gradient checkpointing is {'on' if self.is_on else 'off'}: {self.reason}."
+    """If the choice rests on the estimate, the largest pass must leave this much free."""
 
 
 def choose(
-    asked: bool | None,
+    requested: bool | None,
     tuning: Tuning,
     settings: ModelSettings,
     work: Workload,
     device: torch.device,
     free: int | None,
 ) -> Choice:
-    """`tuning` may be on the meta device. `free` are the device's bytes before the model is loaded."""
+    """Decide from the device's `free` bytes before the model is loaded. `tuning` may be on the meta device."""
     if sharding.recomputes_activations():
         return Choice(True, "the launcher's fsdp_activation_checkpointing says so")
-    if asked is not None:
-        return Choice(asked, "the settings say so")
+    if requested is not None:
+        return Choice(requested, "the settings say so")
     # Under FSDP a wrong guess cannot be undone: the other processes would wait in the pass that failed.
     if free is None or not tuning.model.blocks() or sharding.shard_count() > 1:
         is_on = is_large(tuning.model)
@@ -57,8 +54,10 @@ def choose(
 
 
 def apply(choice: Choice, model: Denoiser, work: Workload) -> None:
-    """Where the estimate turned it off, the largest pass has to bear that out. On a CPU, a pass that does not fit
-    would get the process killed, so there is nothing to learn."""
+    """Turn checkpointing on if it was chosen, or if the largest pass proves the estimate wrong.
+
+    That pass is not tried on a CPU, where one that does not fit would get the process killed.
+    """
     is_on = choice.is_on
     if choice.spare_bytes is not None and model.device.type != "cpu":
         is_on = not _fits(model, work, choice.spare_bytes)
