@@ -66,7 +66,8 @@ class PlainLLaDA:
         return self._linear(self._norm(h, "ln_f"), "ff_out"), present
 
     def _heads(self, x: Tensor, name: str) -> Tensor:
-        return self._linear(x, name).unflatten(-1, (-1, self.sizes.head_size)).transpose(1, 2)
+        heads: Tensor = self._linear(x, name).unflatten(-1, (-1, self.sizes.head_size))
+        return heads.transpose(1, 2)
 
     def _linear(self, x: Tensor, name: str) -> Tensor:
         layer: Any = self.modules[name]

@@ -29,9 +29,10 @@ def example(name, **flags):
 
 @pytest.mark.parametrize("bare", [False, True])
 @pytest.mark.parametrize(
-    ("name", "most"), [("gsm8k", 4), ("math500", 3), ("countdown", 1), ("sudoku", 1), ("running_sum", 1)]
+    ("name", "max_reward"),
+    [("gsm8k", 4), ("math500", 3), ("countdown", 1), ("sudoku", 1), ("running_sum", 1)],
 )
-def test_the_worked_solution_is_right_and_earns_every_reward(name, most, bare):
+def test_the_worked_solution_is_right_and_earns_every_reward(name, max_reward, bare):
     task, item = example(name, bare_prompt=bare)
     prompt, answer = (turn["content"] for turn in task.solved_chat(item))
     assert task.grade(item, answer)["correct"]
@@ -42,7 +43,7 @@ def test_the_worked_solution_is_right_and_earns_every_reward(name, most, bare):
         assert len(prompt) < 30
         assert task.prefill(training=False) == ""
     else:
-        assert sum(task.rewards(item, answer).values()) == pytest.approx(most)
+        assert sum(task.rewards(item, answer).values()) == pytest.approx(max_reward)
         assert task.grade(item, answer.removeprefix(task.prefill(training=False)))["correct"]
 
 

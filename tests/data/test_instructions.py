@@ -74,20 +74,20 @@ def test_a_run_keeps_its_wording_after_the_files_have_gone(rainbow):
     rainbow(*resume)
     assert json.loads(Path("run/run.json").read_text())["settings"]["instruction"] == "So 100% {question}"
 
-    def asked(folder, *flags):
+    def evaluate(folder, *flags):
         rainbow("eval-tasks", "--limit=1", f"--output_dir={folder}", *flags)
         saved = json.loads(next(Path(folder).glob("*_generations.json")).read_text())
         (row,) = saved["generations"]
         return row["prompt_input"].replace(row["question"], "Q"), saved["protocol"]["prompt"]
 
-    prompt, protocol = asked("own", "--lora_path=run")
+    prompt, protocol = evaluate("own", "--lora_path=run")
     assert "Now\n\nQ" in prompt and protocol.startswith("own wording")
     rainbow("export", "--lora_path=run", "--output_dir=merged")
-    assert asked("exported", "--model_path=merged") == (prompt, protocol)
-    assert "Now" not in asked("bare", "--lora_path=run", "--bare_prompt")[0]
-    assert "Now" not in asked("usual", "--lora_path=run", "--instruction=")[0]
+    assert evaluate("exported", "--model_path=merged") == (prompt, protocol)
+    assert "Now" not in evaluate("bare", "--lora_path=run", "--bare_prompt")[0]
+    assert "Now" not in evaluate("usual", "--lora_path=run", "--instruction=")[0]
     other = "--lora_path=run", "--instruction=Okay {question}"
-    assert "Okay Q" in asked("other", *other)[0]
+    assert "Okay Q" in evaluate("other", *other)[0]
     assert "another --output_dir" in rainbow("eval-tasks", "--limit=1", "--output_dir=own", *other, status=2)
 
 

@@ -63,11 +63,11 @@ def test_the_test_prompts_are_fixed():
 def test_the_embedded_model_goes_through_doors():
     mazes = [*islice(maze.mazes(random.Random(0)), 16)]
     answers = rp.generate(
-        rp.load("tiny_maze"), [one.question for one in mazes], gen_length=6, alg="left_to_right"
+        rp.load("tiny_maze"), [puzzle.question for puzzle in mazes], gen_length=6, alg="left_to_right"
     )
     steps = [
-        b in one.neighbours()[a]
-        for one, answer in zip(mazes, answers, strict=True)
+        b in puzzle.neighbours()[a]
+        for puzzle, answer in zip(mazes, answers, strict=True)
         for a, b in pairwise(answer.text.split())
     ]
     assert len(steps) > 50 and sum(steps) > 0.95 * len(steps)

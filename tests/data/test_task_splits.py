@@ -11,7 +11,7 @@ from rainbow_padding.data.tasks.task import Item, Task
 from rainbow_padding.errors import UserError
 
 SPLITS = ("train", "validation", "test")
-OWN = """
+TASK_CODE = """
 from rainbow_padding.data.tasks.task import Item, Task
 
 class Reverse(Task):
@@ -37,8 +37,8 @@ def small_pools(monkeypatch):
 
 
 @pytest.fixture
-def own(tmp_path):
-    (tmp_path / "mine.py").write_text(OWN)
+def task_file(tmp_path):
+    (tmp_path / "mine.py").write_text(TASK_CODE)
     return str(tmp_path / "mine.py")
 
 
@@ -84,7 +84,8 @@ def test_split_by_grid_shares_no_solution():
     def grids(task, split):
         return {grid for item in task.items(split) for grid in sudoku.solutions(sudoku.puzzle_of(item))}
 
-    usual, by_grid = task_of("sudoku"), task_of("sudoku", split_by_grid=True)
+    usual = task_of("sudoku")
+    by_grid = task_of("sudoku", split_by_grid=True)
     assert grids(usual, "test") <= grids(usual, "train")
     assert_disjoint([grids(by_grid, split) for split in SPLITS])
     assert by_grid.items("test") == usual.items("test")
@@ -104,10 +105,10 @@ def test_real_training_sets(name, rows):
 
 
 def test_the_hub(monkeypatch):
-    asked = []
+    requests = []
 
     def load_dataset(name, config, split):
-        asked.append((name, config, split))
+        requests.append((name, config, split))
         numbers = range(5) if split == "test" else range(40)
         if "Countdown" in name:
             return datasets.Dataset.from_list([{"nums": [1] * (3 + n % 2), "target": n} for n in numbers])
@@ -117,7 +118,7 @@ def test_the_hub(monkeypatch):
     monkeypatch.setattr(datasets, "load_dataset", load_dataset)
     for name, truth in (("gsm8k", 1000), ("math500", "2")):
         assert {item.ground_truth for item in task_of(name).items("train")} == {truth}
-    assert asked == [
+    assert requests == [
         ("openai/gsm8k", "main", "train"),
         ("openai/gsm8k", "main", "test"),
         ("ankner/math-500", None, "train"),
@@ -179,8 +180,8 @@ def test_a_cell_that_would_be_misread_is_refused(tmp_path, name, row, cause):
         list(task_of(name, train_data=str(rows)).read("train"))
 
 
-def test_own_task_and_rewards(own):
-    task = task_of(own, extra_rewards=(f"{own}:short", "correct"))
+def test_own_task_and_rewards(task_file):
+    task = task_of(task_file, extra_rewards=(f"{task_file}:short", "correct"))
     assert task.name == "mine"
     assert_disjoint([set(task.items(split)) for split in SPLITS])
     assert task.rewards(Item("12", "21"), "21") == {"correct": 1, "short": -2, "extra_correct": 1}
@@ -197,9 +198,9 @@ def test_own_task_and_rewards(own):
         ("", "FILE.py:function"),
     ],
 )
-def test_bad_rewards(own, reward, message):
+def test_bad_rewards(task_file, reward, message):
     with pytest.raises(UserError, match=message):
-        task_of(own, extra_rewards=(f"{own}:{reward}",)).rewards(Item("1", "1"), "1")
+        task_of(task_file, extra_rewards=(f"{task_file}:{reward}",)).rewards(Item("1", "1"), "1")
 
 
 @pytest.mark.parametrize(
@@ -208,8 +209,8 @@ def test_bad_rewards(own, reward, message):
         ("x = 1", "no subclass"),
         ("\nimport absent_module", "line 2 failed to load"),
         ("def (", "SyntaxError"),
-        (OWN + "class Other(Reverse): pass", "Choose one"),
-        (OWN.replace("def grade", "def judge"), "must define grade"),
+        (TASK_CODE + "class Other(Reverse): pass", "Choose one"),
+        (TASK_CODE.replace("def grade", "def judge"), "must define grade"),
     ],
     ids=range(5),
 )

@@ -34,7 +34,8 @@ def is_plain(case):
     ("folder", "case"), [p for p in reference_cases("sampling", [LLADA]) if is_plain(p.values[1])]
 )
 def test_baselines_give_the_reference_outputs(folder, case):
-    model, sampler = PlainLLaDA(load(folder)), official if case["sampler"] == "llada" else fast_dllm
+    model = PlainLLaDA(load(folder))
+    sampler = official if case["sampler"] == "llada" else fast_dllm
     names = ("gen_length", "steps", "block_length", "cache", "threshold")
     settings = {name: value for name, value in case["settings"].items() if name in names}
     assert sampler(model, torch.tensor(case["prompt_ids"]), **settings).tolist() == case["output_ids"]
@@ -60,7 +61,9 @@ def test_the_plain_model_applies_lora():
 
 
 def test_a_stepmerge_round_takes_the_passes_that_the_docs_count(monkeypatch):
-    T, N, mu = 4, 2, 3
+    T = 4
+    N = 2
+    mu = 3
     for name, value in {"L": 8, "T": T, "N": N, "MU": mu, "BLOCK_LENGTH": 4, "PROMPT_LENGTH": 16}.items():
         monkeypatch.setattr(reinforcement, name, value)
     rows = reinforcement.stepmerge(BenchSettings(device="cpu", repeats=1))[1].values()
@@ -73,7 +76,7 @@ def test_a_stepmerge_round_takes_the_passes_that_the_docs_count(monkeypatch):
 @pytest.fixture
 def clock(monkeypatch):
     """Every contender takes a second longer than the one before it: 1, 2, 3 and so on."""
-    ticks = (now for turn in count(1) for now in (0, turn))
+    ticks = (tick for turn in count(1) for tick in (0, turn))
     monkeypatch.setattr(timing, "time", SimpleNamespace(perf_counter=lambda: next(ticks)))
 
 
@@ -158,9 +161,10 @@ def test_at_gsm8ks_shape_fast_writes_the_script_on_under_half_of_fast_dllms_toke
     rows = long_prompt.time_decoders(timing.random_llada(torch.device("cpu"), width=8, layers=1, rows=400), 1)
     assert [row["same_text"] for row in rows.values()] == [1, 1]
     # Each of 32 blocks runs all 2,024 tokens once, and then its own 32.
-    theirs, ours = rows["Fast-dLLM"], rows["--fast"]
-    assert theirs["tokens"] == 32 * 2024 + (theirs["passes"] - 32) * 32 > 2 * ours["tokens"]
-    assert ours["tokens"] / ours["passes"] < (1000 + 280) / 4
+    baseline = rows["Fast-dLLM"]
+    fast = rows["--fast"]
+    assert baseline["tokens"] == 32 * 2024 + (baseline["passes"] - 32) * 32 > 2 * fast["tokens"]
+    assert fast["tokens"] / fast["passes"] < (1000 + 280) / 4
 
 
 def test_the_parts_at_full_size_run_in_bfloat16_with_the_same_work_on_both_sides(rainbow, monkeypatch):

@@ -12,7 +12,9 @@ from rainbow_padding.eval.bench.pretend.device import Kernel, Layout, Trace, ins
 @on_pretend_device
 def test_it_has_the_rules_of_a_gpu(tmp_path):
     with recording():
-        there, here, index = torch.ones(3, device=install()), torch.ones(3), torch.tensor([0])
+        there = torch.ones(3, device=install())
+        here = torch.ones(3)
+        index = torch.tensor([0])
         for mix in (
             lambda: there + here,
             lambda: torch.cat([there, here]),
@@ -61,7 +63,8 @@ def test_prices_are_those_of_a_roofline():
     def ms(*events):
         return cost_model.price(Trace([*events]))["estimated_ms"]
 
-    product, heads = kernel("mm", (5000, 7500), (7500, 10_000), (5000, 10_000)), (1, 11, 10_000, 125)
+    product = kernel("mm", (5000, 7500), (7500, 10_000), (5000, 10_000))
+    heads = (1, 11, 10_000, 125)
     assert ms(product) == pytest.approx(0.009 + 1)  # 750 GFLOP
     assert ms(kernel("add", *[(500_000_000,)] * 3)) == pytest.approx(0.009 + 1)  # 3 GB
     assert ms(kernel("scaled_dot_product", *[heads] * 4)) == pytest.approx(0.009 + 1)  # 550 GFLOP

@@ -23,14 +23,15 @@ FAMILIES = pytest.mark.parametrize("folder", [LLADA, DREAM], ids=lambda folder: 
 
 
 def estimates(likelihood, pairs):
-    found = dict(likelihood.stream(pairs))
-    return [found[index] for index in range(len(pairs))]
+    results = dict(likelihood.stream(pairs))
+    return [results[index] for index in range(len(pairs))]
 
 
 @pytest.mark.parametrize(("folder", "case"), reference_cases("likelihood"))
 def test_llada_reference(folder, case, monkeypatch):
     masks = torch.tensor(case["masks"]).bool()
-    length, copies = masks.shape[1], case["settings"]["batch_size"]
+    length = masks.shape[1]
+    copies = case["settings"]["batch_size"]
     for counts in masks.sum(dim=1).split(copies):
         assert stratified_mask_counts(int(counts[0]), length, copies).tolist() == counts.tolist()
     monkeypatch.setattr(Likelihood, "masks", lambda *_: (masks, length / masks.sum(dim=1)))
@@ -41,7 +42,9 @@ def test_llada_reference(folder, case, monkeypatch):
 
 @FAMILIES
 def test_the_estimate_approaches_the_sum_over_all_masks(folder):
-    model, answer, exact = load(folder), (127, 257, 334), 0.0
+    model = load(folder)
+    answer = (127, 257, 334)
+    exact = 0.0
     ending = [model.spec.tokens.eos] * (folder == DREAM)
     for hidden in list(product([False, True], repeat=3))[1:]:
         x0 = torch.tensor([[*PROMPT, *answer, *ending]])
@@ -76,12 +79,13 @@ def test_batches_chunks_and_neighbours_change_nothing(folder, monkeypatch):
 
 
 def test_one_pass_scores_every_one_token_choice():
-    model, rows = load(LLADA), []
+    model = load(LLADA)
+    rows = []
     tokens = torch.tensor([[*PROMPT, model.spec.tokens.mask]])
     expected = model(tokens, tokens == model.spec.tokens.mask).log_softmax(dim=-1)[0, 32:36]
     model.network.register_forward_pre_hook(lambda _, inputs: rows.append(len(inputs[0])))
-    found = estimates(Likelihood(model), [Pair(PROMPT, (token,), token) for token in range(32, 36)])
-    assert [estimate.log_likelihood for estimate in found] == pytest.approx(expected.tolist(), abs=1e-4)
+    results = estimates(Likelihood(model), [Pair(PROMPT, (token,), token) for token in range(32, 36)])
+    assert [estimate.log_likelihood for estimate in results] == pytest.approx(expected.tolist(), abs=1e-4)
     assert rows == [1]
 
 

@@ -28,19 +28,21 @@ class Substituting:
 
 def plain_decode(model, prompt, L, block_length, live, between, cfg_scale):
     """One token a pass. Returns the canvas, its log-probabilities, and the tokens that a real cache would feed."""
-    mask, P = model.spec.tokens.mask, len(prompt)
-    x, log_probs, fed = torch.tensor(prompt + [mask] * L), [0.0] * L, 0
-    column, caches = (
-        torch.arange(P + L),
-        [SimpleNamespace(layers=defaultdict(Substituting)) for _ in range(2)],
-    )
+    mask = model.spec.tokens.mask
+    P = len(prompt)
+    x = torch.tensor(prompt + [mask] * L)
+    log_probs = [0.0] * L
+    fed = 0
+    column = torch.arange(P + L)
+    caches = [SimpleNamespace(layers=defaultdict(Substituting)) for _ in range(2)]
     for step in range(L):
         block = step // block_length * block_length
         in_block = (column >= P + block) & (column < P + block + block_length)
         fresh = (column >= P - live) & (column < P) | in_block | (column == P + block - 1) & model.shifted
         if step == block:
             fresh = column >= (0 if block % between == 0 else P - live)
-        slots, views = (x == mask) & in_block, []
+        slots = (x == mask) & in_block
+        views = []
         for cache, tokens in zip(caches, (x, x.masked_fill(column < P, mask)), strict=True):
             for layer in cache.layers.values():
                 layer.fresh = fresh
@@ -49,7 +51,8 @@ def plain_decode(model, prompt, L, block_length, live, between, cfg_scale):
         best = logits.index_fill(1, torch.tensor(mask), -torch.inf).log_softmax(dim=-1).max(dim=1)
         choice = best.values.argmax()
         at = slots.nonzero()[choice, 0]
-        x[at], log_probs[at - P] = best.indices[choice], float(best.values[choice])
+        x[at] = best.indices[choice]
+        log_probs[at - P] = float(best.values[choice])
         fed += int(fresh.sum()) * (2 if cfg_scale else 1)
     return x[P:].tolist(), log_probs, fed
 
@@ -58,12 +61,10 @@ def plain_decode(model, prompt, L, block_length, live, between, cfg_scale):
 @pytest.mark.parametrize("cfg_scale", [0.0, 0.5])
 def test_a_ragged_batch_equals_whole_passes_with_the_stored_keys_put_in(folder, cfg_scale, monkeypatch):
     monkeypatch.setattr(predict, "SLOTS_BETWEEN_WHOLE_PASSES", 8)
-    model, flags = (
-        load(folder),
-        {"gen_length": 14, "block_length": 4, "live_length": 4, "cfg_scale": cfg_scale},
-    )
-    ours = decode(model, cache="live", threshold=1.0, full_trace=True, batch_size=3, **flags)
-    for prompt, answer in zip(PROMPTS, ours, strict=True):
+    model = load(folder)
+    flags = {"gen_length": 14, "block_length": 4, "live_length": 4, "cfg_scale": cfg_scale}
+    answers = decode(model, cache="live", threshold=1.0, full_trace=True, batch_size=3, **flags)
+    for prompt, answer in zip(PROMPTS, answers, strict=True):
         canvas, log_probs, fed = plain_decode(model, prompt, 14, 4, 4, 8, cfg_scale)
         assert (answer.canvas, answer.tokens_processed) == (canvas, fed)
         assert answer.log_probs == pytest.approx(log_probs, abs=1e-3)
@@ -76,7 +77,7 @@ def test_a_ragged_batch_equals_whole_passes_with_the_stored_keys_put_in(folder, 
 def test_with_the_whole_prompt_live_and_one_block_the_text_is_the_uncached_text(folder, flags):
     model = load(folder)
     live, plain = (decode(model, gen_length=12, cache=cache, **flags) for cache in ("live", "none"))
-    assert [(one.canvas, one.reveal_step) for one in live] == [(one.canvas, one.reveal_step) for one in plain]
+    assert [(row.canvas, row.reveal_step) for row in live] == [(row.canvas, row.reveal_step) for row in plain]
 
 
 @families
@@ -94,11 +95,12 @@ def test_rows_that_grow_and_enter_blocks_at_their_own_pace_equal_rows_alone(fold
     }
     together, alone = (decode(model, padding=padding, batch_size=size, **flags) for size in (4, 1))
     assert len({answer.forward_passes for answer in alone}) > 1
-    assert [(one.canvas, one.tokens_processed) for one in together] == [
-        (one.canvas, one.tokens_processed) for one in alone
+    assert [(row.canvas, row.tokens_processed) for row in together] == [
+        (row.canvas, row.tokens_processed) for row in alone
     ]
 
 
 def test_fast_is_live_unless_a_flag_or_a_masked_lm_says_otherwise(masked_lm):
-    model, flags = load(masked_lm), {"gen_length": 8, "fast": True}
+    model = load(masked_lm)
+    flags = {"gen_length": 8, "fast": True}
     assert decode(model, [[20, 21]], **flags) == decode(model, [[20, 21]], cache="none", **flags)

@@ -55,13 +55,18 @@ def test_a_uniform_model_has_loss_log_v():
 @pytest.mark.parametrize("folder", [LLADA, DREAM], ids=lambda folder: folder.name)
 def test_each_familys_loss_against_a_row_by_row_loop(folder):
     model = load(folder)
-    tokens, keys = model.spec.tokens, range(len(ROWS))
+    tokens = model.spec.tokens
+    keys = range(len(ROWS))
     collator = PaddingCollator(Padding(tokens.eos, tokens.free[:3]))
     batch, _ = make_batch(ROWS, keys, collator, model.spec.family, seed=1, step=2)
     p = add_noise(batch.visible, 1, 2, torch.tensor(keys))[1][:, 0]
-    sums, lengths, counts, by_kind = [], [], [], {"content_loss": 0, "eos_loss": 0, "pad_loss": 0}
+    sums = []
+    lengths = []
+    counts = []
+    by_kind = {"content_loss": 0, "eos_loss": 0, "pad_loss": 0}
     for i, row in enumerate(ROWS):
-        x0, masked = batch.x0[i][batch.visible[i]], batch.masked[i][batch.visible[i]]
+        x0 = batch.x0[i][batch.visible[i]]
+        masked = batch.masked[i][batch.visible[i]]
         raw = model.head(model.network(x0.masked_fill(masked, tokens.mask)[None]))[0]
         ce = F.cross_entropy(raw.roll(1, 0) if folder == DREAM else raw, x0, reduction="none") * masked
         end = len(row["input_ids"])
@@ -89,7 +94,8 @@ def test_chunks_and_gradient_checkpointing_leave_the_gradient_alone(monkeypatch)
         return torch.autograd.grad(denoising_loss(model, batch)[0], list(model.parameters()))
 
     model = load(LLADA).requires_grad_()
-    plain, widest = gradient(model), []
+    plain = gradient(model)
+    widest = []
     model.enable_gradient_checkpointing()
     monkeypatch.setattr(denoiser, "LOGITS_PER_CHUNK", 5 * 512)
     model.network.part("head").register_forward_hook(lambda _, __, logits: widest.append(len(logits)))

@@ -33,7 +33,8 @@ def test_tokenizer(folder, key, files):
 
 @pytest.mark.parametrize("folder", [LLADA, DREAM], ids=lambda folder: folder.name)
 def test_special_tokens(folder):
-    expected, tokens = json.loads((folder / "cases.json").read_text())["token_ids"], load(folder).spec.tokens
+    expected = json.loads((folder / "cases.json").read_text())["token_ids"]
+    tokens = load(folder).spec.tokens
     for name in ("mask", "eos", "end_of_turn"):
         assert getattr(tokens, name) == expected[name]
     assert list(tokens.free) == expected["free"]

@@ -17,7 +17,8 @@ from rainbow_padding.method.sampler.settings import SamplerSettings
 from rainbow_padding.method.trajectories import Trajectories
 
 PROMPTS = [[5, 6, 7, 8, 9, 10, 11], [20, 21], [20, 21], [30, 31, 32, 33]]
-L, T = 12, 6
+L = 12
+T = 6
 
 
 @pytest.fixture(scope="module", params=[LLADA, DREAM], ids=lambda folder: folder.name)
@@ -52,45 +53,49 @@ def log_prob_of(tokens, logits, model):
 
 @pytest.mark.parametrize("temperature", [1.0, 0.3, 1.7])
 def test_d2_anyorder_equals_the_samplers_own_values(model, temperature):
-    rows, c, own = roll_out(model, temperature, any_order=True)
-    torch.testing.assert_close(estimate(AnyOrder(temperature), model, rows, c), own, atol=1e-3, rtol=0)
+    rows, c, sampled = roll_out(model, temperature, any_order=True)
+    torch.testing.assert_close(estimate(AnyOrder(temperature), model, rows, c), sampled, atol=1e-3, rtol=0)
 
 
 @pytest.mark.parametrize("temperature", [1.0, 0.3, 1.7])
 @pytest.mark.parametrize("N", [T, 2 * T + 1])
 def test_stepmerge_with_a_segment_a_step_equals_the_samplers_own_values(model, temperature, N):
-    rows, c, own = roll_out(model, temperature)
-    torch.testing.assert_close(estimate(StepMerge(temperature, T, N), model, rows, c), own, atol=1e-3, rtol=0)
+    rows, c, sampled = roll_out(model, temperature)
+    torch.testing.assert_close(
+        estimate(StepMerge(temperature, T, N), model, rows, c), sampled, atol=1e-3, rtol=0
+    )
 
 
 @pytest.mark.parametrize("bounds", [[0, 6], [0, 1, 3, 4, 6]], ids=["one-step", "uneven"])
 def test_stepmerge_reads_each_segment_at_its_start_and_is_diffu_grpo_at_one(model, bounds):
-    rows, c, own = roll_out(model, 1.0)
+    rows, c, sampled = roll_out(model, 1.0)
     expected = torch.zeros(c.shape)
     for row, prompt in enumerate(PROMPTS):
-        x, s = rows.x[row], rows.step[row]
+        x = rows.x[row]
+        s = rows.step[row]
         for start, stop in pairwise(bounds):
             state = torch.where((s >= 0) & (s < start), x, model.spec.tokens.mask)
             tokens = torch.tensor([prompt + state.tolist()])
             values = log_prob_of(x, model(tokens, tokens >= 0)[len(prompt) :], model)
             expected[row] += torch.where(c[row] & (start <= s) & (s < stop), values, 0)
-    ours = estimate(StepMerge(1.0, T, len(bounds) - 1), model, rows, c)
-    torch.testing.assert_close(ours, expected, atol=1e-3, rtol=0)
-    assert (ours - own).abs().max() > 0.1
+    estimated = estimate(StepMerge(1.0, T, len(bounds) - 1), model, rows, c)
+    torch.testing.assert_close(estimated, expected, atol=1e-3, rtol=0)
+    assert (estimated - sampled).abs().max() > 0.1
 
 
 def test_diffu_grpo_on_an_any_order_model_scores_the_drawn_tokens(model):
     rows, c, _ = roll_out(model, 1.0, any_order=True)
-    ours = estimate(AnyOrderDiffuGRPO(1.0), model, rows, c)
+    estimated = estimate(AnyOrderDiffuGRPO(1.0), model, rows, c)
     for row, prompt in enumerate(PROMPTS):
         order = [i for _, i in sorted((s, i) for i, s in enumerate(rows.step[row].tolist()) if s >= 0)]
-        P, size = len(prompt), range(len(prompt) + len(order))
+        P = len(prompt)
+        size = range(len(prompt) + len(order))
         tokens = prompt + [model.spec.tokens.mask] * len(order)
         positions = [*range(P), *(P + i - model.shifted for i in order)]
         visible = [[key < P or key <= query for key in size] for query in size]
         states = model.network(*(torch.tensor([x]) for x in (tokens, positions, visible)))[0, P:]
         expected = log_prob_of(rows.x[row, order], model.head(states), model) * c[row, order]
-        torch.testing.assert_close(ours[row, order], expected, atol=1e-3, rtol=0)
+        torch.testing.assert_close(estimated[row, order], expected, atol=1e-3, rtol=0)
 
 
 def test_segments_after_the_end_are_not_run():
@@ -101,20 +106,20 @@ def test_segments_after_the_end_are_not_run():
 
 def test_espos_mean_over_all_masks_is_the_mean_log_likelihood_over_all_orders(model):
     """Three scored slots, the last of them <eos>. What the rollout wrote after it stays hidden."""
-    mask, prompt, x = (
-        model.spec.tokens.mask,
-        PROMPTS[0],
-        torch.tensor([40, 41, model.spec.tokens.eos, 42, 43]),
-    )
+    mask = model.spec.tokens.mask
+    prompt = PROMPTS[0]
+    x = torch.tensor([40, 41, model.spec.tokens.eos, 42, 43])
     by_order = []
     for order in permutations(range(3)):
-        canvas, total = torch.full_like(x, mask), 0.0
+        canvas = torch.full_like(x, mask)
+        total = 0.0
         for slot in order:
             tokens = torch.tensor([prompt + canvas.tolist()])
             total += log_prob_of(x, model(tokens, tokens >= 0)[len(prompt) :], model)[slot].item()
             canvas[slot] = x[slot]
         by_order.append(total)
-    rows, c = Trajectories.of([prompt], [x.tolist()], [range(5)]), torch.arange(5)[None] < 3
+    rows = Trajectories.of([prompt], [x.tolist()], [range(5)])
+    c = torch.arange(5)[None] < 3
     mean = 0.0
     for k in (1, 2, 3):  # k = 0 is as likely as each of them, and gives 0
         for S in combinations(range(3), k):
@@ -126,7 +131,8 @@ def test_espos_mean_over_all_masks_is_the_mean_log_likelihood_over_all_orders(mo
 
 
 def test_espo_draws_a_size_evenly_then_a_set_and_its_complement():
-    c, counts = torch.tensor([[True, False, True, True, False]] * 200), Counter()
+    c = torch.tensor([[True, False, True, True, False]] * 200)
+    counts = Counter()
     for key in range(200):
         scored = ESPO(1.0).scored(None, c, 1, 3, partial(uniform, key))
         assert not scored[:, :4].any() and not scored[:, 8:].any()
@@ -141,28 +147,35 @@ def test_espo_draws_a_size_evenly_then_a_set_and_its_complement():
 @pytest.mark.parametrize("chunk", [3, 1000])
 def test_mask_awares_terms_against_a_direct_computation(model, monkeypatch, chunk):
     monkeypatch.setattr("rainbow_padding.models.denoiser.LOGITS_PER_CHUNK", chunk * model.spec.rows)
-    (rows, c, _), mask, estimator = roll_out(model, 0.7), model.spec.tokens.mask, MaskAware(0.7, T, 3)
-    rows.step[0, 8:], c[0, 8:] = -1, False  # a row that stopped early
+    (rows, c, _) = roll_out(model, 0.7)
+    mask = model.spec.tokens.mask
+    estimator = MaskAware(0.7, T, 3)
+    rows.step[0, 8:] = -1
+    c[0, 8:] = False
     scored = estimator.scored(rows, c, 0, 1, partial(uniform, 0))
     assert torch.equal(scored.sum(dim=1), c.long())
     row, n = scored.any(dim=2).nonzero(as_tuple=True)
     expected = []
-    for one, segment in zip(row.tolist(), n.tolist(), strict=True):
-        x, s = rows.x[one].tolist(), rows.step[one].tolist()
-        tokens = torch.tensor([PROMPTS[one] + [x[i] if 0 <= s[i] < 2 * segment else mask for i in range(L)]])
-        z = model(tokens, tokens >= 0)[len(PROMPTS[one]) :].double()
+    for index, segment in zip(row.tolist(), n.tolist(), strict=True):
+        x = rows.x[index].tolist()
+        s = rows.step[index].tolist()
+        tokens = torch.tensor(
+            [PROMPTS[index] + [x[i] if 0 <= s[i] < 2 * segment else mask for i in range(L)]]
+        )
+        z = model(tokens, tokens >= 0)[len(PROMPTS[index]) :].double()
         z[:, mask] = -torch.inf
         rivals = sum(z[j].max().exp() for j in range(L) if s[j] < 0 or s[j] >= 2 * segment + 2)
-        owned = [i for i in range(L) if c[one, i] and s[i] // 2 == segment]
+        owned = [i for i in range(L) if c[index, i] and s[i] // 2 == segment]
         a = sum((z[i] / 0.7).log_softmax(dim=0)[x[i]] for i in owned)
         b = sum(z[i, x[i]] - (z[i, x[i]].exp() + rivals).log() for i in owned)
         expected.append([a.item(), b.item()])
-    found = estimator.sums(model, rows[row], c[row], n, scored[row, n])
-    torch.testing.assert_close(found, torch.tensor(expected), atol=2e-3, rtol=0)
+    sums = estimator.sums(model, rows[row], c[row], n, scored[row, n])
+    torch.testing.assert_close(sums, torch.tensor(expected), atol=2e-3, rtol=0)
 
 
 def test_mask_awares_position_term_is_0_when_no_slot_is_left(model):
-    rows, c = Trajectories.of([[5, 6]], [[40, 41]], [[0, 1]]), torch.ones(1, 2, dtype=torch.bool)
+    rows = Trajectories.of([[5, 6]], [[40, 41]], [[0, 1]])
+    c = torch.ones(1, 2, dtype=torch.bool)
     ((a, b),) = MaskAware(1.0, 2, 1).sums(model, rows, c, torch.zeros(1, dtype=torch.long), c)
     assert a < 0 == b
 
@@ -207,7 +220,8 @@ def test_token_loss(rho, A, loss, slope):
 
 
 def test_a_vanishing_probability_keeps_the_loss_finite():
-    far, near = torch.tensor([-200.0, 0.0]), torch.tensor([0.0, -200.0])
+    far = torch.tensor([-200.0, 0.0])
+    near = torch.tensor([0.0, -200.0])
     assert grpo.token_loss(far, near, near, -torch.ones(2), 0.5, 0.04).loss.isfinite().all()
 
 

@@ -51,9 +51,9 @@ def test_batched_decoding_matches_single(folder, flags):
         len({answer.forward_passes for answer in single}) > 1 or len({answer.length for answer in single}) > 1
     )
     for answers in batched:
-        for one, other in zip(single, answers, strict=True):
+        for answer, other in zip(single, answers, strict=True):
             for name in ("canvas", "reveal_step", "forward_passes", "tokens_processed"):
-                assert getattr(one, name) == getattr(other, name)
+                assert getattr(answer, name) == getattr(other, name)
 
 
 @families
@@ -100,7 +100,8 @@ def test_the_text_holds_no_mask_or_pad():
 def test_tokens_follow_the_tempered_distribution(flags, expected):
     fixed = logits({0: 0.5, 1: 0.3, 2: 0.15, 3: 0.05})
     answers = decode(Scripted(lambda *_: fixed), [[1]] * 8, gen_length=500, steps=1, **flags)
-    tokens, expected = torch.tensor([answer.canvas for answer in answers]), torch.tensor(expected)
+    tokens = torch.tensor([answer.canvas for answer in answers])
+    expected = torch.tensor(expected)
     torch.testing.assert_close(tokens.flatten().bincount(minlength=4) / 4000, expected, atol=0.025, rtol=0)
     torch.testing.assert_close(torch.tensor([answer.log_probs for answer in answers]), expected.log()[tokens])
     assert not torch.equal(tokens[0], tokens[1])
@@ -108,7 +109,8 @@ def test_tokens_follow_the_tempered_distribution(flags, expected):
 
 def test_origin_reveals_each_mask_with_probability_one_minus_s_over_t():
     settings = SamplerSettings(gen_length=100, steps=4, alg="origin")
-    due, times = Schedule(settings, FAMILIES["dream"]).for_rows(torch.arange(100)), torch.linspace(1, 1e-3, 5)
+    due = Schedule(settings, FAMILIES["dream"]).for_rows(torch.arange(100))
+    times = torch.linspace(1, 1e-3, 5)
     hazard = torch.tensor([(due == step).sum() / (due >= step).sum() for step in range(3)])
     torch.testing.assert_close(hazard, 1 - times[1:4] / times[:3], atol=0.02, rtol=0)
 
@@ -173,7 +175,8 @@ def test_bad_input_is_named():
 
 @families
 def test_decoding_runs_every_hook_and_leaves_the_model_trainable(folder):
-    model, calls = load(folder).requires_grad_(), []
+    model = load(folder).requires_grad_()
+    calls = []
     q_proj = next(module for path, module in model.named_modules() if path.endswith("q_proj"))
     q_proj.register_forward_pre_hook(lambda *_: calls.append(1))
     (before,) = generate(model, PROMPTS[1:2], gen_length=8, full_trace=True)
@@ -218,7 +221,8 @@ def test_an_answer_that_is_followed_by_pads_did_not_run_out_of_canvas():
 @families
 @pytest.mark.parametrize("name", ["alg_temp", "temperature"])
 def test_a_vanishing_temperature_is_greedy_and_a_huge_one_ends(folder, name):
-    model, flags = load(folder), {"gen_length": 6, "alg": "entropy", "rank_temperature": 1.0}
+    model = load(folder)
+    flags = {"gen_length": 6, "alg": "entropy", "rank_temperature": 1.0}
     greedy, tiny, _ = (decode(model, PROMPTS[:2], **flags, **{name: value}) for value in (0, 1e-50, 1e50))
     assert [answer.canvas for answer in tiny] == [answer.canvas for answer in greedy]
     assert decode(model, PROMPTS[:1], gen_length=2, **{name: 1e-7})
@@ -265,19 +269,21 @@ def test_top_p_over_a_large_vocabulary_equals_a_full_sort():
 
 
 def test_running_out_of_memory_halves_the_batch_and_keeps_every_answer(capsys):
-    model, flags = load(LLADA), {"gen_length": 6, "temperature": 1.0, "threshold": 0.2, "batch_size": 4}
-    expected, calls = decode(model, **flags), []
+    model = load(LLADA)
+    flags = {"gen_length": 6, "temperature": 1.0, "threshold": 0.2, "batch_size": 4}
+    expected = decode(model, **flags)
+    calls = []
 
     def fail(_, inputs):
         calls.append(len(inputs[0]))
-        if len(calls) > 3 and calls[-1] > most:
+        if len(calls) > 3 and calls[-1] > max_rows:
             raise torch.OutOfMemoryError("CUDA out of memory")
 
     model.network.register_forward_pre_hook(fail)
-    most = 1
-    assert [one.canvas for one in decode(model, **flags)] == [one.canvas for one in expected]
+    max_rows = 1
+    assert [row.canvas for row in decode(model, **flags)] == [row.canvas for row in expected]
     assert "Going on with 1" in capsys.readouterr().err
-    most = 0
+    max_rows = 0
     with pytest.raises(torch.OutOfMemoryError):
         decode(model, **flags)
 
