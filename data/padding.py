@@ -196,12 +196,10 @@ def _apply(scheme: str, ids: Ids) -> Pattern:
 
 
 def _check_count(scheme: str, rule: SchemeRule, count: int) -> None:
-    require(
-        rule.pad_num in (None, count), f"--scheme {scheme} goes with --pad_num {rule.pad_num}, not {count}."
-    )
-    require(
-        count >= rule.fewest_pads, f"--scheme {scheme} needs {rule.fewest_pads} or more pads, not {count}."
-    )
+    if rule.pad_num not in (None, count):
+        raise UserError(f"--scheme {scheme} goes with --pad_num {rule.pad_num}, not {count}.")
+    if count < rule.fewest_pads:
+        raise UserError(f"--scheme {scheme} needs {rule.fewest_pads} or more pads, not {count}.")
 
 
 def _choose_ids(spec: ModelSpec, words: tuple[str, ...], count: int | None, default: int) -> tuple[int, ...]:

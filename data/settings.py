@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from typing import Literal
 
-from rainbow_padding.errors import require, require_at_least
+from rainbow_padding.errors import UserError, require, require_at_least
 
 DEFAULT_MAX_LENGTH = 1024
 
@@ -38,9 +38,8 @@ class DataSettings:
     def __post_init__(self) -> None:
         require_at_least(2, max_length=self.max_length)
         require(all(self.data), "--data is empty. Give a file, a folder or a hub id, or leave the flag out.")
-        require(
-            not (self.messages_column and self.prompt_column), "Give --messages_column or --prompt_column."
-        )
+        if self.messages_column and self.prompt_column:
+            raise UserError("Give either --messages_column or --prompt_column.")
 
     @property
     def named_columns(self) -> list[str]:
@@ -50,6 +49,5 @@ class DataSettings:
     def flags_for_text(self) -> str:
         """Name the flags that are set, among those that apply to text and not to token ids."""
         names = ("turns", "tool_turns", "reasoning")
-        return " and ".join(
-            f"--{name}" for name in names if getattr(self, name) != getattr(DataSettings, name)
-        )
+        changed = [name for name in names if getattr(self, name) != getattr(DataSettings, name)]
+        return " and ".join(f"--{name}" for name in changed)

@@ -31,7 +31,6 @@ from rainbow_padding.files import atomic, digest
 
 _BATCH_ROWS = 1024
 _BATCH_CHARACTERS = 1_000_000
-_ROWS_TO_TELL_ORIGIN = 64
 _FIRST_PROBED_ANSWER = 8
 _MARKED = "marked by {0} as not to be learned; --ignore_columns {0} overrules it"
 _WRITTEN_TRACE = re.compile(r"\s*<(think|thinking)>.*?</\1>\s*", re.DOTALL)
@@ -46,7 +45,7 @@ class Selection:
     max_messages: int | None = None
     drop_over: int | None = None
     overlap: Callable[[str], str | None] | None = None
-    """This names the benchmark whose test question a text holds."""
+    """This gives the reason to drop a text that holds a test question."""
     unique: bool = False
     sample: int | None = None
     seed: int = 0
@@ -62,36 +61,31 @@ _Batch = list[tuple[str, _TextRow | TokenRow]]
 """Each row comes with its place in the input."""
 
 
+@dataclass
 class CorpusBuilder:
     """This builds one corpus from `sources`."""
 
-    def __init__(
-        self,
-        sources: Sequence[Source],
-        settings: DataSettings,
-        encoder: ChatEncoder,
-        max_length: int,
-        keep: Selection,
-    ) -> None:
-        self.sources = sources
-        self.settings = settings
-        self.encoder = encoder
-        self.max_length = max_length
-        self.keep = keep
+    sources: Sequence[Source]
+    settings: DataSettings
+    encoder: ChatEncoder
+    max_length: int
+    keep: Selection
+
+    def __post_init__(self) -> None:
         self.manifest = store.Manifest(
-            model=encoder.spec.name,
-            tokenizer=encoder.fingerprint,
-            template=digest(encoder.spec.tokenizer.chat_template),
-            max_length=max_length,
-            sources=[source.name for source in sources],
+            model=self.encoder.spec.name,
+            tokenizer=self.encoder.fingerprint,
+            template=digest(self.encoder.spec.tokenizer.chat_template),
+            max_length=self.max_length,
+            sources=[source.name for source in self.sources],
             rows=0,
             fingerprint="",
         )
         self.report = self.manifest.report
-        self._chats = ChatReader(settings, self.report)
-        self._tokenized = TokenizedRows(encoder, self.report)
-        self._max_characters = MAX_CHARACTERS_PER_TOKEN * max(max_length, keep.drop_over or 0)
-        self._too_long = f"prompt fills --max_length {max_length}"
+        self._chats = ChatReader(self.settings, self.report)
+        self._tokenized = TokenizedRows(self.encoder, self.report)
+        self._max_characters = MAX_CHARACTERS_PER_TOKEN * max(self.max_length, self.keep.drop_over or 0)
+        self._too_long = f"prompt fills --max_length {self.max_length}"
         self._seen: set[bytes] = set()
         self._marking_columns: set[str] = set()
 
@@ -113,9 +107,8 @@ class CorpusBuilder:
                 self.report.warn(f"--ignore_columns {name} matches no column or key", names)
             if not manifest.rows:
                 manifest.show_report()
-                raise UserError(
-                    "\n".join([f"There is no row to train on in {names}.", *manifest.describe_drops()])
-                )
+                lines = [f"There is no row to train on in {names}.", *manifest.describe_drops()]
+                raise UserError("\n".join(lines))
             store.write_manifest(scratch, manifest)
 
     def _rows(self) -> Iterator[TokenRow]:
@@ -124,7 +117,9 @@ class CorpusBuilder:
                 is_origin_known = bool(source.prepared)
                 for batch in self._batches(source):
                     self._check_marks(source)
-                    is_origin_known = is_origin_known or self._check_origin(batch, source)
+                    if not is_origin_known:
+                        token_rows = [row for _, row in batch if isinstance(row, TokenRow)]
+                        is_origin_known = self._tokenized.check_origin(token_rows, source.name)
                     for where, row in self._tokenize(batch):
                         if reason := self._reason_to_drop(row):
                             self.manifest.drop(reason, where)
@@ -140,16 +135,6 @@ class CorpusBuilder:
                 f"{source.name}: {name} reads as a yes or no in some rows and as something else in others, so "
                 f"it may not mark which answers to learn. --ignore_columns {name} learns them all."
             )
-
-    def _check_origin(self, batch: _Batch, source: Source) -> bool:
-        """Refuse another tokenizer's ids. Return whether the batch had enough rows to tell by."""
-        rows = [
-            row
-            for _, row in batch
-            if isinstance(row, TokenRow) and 0 < row.prompt_length < len(row.input_ids)
-        ]
-        self._tokenized.check_origin(rows[:_ROWS_TO_TELL_ORIGIN], source.name)
-        return len(rows) >= _ROWS_TO_TELL_ORIGIN
 
     def _batches(self, source: Source) -> Iterator[_Batch]:
         batch: _Batch = []
@@ -201,21 +186,18 @@ class CorpusBuilder:
             yield from self._text_rows(content, record.where)
 
     def _reason_to_skip(self, content: TokenRow | Conversation) -> str | None:
-        keep = self.keep
-        if isinstance(content, TokenRow):
-            text = self.encoder.decode(content.input_ids, keep_special=True) if keep.overlap else ""
-        elif all(turn.role != "assistant" for turn in content.turns):
+        turns = content.turns if isinstance(content, Conversation) else []
+        if isinstance(content, Conversation) and all(turn.role != "assistant" for turn in turns):
             return "no assistant turn"
-        elif self.settings.tool_turns == "drop" and any(turn.has_tools for turn in content.turns):
+        if self.settings.tool_turns == "drop" and any(turn.has_tools for turn in turns):
             return "tool turns"
-        elif keep.max_messages and len(content.turns) > keep.max_messages:
-            return f"over {keep.max_messages} messages"
-        else:
-            text = (
-                "\n".join(f"{turn.trace}\n{turn.content}" for turn in content.turns) if keep.overlap else ""
-            )
-        benchmark = keep.overlap(text) if keep.overlap else None
-        return benchmark and f"overlaps {benchmark}"
+        if self.keep.max_messages and len(turns) > self.keep.max_messages:
+            return f"over {self.keep.max_messages} messages"
+        if not self.keep.overlap:
+            return None
+        if isinstance(content, TokenRow):
+            return self.keep.overlap(self.encoder.decode(content.input_ids, keep_special=True))
+        return self.keep.overlap("\n".join(f"{turn.trace}\n{turn.content}" for turn in turns))
 
     def _text_rows(self, chat: Conversation, where: str) -> Iterator[_TextRow]:
         if self.settings.reasoning == "drop":

@@ -99,9 +99,8 @@ def _default_source(spec: ModelSpec) -> Source:
     if spec.own_task == maze.Maze.name:
         return Source("the maze task", [inspect.getsource(maze)], make_rows=_solved_mazes)
     if spec.is_embedded:
-        return Source(
-            "the running-sum task", [inspect.getsource(running_sum), EMBEDDED_ROWS], make_rows=_solved_sums
-        )
+        identity = [inspect.getsource(running_sum), EMBEDDED_ROWS]
+        return Source("the running-sum task", identity, make_rows=_solved_sums)
     require(
         _has_authors_corpus(spec),
         f"{spec.name} has no corpus of its own. Give a file, a folder or a hub id as --data.",

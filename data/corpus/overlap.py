@@ -40,7 +40,7 @@ def check_benchmarks(names: Sequence[str]) -> None:
 
 
 class Overlap:
-    """This is an index of test questions. Called on a text, it names the benchmark that the text overlaps."""
+    """This is an index of test questions. Called on a text, it says which benchmark the text overlaps."""
 
     def __init__(self, names: Sequence[str]) -> None:
         self._questions: list[tuple[str, int]] = []  # the benchmark, and the number of distinct runs
@@ -52,7 +52,7 @@ class Overlap:
             for words in questions:
                 runs = _runs(words)
                 if not runs:
-                    self._short[words] = name
+                    self._short[words] = f"overlaps {name}"
                 for run in runs:
                     self._questions_with.setdefault(run, []).append(len(self._questions))
                 self._questions.append((name, len(runs)))
@@ -62,7 +62,7 @@ class Overlap:
         for index, count in sorted(shared.items()):
             name, total = self._questions[index]
             if 2 * count > total:
-                return name
+                return f"overlaps {name}"
         lines = map(_words, re.split(r"\n|<\|", text)) if self._short else ()  # `<|` opens a turn marker
         return next((self._short[line] for line in lines if line in self._short), None)
 

@@ -9,11 +9,12 @@ from typing import Any, NamedTuple
 import numpy as np
 import pyarrow as pa
 from numpy.typing import NDArray
-from pydantic import BaseModel, Field, ValidationError
+from pydantic import BaseModel, Field
 
 from rainbow_padding.data.readers.report import ReadReport
 from rainbow_padding.errors import UserError, require
 from rainbow_padding.files import read_json, write_json
+from rainbow_padding.models.schemas import validate
 
 MANIFEST = "prepared.json"
 FORMAT_VERSION = 1
@@ -56,9 +57,7 @@ class Manifest(BaseModel):
     def describe_drops(self) -> list[str]:
         """Write a line for each reason, with the first row that it applied to."""
         first = {reason: f" (first: {where})" for reason, where in self.first_dropped.items()}
-        return [
-            f"  Dropped {count:,}: {reason}{first.get(reason, '')}" for reason, count in self.dropped.items()
-        ]
+        return [f"  Dropped {count:,}: {why}{first.get(why, '')}" for why, count in self.dropped.items()]
 
     def show_report(self) -> None:
         self.report.show(", ".join(self.sources))
@@ -123,13 +122,9 @@ def read_rows(path: Path) -> Iterator[TokenRow]:
 
 
 def read_manifest(folder: Path) -> Manifest:
-    try:
-        return Manifest.model_validate(read_json(folder / MANIFEST, format_version=FORMAT_VERSION))
-    except ValidationError as error:
-        problem = f"its {error.errors()[0]['loc'][0]} cannot be read"
-        raise UserError(
-            f"{folder / MANIFEST} is damaged: {problem}. Copy or prepare the folder again."
-        ) from None
+    path = folder / MANIFEST
+    manifest: Manifest = validate(Manifest, read_json(path, format_version=FORMAT_VERSION), path)
+    return manifest
 
 
 def write_manifest(folder: Path, manifest: Manifest) -> None:

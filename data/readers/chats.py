@@ -22,12 +22,12 @@ _D2_END = "<|role_end|>"
 _TRANSCRIPT_HEADER = re.compile(r"(?:\A\s*|\n\n)(Human|Assistant): ?")
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(slots=True)
 class Conversation:
     turns: list[Turn]
     given: Any
     """This is the prompt as the row has it: the user's text, or the cell that holds the turns."""
-    verbatim: bool
+    verbatim: bool = False
     """The answer keeps its white space whatever the template does, as in d2."""
 
     @property
@@ -56,6 +56,19 @@ class ChatReader:
 
     def read(self, row: Cells) -> Conversation:
         """Read a chat, ShareGPT, Alpaca, Dolly, d2, a pair of prompt and response, or a preference."""
+        column = row.filled(columns.MESSAGES)
+        if column and len(columns.HEEDED.intersection(row.left)) == 1 and not self.settings.named_columns:
+            # A chat with nothing beside it is the usual row of a large corpus, and has nothing to reconcile.
+            chat = Conversation(self.turns.read(row.take(column), column), row.fields[column])
+        else:
+            chat = self._reconcile(row)
+        chat.turns = self._with_system_turn(chat.turns, row)
+        characters = sum(len(turn.content) + len(turn.trace) for turn in chat.turns)
+        require(characters <= cells.MAX_ROW_CHARACTERS, cells.TOO_LARGE)
+        require(len(chat.turns) <= MAX_MESSAGES, f"the chat is over the limit of {MAX_MESSAGES:,} messages")
+        return chat
+
+    def _reconcile(self, row: Cells) -> Conversation:
         is_preference = bool(row.find(columns.REJECTED)) and not isinstance(row.fields.get("chosen"), bool)
         usual_responses = (*columns.CHOSEN, *columns.ANSWER) if is_preference else columns.RESPONSE
         prompt_column = _named(row, self.settings.prompt_column, "prompt") or row.filled(columns.PROMPT)
@@ -86,17 +99,11 @@ class ChatReader:
                 turns = self._with_answer(turns, row, response_column)
                 if verbatim and turns:
                     turns[-1].content = turns[-1].content.removesuffix(_D2_END)
-
-        turns = self._with_system_turn(turns, row)
         if is_preference:  # any reasoning beside it may be the judge's
-            self.report.leave(
-                COLUMNS, [name for name in columns.REJECTED if row.left.pop(name, None) is not None]
-            )
+            rejected = [name for name in columns.REJECTED if row.left.pop(name, None) is not None]
+            self.report.leave(COLUMNS, rejected)
         elif row.left and (answers := [turn for turn in turns if turn.role == "assistant"]):
             self.turns.take_trace(row, answers[-1])
-        require(len(turns) <= MAX_MESSAGES, f"the chat is over the limit of {MAX_MESSAGES:,} messages")
-        characters = sum(len(turn.content) + len(turn.trace) for turn in turns)
-        require(characters <= cells.MAX_ROW_CHARACTERS, cells.TOO_LARGE)
         return Conversation(turns, given, verbatim)
 
     def _chat_column(self, row: Cells, prompt_column: str | None) -> str | None:
@@ -117,11 +124,8 @@ class ChatReader:
         if response_column not in row.left and not self.settings.response_column:
             response_column = None
         is_new_answer = response_column and not _restates(row.fields[response_column], chat[-1:])
-        if (
-            prompt_column
-            and not self.settings.messages_column
-            and not _restates(row.left[prompt_column], chat)
-        ):
+        is_new_prompt = prompt_column and not _restates(row.left.get(prompt_column), chat)
+        if prompt_column and is_new_prompt and not self.settings.messages_column:
             if all(turn.role != "user" for turn in chat):
                 start = 1 if chat and chat[0].role == "system" else 0
                 chat[start:start] = self._question(row, prompt_column, response_column)
@@ -135,9 +139,8 @@ class ChatReader:
         if not _ends_with_answer(chat):
             self.report.note(f"The answer to the chat is taken from {response_column}")
             return self._with_answer(chat, row, response_column)
-        if self.settings.response_column or (
-            response_column in columns.CHOSEN and row.find(columns.REJECTED)
-        ):
+        is_chosen = response_column in columns.CHOSEN and row.find(columns.REJECTED)
+        if self.settings.response_column or is_chosen:
             replaced = self._with_answer(chat[:-1], row, response_column)
             if replaced and replaced[-1].content != chat[-1].content:
                 self.report.note(f"The chat's last answer is replaced by {response_column}")
@@ -151,9 +154,8 @@ class ChatReader:
         """Read a prompt: turns, or Alpaca's `history`, instruction and input."""
         if is_turns(row.fields[column]):
             return self.turns.read(row.take(column), column)
-        beside = [
-            name for name in columns.CONTEXT if name in row.left and name not in (column, response_column)
-        ]
+        context = [name for name in columns.CONTEXT if name in row.left]
+        beside = [name for name in context if name not in (column, response_column)]
         chats = [name for name in beside if has_chat_roles(row.left[name])]
         earlier = self._history(as_list(row.take("history"), "history"))
         texts = [self._turn("user", row, name).content for name in (column, *beside) if name not in chats]
@@ -170,10 +172,8 @@ class ChatReader:
         for pair in history:
             is_pair = isinstance(pair, list | tuple) and len(pair) == 2
             require(is_pair, "history must hold turns, or [prompt, response] pairs")
-            turns += [
-                Turn("user", as_text(pair[0], "history")),
-                Turn("assistant", as_text(pair[1], "history")),
-            ]
+            prompt, response = (as_text(text, "history") for text in pair)
+            turns += [Turn("user", prompt), Turn("assistant", response)]
         return turns
 
     def _turn(self, role: str, row: Cells, column: str) -> Turn:
@@ -190,7 +190,7 @@ class ChatReader:
             if is_turns(value):
                 answer = self.turns.read(value, column)
             elif column in columns.CHOSEN and _is_transcript(value):
-                answer = _split_turns(value, _TRANSCRIPT_HEADER)
+                answer = _split_turns(value, _TRANSCRIPT_HEADER, "")
             else:
                 answer = [self._turn("assistant", row, column)]
         except UserError:
@@ -228,9 +228,7 @@ class ChatReader:
 
     def _d2_markup(self, prompt: str) -> list[Turn]:
         """Read one of d2's prompts, which come rendered for LLaDA 2.0."""
-        turns = [
-            Turn(turn.role, turn.content.partition(_D2_END)[0]) for turn in _split_turns(prompt, _D2_HEADER)
-        ]
+        turns = _split_turns(prompt, _D2_HEADER, _D2_END)
         if any(turn.role == "system" for turn in turns):
             self.report.note("The system turn of d2's markup is left out, as in d2")
         return [turn for turn in turns if turn.role != "system" and turn.content.strip()]
@@ -238,6 +236,8 @@ class ChatReader:
     def _with_system_turn(self, turns: list[Turn], row: Cells) -> list[Turn]:
         """Put a `system` column and the definitions in a `tools` column into the opening system turn."""
         has_system_turn = bool(turns) and turns[0].role == "system"
+        if not (has_system_turn or row.filled((*columns.SYSTEM, *columns.TOOLS))):
+            return turns
         system = turns.pop(0) if has_system_turn else Turn("system")
         parts = [system.content]
         for name in [name for name in columns.SYSTEM if name in row.left]:
@@ -293,7 +293,8 @@ def _is_transcript(value: Any) -> bool:
     return isinstance(value, str) and value.lstrip().startswith("Human:") and "\n\nAssistant:" in value
 
 
-def _split_turns(text: str, header: re.Pattern[str]) -> list[Turn]:
-    """Split a chat that is written as one text. The one group of `header` is a role."""
+def _split_turns(text: str, header: re.Pattern[str], end: str) -> list[Turn]:
+    """Split a chat that is written as one text. The one group of `header` is a role, and `end` closes a turn."""
     pieces = header.split(text)[1:]
-    return [Turn(role_of(role), content) for role, content in zip(pieces[::2], pieces[1::2], strict=True)]
+    contents = (piece.partition(end)[0] if end else piece for piece in pieces[1::2])
+    return [Turn(role_of(role), content) for role, content in zip(pieces[::2], contents, strict=True)]

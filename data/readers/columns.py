@@ -32,6 +32,8 @@ SYSTEM = ("system", "system_prompt", "system_message", "system_instruction")
 TOOLS = ("tools", "functions")
 
 _OPTIONAL = frozenset([*MESSAGES, *CONTEXT, *SYSTEM, *TOOLS, *TRACE_KEYS, *MARK_KEYS, "history"])
+HEEDED = _OPTIONAL.union(PROMPT, RESPONSE, REJECTED)
+"""These are all the columns that can change a chat."""
 _PRINTED_OBJECT = re.compile(r"""\s*(\[\s*)?\{\s*['"]""")
 
 
@@ -64,10 +66,8 @@ def tidy(
             # Elsewhere, and unless it holds turns or parts, an object in a cell is the user's text.
             parsed = _parse_objects(value, name)
             first = first_object(parsed)
-            is_parts = "parts" in first or (
-                isinstance(parsed, list) and first.get("type") in ("text", "thinking")
-            )
-            fields[name] = parsed if is_parts or has_chat_roles(parsed) else value
+            is_typed = isinstance(parsed, list) and first.get("type") in ("text", "thinking")
+            fields[name] = parsed if is_typed or "parts" in first or has_chat_roles(parsed) else value
     return fields
 
 

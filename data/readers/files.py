@@ -147,9 +147,7 @@ def _as_text(file: Any, path: Path) -> Iterator[TextIO]:
     match = from_bytes(
         sample, steps=1, chunk_size=1, threshold=math.inf, cp_isolation=_ENCODINGS, preemptive_behaviour=False
     ).best()
-    not_text = (
-        f"{path} is not text in UTF-8, Windows-1252, or UTF-16 with a byte-order mark. Save it as UTF-8."
-    )
+    not_text = f"{path} is not text in UTF-8, Windows-1252 or UTF-16 with a BOM. Save it as UTF-8."
     if match is None:
         raise UserError(not_text)
     if match.encoding == "cp1252":

@@ -81,9 +81,8 @@ def _records(source: PromptSource) -> Iterator[files.Record]:
     if files.suffix_of(source) != ".txt":
         return files.read_records(source, known_columns(DataSettings()))
     blank = PassedOver("a blank line", is_row=True)
-    rows = (
-        {"prompt": line.removesuffix("\n")} if line.strip() else blank for line in files.read_lines(source)
-    )
+    lines = (line.removesuffix("\n") for line in files.read_lines(source))
+    rows = ({"prompt": line} if line.strip() else blank for line in lines)
     return files.to_records(enumerate(rows, 1), f"{source}, line", "json")
 
 

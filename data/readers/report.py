@@ -56,15 +56,15 @@ class ReadReport(BaseModel):
 
     unused: dict[str, list[str]] = {}
     """Unused names are listed under their kind: columns, keys of turns and so on."""
-    notes: dict[str, tuple[int, str]] = {}
-    warnings: dict[str, tuple[int, str]] = Field(default={}, alias="doubts")
+    notes: dict[str, list[Any]] = {}
+    warnings: dict[str, list[Any]] = Field(default={}, alias="doubts")
     where: str = Field(default="", exclude=True)
     """This is the place of the row that is being read."""
 
     def row(self, record: Record, fields: Mapping[str, Any] | None = None) -> Cells:
         """Begin a row. `fields` stand in for those of the record."""
         for what, where in record.passed_over:
-            _count(self.notes, f"Passed over {what}", where)
+            self.note(f"Passed over {what}", where)
         self.where = record.where
         return Cells(record.fields if fields is None else fields, COLUMNS, self)
 
@@ -75,13 +75,13 @@ class ReadReport(BaseModel):
             if len(unused) < _MAX_NAMES and name[:_MAX_NAME_LENGTH] not in unused:
                 unused.append(name[:_MAX_NAME_LENGTH])
 
-    def note(self, what: str) -> None:
+    def note(self, what: str, where: str = "") -> None:
         """Record something that was done with this row by rule."""
-        _count(self.notes, what, self.where)
+        self.notes.setdefault(what, [0, where or self.where])[0] += 1
 
     def warn(self, what: str, where: str = "") -> None:
         """Record a choice in this row that the user may not want."""
-        _count(self.warnings, what, where or self.where)
+        self.warnings.setdefault(what, [0, where or self.where])[0] += 1
 
     def show(self, source: object) -> None:
         kinds = [
@@ -94,8 +94,3 @@ class ReadReport(BaseModel):
         for show, entries in ((say, self.notes), (warn, self.warnings)):
             for what, (count, where) in entries.items():
                 show(f"{what} ({where}{f', and {count - 1:,} more' if count > 1 else ''}).")
-
-
-def _count(entries: dict[str, tuple[int, str]], what: str, where: str) -> None:
-    count, first_place = entries.get(what, (0, where))
-    entries[what] = (count + 1, first_place)

@@ -18,6 +18,7 @@ from rainbow_padding.models.spec import ModelSpec
 AUTHORS_MAX_LENGTH = 1024
 """The authors cut their rows here without marking them, so a row of this length with no ending was cut."""
 ANOTHER_MODEL = "It was tokenized for another model. Run `prepare` on the text with this one"
+_ROWS_TO_TELL_ORIGIN = 64
 _MARKER = re.compile(r"(<\|\w+\|>)")
 
 
@@ -33,9 +34,7 @@ def split_ids(row: Cells, spec: ModelSpec, *, trains: bool) -> tuple[list[int], 
     ids = _integers(row.take("input_ids"), "input_ids")
     if ids and not 0 <= min(ids) <= max(ids) < spec.rows:
         stray = min(ids) if min(ids) < 0 else max(ids)
-        raise UserError(
-            f"input_ids holds {stray}, but {spec.name} has ids 0 to {spec.rows - 1}. {ANOTHER_MODEL}"
-        )
+        raise UserError(f"input_ids holds {stray}, which is no id of {spec.name}. {ANOTHER_MODEL}")
     start, stop = _attended_span(row, len(ids))
     prompt_length = _prompt_length(row, len(ids))
     if not trains and (prompt_length or 0) <= start:
@@ -111,20 +110,19 @@ class TokenizedRows:
             self.report.note(f"Turn markers are rewritten as the prompts of {self.spec.name} have them")
         answer = self._without_ending(padded)
         if strays := self._never_in_text.intersection(prompt + answer):
-            raise UserError(
-                f"input_ids holds {min(strays)}, a mask or a pad of {self.spec.name}. {ANOTHER_MODEL}"
-            )
+            raise UserError(f"input_ids holds {min(strays)}, a mask or a pad. {ANOTHER_MODEL}")
         marked = row.take("truncated")
         truncated = is_full and len(answer) == len(padded) if is_blank(marked) else bool(as_bool(marked))
         return TokenRow(prompt + answer, len(prompt), truncated)
 
-    def check_origin(self, rows: Sequence[TokenRow], source: str) -> None:
-        """Refuse ids that are in range but another tokenizer's. Their template and spelling give them away."""
+    def check_origin(self, rows: Sequence[TokenRow], source: str) -> bool:
+        """Refuse another tokenizer's ids by their template and spelling. Return whether the rows could tell."""
+        rows = [row for row in rows if 0 < row.prompt_length < len(row.input_ids)][:_ROWS_TO_TELL_ORIGIN]
         prompts = list({tuple(row.input_ids[: row.prompt_length]) for row in rows})
         opening = _usual_start(prompts)
         header = _usual_start([prompt[::-1] for prompt in prompts])
         if len(prompts) < 2 or not (opening and header):
-            return
+            return False
         expected = self.encoder.prompts([[{"role": "user", "content": text}] for text in ("a", "1")])
         # A tokenizer gives its own ids back from their text. Under another vocabulary they read as noise.
         answers = [row.input_ids[row.prompt_length :] for row in rows]
@@ -140,6 +138,7 @@ class TokenizedRows:
                 "generation will see other prompts than training did. `prepare` on the text avoids that",
                 source,
             )
+        return True
 
     def _without_ending(self, answer: list[int]) -> list[int]:
         """Drop the first <eos> and all after it, and what a chat template wrote after the text."""

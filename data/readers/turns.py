@@ -139,11 +139,8 @@ class TurnReader:
     def _turn(self, message: Any, number: int) -> Turn:
         if not isinstance(message, dict):
             raise UserError(f"message {number} must have a role and content, but is {message!r:.60}")
-        if (
-            len(message) == 2
-            and isinstance(message.get("content"), str)
-            and message.get("role") in ("user", "assistant")
-        ):
+        is_plain = len(message) == 2 and isinstance(message.get("content"), str)
+        if is_plain and message.get("role") in ("user", "assistant"):
             return Turn(message["role"], message["content"])  # nearly every turn, with nothing to account for
         with self._open(message, "keys of turns") as cells:
             call = cells.take("function_call") if cells.filled(["function_call"]) else None

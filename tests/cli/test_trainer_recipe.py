@@ -53,7 +53,7 @@ def test_its_gradient_is_that_of_sft(rainbow, tmp_path, folder, request):
         model,
         TrainingArguments("out", per_device_train_batch_size=size, remove_unused_columns=False, **options),
         train_dataset=rows,
-        data_collator=lambda some: collate(some) | {"index": torch.tensor([row["index"] for row in some])},
+        data_collator=lambda batch: collate(batch) | {"index": torch.tensor([row["index"] for row in batch])},
     ).train()
     assert gradients[1] == pytest.approx(gradients[0], rel=1e-3) and max(gradients[0]) > 0
 

@@ -144,5 +144,5 @@ def test_a_damaged_manifest_is_named_with_its_field(rainbow, damage):
     prepare(rainbow, PAIRS)
     path = Path("out", store.MANIFEST)
     path.write_text(json.dumps(json.loads(path.read_text()) | damage))
-    with pytest.raises(UserError, match=f"prepared.json is damaged: its {next(iter(damage))} "):
+    with pytest.raises(UserError, match=f"prepared.json sets {next(iter(damage))}"):
         load("out")

@@ -136,12 +136,12 @@ def test_damage_to_one_line_costs_no_other_row(tmp_path_factory, name, damaged, 
     lines[damaged - 5] = lines[damaged - 5][:start] + noise
     path, broken = tmp_path_factory.getbasetemp() / name, []
     path.write_text("\n".join(lines))
-    found = [record.fields for record in read_records(path, COLUMNS, lambda where, _: broken.append(where))]
+    kept = [record.fields for record in read_records(path, COLUMNS, lambda where, _: broken.append(where))]
     if broken:
         assert broken == [f"{path}, line {len(lines) - 4 + damaged}"]
     else:  # what is left of a table's row can still be a row
-        del found[damaged]
-    assert found == rows[:damaged] + rows[damaged + 1 :]
+        del kept[damaged]
+    assert kept == rows[:damaged] + rows[damaged + 1 :]
 
 
 @pytest.mark.parametrize("write", [parquet.write_table, feather.write_feather])
@@ -189,8 +189,8 @@ FAULTS = {
     "mixed late": ("a.json", f"[{GOOD * 999}".encode() + b"\xe9]", "line 1000: .*mixes encodings"),
     "binary": ("a.csv", bytes(range(255, 0, -1)), "is not text"),
     "cyrillic": ("a.csv", "prompt,response\n привет , здравствуйте".encode("cp1251"), "Save it as UTF-8"),
-    "no mark": ("a.jsonl", GOOD.encode("utf-16-le"), "byte-order mark"),
-    "no mark, ASCII": ("a.csv", "prompt\nHi".encode("utf-16-be"), "byte-order mark"),
+    "no mark": ("a.jsonl", GOOD.encode("utf-16-le"), "UTF-16 with a BOM"),
+    "no mark, ASCII": ("a.csv", "prompt\nHi".encode("utf-16-be"), "UTF-16 with a BOM"),
     "gzip": ("a.jsonl.gz", gzip.compress(GOOD.encode())[:-6], "unfinished gzip"),
     "excel": ("a.xlsx", b"PK\x03\x04", "spreadsheet"),
     "pointer": ("a.parquet", "version 1\noid sha256:0", "Git LFS"),
