@@ -12,7 +12,8 @@ from rainbow_padding.models.settings import ModelSettings
 from rainbow_padding.models.spec import read_spec
 
 SPEC, DREAM_SPEC = (read_spec(ModelSettings(model_path=str(folder))) for folder in (LLADA, DREAM))
-ENCODER, EOS = ChatEncoder(SPEC), SPEC.tokens.eos
+ENCODER = ChatEncoder(SPEC)
+EOS = SPEC.tokens.eos
 PAIRS = [{"prompt": f"What is {n} plus 1?", "response": f"The answer is {n + 1}."} for n in range(12)]
 
 

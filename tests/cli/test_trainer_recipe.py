@@ -33,7 +33,9 @@ def test_the_recipe_trains_an_adapter_that_the_commands_load(rainbow, tmp_path):
 
 @families
 def test_its_gradient_is_that_of_sft(rainbow, tmp_path, folder, request):
-    model, names, gradients = load(folder), {}, []
+    model = load(folder)
+    names = {}
+    gradients = []
     size = model.spec.family.group_size
     rows = [{"input_ids": [*range(20, 25 + n)], "prompt_length": 2, "index": n} for n in range(size)]
 

@@ -63,7 +63,8 @@ def test_text_that_spells_a_special_token_stays_text(name, text):
     assert encoder.decode(encoder.text(text)) == text
     assert encoder.special_ids.isdisjoint(encoder.text(text))
 
-    ids, harmless = encoder.prompt(user(text), prefill=text), encoder.prompt(user("QQ"), prefill="QQ")
+    ids = encoder.prompt(user(text), prefill=text)
+    harmless = encoder.prompt(user("QQ"), prefill="QQ")
     assert [i for i in ids if i in encoder.special_ids] == [i for i in harmless if i in encoder.special_ids]
     assert encoder.decode(ids) == encoder.decode(harmless).replace("QQ", text)
     assert encoder.encode_rendered(encoder.render(user(text)) + encoder.escape(text)) == ids
@@ -71,7 +72,8 @@ def test_text_that_spells_a_special_token_stays_text(name, text):
 
 @pytest.mark.parametrize("name", SPECS)
 def test_decoded_text_holds_no_special_pad_or_spare_id(name):
-    spec, encoder = SPECS[name], ENCODERS[name]
+    spec = SPECS[name]
+    encoder = ENCODERS[name]
     noise = [spec.tokens.mask, *spec.tokens.stops, *spec.tokens.free, spec.rows - 1]
     assert encoder.decode([*encoder.text("a"), *noise, *encoder.text(" b")]) == "a b"
 
@@ -148,7 +150,8 @@ def test_llada_bases_closing_is_stripped_even_where_it_merges_with_the_answer():
         *encoder.closing[1:],
     ]  # as if the answer's last character had joined its first piece
     merging.decode = lambda ids, **_: encoder.decode([encoder.closing[0] if i == 0 else i for i in ids])
-    prompt, answer = encoder.prompt(chat), encoder.text("4.")
+    prompt = encoder.prompt(chat)
+    answer = encoder.text("4.")
     fields = {"input_ids": prompt + answer + encoder.closing, "prompt_length": len(prompt)}
     report = ReadReport()
     reader = TokenizedRows(merging, report)

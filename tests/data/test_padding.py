@@ -9,7 +9,8 @@ from helpers import DREAM, LLADA, load
 from rainbow_padding import Padding, PaddingCollator, UserError
 from rainbow_padding.data.padding import SCHEMES, PaddingSettings, SchemeRule
 
-EOS, PADS = 9, (1, 2, 3)
+EOS = 9
+PADS = (1, 2, 3)
 
 
 def row(prompt, answer, **extra):
@@ -47,7 +48,8 @@ def test_canvas_rules(canvas, widths):
 
 
 def test_grouped_keeps_one_long_canvas_and_tails_that_tell_nothing():
-    collator, tails = PaddingCollator(Padding(EOS, PADS), 400, "grouped"), set()
+    collator = PaddingCollator(Padding(EOS, PADS), 400, "grouped")
+    tails = set()
     for longest in range(100, 300):
         widths = collator.widths([5] * 5 + [50, 10] * 6 + [longest], [1] * 18)
         assert [*widths[:5], widths[-1]] == [longest + 4] * 6
@@ -57,7 +59,8 @@ def test_grouped_keeps_one_long_canvas_and_tails_that_tell_nothing():
 
 
 def test_random_canvases_span_every_size_and_cut_rows_get_no_eos():
-    collator, widths = PaddingCollator(Padding(EOS, PADS), 160, "random"), []
+    collator = PaddingCollator(Padding(EOS, PADS), 160, "random")
+    widths = []
     for other in range(1, 400):
         labels = collator([row(8, 50), row(3, other)])["labels"][0].tolist()
         assert labels == ([-100] * 8 + [30] * 50 + Padding(EOS, PADS).tail(160))[: len(labels)]
@@ -87,7 +90,8 @@ def test_every_row_is_its_tokens_then_its_tail(sizes, pad_num, max_length, canva
 
 
 def test_pad_ids_come_from_the_free_ids_or_the_flag():
-    llada, dream = load(LLADA).spec, load(DREAM).spec
+    llada = load(LLADA).spec
+    dream = load(DREAM).spec
     assert Padding.for_model(llada, PaddingSettings()) == Padding(449, range(452, 459))
     assert Padding.for_model(dream, PaddingSettings(pad_num=2)) == Padding(456, (480, 481))
     assert Padding.for_model(llada, PaddingSettings(pad_ids=("460,462", "461"))).pad_ids == (460, 462, 461)

@@ -134,7 +134,8 @@ def test_damage_to_one_line_costs_no_other_row(tmp_path_factory, name, damaged, 
     rows = [{"prompt": f"Q{n}", "response": f"Answer {n}"} for n in range(5)]
     lines = WRITERS[name](rows).splitlines()
     lines[damaged - 5] = lines[damaged - 5][:start] + noise
-    path, broken = tmp_path_factory.getbasetemp() / name, []
+    path = tmp_path_factory.getbasetemp() / name
+    broken = []
     path.write_text("\n".join(lines))
     kept = [record.fields for record in read_records(path, COLUMNS, lambda where, _: broken.append(where))]
     if broken:
