@@ -22,7 +22,7 @@ from rainbow_padding.models import sharding
 from rainbow_padding.models.loading import choose_device
 
 FILLER_WORTH_A_PASS = 512
-"""Tokens. On a GPU, launching a pass takes about as long as feeding these."""
+"""On a GPU, launching a pass takes about as long as feeding this many tokens."""
 
 T = TypeVar("T")
 Rows = TypeVar("Rows", list[int], Tensor)
@@ -47,35 +47,36 @@ class Processes:
             )
 
     def share(self, items: Sequence[T], *, consecutive: bool = False) -> Sequence[T]:
-        """This process's part of `items`, which may be empty. They are dealt in turn, or cut into stretches."""
+        """Return this process's part of `items`, which may be empty. They are dealt in turn, or cut into stretches."""
         if consecutive:
             return items[len(items) * self.rank // self.count : len(items) * (self.rank + 1) // self.count]
         return items[self.rank :: self.count]
 
     def even_share(self, costs: Mapping[T, int]) -> list[T]:
-        """This process's part of the items. From the dearest down, each goes to the process with the least work."""
-        loads, mine = [(0, rank) for rank in range(self.count)], []
+        """Return this process's part of the items. Costliest first, each goes to the least loaded process."""
+        loads = [(0, rank) for rank in range(self.count)]
+        share = []
         for item in sorted(costs, key=costs.__getitem__, reverse=True):
             load, rank = loads[0]
             heapq.heapreplace(loads, (load + costs[item], rank))
             if rank == self.rank:
-                mine.append(item)
-        return mine
+                share.append(item)
+        return share
 
-    def even_micro_batches(self, rows: list[int], widths: Sequence[int], most: int) -> list[list[int]]:
-        """As `micro_batches`, for rows of unequal `widths`: each process feeds about as many tokens."""
+    def even_micro_batches(self, rows: list[int], widths: Sequence[int], batch_size: int) -> list[list[int]]:
+        """Do as `micro_batches`, for rows of unequal `widths`: each process feeds about as many tokens."""
         if self.count == 1:
-            return self.micro_batches(rows, most)
-        parts = split_by_tokens(widths, most, self.count)
-        return [[rows[place] for place in some] for some in parts[self.rank]]
+            return self.micro_batches(rows, batch_size)
+        parts = split_by_tokens(widths, batch_size, self.count)
+        return [[rows[place] for place in part] for part in parts[self.rank]]
 
-    def micro_batches(self, rows: Rows, most: int) -> list[Rows]:
-        """This process's parts of `rows`: of `most` rows, or fewer if a process would be idle."""
-        size = max(1, min(most, math.ceil(len(rows) / self.count)))
+    def micro_batches(self, rows: Rows, batch_size: int) -> list[Rows]:
+        """Return this process's parts of `rows`: of `batch_size` rows, or fewer if a process would be idle."""
+        size = max(1, min(batch_size, math.ceil(len(rows) / self.count)))
         return [rows[start : start + size] for start in self.share(range(0, len(rows), size))]
 
     def gather(self, value: T) -> list[T]:
-        """Every process's value, by rank. All processes wait here for each other."""
+        """Return every process's value, by rank. All processes wait here for each other."""
         sharding.join_pending_forwards()
         values: list[T] = gather_object([value])
         return values
@@ -98,7 +99,8 @@ class Processes:
         """Run `action` in the first process. All get its result, or stop with its error."""
         if self.count == 1:
             return action()
-        result, failure = None, None
+        result = None
+        failure = None
         if self.rank == 0:
             try:
                 result = action()
@@ -112,8 +114,8 @@ class Processes:
         return result  # type: ignore[return-value]
 
 
-def split_by_tokens(widths: Sequence[int], most: int, processes: int) -> list[list[list[int]]]:
-    """For each process, its micro-batches of at most `most` places in `widths`.
+def split_by_tokens(widths: Sequence[int], batch_size: int, processes: int) -> list[list[list[int]]]:
+    """Return each process's micro-batches, of at most `batch_size` places in `widths`.
 
     A step waits for its slowest process, and a micro-batch is as wide as its widest row. So the rows are cut, from
     the widest down, into stretches under the lowest limit of tokens that needs no more than `processes`.
@@ -125,7 +127,7 @@ def split_by_tokens(widths: Sequence[int], most: int, processes: int) -> list[li
         tokens = 0
         for place in order:
             last = parts[-1][-1] if parts else []
-            room = most - len(last)
+            room = batch_size - len(last)
             joins = last and room and room * (widths[last[0]] - widths[place]) <= FILLER_WORTH_A_PASS
             tokens += widths[last[0] if joins else place]
             if not parts or tokens > limit:

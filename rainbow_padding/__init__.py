@@ -9,39 +9,21 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from rainbow_padding.api import encode, generate, load, noise, padding_for
+    from rainbow_padding.api import encode, evaluate, generate, load, noise, padding_for, train
     from rainbow_padding.data.collator import PaddingCollator
     from rainbow_padding.data.padding import Padding, SchemeRule
+    from rainbow_padding.data.tasks.task import Item, Task
     from rainbow_padding.errors import UserError
+    from rainbow_padding.eval.core.results import Results
     from rainbow_padding.method.rl.estimators import Estimator, Method, StepMerge
     from rainbow_padding.method.sampler.loop import Generation
 
-__all__ = [
-    "Estimator",
-    "Generation",
-    "Method",
-    "Padding",
-    "PaddingCollator",
-    "SchemeRule",
-    "StepMerge",
-    "UserError",
-    "encode",
-    "generate",
-    "load",
-    "noise",
-    "padding_for",
-]
-
-VERSION = "0.2.0"
-_HOMES = {
-    "Estimator": "method.rl.estimators",
-    "Method": "method.rl.estimators",
-    "StepMerge": "method.rl.estimators",
-    "SchemeRule": "data.padding",
-    "Padding": "data.padding",
-    "PaddingCollator": "data.collator",
-    "UserError": "errors",
-}
+VERSION = "0.3.0"
+__all__ = ["encode", "evaluate", "generate", "load", "noise", "padding_for", "train"]
+__all__ += ["Generation", "Padding", "PaddingCollator", "Results", "UserError"]
+__all__ += ["Estimator", "Item", "Method", "SchemeRule", "StepMerge", "Task"]  # users' own code builds on these
+# Each name is taken from the first of these modules that has it.
+_MODULES = ("errors", "data.padding", "data.tasks.task", "data.collator", "api", "method.rl.estimators")
 
 # A ZIP of the repository loses the links to data/, eval/, method/ and models/, which lie one folder up.
 if not (Path(__file__).parent / "models" / "__init__.py").exists():
@@ -51,4 +33,9 @@ if not (Path(__file__).parent / "models" / "__init__.py").exists():
 def __getattr__(name: str) -> Any:
     if name not in __all__:
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-    return getattr(import_module(f"{__name__}.{_HOMES.get(name, 'api')}"), name)
+    modules = (import_module(f"{__name__}.{module}") for module in _MODULES)
+    return next(getattr(module, name) for module in modules if hasattr(module, name))
+
+
+def __dir__() -> list[str]:
+    return [*__all__, "VERSION"]

@@ -7,25 +7,33 @@ import sys
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import partial
+from typing import Any
 
 from rainbow_padding import VERSION
 from rainbow_padding.console import console, each_warning_once, printable
 from rainbow_padding.errors import UserError, explain
 from rainbow_padding.extensions import trusting_only
-from rainbow_padding.flags import parse
-from rainbow_padding.shorthand import with_config, with_latest
+from rainbow_padding.flags import HELP_FLAGS, parse
 from rainbow_padding.usage import short_help
 
 
 @dataclass(frozen=True)
 class Command:
+    """A command names its code as `module:name` under rainbow_padding, which is imported when it is needed."""
+
     summary: str
     settings: str
-    """`module:class` of its flags, under rainbow_padding. With `from_arguments`, it parses them itself."""
-    run: str
-    """`module:function` that takes those flags."""
+    """This class holds its flags. One that has `from_arguments` parses them itself."""
+    function: str
+    """This function takes the settings and does the work."""
     usual: str = ""
-    """The flags that --help shows; all of them if none is named. --help-all shows the rest."""
+    """--help shows these flags, or all if none is named. --help-all shows the rest."""
+
+    def settings_class(self) -> Any:
+        return pkgutil.resolve_name(f"rainbow_padding.{self.settings}")
+
+    def run(self, settings: Any) -> Any:
+        return pkgutil.resolve_name(f"rainbow_padding.{self.function}")(settings)
 
 
 _MODEL = "model_type model_path lora_path"
@@ -86,8 +94,9 @@ def main(argv: Sequence[str] | None = None) -> None:
     os.environ.setdefault("TRANSFORMERS_VERBOSITY", "error")
     if isinstance(sys.stdout, io.TextIOWrapper):  # users' text may have letters that the terminal lacks
         sys.stdout.reconfigure(errors="backslashreplace")
+    arguments = list(sys.argv[1:] if argv is None else argv)
     try:
-        with each_warning_once(), trusting_only(arguments := list(sys.argv[1:] if argv is None else argv)):
+        with each_warning_once(), trusting_only(arguments):
             dispatch(arguments)
     except KeyboardInterrupt:
         sys.exit(130)
@@ -111,18 +120,16 @@ def dispatch(arguments: list[str]) -> None:
     name = arguments.pop(0) if arguments and not arguments[0].startswith("-") else "sft"
     if name not in COMMANDS:
         raise UserError(f"There is no command {name!r}. Choose from {', '.join(COMMANDS)}.")
-    command, program = COMMANDS[name], f"rainbow {name}"
-    kind = pkgutil.resolve_name(f"rainbow_padding.{command.settings}")
-    flags = getattr(kind, "FLAGS", kind)
-    if flags is kind:  # lm-eval has a --config of its own
-        arguments = with_config(arguments, kind)
-    arguments = with_latest(arguments)
-    if command.usual and {"--help", "-h"} & {*arguments}:
+    command = COMMANDS[name]
+    program = f"rainbow {name}"
+    kind = command.settings_class()
+    if command.usual and HELP_FLAGS.intersection(arguments):
+        flags = getattr(kind, "FLAGS", kind)
         print(short_help(program, kind.__doc__, flags, command.usual.split(), arguments))
         sys.exit(0)
     arguments = ["--help" if word in ("--help-all", "--help_all") else word for word in arguments]
-    settings = getattr(kind, "from_arguments", partial(parse, kind))(arguments, program)
-    pkgutil.resolve_name(f"rainbow_padding.{command.run}")(settings)
+    read_arguments = getattr(kind, "from_arguments", partial(parse, kind))
+    command.run(read_arguments(arguments, program))
 
 
 def overview() -> str:

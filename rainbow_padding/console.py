@@ -25,7 +25,7 @@ def is_first_process() -> bool:
 
 
 def console(*, stderr: bool = False) -> Console:
-    """A console that reads no markup, so that users' and models' text is printed as it is."""
+    """Return a console that reads no markup, so that users' and models' text is printed as it is."""
     return Console(stderr=stderr, markup=False, emoji=False, highlight=False, quiet=not is_first_process())
 
 
@@ -44,7 +44,7 @@ def say(message: str) -> None:
 
 
 def inform(message: str) -> None:
-    """A remark on how the work goes, which stays out of piped results."""
+    """Print a remark on how the work goes, which stays out of piped results."""
     console(stderr=True).print(printable(message), soft_wrap=True)
 
 
@@ -56,12 +56,12 @@ def warn(message: str) -> None:
 
 @contextmanager
 def each_warning_once() -> Iterator[None]:
-    """A command may read the same file many times."""
-    outside = _WARNED.set(set())
+    """Print no warning twice, since a command may read the same file many times."""
+    token = _WARNED.set(set())
     try:
         yield
     finally:
-        _WARNED.reset(outside)
+        _WARNED.reset(token)
 
 
 def show_table(columns: Sequence[str], rows: Sequence[Sequence[str]], title: str | None = None) -> None:
@@ -93,25 +93,29 @@ def progress(label: str, total: int | None, done: int = 0) -> Iterator[Advance]:
 
     `under_way` adds up the done shares of unfinished items, so that the time left is known before any finishes.
     """
-    out, label = console(stderr=True), printable(label)
-    text = TextColumn("{task.description}", markup=False), TextColumn("{task.fields[note]}", markup=False)
-    columns = text[0], BarColumn(), MofNCompleteColumn(), text[1]
+    out = console(stderr=True)
+    label = printable(label)
+    note_column = TextColumn("{task.fields[note]}", markup=False)
+    columns = TextColumn("{task.description}", markup=False), BarColumn(), MofNCompleteColumn(), note_column
     with Progress(*columns, console=out, disable=not out.is_terminal, transient=True) as bar:
         task = bar.add_task(label, total=total, completed=done, note="")
-        began = last_line = time.monotonic()
+        began = time.monotonic()
+        logged_at = 0.0
         done_before = done
 
         def advance(amount: int = 1, note: str = "", under_way: float = 0) -> None:
-            nonlocal done, last_line
-            done, now, remarks = done + amount, time.monotonic(), [printable(note)]
+            nonlocal done, logged_at
+            done += amount
+            elapsed = time.monotonic() - began
+            remarks = [printable(note)]
             measured = done + under_way - done_before
-            if total and measured and now - began >= _SECONDS_BEFORE_AN_ESTIMATE:
-                left = (now - began) / measured * (total - done - under_way)
+            if total and measured and elapsed >= _SECONDS_BEFORE_AN_ESTIMATE:
+                left = elapsed / measured * (total - done - under_way)
                 remarks.insert(0, f"about {duration(left)} left")
             note = ", ".join(filter(None, remarks))
             bar.update(task, completed=done, note=note)
-            if not out.is_terminal and now - last_line > _SECONDS_BETWEEN_LOG_LINES:
+            if not out.is_terminal and elapsed - logged_at > _SECONDS_BETWEEN_LOG_LINES:
                 out.print(f"{label} {done}/{total or '?'} {note}", soft_wrap=True)
-                last_line = now
+                logged_at = elapsed
 
         yield advance

@@ -12,13 +12,13 @@ from dataclasses import dataclass
 from rainbow_padding.console import Advance, counted, duration, inform, progress
 
 QUIET_BELOW_TOKENS = 2 * 10**6
-"""A short wait, for an 8B model on a GPU or the miniature on a CPU. The miniature's own `sft` lies below it."""
+"""Fewer tokens are a short wait, for an 8B model on a GPU or the miniature on a CPU."""
 MORE_PROCESSES = "more GPUs (accelerate launch)"
 
 
 @dataclass(frozen=True)
 class Work:
-    """Upper bounds. A pass is one sequence's, and `tokens` are those fed to the model."""
+    """These are upper bounds. A pass is one sequence's, and `tokens` are those fed to the model."""
 
     answers: int = 0
     passes: int = 0
@@ -31,13 +31,13 @@ class Work:
         return Work(self.answers * times, self.passes * times, self.tokens * times)
 
     def __str__(self) -> str:
-        passes, tokens = in_words(self.passes), in_words(self.tokens)
-        return f"{counted(self.answers, 'answer')}, in at most {passes} forward passes over {tokens} tokens"
+        passes = f"{in_words(self.passes)} forward passes over {in_words(self.tokens)} tokens"
+        return f"{counted(self.answers, 'answer')}, in at most {passes}"
 
 
 @dataclass(frozen=True)
 class Shortcuts:
-    """Flags that shorten a command."""
+    """These flags shorten a command."""
 
     exact: Sequence[str]
     """They change no result beyond rounding."""
@@ -55,7 +55,7 @@ _PLAN: ContextVar[_Plan | None] = ContextVar("plan", default=None)
 
 
 def announce(what: str, tokens: int, shortcuts: Shortcuts) -> None:
-    """A job of few `tokens` says nothing."""
+    """Say what a long job will do, and how to shorten it. A job of few `tokens` says nothing."""
     if tokens >= QUIET_BELOW_TOKENS:
         inform(f"Work: {what}.")
         inform(f"  Sooner, with the same results: {', '.join(shortcuts.exact)}.")
@@ -66,11 +66,11 @@ def announce(what: str, tokens: int, shortcuts: Shortcuts) -> None:
 def planned(work: Work, shortcuts: Shortcuts) -> Iterator[None]:
     """Announce all of a command's `work`, so that its stages can tell the time left of the whole."""
     announce(str(work), work.tokens, shortcuts)
-    outside = _PLAN.set(_Plan(work.tokens))
+    token = _PLAN.set(_Plan(work.tokens))
     try:
         yield
     finally:
-        _PLAN.reset(outside)
+        _PLAN.reset(token)
 
 
 def skip(work: Work) -> None:
@@ -81,14 +81,17 @@ def skip(work: Work) -> None:
 
 @contextmanager
 def metered(label: str, items: int, work: Work) -> Iterator[Advance]:
-    """`progress` over this process's `items` of a stage. `work` is that of all the processes."""
-    plan, began, done = _PLAN.get() or _Plan(work.tokens), time.monotonic(), 0
+    """Show `progress` over this process's `items` of a stage. `work` is that of all the processes."""
+    plan = _PLAN.get() or _Plan(work.tokens)
+    began = time.monotonic()
+    done = 0
     with progress(label, items) as show:
 
         def advance(amount: int = 1, under_way: float = 0) -> None:
             nonlocal done
             done += amount
-            tokens, note = work.tokens * (done + under_way) / items, ""
+            tokens = work.tokens * (done + under_way) / items
+            note = ""
             if tokens and plan.tokens_left > work.tokens:
                 pace = (plan.seconds + time.monotonic() - began) / (plan.tokens_timed + tokens)
                 note = f"all decoding ends in about {duration(pace * (plan.tokens_left - tokens))}"

@@ -4,14 +4,14 @@ import errno
 import re
 
 _SCRATCH = re.compile(r"(?<![^/\s])\.([^/]+?)\.\d+\.partial\b")
-"""The hidden name under which `files.atomic` writes."""
-_OUT_OF_MEMORY = ("out of memory", "can't allocate memory")
-_NO_ROOM = ("no space left on device", "disk quota exceeded", "file too large")
-_LOST_PEER = ("closed by peer", "connection reset by peer", "broken pipe", "remote process exited")
+"""This is the hidden name under which `files.atomic` writes."""
+_OUT_OF_MEMORY = re.compile("out of memory|can't allocate memory")
+_NO_ROOM = re.compile("no space left on device|disk quota exceeded|file too large")
+_LOST_PEER = re.compile("closed by peer|connection reset by peer|broken pipe|remote process exited")
 
 
 class UserError(ValueError):
-    """Bad input. The command line prints the message, which names the cause and the fix, and exits with 2."""
+    """The input is bad. The command line prints the message, which names the cause and the fix, and exits with 2."""
 
 
 def require(condition: object, message: str) -> None:
@@ -28,20 +28,20 @@ def require_at_least(minimum: float, **flags: float | None) -> None:
 
 
 def in_brief(error: BaseException) -> str:
-    """A library's message on one line, to quote in one of ours."""
+    """Return a library's message on one line, to quote in one of ours."""
     return " ".join(str(error).split())[:300]
 
 
 def is_out_of_memory(error: BaseException) -> bool:
-    return isinstance(error, MemoryError) or any(phrase in str(error).lower() for phrase in _OUT_OF_MEMORY)
+    return isinstance(error, MemoryError) or bool(_OUT_OF_MEMORY.search(str(error).lower()))
 
 
 def explain(error: Exception) -> str | None:
-    """The message for a failure that a user can fix, or None for a bug, which keeps its traceback."""
+    """Return the message for a failure that a user can fix, or None for a bug, which keeps its traceback."""
     if isinstance(error, UserError):
         return _SCRATCH.sub(r"\1", str(error))
     text = str(error).lower()
-    if getattr(error, "errno", None) in (errno.ENOSPC, errno.EDQUOT) or any(one in text for one in _NO_ROOM):
+    if getattr(error, "errno", None) in (errno.ENOSPC, errno.EDQUOT) or _NO_ROOM.search(text):
         return (
             "The disk is full, or a quota or size limit was reached. "
             "What was saved before is intact: free some space, then resume or run again."
@@ -57,7 +57,7 @@ def explain(error: Exception) -> str | None:
             "bfloat16, --load_in_4bit, or a lower --max_length or --gen_length. In training, --dry_run "
             "estimates what a choice needs."
         )
-    if isinstance(error, RuntimeError) and any(phrase in text for phrase in _LOST_PEER):
+    if isinstance(error, RuntimeError) and _LOST_PEER.search(text):
         return (
             "Another process of this job has stopped, and its output says why. "
             "What was saved before is intact: resume or run again."

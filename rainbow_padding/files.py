@@ -87,10 +87,10 @@ def read_json(path: Path, *, format_version: int | None = None) -> dict[str, Any
     if not isinstance(value, dict):
         raise UserError(f"{path} should hold a JSON object.")
     if format_version is not None:
-        found = value.get("format_version")
+        version = value.get("format_version")
         require(
-            isinstance(found, int) and found <= format_version,
-            f"{path} has format version {found}, and this release reads up to {format_version}. "
+            isinstance(version, int) and version <= format_version,
+            f"{path} has format version {version}, and this release reads up to {format_version}. "
             "Upgrade rainbow-padding.",
         )
     return value
@@ -101,7 +101,7 @@ def cache_folder() -> Path:
 
 
 def is_vacant(folder: Path) -> bool:
-    """Whether `atomic` can put a folder here."""
+    """Say whether `atomic` can put a folder here."""
     return not folder.exists() or (folder.is_dir() and not any(folder.iterdir()))
 
 
@@ -110,14 +110,14 @@ def require_vacant(folder: Path) -> None:
 
 
 def require_writable(folder: Path, flag: str) -> None:
-    """Create it and try a file in it, so that a bad path shows before the work that it would lose."""
+    """Create a folder and try a file in it, so that a bad path shows before the work that it would lose."""
     require(not folder.is_file(), f"{flag} {folder} is a file. Name a folder.")
     folder.mkdir(parents=True, exist_ok=True)
     tempfile.TemporaryFile(dir=folder).close()
 
 
 def digest(value: object, length: int = 16) -> str:
-    """A short name for a text, or for any other value as JSON. Stored files depend on it."""
+    """Return a short name for a text, or for any other value as JSON. Stored files depend on it."""
     text = value if isinstance(value, str) else json.dumps(value, default=str)
     return hashlib.sha256(text.encode(errors="backslashreplace")).hexdigest()[:length]
 
@@ -128,14 +128,14 @@ def checksum(path: Path) -> str:
 
 
 def stamps(paths: Iterable[Path]) -> list[tuple[str, int, int]]:
-    """Stands in for the contents of files that are too large to hash."""
+    """Return names, sizes and times, which stand in for the contents of files that are too large to hash."""
     return [
         (path.name, path.stat().st_size, path.stat().st_mtime_ns) for path in sorted(paths) if path.is_file()
     ]
 
 
 def in_natural_order(paths: Iterable[Path]) -> list[Path]:
-    """With part-2 before part-10."""
+    """Sort paths so that part-2 comes before part-10."""
     return sorted(paths, key=lambda path: re.sub(r"\d+", lambda number: number[0].zfill(20), str(path)))
 
 

@@ -1,25 +1,27 @@
-"""Settings dataclasses as flat flags. Groups nest in code, but every flag has one short name."""
+"""Settings dataclasses as flat flags. Groups nest in code, but every flag has one short name.
+
+A command line, a --config file and a call from Python all become a dict of flags, which `from_flags` reads.
+"""
 
 import dataclasses
 import difflib
 import os
-import sys
-from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
-from contextlib import contextmanager, redirect_stderr
-from io import StringIO
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from pathlib import Path
 from types import MappingProxyType
 from typing import Any, TypeVar, get_args, get_origin, get_type_hints
 
 import tyro
 
-from rainbow_padding.console import printable, warn
+from rainbow_padding.console import warn
 from rainbow_padding.errors import UserError, require
+from rainbow_padding.shorthand import read_config, with_latest
 
 Settings = TypeVar("Settings")
 
 TRUTH = {"true": True, "1": True, "yes": True, "false": False, "0": False, "no": False}
-_STYLE = (tyro.conf.OmitArgPrefixes, tyro.conf.FlagConversionOff, tyro.conf.DisallowNone)
+HELP_FLAGS = {"--help", "-h"}
+_HELP_STYLE = (tyro.conf.OmitArgPrefixes, tyro.conf.FlagConversionOff, tyro.conf.DisallowNone)
 
 
 def parse(kind: type[Settings], arguments: Sequence[str], program: str) -> Settings:
@@ -30,55 +32,61 @@ def parse(kind: type[Settings], arguments: Sequence[str], program: str) -> Setti
 def parse_with_given(
     kind: type[Settings], arguments: Sequence[str], program: str, *, is_complete: bool = True
 ) -> tuple[Settings, dict[str, Any]]:
-    """The settings, and those flags among them that the command line spells out.
+    """Return the settings, and the flags among them that the command line gives.
 
-    Unless they are complete, settings from elsewhere will join them, so none can yet be called unused.
+    Settings that are not complete will be joined by others, so none of their flags can be called unused yet.
     """
-    arguments, given = _normalise(arguments, flag_types(kind))
-    default = _defaults(kind, given) or tyro.MISSING_NONPROP
-    with _printable_errors(arguments):
-        settings = tyro.cli(
-            kind, args=arguments, default=default, prog=program, use_underscores=True, config=_STYLE
-        )
+    if HELP_FLAGS.intersection(arguments):  # tyro prints every flag, and exits
+        default = defaults_for(kind, arguments) or tyro.MISSING_NONPROP
+        tyro.cli(kind, args=["-h"], default=default, prog=program, use_underscores=True, config=_HELP_STYLE)
+    given = _expand(kind, _read_arguments(kind, arguments))
+    settings = _build(kind, given)
     if is_complete:
         _warn_of_unused(settings, given)
     return settings, {name: value for name, value in flatten(settings).items() if name in given}
 
 
-def defaults_for(kind: type[Settings], arguments: Sequence[str]) -> Settings | None:
-    """The recipe or the run that these arguments choose, for a command that has such."""
-    return _defaults(kind, _normalise(arguments, flag_types(kind))[1])
+def from_flags(kind: type[Settings], flags: Mapping[str, Any]) -> Settings:
+    """Return what `parse` gives for the same flags. None is a flag that is not given."""
+    return from_values(kind, _expand(kind, flags))
 
 
 def from_values(kind: type[Settings], values: Mapping[str, Any]) -> Settings:
-    """What `parse` gives for the same flags, from a file's values. None is a flag that was not given."""
-    given = {name: value for name, value in typed(kind, values).items() if value is not None}
-    settings = override(_defaults(kind, {name: str(value) for name, value in given.items()}) or kind(), given)
+    """Do as `from_flags` for the values in a file, where `config` and `latest` mean nothing special."""
+    given = _without_none(typed(kind, values))
+    settings = _build(kind, given)
     _warn_of_unused(settings, given)
     return settings
 
 
-def typed(kind: type, values: Mapping[str, Any]) -> dict[str, Any]:
-    """Users' values, as text or as a file spells them, in the types of `kind`'s flags."""
+def defaults_for(kind: type[Settings], arguments: Sequence[str]) -> Settings | None:
+    """Return the recipe or the run that these arguments choose, if the command has such."""
+    if not hasattr(kind, "defaults"):
+        return None
+    arguments = [word for word in arguments if word not in HELP_FLAGS]
+    return _defaults(kind, _expand(kind, _read_arguments(kind, arguments)))
+
+
+def typed(kind: type, values: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
+    """Convert users' values to the types of `kind`'s flags. Errors put `prefix` before a flag's name."""
     from pydantic import ConfigDict, TypeAdapter, ValidationError  # --help does without it
 
-    types, found = flag_types(kind), dict[str, Any]()
-    _require_known(values, types)
+    types = flag_types(kind)
+    _require_known(values, types, prefix)
+    converted: dict[str, Any] = {}
     for name, value in values.items():
         adapter = TypeAdapter(types[name] | None, config=ConfigDict(coerce_numbers_to_str=True))
-        words = _words(types[name], str(value)) if isinstance(value, str | Path) else [value]
-        is_one_of_many = _item_types(types[name]) and not isinstance(value, list | tuple | None)
+        problem = f"{prefix}{name} cannot be {value!r:.200}"
         try:
-            found[name] = adapter.validate_python(words if is_one_of_many else words[0])
+            converted[name] = adapter.validate_python(_respell(types[name], value))
         except ValidationError as error:
-            raise UserError(f"{name} cannot be {value!r}: {error.errors()[0]['msg']}.") from None
-        is_misread_switch = isinstance(value, bool) and not isinstance(found[name], bool)
-        require(not is_misread_switch, f"{name} cannot be {value!r}: it is not a switch.")
-    return found
+            raise UserError(f"{problem}: {error.errors()[0]['msg']}.") from None
+        require(_takes(types[name], bool) or not isinstance(value, bool), f"{problem}: it is not a switch.")
+    return converted
 
 
 def named_values(pairs: Iterable[str], flag: str) -> dict[str, str]:
-    """From the NAME=VALUE words of a flag that passes settings on."""
+    """Read the NAME=VALUE words of a flag that passes settings on."""
     for pair in pairs:
         require("=" in pair.strip("="), f"{flag} takes NAME=VALUE, not {pair!r}.")
     return {name.replace("-", "_"): value for name, _, value in (pair.partition("=") for pair in pairs)}
@@ -100,144 +108,160 @@ def precedence(
 
 
 def flatten(settings: Any) -> dict[str, Any]:
-    """Flag name -> value, as JSON holds it."""
-    flat: dict[str, Any] = {}
+    """Return each flag's value by name, as JSON holds it."""
+    flags: dict[str, Any] = {}
     for field in dataclasses.fields(settings):
         value = getattr(settings, field.name)
         if dataclasses.is_dataclass(value):
-            flat |= flatten(value)
+            flags |= flatten(value)
         elif isinstance(value, tuple):
-            flat[field.name] = list(value)
+            flags[field.name] = list(value)
         else:
-            flat[field.name] = str(value) if isinstance(value, Path) else value
-    return flat
+            flags[field.name] = str(value) if isinstance(value, Path) else value
+    return flags
 
 
 def as_arguments(flags: Mapping[str, Any]) -> list[str]:
-    """The words of a command line that gives these flags. None is a flag that is not given."""
+    """Return the words of a command line that gives these flags. None is a flag that is not given."""
     words: list[str] = []
-    for name, value in flags.items():
-        if value is not None:
-            words += [f"--{name}", *map(str, value)] if isinstance(value, list) else [f"--{name}={value}"]
+    for name, value in _without_none(flags).items():
+        words += [f"--{name}", *map(str, value)] if isinstance(value, list | tuple) else [f"--{name}={value}"]
     return words
 
 
 def non_default_flags(settings: Any) -> dict[str, Any]:
-    """The flags that differ from their defaults. A digest of these survives the addition of a flag."""
+    """Return the flags that differ from their defaults. A digest of these survives the addition of a flag."""
     defaults = flatten(type(settings)())
     return {name: value for name, value in flatten(settings).items() if value != defaults[name]}
 
 
 def override(settings: Settings, values: Mapping[str, Any]) -> Settings:
-    """A copy of `settings` with flags replaced by name: the inverse of `flatten`."""
+    """Return a copy of `settings` with flags replaced by name. This is the inverse of `flatten`."""
     _require_known(values, flatten(settings))
-    changes: dict[str, Any] = {}
-    for name, hint in get_type_hints(type(settings)).items():
-        current = getattr(settings, name)
-        if dataclasses.is_dataclass(current):
-            changes[name] = override(current, {key: values[key] for key in flatten(current) if key in values})
-        elif name in values:
-            value = values[name]
-            if isinstance(value, str) and _takes(hint, Path):
-                value = Path(value)
-            changes[name] = tuple(value) if isinstance(value, list) else value
+    changes = _changed_fields(type(settings), vars(settings), values)
     return dataclasses.replace(settings, **changes)  # type: ignore[type-var]
 
 
 def flag_types(kind: type) -> dict[str, Any]:
-    """Flag name -> type."""
-    found: dict[str, Any] = {}
-    for name, hint in get_type_hints(kind).items():
-        is_group = isinstance(hint, type) and dataclasses.is_dataclass(hint)
-        found |= flag_types(hint) if is_group else {name: hint}
-    return found
+    """Return the type of each flag by name. A field that is marked `Suppress` is no flag."""
+    types: dict[str, Any] = {}
+    for name, hint in get_type_hints(kind, include_extras=True).items():
+        if isinstance(hint, type) and dataclasses.is_dataclass(hint):
+            types |= flag_types(hint)
+        elif tyro.conf.Suppress not in get_args(hint):
+            types[name] = hint
+    return types
 
 
-@contextmanager
-def _printable_errors(arguments: Sequence[str]) -> Iterator[None]:
-    """tyro quotes a stray argument as it is, and a shell's pattern can make one of any file's name."""
-    if all(printable(word) == word for word in arguments):
-        yield
-        return
+def default_of(field: dataclasses.Field[Any]) -> Any:
+    """Return a field's default, or `dataclasses.MISSING`."""
+    return field.default if field.default_factory is dataclasses.MISSING else field.default_factory()
+
+
+def _read_arguments(kind: type, arguments: Sequence[str]) -> dict[str, Any]:
+    """Split a command line into flags. A list takes every word up to the next flag, and a switch may take none."""
+    words_by_flag: dict[str, list[str]] = {}
+    words: list[str] = []
+    for argument in arguments:
+        if argument.startswith("--"):
+            name, *words = argument[2:].split("=", 1)
+            name = name.replace("-", "_")
+            require(name != "config" or name not in words_by_flag, "--config takes one file.")
+            words_by_flag[name] = words
+        else:
+            require(words_by_flag, f"{argument} follows no flag. Write flags as --name=value.")
+            words.append(argument)
+    types = flag_types(kind) | {"config": Path}
+    _require_known(words_by_flag, types, "--")
+    flags: dict[str, Any] = dict(words_by_flag)
+    for name, words in words_by_flag.items():
+        if not _item_types(types[name]):
+            require(words or _takes(types[name], bool), f"--{name} needs a value.")
+            require(len(words) < 2, f"--{name} takes one value, not {len(words)}: {' '.join(words)}")
+            flags[name] = words[0] if words else True
+    return flags
+
+
+def _expand(kind: type, flags: Mapping[str, Any]) -> dict[str, Any]:
+    """Return the flags that a user gave in their types, joined by those of --config, with `latest` spelled out."""
+    given = _without_none(flags)
+    config = given.pop("config", None)
     try:
-        with redirect_stderr(said := StringIO()):
-            yield
-    finally:
-        sys.stderr.write(printable(said.getvalue()))
+        from_config = typed(kind, read_config(Path(config).expanduser(), given)) if config else {}
+    except UserError as error:
+        raise UserError(f"--config {config}: {error}") from None
+    given = _without_none(from_config) | typed(kind, given, "--")
+    return typed(kind, with_latest(given))
 
 
-def _defaults(kind: type[Settings], given: Mapping[str, str]) -> Settings | None:
-    """What the flags override, if that depends on them: a recipe, or the settings of a run to resume."""
-    choose: Callable[[Mapping[str, str]], Settings] | None = getattr(kind, "defaults", None)
-    return choose(given) if choose else None
+def _build(kind: Any, given: Mapping[str, Any]) -> Any:
+    """Make settings of the given flags, on top of the recipe or the run that they choose."""
+    defaults = {field.name: default_of(field) for field in dataclasses.fields(kind)}
+    for name, default in defaults.items():
+        require(name in given or default is not dataclasses.MISSING, f"--{name} is required.")
+    if recipe := _defaults(kind, given):
+        return override(recipe, given)
+    return kind(**_changed_fields(kind, defaults, given))
 
 
-def _require_known(names: Iterable[str], known: Collection[str]) -> None:
+def _changed_fields(kind: type, current: Mapping[str, Any], flags: Mapping[str, Any]) -> dict[str, Any]:
+    """Return the fields that `flags` set, with each group of the `current` fields overridden."""
+    changes: dict[str, Any] = {}
+    for name, hint in get_type_hints(kind).items():
+        if dataclasses.is_dataclass(group := current.get(name)):
+            changes[name] = override(group, {flag: flags[flag] for flag in flatten(group) if flag in flags})
+        elif isinstance(flags.get(name), str) and _takes(hint, Path):
+            changes[name] = Path(flags[name])
+        elif name in flags:
+            changes[name] = tuple(flags[name]) if isinstance(flags[name], list) else flags[name]
+    return changes
+
+
+def _defaults(kind: Any, given: Mapping[str, Any]) -> Any:
+    """Return what the given flags override, if that depends on them: a recipe, or the settings of a run."""
+    texts = {name: str(value) for name, value in given.items()}
+    return kind.defaults(texts) if hasattr(kind, "defaults") else None
+
+
+def _without_none(flags: Mapping[str, Any]) -> dict[str, Any]:
+    return {name: value for name, value in flags.items() if value is not None}
+
+
+def _require_known(names: Iterable[str], known: Collection[str], prefix: str = "") -> None:
     for name in names:
         if name not in known:
             near = difflib.get_close_matches(name, known, n=1)
-            fix = f"Did you mean {near[0]}?" if near else "The command's --help-all lists them."
-            raise UserError(f"Unknown setting {name}. {fix}")
+            fix = f"Did you mean {prefix}{near[0]}?" if near else "The command's --help-all lists them."
+            raise UserError(f"Unknown setting {prefix}{name}. {fix}")
 
 
 def _warn_of_unused(settings: Any, given: Collection[str]) -> None:
-    for name, why in _unused(settings).items():
-        if name in given:
-            warn(f"--{name} has no effect {why}.")
-
-
-def _unused(settings: Any) -> dict[str, str]:
-    """Flag name -> why it has no effect, from the `unused()` of each group that has one.
+    """Warn of each given flag that the `unused()` of a group names.
 
     Recipes and resumed runs set such flags too, so a group cannot refuse them itself.
     """
-    found: dict[str, str] = getattr(settings, "unused", dict)()
-    for value in vars(settings).values():
-        if dataclasses.is_dataclass(value):
-            found |= _unused(value)
-    return found
+    for name, reason in getattr(settings, "unused", dict)().items():
+        if name in given:
+            warn(f"--{name} has no effect {reason}.")
+    for group in filter(dataclasses.is_dataclass, vars(settings).values()):
+        _warn_of_unused(group, given)
 
 
-def _normalise(arguments: Sequence[str], types: Mapping[str, Any]) -> tuple[list[str], dict[str, str]]:
-    """The arguments as tyro wants them, and each flag's first value. A switch may stand alone."""
-    rest, out, given = list(arguments), [], {}
-    while rest:
-        word = rest.pop(0)
-        flag, has_value, value = word.partition("=")
-        name = flag[2:].replace("-", "_")
-        if not (word.startswith("--") and name in types):
-            out.append(word)
-            continue
-        if not has_value:
-            if _takes(types[name], bool) and not (rest and rest[0].lower() in TRUTH):
-                value = "true"
-            elif rest and not rest[0].startswith("--"):
-                value = rest.pop(0)
-            else:  # tyro says what is missing
-                out.append(word)
-                continue
-        words = _words(types[name], value)
-        given[name] = " ".join(words)
-        out += [flag, *words] if _is_numbers(types[name]) else [f"{flag}={words[0]}"]
-    return out, given
-
-
-def _words(hint: Any, value: str) -> list[str]:
-    """The usual spellings: true or false for a switch, numbers with commas between, and ~ in a path."""
-    if _takes(hint, bool):
-        return [str(TRUTH.get(value.lower(), value))]
-    if _takes(hint, Path):
-        return [os.path.expanduser(value)]  # noqa: PTH111 (Path raises on an unknown ~name)
-    return value.replace(",", " ").split() if _is_numbers(hint) else [value]
-
-
-def _is_numbers(hint: Any) -> bool:
-    return bool({int, float} & _item_types(hint))
+def _respell(hint: Any, value: Any) -> Any:
+    """Allow one value for a list, numbers with commas between, a Path for a string, and ~ in a path."""
+    if value is not None and (item_types := _item_types(hint)):
+        items = [_respell(str, item) for item in (value if isinstance(value, list | tuple) else [value])]
+        return " ".join(map(str, items)).replace(",", " ").split() if item_types & {int, float} else items
+    if not isinstance(value, str | os.PathLike):
+        return value
+    # Path.expanduser raises on an unknown ~name.
+    return os.path.expanduser(value) if _takes(hint, Path) else os.fspath(value)  # noqa: PTH111
 
 
 def _item_types(hint: Any) -> set[Any]:
-    """Of a tuple, also where it may be None; empty for any other type."""
-    return {item for one in (hint, *get_args(hint)) if get_origin(one) is tuple for item in get_args(one)}
+    """Return the types in a tuple, which may be optional. Any other type has none."""
+    options = (hint, *get_args(hint))
+    return {item for option in options if get_origin(option) is tuple for item in get_args(option)}
 
 
 def _takes(hint: Any, kind: type) -> bool:

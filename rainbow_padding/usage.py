@@ -6,47 +6,42 @@ import inspect
 import re
 import shutil
 import textwrap
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from itertools import pairwise
-from typing import Any, get_type_hints
+from typing import Any
 
-from rainbow_padding.flags import defaults_for, flatten
+from rainbow_padding.flags import default_of, defaults_for, flag_types, flatten
 
-_COLUMN = 30
+_INDENT = " " * 30
 
 
-def short_help(program: str, about: str, kind: type, usual: Sequence[str], arguments: Sequence[str]) -> str:
-    """`arguments` may choose a recipe, whose values are then the defaults that are shown."""
-    flags, width = dict(_described(kind)), max(80, shutil.get_terminal_size().columns)
-    recipe = defaults_for(kind, arguments)
-    lines = [f"usage: {program} [FLAGS]", "", inspect.cleandoc(about), ""]
+def short_help(program: str, summary: str, kind: type, usual: Sequence[str], arguments: Sequence[str]) -> str:
+    """Describe the `usual` flags. If `arguments` choose a recipe, its values are the defaults that are shown."""
+    docstrings, defaults = _docstrings_and_defaults(kind)
+    if recipe := defaults_for(kind, arguments):
+        defaults = flatten(recipe)
+    width = max(80, shutil.get_terminal_size().columns)
+    lines = [f"usage: {program} [FLAGS]", "", inspect.cleandoc(summary), ""]
     for name in usual:
-        description, default = flags[name]
-        default = flatten(recipe)[name] if recipe else default
+        default = defaults[name]
         is_shown = isinstance(default, int | float | str) and default is not False and default != ""
-        flag = f"  --{name}={default}" if is_shown else f"  --{name}"
-        sentence = re.split(r"(?<=\.) (?=[A-Z])", " ".join(description.split()))[0]
-        lines += textwrap.wrap(
-            sentence, width, initial_indent=f"{flag} ".ljust(_COLUMN), subsequent_indent=" " * _COLUMN
-        )
-    return "\n".join(
-        [*lines, "", f"--help-all describes these in full, and {len(flags) - len(usual)} more flags."]
-    )
+        flag = f"  --{name}={default} " if is_shown else f"  --{name} "
+        flag = flag.ljust(len(_INDENT))
+        sentence = re.split(r"(?<=\.) (?=[A-Z])", " ".join(docstrings[name].split()))[0]
+        lines += textwrap.wrap(sentence, width, initial_indent=flag, subsequent_indent=_INDENT)
+    lines += ["", f"--help-all describes these in full, and {len(flag_types(kind)) - len(usual)} more flags."]
+    return "\n".join(lines)
 
 
-def _described(kind: type) -> Iterator[tuple[str, tuple[str, Any]]]:
-    """Each flag's docstring and default."""
-    docstrings, hints = {}, get_type_hints(kind)
+def _docstrings_and_defaults(kind: type) -> tuple[dict[str, str], dict[str, Any]]:
+    docstrings = {}
     for owner in filter(dataclasses.is_dataclass, reversed(kind.__mro__)):
         definition: Any = ast.parse(inspect.getsource(owner)).body[0]
-        for field, after in pairwise(definition.body):
-            if isinstance(field, ast.AnnAssign) and isinstance(after, ast.Expr):
-                docstrings[ast.unparse(field.target)] = ast.literal_eval(after.value)
-    for field in dataclasses.fields(kind):
-        if dataclasses.is_dataclass(hints[field.name]):
-            factory = field.default_factory
-            group = field.default if factory is dataclasses.MISSING else factory()
-            for name, (description, _) in _described(hints[field.name]):
-                yield name, (description, flatten(group)[name])
-        else:
-            yield field.name, (docstrings.get(field.name, ""), field.default)
+        for statement, following in pairwise(definition.body):
+            if isinstance(statement, ast.AnnAssign) and isinstance(following, ast.Expr):
+                docstrings[ast.unparse(statement.target)] = ast.literal_eval(following.value)
+    defaults = {field.name: default_of(field) for field in dataclasses.fields(kind)}
+    for group in filter(dataclasses.is_dataclass, list(defaults.values())):
+        docstrings |= _docstrings_and_defaults(type(group))[0]
+        defaults |= flatten(group)
+    return docstrings, defaults

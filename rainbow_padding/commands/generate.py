@@ -4,6 +4,7 @@ import time
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from itertools import groupby
+from pathlib import Path
 
 from rich.live import Live
 from rich.text import Text
@@ -11,13 +12,10 @@ from rich.text import Text
 from rainbow_padding.commands.settings import GenerateSettings
 from rainbow_padding.console import RAINBOW, console, counted, inform, printable, say, warn
 from rainbow_padding.cost import planned
-from rainbow_padding.data.chat import ChatEncoder
-from rainbow_padding.data.padding import Padding
 from rainbow_padding.data.readers.prompts import Prompt, read_prompts
-from rainbow_padding.eval.scoring.answers import answer_row
-from rainbow_padding.eval.scoring.arms import Arm
-from rainbow_padding.eval.scoring.decoder import Decoder
-from rainbow_padding.eval.scoring.store import Shelf
+from rainbow_padding.eval.core.answers import AnswerStore
+from rainbow_padding.eval.core.model import Model
+from rainbow_padding.eval.core.results import answer_row
 from rainbow_padding.files import require_writable, write_jsonl
 from rainbow_padding.flags import as_arguments, override
 from rainbow_padding.method.processes import Processes
@@ -25,34 +23,28 @@ from rainbow_padding.method.sampler.batch import Batch
 from rainbow_padding.method.sampler.cost import Watcher, decoding_shortcuts, decoding_work
 from rainbow_padding.method.sampler.loop import Generation, Sampler, check_prompts
 from rainbow_padding.method.sampler.settings import SamplerSettings
-from rainbow_padding.models.spec import ModelSpec, read_spec
+from rainbow_padding.models.spec import ModelSpec
 
 SECONDS_PER_FRAME = 0.04
 
 
 def run(settings: GenerateSettings) -> None:
     processes = Processes(settings.model.device)
-    spec = read_spec(settings.model)
-    spec.announce()
-    if settings.input:
-        asked = read_prompts(settings.input, spec)
-    else:
-        ids = ChatEncoder(spec).prompt([{"role": "user", "content": settings.prompt}])
-        asked = [Prompt(ids, settings.prompt)]
-    prompts = [prompt.ids for prompt in asked]
-    padding = Padding.for_decoding(spec, settings.padding)
-    decoding = with_recorded(settings.sampler, spec)
-    sampler = decoding.for_model(spec, padding)
-    check_prompts(spec, prompts, sampler.gen_length)
-    decoder = Decoder(Arm("", settings.model, spec, padding), processes, choose_shelf(settings, processes))
-    shortcuts = decoding_shortcuts(sampler, "a lower --gen_length or --steps")
-    with planned(decoding_work(sampler, [*map(len, prompts)]), shortcuts):
-        show = live_canvas if settings.show else None
-        answers = decoder.decode(decoding, prompts, "Generating", show)
-    processes.on_first(lambda: deliver(asked, answers, settings))
-    decoder.shelf.clear()
-    if settings.output:
-        say(f"Wrote {counted(len(answers), 'answer')} to {settings.output}.")
+    model = Model.read(settings.model, settings.padding)
+    model.spec.announce()
+    prompts = read_prompts(settings.input or [{"prompt": settings.prompt}], model.spec)
+    prompt_ids = [prompt.ids for prompt in prompts]
+    decoding = with_recorded(settings.sampler, model.spec)
+    resolved = model.resolve(decoding)
+    check_prompts(model.spec, prompt_ids, resolved.gen_length)
+    folder = processes.on_first(lambda: prepare_output(settings.output))
+    store = AnswerStore.temporary(folder, prompt_ids, processes) if settings.input else AnswerStore(None, processes)
+    shortcuts = decoding_shortcuts(resolved, "a lower --gen_length or --steps")
+    with planned(decoding_work(resolved, [*map(len, prompt_ids)]), shortcuts):
+        display = live_canvas if settings.show else None
+        answers = store.generate(model, decoding, prompt_ids, "Generating", display=display)
+    processes.on_first(lambda: deliver(prompts, answers, settings))
+    store.discard()
     if unfinished := sum(not answer.ended for answer in answers):
         warn(
             f"{unfinished} of {counted(len(answers), 'answer')} ran out of canvas. "
@@ -61,29 +53,30 @@ def run(settings: GenerateSettings) -> None:
 
 
 def with_recorded(sampler: SamplerSettings, spec: ModelSpec) -> SamplerSettings:
+    """Add the decoding that the model's run records, and say so."""
     if recorded := sampler.recorded(spec):
         inform(f"Decoding as the run records: {' '.join(as_arguments(recorded))}.")
     return override(sampler, recorded)
 
 
-def choose_shelf(settings: GenerateSettings, processes: Processes) -> Shelf:
-    """Where answers wait for the last one. A bad --output shows here, before it has cost any decoding."""
-    output = settings.output
-    if output and (output.is_file() or not output.exists()):  # not a pipe or a device
-        folder = output.resolve().parent
-        processes.on_first(lambda: require_writable(folder, "--output's folder"))
-        return Shelf.beside(folder) if settings.input else Shelf()
-    return Shelf.in_cache("generate") if settings.input else Shelf()
+def prepare_output(output: Path | None) -> Path | None:
+    """Refuse a bad --output before it has cost any decoding. Return its folder, unless it is a pipe or a device."""
+    if output is None or (output.exists() and not output.is_file()):
+        return None
+    require_writable(output.resolve().parent, "--output's folder")
+    return output.resolve().parent
 
 
-def deliver(asked: Sequence[Prompt], answers: Sequence[Generation], settings: GenerateSettings) -> None:
-    pairs = zip(asked, answers, strict=True)
-    if settings.output:
-        rows = (prompt.origin() | answer_row(one) | {"output_ids": one.output_ids} for prompt, one in pairs)
-        write_jsonl(settings.output, rows)
-    else:
-        for prompt, answer in pairs:
+def deliver(prompts: Sequence[Prompt], answers: Sequence[Generation], settings: GenerateSettings) -> None:
+    """Write the answers to --output, or else print them."""
+    rows = []
+    for prompt, answer in zip(prompts, answers, strict=True):
+        rows.append(prompt.origin() | answer_row(answer) | {"output_ids": answer.output_ids})
+        if not settings.output:
             say(f"[{prompt.index + 1}] {answer.text}" if settings.input else answer.text)
+    if settings.output:
+        write_jsonl(settings.output, rows)
+        say(f"Wrote {counted(len(answers), 'answer')} to {settings.output}.")
 
 
 @contextmanager
@@ -106,6 +99,7 @@ def live_canvas(sampler: Sampler) -> Iterator[Watcher]:
 
 
 def draw(canvas: Sequence[int], sampler: Sampler) -> Text:
+    """Return the canvas as text, with a mark for each mask, end token and pad."""
     tokens = sampler.spec.tokens
     marks = {pad: ("█", RAINBOW[k % len(RAINBOW)]) for k, pad in enumerate(sampler.padding.pad_ids)}
     marks |= {tokens.mask: ("·", "dim")} | dict.fromkeys(tokens.stops, ("∎", "bold"))

@@ -8,10 +8,7 @@ from rainbow_padding.data.padding import PaddingSettings
 from rainbow_padding.data.settings import DataSettings
 from rainbow_padding.errors import require, require_at_least
 from rainbow_padding.method.sampler.settings import SamplerSettings
-from rainbow_padding.models.settings import (
-    ModelSettings,
-    ModelType,
-)
+from rainbow_padding.models.settings import ModelSettings, ModelType
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -22,9 +19,9 @@ class PrepareSettings:
     data: DataSettings = field(default_factory=DataSettings)
     padding: PaddingSettings = field(default_factory=PaddingSettings)
     output_dir: Path | None = None
-    """A new folder for the rows. Without it, only the report and the preview are printed."""
+    """Write the rows into this new folder. Without it, only the report and the preview are printed."""
     preview: int = 2
-    """Rows to print as the model will see them."""
+    """Print this many rows as the model will see them."""
     max_messages: int | None = None
     """Drop chats with more messages. Default: no limit, and 2 for the paper's corpus."""
     drop_over: int | None = None
@@ -36,7 +33,7 @@ class PrepareSettings:
     sample: int | None = None
     """Keep this many rows, drawn at random. Default: all, and 500,000 for the paper's corpus."""
     seed: int = 42
-    """Seed of --sample."""
+    """--sample draws with this seed."""
 
     def __post_init__(self) -> None:
         require_at_least(0, preview=self.preview, seed=self.seed)
@@ -49,9 +46,9 @@ class GenerateSettings:
     """Answer a prompt, or a file of prompts."""
 
     prompt: str = ""
-    """One user message."""
+    """Answer this one user message."""
     input: Path | None = None
-    """JSON Lines whose rows have `prompt`, `messages` or `input_ids`; or a .txt file with a prompt a line."""
+    """Answer each row of this file: JSON Lines with `prompt`, `messages` or `input_ids`, or .txt lines."""
     output: Path | None = None
     """Write a JSON line per answer here, in the order of the input, instead of printing the answers."""
     show: bool = False
@@ -73,7 +70,7 @@ class ChatSettings:
     """Talk to a model. A line is a message; /reset forgets the conversation, and /exit or Ctrl-D ends it."""
 
     system: str = ""
-    """A system message that opens the conversation."""
+    """Open the conversation with this system message."""
     model: ModelSettings = field(default_factory=ModelSettings)
     padding: PaddingSettings = field(default_factory=PaddingSettings)
     sampler: SamplerSettings = field(default_factory=SamplerSettings)
@@ -84,15 +81,15 @@ class BuildChatSettings:
     """Make a diffusion chat model of a small causal one, on a CPU. The same command goes on after an interruption."""
 
     data: tuple[str, ...] = ("databricks/databricks-dolly-15k",)
-    """Chats, as in `sft`. Their short prompts are used, and the causal model writes the answers."""
+    """Take the short prompts of these chats, read as in `sft`. The causal model writes the answers."""
     model_path: str = "HuggingFaceTB/SmolLM2-135M-Instruct"
-    """The causal chat model, as a folder or hub id."""
+    """Start from this causal chat model, a folder or hub id."""
     output_dir: Path = Path("model/chat")
-    """Receives the converted model as base/, the answers, and run/."""
+    """This folder receives the converted model as base/, the answers, and run/."""
     seed: int = 42
-    """Of the training."""
+    """The training uses this seed."""
     sft_flags: tuple[str, ...] = ()
-    """NAME=VALUE to replace a part of the recipe, such as max_steps=3000 or pad_num=0."""
+    """Give NAME=VALUE to replace a part of the recipe, such as max_steps=3000 or pad_num=0."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -100,21 +97,21 @@ class ExportSettings:
     """Merge an adapter into its base, and write the result in the base's published layout."""
 
     lora_path: str
-    """A run, a checkpoint or any PEFT LoRA adapter, as a folder or hub id."""
+    """Export this run, checkpoint or PEFT LoRA adapter, a folder or hub id."""
     output_dir: Path
-    """A new or empty folder."""
+    """Write the model into this new or empty folder."""
     model_type: ModelType | None = None
-    """The base. Default: the one that --lora_path names."""
+    """Merge into this base. Default: the one that --lora_path names."""
     model_path: str | None = None
-    """The base, as a folder or hub id."""
+    """Merge into this base, a folder or hub id."""
     tokenizer_path: str | None = None
-    """The tokenizer to export with it. Default: the adapter's own if it has one, else the base's."""
+    """Export this tokenizer with it. Default: the adapter's own if it has one, else the base's."""
     chat_template: str | None = None
-    """The template to export with it: a Jinja file, a model's folder, or the text. Default: the tokenizer's."""
+    """Export this template with it: a Jinja file, a model's folder, or the text. Default: the tokenizer's."""
     stop_tokens: tuple[str, ...] = ()
-    """Tokens or ids that end its answers, besides those that its files name."""
+    """These tokens or ids end its answers, besides those that its files name."""
     dtype: Literal["auto", "float32", "bfloat16"] = "auto"
-    """Precision of the merged weights. auto: that of the base's files. bfloat16 loses small updates."""
+    """Write the weights in this precision. auto: that of the base's files. bfloat16 loses small updates."""
     push_to_hub: str | None = None
     """Also upload it to this repository (owner/name). A new repository is private."""
     padding: PaddingSettings = field(default_factory=PaddingSettings)
@@ -128,9 +125,9 @@ class ConvertSettings:
     """Turn a causal Llama, Qwen2 or Qwen3 into a model that `sft` tunes as a diffusion model."""
 
     model_path: str
-    """The causal model, as a folder or hub id."""
+    """Convert this causal model, a folder or hub id."""
     output_dir: Path
-    """A new or empty folder."""
+    """Write the model into this new or empty folder."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -140,8 +137,8 @@ class PretrainSettings:
     task: Literal["running_sum", "maze"] = "running_sum"
     """running_sum makes tiny_base, and maze makes tiny_maze."""
     output_dir: Path = Path("model/tiny_base/pretrained")
-    """Receives the run and, at its top, the model in LLaDA's published layout."""
+    """This folder receives the run and, at its top, the model in LLaDA's published layout."""
     max_steps: int = 5000
-    """Optimiser steps."""
+    """Train for this many optimiser steps."""
     seed: int = 0
-    """Fixes the first weights, the text and the noise."""
+    """The seed fixes the first weights, the text and the noise."""
