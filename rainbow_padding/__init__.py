@@ -18,7 +18,7 @@ if TYPE_CHECKING:
     from rainbow_padding.method.rl.estimators import Estimator, Method, StepMerge
     from rainbow_padding.method.sampler.loop import Generation
 
-VERSION = "0.3.0"
+VERSION = "0.2.0"
 __all__ = ["encode", "evaluate", "generate", "load", "noise", "padding_for", "train"]
 __all__ += ["Generation", "Padding", "PaddingCollator", "Results", "UserError"]
 __all__ += ["Estimator", "Item", "Method", "SchemeRule", "StepMerge", "Task"]  # users' own code builds on these

@@ -112,6 +112,14 @@ def test_the_canvas_ends_its_line_in_a_log(capsys):
     [
         ("train", "no command 'train'"),
         ("--pad_numb=7", "--pad_numb"),
+        ("--pad_num", "--pad_num needs a value"),
+        ("--pad_num 3 4", "--pad_num takes one value"),
+        ("--pad_num=many", "--pad_num cannot be 'many'"),
+        ("--canvas=wide", "'paper'"),
+        ("--adam_betas 0.5", "--adam_betas cannot be"),
+        ("sft rows.jsonl", "rows.jsonl follows no flag"),
+        ("export --output_dir=out", "--lora_path is required"),
+        ("sweep --gen_length=8", "Did you mean --gen_lengths"),
         ("--data=absent.jsonl", "absent.jsonl"),
         ("--model_type=llada_base", "hub did not supply it"),
         ("--model_path=/no/such/model", "no such folder"),
@@ -169,12 +177,14 @@ def test_pretraining_writes_a_model_that_loads(rainbow, tmp_path):
     assert rp.load(model_path=tmp_path / "base").spec.architecture == rp.load().spec.architecture
 
 
+def python_block(holding):
+    blocks = re.findall(r"```python\n(.*?)```", (ROOT / "docs/python.md").read_text(), re.DOTALL)
+    return next(block for block in blocks if holding in block)
+
+
 def test_the_python_page_runs_as_written():
-    code, _trainer_recipe = re.findall(
-        r"```python\n(.*?)```", (ROOT / "docs/python.md").read_text(), re.DOTALL
-    )
     names = {}
-    exec(code.replace("rp.load()", "rp.load(device='cpu')"), names)
+    exec(python_block("rp.load()  #").replace("rp.load()", "rp.load(device='cpu')"), names)
     assert names["answer"].text.endswith("answer 3")
 
 

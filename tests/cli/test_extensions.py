@@ -8,6 +8,7 @@ import pytest
 
 import rainbow_padding as rp
 from helpers import ROOT, read_jsonl, write_jsonl
+from rainbow_padding.extensions import code_digests, import_file, trusting_only
 from rainbow_padding.files import checksum
 from rainbow_padding.models.record import read_run
 
@@ -108,6 +109,8 @@ def test_no_run_grid_or_config_gets_its_code_run_unasked(rainbow):
     record["padding"]["scheme"] = "planted.py:zigzag"
     Path("run/run.json").write_text(json.dumps(record))
     assert "only if you type it" in rainbow("generate", "--lora_path=run", "--prompt=a", status=2)
+    with pytest.raises(rp.UserError, match="only if you type it"):
+        rp.generate(rp.load(lora_path="run"), "a")
     Path("c.toml").write_text("sft_flags = ['scheme=planted.py:zigzag']\ngrid = 'g.toml'")
     Path("g.toml").write_text("seeds = [1]\n[arms.a]\n[arms.b]\nscheme = 'planted.py:zigzag'")
     for flags in ("--config=c.toml", "--grid=g.toml"):
@@ -115,6 +118,44 @@ def test_no_run_grid_or_config_gets_its_code_run_unasked(rainbow):
     assert not Path("ran").exists()
     rainbow("study", "--grid=g.toml", "--dry_run", "--allow_code=planted.py")
     assert Path("ran").exists()
+
+
+@pytest.mark.parametrize(
+    "statement",
+    [
+        "from pull import SIGN",
+        "import pull; SIGN = pull.SIGN",
+        "from parts.relay import SIGN",
+        "import importlib; SIGN = importlib.import_module('pull').SIGN",
+    ],
+)
+def test_an_edit_of_an_imported_module_is_seen_without_running_it(statement):
+    Path("own/parts").mkdir()
+    Path("own/parts/relay.py").write_text("from .inner import SIGN")
+    Path("own/parts/inner.py").write_text("from pull import SIGN")
+    Path("own/pull.py").write_text("open('ran', 'w').close()\nSIGN = -1")
+    Path("own/side.py").write_text(f"{statement}\ndef side(slots): return SIGN * slots.place.float()")
+    flags = {"alg": "own/side.py:side"}
+    before = code_digests(flags)
+    edit("own/order.py", "0.02", "0.03")
+    assert code_digests(flags) == before and not Path("ran").exists()
+    model = rp.load()
+    assert rp.generate(model, "Hi", gen_length=3, full_trace=True, **flags).reveal_step == [0, 1, 2]
+    edit("own/pull.py", "-1", "+1")
+    after = code_digests(flags)
+    assert [name for name in before if before[name] != after[name]] == ["pull.py (imported by side.py)"]
+    assert rp.generate(model, "Hi", gen_length=3, full_trace=True, **flags).reveal_step == [2, 1, 0]
+
+
+def test_a_command_keeps_the_code_that_it_started_with():
+    reference = "own/order.py:leftish"
+    with trusting_only([reference]):
+        module = import_file(Path("own/order.py"), "--alg")
+        digests = code_digests({"alg": reference})
+        edit("own/order.py", "0.02", "0.03")
+        assert import_file(Path("own/order.py"), "--alg") is module
+        assert code_digests({"alg": reference}) == digests
+    assert code_digests({"alg": reference}) != digests
 
 
 @pytest.mark.parametrize(

@@ -16,7 +16,6 @@ from rainbow_padding.flags import parse
 from rainbow_padding.method.sampler.loop import Sampler
 from rainbow_padding.method.sampler.settings import SamplerSettings
 from rainbow_padding.method.settings import SFTSettings
-from rainbow_padding.shorthand import with_config
 
 
 @pytest.mark.parametrize("name", [name for name, command in COMMANDS.items() if command.usual])
@@ -55,18 +54,9 @@ def test_help_shows_the_recipe_every_command_and_the_version(rainbow):
 )
 def test_a_config_is_its_flags_and_typed_flags_win(tmp_path, name, text, encoding):
     (tmp_path / name).write_bytes(text.encode(encoding))
-    arguments = with_config(["--seed", "2", "--config", str(tmp_path / name), "--epochs=5"], SFTSettings)
-    typed = [
-        "--data=é x",
-        *[
-            "--pad_num=3",
-            "--learning_rate=1e-4",
-            "--adam_betas=0.8,0.9",
-            "--dry_run",
-            "--seed=2",
-            "--epochs=5",
-        ],
-    ]
+    arguments = ["--seed", "2", "--config", str(tmp_path / name), "--epochs=5"]
+    typed = ["--data=é x", "--pad_num=3", "--learning_rate=1e-4", "--adam_betas=0.8,0.9", "--dry_run"]
+    typed += ["--seed=2", "--epochs=5"]
     assert parse(SFTSettings, arguments, "sft") == parse(SFTSettings, typed, "sft")
 
 
@@ -105,8 +95,8 @@ def test_chat_keeps_the_conversation_until_it_is_reset_or_too_long(rainbow, monk
     for line in ("Hi", "More"):
         chat.append({"role": "user", "content": line})
         chat.append({"role": "assistant", "content": rp.generate(model, [chat], gen_length=4)[0].text})
-    said = [line for line in printed.split("\n") if line in (chat[2]["content"], chat[4]["content"])]
-    assert said == [chat[2]["content"], chat[4]["content"]] * 2 and said[0] != said[1]
+    answers = [line for line in printed.split("\n") if line in (chat[2]["content"], chat[4]["content"])]
+    assert answers == [chat[2]["content"], chat[4]["content"]] * 2 and answers[0] != answers[1]
     assert printed.count("That message is left out") == printed.count("are forgotten") == 1
 
 

@@ -1,11 +1,13 @@
 """The project builds and runs from a checkout, and from a ZIP of it, which loses the symbolic links."""
 
+import json
 import os
 import shutil
 import subprocess
 import sys
 import tarfile
 import zipfile
+from pathlib import Path
 
 import pytest
 
@@ -83,6 +85,28 @@ def test_an_unpacked_zip_runs_without_being_installed(links, sources, tmp_path):
     libraries = {"PYTHONPATH": os.pathsep.join(sys.path)}
     printed = python("-S", project / "main.py", "prepare", "--help", cwd=tmp_path, env=os.environ | libraries)
     assert "--data" in printed
+
+
+@pytest.mark.slow
+def test_an_installed_wheel_trains_generates_and_sweeps(sources, tmp_path):
+    wheel = build("wheel", unpack(sources, tmp_path / "project", "kept"))
+    site = tmp_path / "site"
+    python("-m", "pip", "install", "--no-deps", "--no-index", f"--target={site}", wheel, cwd=tmp_path)
+    shutil.rmtree(tmp_path / "project")
+    libraries = [entry for entry in sys.path if not Path(entry, "rainbow_padding").exists()]
+    environment = os.environ | {"PYTHONPATH": os.pathsep.join([str(site), *libraries])}
+
+    def rainbow(*arguments):
+        return python("-S", site / "bin" / "rainbow", *arguments, cwd=tmp_path, env=environment)
+
+    rainbow("sft", "--pad_num=7", "--max_steps=2", "--eval_steps=0")
+    question = "--prompt=Sum mod 5: +3 +9 +4 +2"
+    printed = rainbow("generate", "--lora_path=latest", question, "--gen_length=32", "--alg=left_to_right")
+    assert "answer 3" in printed
+    rainbow("sweep", "--runs", "tiny_base", "latest", "--limit=2", "--gen_lengths=8")
+    cells = json.loads((tmp_path / "results/sweep/sweep.json").read_text())["cells"]
+    assert [cell["pad_num"] for cell in cells] == [0, 7]
+    assert (tmp_path / "results/sweep/report.html").exists()
 
 
 @pytest.mark.slow

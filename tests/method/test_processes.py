@@ -14,17 +14,18 @@ from rainbow_padding.method.processes import Processes, split_by_tokens
 
 
 def tokens_of(part, widths):
-    return sum(len(some) * max(widths[place] for place in some) for some in part)
+    return sum(len(rows) * max(widths[place] for place in rows) for rows in part)
 
 
 def test_every_row_runs_once_and_no_process_feeds_more_than_with_equal_rows():
     draw = random.Random(0)
     for _ in range(200):
         widths = [draw.randint(1, 1000) for _ in range(draw.randint(0, 20))]
-        most, count = draw.randint(1, 6), draw.randint(1, 5)
-        parts = split_by_tokens(widths, most, count)
+        batch_size = draw.randint(1, 6)
+        count = draw.randint(1, 5)
+        parts = split_by_tokens(widths, batch_size, count)
         assert len(parts) == count and sorted(chain(*chain(*parts))) == [*range(len(widths))]
-        assert all(0 < len(some) <= most for some in chain(*parts))
+        assert all(0 < len(rows) <= batch_size for rows in chain(*parts))
         largest_share = -(-len(widths) // count) * max(widths, default=0)
         assert max(tokens_of(part, widths) for part in parts) <= largest_share
 
@@ -35,11 +36,13 @@ def test_a_wide_group_is_shared_out():
 
 
 def test_items_are_shared_by_their_costs():
-    costs, shares = {"a": 1, "b": 5, "c": 2, "d": 1, "e": 1}, []
+    costs = {"a": 1, "b": 5, "c": 2, "d": 1, "e": 1}
+    shares = []
     for rank in range(2):
-        one = Processes("cpu")
-        one.rank, one.count = rank, 2
-        shares.append(sorted(one.even_share(costs)))
+        job = Processes("cpu")
+        job.rank = rank
+        job.count = 2
+        shares.append(sorted(job.even_share(costs)))
     assert shares == [["b"], ["a", "c", "d", "e"]]
 
 
