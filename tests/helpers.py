@@ -12,7 +12,8 @@ from rainbow_padding.models.spec import read_spec
 
 ROOT = Path(__file__).resolve().parent.parent
 FIXTURES = ROOT / "tests" / "fixtures"
-LLADA, DREAM = FIXTURES / "llada-tiny", FIXTURES / "dream-tiny"
+LLADA = FIXTURES / "llada-tiny"
+DREAM = FIXTURES / "dream-tiny"
 FAULTS = FIXTURES / "faults"
 families = pytest.mark.parametrize("folder", [LLADA, DREAM], ids=lambda folder: folder.name)
 

@@ -38,7 +38,11 @@ def run(settings: GenerateSettings) -> None:
     resolved = model.resolve(decoding)
     check_prompts(model.spec, prompt_ids, resolved.gen_length)
     folder = processes.on_first(lambda: prepare_output(settings.output))
-    store = AnswerStore.temporary(folder, prompt_ids, processes) if settings.input else AnswerStore(None, processes)
+    store = (
+        AnswerStore.temporary(folder, prompt_ids, processes)
+        if settings.input
+        else AnswerStore(None, processes)
+    )
     shortcuts = decoding_shortcuts(resolved, "a lower --gen_length or --steps")
     with planned(decoding_work(resolved, [*map(len, prompt_ids)]), shortcuts):
         display = live_canvas if settings.show else None

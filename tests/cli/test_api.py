@@ -105,7 +105,9 @@ def test_evaluate_gives_the_rows_of_the_command_line(rainbow):
     rainbow("sweep", "--limit=2", "--gen_lengths", 8, 32, "--algs=left_to_right", "--output_dir=shell")
     table = rp.evaluate(limit=2, gen_lengths=range(8, 33, 24), algs="left_to_right").to_pandas()
     cells = json.loads(Path("shell/sweep.json").read_text())["cells"]
-    items = [item for cell in cells for item in json.loads(Path("shell", cell["items_file"]).read_text())["items"]]
+    items = [
+        item for cell in cells for item in json.loads(Path("shell", cell["items_file"]).read_text())["items"]
+    ]
     assert [*table["gen_length"]] == [8, 8, 32, 32]
     for column in ("prompt", "text", "length", "correct"):
         assert [*table[column]] == [item[column] for item in items]

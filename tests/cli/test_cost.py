@@ -61,7 +61,7 @@ def test_a_small_job_says_nothing(capsys):
 def test_the_work_is_that_of_a_full_trace(flags):
     sampler = Sampler(load(LLADA), SamplerSettings(gen_length=12, full_trace=True, **flags))
     answers = sampler([[5, 6, 7], [8]])
-    passes, tokens = (sum(getattr(one, n) for one in answers) for n in ("forward_passes", "tokens_processed"))
+    passes, tokens = (sum(getattr(answer, n) for answer in answers) for n in ("forward_passes", "tokens_processed"))
     assert decoding_work(sampler.settings, [3, 1]) == Work(2, passes, tokens)
 
 

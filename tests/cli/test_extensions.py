@@ -13,7 +13,7 @@ from rainbow_padding.files import checksum
 from rainbow_padding.models.record import read_run
 
 SFT = "--data=rows.jsonl", "--eval_steps=0", "--rows_per_step=2", "--lora_rank=2"
-OWN = "--scheme=own/scheme.py:zigzag", "--loss_weights=own/loss_weights.py:even"
+CODE = "--scheme=own/scheme.py:zigzag", "--loss_weights=own/loss_weights.py:even"
 
 
 @pytest.fixture(autouse=True)
@@ -27,8 +27,8 @@ def edit(name, old, new):
 
 
 def test_a_scheme_and_a_loss_weighting_train_resume_and_are_not_needed_to_decode(rainbow):
-    rainbow(*SFT, *OWN, "--pad_num=4", "--max_steps=2", "--output_dir=whole")
-    rainbow(*SFT, *OWN, "--pad_num=4", "--max_steps=1")
+    rainbow(*SFT, *CODE, "--pad_num=4", "--max_steps=2", "--output_dir=whole")
+    rainbow(*SFT, *CODE, "--pad_num=4", "--max_steps=1")
     (run,) = Path("model/tiny_base").glob("*_pad4_zigzag_*_lossweightseven")
     assert read_run(run)["code"]["scheme.py:zigzag"] == checksum(Path("own/scheme.py"))
     (row,) = read_jsonl(run / "metrics.jsonl")  # even weights make the loss a mean of the three kinds
@@ -38,11 +38,11 @@ def test_a_scheme_and_a_loss_weighting_train_resume_and_are_not_needed_to_decode
     resume = f"--resume_dir={run}", "--max_steps=2"
     assert f"--scheme {Path('own/scheme.py').resolve()}:zigzag --loss_weights" in rainbow(*resume, status=2)
     edit("own/scheme.py", "ids + ids[-2:0:-1]", "ids[::-1]")
-    assert "other contents of --scheme" in rainbow(*resume, *OWN, status=2)
+    assert "other contents of --scheme" in rainbow(*resume, *CODE, status=2)
     edit("own/scheme.py", "ids[::-1]", "(ids + ids[-2:0:-1])")
     shutil.move("own", "moved")
     assert "scheme.py:zigzag has changed" in rainbow(
-        *resume, *(flag.replace("own/", "moved/") for flag in OWN)
+        *resume, *(flag.replace("own/", "moved/") for flag in CODE)
     )
     assert read_jsonl(run / "metrics.jsonl")[1]["loss"] == read_jsonl("whole/metrics.jsonl")[1]["loss"]
 
@@ -57,10 +57,10 @@ def test_a_scheme_and_a_loss_weighting_train_resume_and_are_not_needed_to_decode
 def test_an_order_decodes_a_sweep_and_its_cells_follow_its_file(rainbow):
     sweep = "sweep", "--alg=own/order.py:leftish", "--gen_lengths=6", "--limit=2"
     edit("own/order.py", "0.02", "2")
-    ours, plain = (
+    from_file, plain = (
         rp.generate(rp.load(), "Hi", gen_length=6, alg=alg) for alg in (sweep[1][6:], "left_to_right")
     )
-    assert ours == plain
+    assert from_file == plain
     rainbow(*sweep)
     assert "reused" in rainbow(*sweep)
     edit("own/order.py", "- 2", "+ 2")
@@ -69,19 +69,17 @@ def test_an_order_decodes_a_sweep_and_its_cells_follow_its_file(rainbow):
 
 def test_a_study_takes_a_scheme_an_order_and_a_task(rainbow, monkeypatch):
     monkeypatch.setattr(
-        "rainbow_padding.eval.commands.study.command.publish", lambda _, found, __: results.append(found)
+        "rainbow_padding.eval.commands.study.command.publish", lambda _, result, __: results.append(result)
     )
     Path("g.toml").write_text("seeds = [1]\n[arms.zigzag]\nscheme = 'own/scheme.py:zigzag'\nmax_steps = 1")
-    study, results = (
-        ["study", "--grid=g.toml", "--allow_code=own/scheme.py", "--limit=2", "--gen_lengths=4"],
-        [],
-    )
+    study = ["study", "--grid=g.toml", "--allow_code=own/scheme.py", "--limit=2", "--gen_lengths=4"]
+    results = []
     study += SFT[0], "--sft_flags", *(flag[2:] for flag in SFT[1:])
     study += "--task=own/task.py:Double", "--alg=own/order.py:leftish"
     rainbow(*study)
     edit("own/task.py", "text.strip() == item.ground_truth", "True")
     assert "has finished" in rainbow(*study)
-    before, after = (found["tables"][0]["rows"][0] for found in results)
+    before, after = (result["tables"][0]["rows"][0] for result in results)
     assert (before["accuracy"]["mean"], after["accuracy"]["mean"]) == (0, 1)
     assert (
         after["settings"]["alg"].endswith("leftish") and results[0]["protocol"]["grader"] == "task.py:Double"
@@ -89,14 +87,14 @@ def test_a_study_takes_a_scheme_an_order_and_a_task(rainbow, monkeypatch):
 
 
 def test_an_estimator_and_a_task_train_and_resume(rainbow):
-    own = "--method=own/estimator.py:early", "--task=own/task.py:Double"
+    code = "--method=own/estimator.py:early", "--task=own/task.py:Double"
     rainbow(
-        "rl", *own, "--max_steps=1", "--group_size=2", "--rows_per_step=2", "--segments=2", "--eval_steps=0"
+        "rl", *code, "--max_steps=1", "--group_size=2", "--rows_per_step=2", "--segments=2", "--eval_steps=0"
     )
     (run,) = Path("model/tiny_base").glob("early_task_*")
-    assert "--method" in rainbow("rl", f"--resume_dir={run}", "--max_steps=2", own[1], status=2)
-    rainbow("rl", f"--resume_dir={run}", "--max_steps=2", *own)
-    rainbow("eval-tasks", f"--lora_path={run}", own[1], "--limit=2")
+    assert "--method" in rainbow("rl", f"--resume_dir={run}", "--max_steps=2", code[1], status=2)
+    rainbow("rl", f"--resume_dir={run}", "--max_steps=2", *code)
+    rainbow("eval-tasks", f"--lora_path={run}", code[1], "--limit=2")
 
 
 def test_no_run_grid_or_config_gets_its_code_run_unasked(rainbow):

@@ -21,7 +21,8 @@ from rainbow_padding.method.settings import SFTSettings
 @pytest.mark.parametrize("name", [name for name, command in COMMANDS.items() if command.usual])
 def test_help_fits_a_screen_and_help_all_has_more(rainbow, monkeypatch, name):
     monkeypatch.setenv("COLUMNS", "100")
-    short, whole = rainbow(name, "--help"), rainbow(name, "--help-all")
+    short = rainbow(name, "--help")
+    whole = rainbow(name, "--help-all")
     assert len(short.splitlines()) <= 36
     assert (
         {*re.findall(r"^  --(\w+)\S* +\S", short, re.M)}
@@ -91,7 +92,8 @@ def test_chat_keeps_the_conversation_until_it_is_reset_or_too_long(rainbow, monk
     lines = ["Hi", "", "More", "/reset", "Hi", "x " * 2000, "More", "y " * 475, "/exit", "Never"]
     monkeypatch.setattr("sys.stdin", io.StringIO("\n".join(lines)))
     printed = rainbow("chat", f"--model_path={LLADA}", "--gen_length=4", "--system=Be brief")
-    model, chat = rp.load(model_path=LLADA), [{"role": "system", "content": "Be brief"}]
+    model = rp.load(model_path=LLADA)
+    chat = [{"role": "system", "content": "Be brief"}]
     for line in ("Hi", "More"):
         chat.append({"role": "user", "content": line})
         chat.append({"role": "assistant", "content": rp.generate(model, [chat], gen_length=4)[0].text})
@@ -101,7 +103,8 @@ def test_chat_keeps_the_conversation_until_it_is_reset_or_too_long(rainbow, monk
 
 
 def test_chat_forgets_what_lies_beyond_the_usable_context():
-    model, turns = rp.load(model_path=LLADA), [{"role": "user", "content": "x " * 40}]
+    model = rp.load(model_path=LLADA)
+    turns = [{"role": "user", "content": "x " * 40}]
     turns += [{"role": "assistant", "content": "y"}, {"role": "user", "content": "z"}]
     for usable, kept in ((None, 4), (60, 2)):
         sampler = Sampler(model, SamplerSettings(gen_length=2))
