@@ -199,7 +199,7 @@ DEFINITIONS = [
     "f = (lambda k: lambda x: k)(1)",
     "import functools\nf = functools.partial(max, 1)",
     "import functools\n@functools.cache\ndef g(): return 1\ndef f(): return g()",
-    "import torch\nW = torch.full((2,), 1).bfloat16()\ndef f(): return W",
+    "import torch\nW = torch.full((2,), 1).half()\ndef f(): return W",
     "import torch\n@torch.no_grad()\ndef f(): return 1",
     "import numpy\nW = {'w': numpy.array([1])}\ndef f(): return W",
     "import re\nR = re.compile('1')\ndef f(): return R",

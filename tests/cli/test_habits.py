@@ -4,7 +4,6 @@ import io
 import os
 import re
 from dataclasses import replace
-from importlib.metadata import version
 
 import pytest
 
@@ -35,7 +34,7 @@ def test_help_shows_the_recipe_every_command_and_the_version(rainbow):
     assert "--learning_rate=0.003" in rainbow("sft", "--help")
     assert "--learning_rate=5e-05" in rainbow("--model_type=llada_base", "--help")
     assert re.findall(r"^  (\S+)", rainbow("--help"), re.M) == list(COMMANDS)
-    assert rainbow("--version").split() == ["rainbow-padding", version("rainbow-padding")]
+    assert rainbow("--version").split() == ["rainbow-padding", rp.VERSION]
 
 
 @pytest.mark.parametrize(

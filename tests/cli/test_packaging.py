@@ -12,6 +12,7 @@ from pathlib import Path
 import pytest
 
 from helpers import ROOT
+from rainbow_padding import VERSION
 
 LINKED = ("data", "eval", "method", "models")
 FOLDERS = (*LINKED, "rainbow_padding")
@@ -58,6 +59,7 @@ def build(kind, project):
 
 
 def assert_whole(wheel, sources):
+    assert wheel.name.startswith(f"rainbow_padding-{VERSION}-")
     with zipfile.ZipFile(wheel) as archive:
         held = {name for name in archive.namelist() if ".dist-info/" not in name}
     assert held == {f"rainbow_padding/{name.removeprefix('rainbow_padding/')}" for name in sources}
