@@ -62,9 +62,9 @@ def test_an_order_decodes_a_sweep_and_its_cells_follow_its_file(rainbow):
     )
     assert from_file == plain
     rainbow(*sweep)
-    assert "reused" in rainbow(*sweep)
+    assert "Reusing" in rainbow(*sweep)
     edit("own/order.py", "- 2", "+ 2")
-    assert "reused" not in rainbow(*sweep)
+    assert "Reusing" not in rainbow(*sweep)
 
 
 def test_a_study_takes_a_scheme_an_order_and_a_task(rainbow, monkeypatch):
