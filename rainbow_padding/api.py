@@ -73,7 +73,7 @@ def load(model_type: str | None = None, **flags: Any) -> Denoiser:
 
 
 @overload
-def generate(model: Denoiser, prompts: str, **flags: Any) -> Generation: ...  # type: ignore[overload-overlap]
+def generate(model: Denoiser, prompts: str, **flags: Any) -> Generation: ...
 @overload
 def generate(model: Denoiser, prompts: Iterable[Prompt], **flags: Any) -> list[Generation]: ...
 def generate(model: Denoiser, prompts: str | Iterable[Prompt], **flags: Any) -> Generation | list[Generation]:

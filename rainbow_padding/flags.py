@@ -194,9 +194,9 @@ def _expand(kind: type, flags: Mapping[str, Any]) -> dict[str, Any]:
     return typed(kind, with_latest(given))
 
 
-def _build(kind: Any, given: Mapping[str, Any]) -> Any:
+def _build(kind: type[Settings], given: Mapping[str, Any]) -> Settings:
     """Make settings of the given flags, on top of the recipe or the run that they choose."""
-    defaults = {field.name: default_of(field) for field in dataclasses.fields(kind)}
+    defaults = {field.name: default_of(field) for field in dataclasses.fields(kind)}  # type: ignore[arg-type]
     for name, default in defaults.items():
         require(name in given or default is not dataclasses.MISSING, f"--{name} is required.")
     if recipe := _defaults(kind, given):
@@ -217,10 +217,10 @@ def _changed_fields(kind: type, current: Mapping[str, Any], flags: Mapping[str, 
     return changes
 
 
-def _defaults(kind: Any, given: Mapping[str, Any]) -> Any:
+def _defaults(kind: type[Settings], given: Mapping[str, Any]) -> Settings | None:
     """Return what the given flags override, if that depends on them: a recipe, or the settings of a run."""
-    texts = {name: str(value) for name, value in given.items()}
-    return kind.defaults(texts) if hasattr(kind, "defaults") else None
+    choose = getattr(kind, "defaults", None)
+    return choose({name: str(value) for name, value in given.items()}) if choose else None
 
 
 def _without_none(flags: Mapping[str, Any]) -> dict[str, Any]:

@@ -131,7 +131,7 @@ def test_a_bare_adapter_is_given_its_padding():
     shutil.copytree(run, "bare", ignore=shutil.ignore_patterns("run.json", "checkpoints"))
     recorded = rp.load(lora_path=run)
     pad_ids = rp.padding_for(recorded).pad_ids
-    question = "Sum mod 5: +3 +9"
+    question = "Sum mod 5: +3 +9 +4 +2"
     flags = {"gen_length": 24, "fill_tail": True, "alg": "left_to_right"}
     expected = rp.generate(recorded, question, **flags).canvas
     assert {*pad_ids} <= {*expected}
