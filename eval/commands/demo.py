@@ -23,8 +23,8 @@ from rainbow_padding.flags import override
 from rainbow_padding.method import sft
 from rainbow_padding.method.processes import Processes
 from rainbow_padding.method.settings import SFTSettings
-from rainbow_padding.method.train.job import train_or_resume
 from rainbow_padding.method.train.settings import run_name
+from rainbow_padding.method.train.tuning_run import train_or_resume
 from rainbow_padding.models.settings import EMBEDDED
 
 EOS_LABEL = "<eos> padding"

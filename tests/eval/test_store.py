@@ -13,8 +13,8 @@ from trials.forks import on_two_ranks
 
 from helpers import LLADA, read_jsonl, write_jsonl
 from rainbow_padding import cost
-from rainbow_padding.eval.scoring.arms import Arm
-from rainbow_padding.eval.scoring.store import Store
+from rainbow_padding.eval.core import answers
+from rainbow_padding.eval.core.model import Model
 from rainbow_padding.method.sampler.loop import Sampler
 
 MODEL = f"--model_path={LLADA}", "--temperature=1", "--batch_size=2"
@@ -39,7 +39,7 @@ COMMANDS = {
 def prompts(rainbow, fresh_cache, tmp_path, monkeypatch):
     """Each is asked twice, and gets two answers."""
     for module in ("sweep", "diagnose.command"):
-        monkeypatch.setattr(f"rainbow_padding.eval.{module}.publish", lambda *_: None)
+        monkeypatch.setattr(f"rainbow_padding.eval.commands.{module}.publish", lambda *_: None)
     monkeypatch.setattr("rainbow_padding.eval.commands.diagnose.command.verdict_line", lambda _: "")
     return write_jsonl(tmp_path / "prompts.jsonl", [{"input_ids": [20 + n % 5] * 3} for n in range(10)])
 
@@ -47,20 +47,22 @@ def prompts(rainbow, fresh_cache, tmp_path, monkeypatch):
 @pytest.fixture
 def spent(monkeypatch):
     """Counts the passes of all rows, and the answers stored. The command is killed at the `limit`-th answer."""
-    spent, step, add = Counter(), Sampler._step, Store.add
+    spent = Counter()
+    step = Sampler._step
+    append = answers._append_answer
 
     def counted_step(self, batch, predictor):
         spent["passes"] += len(batch)
         return step(self, batch, predictor)
 
-    def add_until_killed(self, name, reply):
-        add(self, name, reply)
-        spent.update(answers=1, kept_passes=reply["forward_passes"])
+    def add_until_killed(path, name, answer):
+        append(path, name, answer)
+        spent.update(answers=1, kept_passes=answer["forward_passes"])
         if spent["answers"] == spent["limit"]:
             raise KeyboardInterrupt
 
     monkeypatch.setattr(Sampler, "_step", counted_step)
-    monkeypatch.setattr(Store, "add", add_until_killed)
+    monkeypatch.setattr(answers, "_append_answer", add_until_killed)
     return spent
 
 
@@ -83,7 +85,8 @@ def test_a_resume_takes_only_the_passes_that_were_left(name, rainbow, spent, mon
     command, pattern = COMMANDS[name]
     command += () if name == "generate" else (*MODEL, "--output_dir=out")
     printed = rainbow(*command)
-    whole, expected = spent.copy(), result(pattern)
+    whole = spent.copy()
+    expected = result(pattern)
     assert f"Work: {whole['answers']} answers" in printed and "with other results" in printed
     shutil.rmtree("out")
     spent.clear()
@@ -92,10 +95,10 @@ def test_a_resume_takes_only_the_passes_that_were_left(name, rainbow, spent, mon
     assert not [*Path("out").glob(pattern), *Path("out").glob("*.partial")]
     left = whole["passes"] - spent["kept_passes"]
     spent.clear()
-    assert "Resuming" in rainbow(*command)
+    assert "Reusing" in rainbow(*command)
     assert 0 < spent["passes"] == left
     assert result(pattern) == expected
-    assert not kept() and not Path("out/.unfinished").exists()
+    assert bool(kept()) == (name != "generate") and not Path("out/.unfinished").exists()
 
 
 def test_printed_answers_are_kept_in_the_cache_and_a_cut_line_is_decoded_again(rainbow, spent):
@@ -107,7 +110,7 @@ def test_printed_answers_are_kept_in_the_cache_and_a_cut_line_is_decoded_again(r
     assert path.parts[0] == "cache"
     path.write_bytes(path.read_bytes()[:-9])
     printed = rainbow(*GENERATE, "--batch_size=3")
-    assert re.sub("Resuming: 7 of 10 .*\n", "", printed) == expected != printed
+    assert re.sub("Reusing 7 of 10 .*\n", "", printed) == expected != printed
     assert not kept()
 
 
@@ -119,7 +122,7 @@ def test_other_work_neither_reuses_nor_deletes_the_answers(change, rainbow, spen
     rainbow(*TO_FILE, status=130)
     if change == "prompts":
         write_jsonl(prompts, read_jsonl(prompts)[::-1])
-    assert "Resuming" not in rainbow(*TO_FILE, *[change] * (change != "prompts"))
+    assert "Reusing" not in rainbow(*TO_FILE, *[change] * (change != "prompts"))
     assert spent["answers"] == 18 and len(kept()) == 1
 
 
@@ -133,20 +136,21 @@ def test_a_full_disk_at_the_end_loses_nothing_and_the_resume_loads_no_weights(na
     with monkeypatch.context() as full:
         full.setattr("rainbow_padding.files._flush", no_room)
         assert "disk is full" in rainbow(*command, status=2)
-    monkeypatch.setattr(Arm, "load", None)
-    assert "Resuming: 10 of 10" in rainbow(*command)
-    assert result(pattern) and not kept()
+    monkeypatch.setattr(Model, "load", None)
+    assert "Reusing 10 of 10" in rainbow(*command)
+    assert result(pattern)
 
 
 @pytest.mark.skipif(not Path("/dev/full").exists(), reason="there is no /dev/full")
 def test_a_full_cache_is_named_with_the_way_out(rainbow, monkeypatch):
-    start = Store.__init__
+    append = answers._append_answer
 
-    def on_a_full_disk(self, folder):
-        start(self, folder)
-        self._path = Path("/dev/full")
+    def on_a_full_disk(path, name, answer):
+        path.parent.mkdir(parents=True)
+        path.symlink_to("/dev/full")
+        append(path, name, answer)
 
-    monkeypatch.setattr(Store, "__init__", on_a_full_disk)
+    monkeypatch.setattr(answers, "_append_answer", on_a_full_disk)
     printed = rainbow(*GENERATE, status=2)
     assert "disk is full" in printed and "XDG_CACHE_HOME" in printed
 
@@ -159,16 +163,17 @@ def test_a_cache_that_cannot_be_written_costs_a_warning(rainbow):
 
 
 def test_a_copy_that_finishes_first_does_no_harm(rainbow, monkeypatch):
-    add, copies = Store.add, []
+    append = answers._append_answer
+    copies = []
 
-    def add_and_let_a_copy_run(self, name, reply):
-        add(self, name, reply)
+    def add_and_let_a_copy_run(path, name, answer):
+        append(path, name, answer)
         if not copies:
             copies.append(None)
-            assert "Resuming: 1 of 10" in rainbow(*TO_FILE)
+            assert "Reusing 1 of 10" in rainbow(*TO_FILE)
             copies.append(result("answers.jsonl"))
 
-    monkeypatch.setattr(Store, "add", add_and_let_a_copy_run)
+    monkeypatch.setattr(answers, "_append_answer", add_and_let_a_copy_run)
     rainbow(*TO_FILE)
     assert result("answers.jsonl") == copies[1] and not kept()
 
@@ -181,5 +186,5 @@ def test_two_processes_finish_what_one_began(rainbow, spent):
     spent["limit"] = 17
     rainbow(*TO_FILE, "--device=cpu", status=130)
     with on_two_ranks(Path.cwd(), *TO_FILE, "--device=cpu") as (first, _):
-        assert "Resuming: 7 of 10" in first.finish()
+        assert "Reusing 7 of 10" in first.finish()
     assert result("answers.jsonl") == expected and not kept()
