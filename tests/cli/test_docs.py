@@ -1,24 +1,37 @@
-"""The code that docs/papers.md names exists, and the links of all pages lead somewhere."""
+"""The code, commands and flags that the docs name exist, and their links lead somewhere."""
 
 import ast
+import io
 import re
 from collections import Counter
+from contextlib import redirect_stdout
+from functools import cache
 from urllib.parse import unquote, urlsplit
 
 import pytest
 
 from helpers import ROOT
+from rainbow_padding import cli
 
-PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+PAGES = [ROOT / "README.md", ROOT / "CHANGELOG.md", *sorted((ROOT / "docs").rglob("*.md"))]
 FENCED = re.compile(r"^ *```.*?^ *```", re.MULTILINE | re.DOTALL)
 INLINE_CODE = re.compile(r"`[^`]*`")
 CODE_NAME = re.compile(r"([\w/]+\.py):(\w+(?:\.\w+)*)")
 HEADING = re.compile(r"^#{1,6} +(.+)", re.MULTILINE)
 TARGET = re.compile(r"""(?:\]\(|^\[[^\]]+\]: +|\b(?:src|href)=")([^\s)"]+)""", re.MULTILINE)
+SHELL_VARIABLE = re.compile(r'^(\w+)="([^"]*)"', re.MULTILINE)
+COMMAND_LINE = re.compile(r"(?<![\w/-])(rainbow|main\.py|eval/\w+\.(?:sh|py)) +([a-z][\w-]*)?([^\n`#;&|]*)")
+SCRIPT_COMMANDS = {"eval/eval.sh": "eval-paper", "eval/eval_llada_instruct.py": "eval"}
+FLAG = re.compile(r"(?<![\w-])--[a-z][\w-]*")
+FLAG_IN_HELP = re.compile(r"^. (--\w+)", re.MULTILINE)
+COMMON_FLAGS = {"--help", "--help-all", "--config"}
+ACCELERATE_FLAGS = {"--num_processes", "--machine_rank", "--main_process_ip", "--main_process_port"}
+
+each_page = pytest.mark.parametrize("page", PAGES, ids=lambda page: str(page.relative_to(ROOT)))
 
 
 def definitions(body, prefix=""):
-    """The names that a module defines, with the members of its classes as Class.member."""
+    """Yield the names that a module defines, with the members of its classes as Class.member."""
     for node in body:
         if isinstance(node, ast.FunctionDef | ast.ClassDef):
             yield prefix + node.name
@@ -39,7 +52,7 @@ def prose(page):
 
 
 def anchors(page):
-    """As GitHub makes them: a repeated heading gets -1, -2 and so on."""
+    """Return the anchors that GitHub makes of the headings. A repeated heading gets -1, -2 and so on."""
     headings = HEADING.findall(prose(page))
     slugs = Counter(re.sub(r"[^\w -]", "", text.strip().lower()).replace(" ", "-") for text in headings)
     return {f"{slug}-{n}" if n else slug for slug, count in slugs.items() for n in range(count)}
@@ -56,16 +69,53 @@ def broken_links(page):
             yield target
 
 
-def test_the_code_that_the_papers_page_names_exists():
-    pages = "".join(
-        (ROOT / "docs" / name).read_text(encoding="utf-8") for name in ("papers.md", "extending.md")
-    )
-    named = [(path, name) for path, name in CODE_NAME.findall(pages) if "/" in path]
+@cache
+def flags_of(command):
+    """Return the flags that the command's --help-all lists."""
+    with redirect_stdout(io.StringIO()) as output, pytest.raises(SystemExit, match="0"):
+        cli.main([command, "--help-all"])
+    return set(FLAG_IN_HELP.findall(output.getvalue())) | COMMON_FLAGS
+
+
+def command_lines(page):
+    """Yield each command in the page's code, with its flags. Shell variables are expanded first."""
+    for code in FENCED.findall(page.read_text(encoding="utf-8")) + INLINE_CODE.findall(prose(page)):
+        if code.startswith("```") and not code.startswith("```sh"):
+            continue
+        script = code.replace("\\\n", " ")
+        for name, value in reversed(SHELL_VARIABLE.findall(script)):
+            script = script.replace(f"${name}", value.replace("\n", " "))
+        for program, command, arguments in COMMAND_LINE.findall(script):
+            yield SCRIPT_COMMANDS.get(program, command or "sft"), FLAG.findall(arguments)
+
+
+def unknown_commands_and_flags(page):
+    for command, flags in command_lines(page):
+        if command in cli.COMMANDS:
+            yield from (f"{command} {flag}" for flag in flags if flag not in flags_of(command))
+        else:
+            yield command
+
+
+def test_the_code_that_the_pages_name_exists():
+    text = "".join(page.read_text(encoding="utf-8") for page in PAGES)
+    named = [(path, name) for path, name in CODE_NAME.findall(text) if "/" in path]
     assert named
     assert [f"{path}:{name}" for path, name in named if not exists(path, name)] == []
 
 
-@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+@each_page
+def test_commands_use_flags_that_they_have(page):
+    assert list(unknown_commands_and_flags(page)) == []
+
+
+@each_page
+def test_flags_in_the_text_belong_to_some_command(page):
+    known = ACCELERATE_FLAGS.union(*map(flags_of, cli.COMMANDS))
+    assert set(FLAG.findall(prose(page))) - known == set()
+
+
+@each_page
 def test_links_anchors_and_images_resolve(page):
     assert list(broken_links(page)) == []
 
@@ -81,3 +131,21 @@ def test_the_checks_notice_what_is_missing(tmp_path):
         "[`f`](gone.md) ![g](gone.png) [h](page.md#gone) [i](#comment)\n"
     )
     assert list(broken_links(page)) == ["gone.md", "gone.png", "page.md#gone", "#comment"]
+
+
+def test_the_check_of_commands_notices_what_is_missing(tmp_path):
+    page = tmp_path / "page.md"
+    page.write_text(
+        '```sh\nmore="--limit 2\n  --hidden"\n'
+        "rainbow sweep --runs model/rainbow $more \\\n  --continued=1  # --comment\n"
+        "accelerate launch --num_processes 2 main.py --pad_num=7 --gen_lengths 8\n"
+        "sh eval/eval.sh RUN --benchmarks gsm8k --tasks gsm8k\n```\n"
+        "Run `rainbow gone`.\n"
+    )
+    assert list(unknown_commands_and_flags(page)) == [
+        "sweep --hidden",
+        "sweep --continued",
+        "sft --gen_lengths",
+        "eval-paper --tasks",
+        "gone",
+    ]
