@@ -5,17 +5,22 @@ import json
 import pytest
 import torch
 from sampler_tools import Scripted, logits
+from trials.forks import on_two_ranks
 
-from helpers import DREAM, LLADA, load
+from helpers import DREAM, LLADA, load, write_jsonl
 from rainbow_padding.data.padding import Padding, PaddingSettings
 from rainbow_padding.eval.commands.diagnose import analyses as diagnostics
 from rainbow_padding.eval.commands.diagnose.report import typical_prompt
-from rainbow_padding.eval.scoring.arms import Arm
-from rainbow_padding.method.sampler.loop import Sampler
+from rainbow_padding.eval.core import overflow
+from rainbow_padding.eval.core.model import Model
+from rainbow_padding.eval.core.questions import Questions
+from rainbow_padding.eval.core.results import Cell
+from rainbow_padding.method.sampler.loop import Generation, Sampler
 from rainbow_padding.method.sampler.settings import SamplerSettings
 from rainbow_padding.models.denoiser import Denoiser
 
-LONGEST, WORDS = 11, [70, 71, 72]
+LONGEST = 11
+WORDS = [70, 71, 72]
 
 
 class Ideal(Denoiser):
@@ -46,33 +51,33 @@ class Ideal(Denoiser):
 
 def test_the_prior_is_the_distribution_of_the_length():
     cumulative = [min(1, (i + 1) / (LONGEST + 1)) for i in range(16)]
-    assert diagnostics.prior(Ideal(0), [[5], [6]], 16) == pytest.approx(cumulative)
+    assert diagnostics.prior(Ideal(0), [5], 16) == pytest.approx(cumulative)
     density = [(i <= LONGEST) / (LONGEST + 1) for i in range(16)]
-    assert diagnostics.prior(Ideal(7), [[5]], 16) == pytest.approx(density)
+    assert diagnostics.prior(Ideal(7), [5], 16) == pytest.approx(density)
 
 
 def test_the_cascade_follows_bayes_rule():
-    found = diagnostics.cascade(Ideal(0), [[5], [6]], [2, 4], gen_length=21, batch_size=4)
-    assert found["k"] == [1, 2, 4, 8, 16]
-    expected = [sum((i + 1) / (min(i + k, LONGEST) + 1) for i in (2, 4)) / 2 for k in found["k"]]
-    assert found["p_eos"] == pytest.approx(expected)
-    assert found["unconditional"] == pytest.approx(4 / (LONGEST + 1))
-    assert diagnostics.cascade(Ideal(7), [[5]], [2], gen_length=16, batch_size=8)["p_eos"] == [0] * 4
+    distances = [1, 2, 4, 8, 16]
+    for i in (2, 4):
+        expected = [(i + 1) / (min(i + k, LONGEST) + 1) for k in (LONGEST, *distances)]
+        assert diagnostics.cascade(Ideal(0), [5], i, distances, 21, batch_size=4) == pytest.approx(expected)
+    assert diagnostics.cascade(Ideal(7), [5], 2, distances[:4], 16, batch_size=8)[1:] == [0] * 4
 
 
 @pytest.mark.parametrize("folder", [LLADA, DREAM], ids=lambda folder: folder.name)
 def test_the_prior_is_read_at_the_slots_that_the_sampler_fills(folder):
-    model, prompt = load(folder), [5, 9, 40]
+    model = load(folder)
+    prompt = [5, 9, 40]
     (answer,) = Sampler(model, SamplerSettings(gen_length=6, steps=1, full_trace=True))([prompt])
     for slot, token in enumerate(answer.canvas):
         object.__setattr__(model.spec.tokens, "eos", token)
         object.__setattr__(model.spec.tokens, "end_of_turn", None)
         expected = torch.tensor(answer.log_probs[slot]).exp().item()
-        assert diagnostics.prior(model, [prompt], 6)[slot] == pytest.approx(expected, rel=1e-4)
+        assert diagnostics.prior(model, prompt, 6)[slot] == pytest.approx(expected, rel=1e-4)
 
 
 def test_diagnose_tells_the_two_paddings_apart(rainbow, tmp_path, monkeypatch):
-    monkeypatch.setattr(Arm, "load", lambda arm: Ideal(int(arm.label)))
+    monkeypatch.setattr(Model, "load", lambda model: Ideal(int(model.label)))
     (tmp_path / "prompts.jsonl").write_text('{"input_ids": [5]}\n{"input_ids": [6]}\n')
     printed = rainbow(
         "diagnose", "--runs", LLADA, LLADA / "adapter", "--model_path", LLADA, "--labels", 0, 7, "--pad_num=7",
@@ -90,6 +95,9 @@ def test_diagnose_tells_the_two_paddings_apart(rainbow, tmp_path, monkeypatch):
         (40, 1, 1),
     ]
     assert eos["choice_of_k"]["n"] == 0
+    assert eos["cascade"]["k"] == [1, 2, 4, 8, 16, 32] and eos["cascade"]["slots"] == [0, 0]
+    assert eos["cascade"]["p_eos"] == pytest.approx([1 / 2, 1 / 3, 1 / 5, 1 / 9, 1 / 12, 1 / 12])
+    assert eos["canvases"][0]["prior"] == pytest.approx([min(1, (i + 1) / 12) for i in range(20)])
     # Content wins while (LONGEST - i) / 3 > 1, and at i = 8 it ties with <eos> and with the pads after it.
     short, long = pads["canvases"]
     assert short["mean_length"] >= 8 and long["mean_length"] >= 8
@@ -106,47 +114,93 @@ def test_what_a_ban_forces_into_the_tail_is_no_sign_of_overflow(rainbow, tmp_pat
     text = [{70: 0.9, 71: 0.1}] * 3 + [{tokens.eos: 0.9, 71: 0.1}]
     tail = {tokens.free[0]: 0.98, tokens.eos: 0.015, 71: 0.005}
     model = Scripted(lambda _, slot, __: logits(text[slot] if slot < len(text) else tail))
-    monkeypatch.setattr(Arm, "load", lambda arm: model)
+    monkeypatch.setattr(Model, "load", lambda _: model)
     (tmp_path / "prompts.jsonl").write_text('{"input_ids": [5]}\n')
     rainbow(
         "diagnose", "--model_path", LLADA, "--scheme=void", "--input=prompts.jsonl", "--gen_lengths", 8, 24
     )
-    (found,) = json.loads((tmp_path / "results/diagnose/diagnose.json").read_text())["runs"]
-    assert found["canvases"][-1]["items"][0]["kinds"] == "ccc" + "e" * 21
-    assert (found["canvases"][-1]["early_share"], found["verdict"]) == (1 / 4, "no overflow")
+    (diagnosis,) = json.loads((tmp_path / "results/diagnose/diagnose.json").read_text())["runs"]
+    assert diagnosis["canvases"][-1]["items"][0]["kinds"] == "ccc" + "e" * 21
+    assert (diagnosis["canvases"][-1]["early_share"], diagnosis["verdict"]) == (1 / 4, "no overflow")
+
+
+def cell_of(spec, gen_length, lengths, eos_first=False):
+    """Return a cell whose answers have these lengths, and were revealed from the left or from the right."""
+    steps = list(range(gen_length))[:: -1 if eos_first else 1]
+    answers = []
+    for length in lengths:
+        canvas = [70] * length + [spec.tokens.eos] * (gen_length - length)
+        if not eos_first:  # pads follow a single <eos>
+            canvas[length + 1 :] = [spec.tokens.free[0]] * (gen_length - length - 1)
+        answers.append(
+            Generation("a" * length, canvas[:length], length < gen_length, 0, 1, 1, canvas, steps, [])
+        )
+    description = {
+        "gen_length": gen_length,
+        "blocks": 1,
+        "settings": {"steps": gen_length, "ban_pads": False},
+    }
+    return Cell(
+        description, Questions.of_tokens("", [[5]] * len(lengths), spec), answers, [{}] * len(lengths)
+    )
 
 
 @pytest.mark.parametrize(
-    ("length", "high", "long", "verdict"),
+    ("short", "long", "eos_first", "verdict"),
     [
-        (10, -2, {"early_share": 0.9}, "overflow"),
-        (10, -2, {}, "overflow"),  # a single pad token overflows too, with no early <eos>
-        (10, 3, {"early_share": 0.9}, "at risk"),
-        (19, -0.5, {"early_share": 0.9}, "at risk"),
-        (19, -0.5, {}, "no overflow"),
-        (40, 30, {}, "no overflow"),
-        (10, 3, {}, "inconclusive"),
-        (10, None, {}, "inconclusive"),
-        (96, 80, {"out_of_canvas_share": 1}, "inconclusive"),
-        (20, 0, {"empty_share": 1}, "inconclusive"),
-        (20, 0, {"empty_share": 1, "early_share": 1}, "overflow"),
+        ([20, 20, 20], [9, 10, 11], True, "overflow"),
+        (
+            [20, 20, 20],
+            [9, 10, 11],
+            False,
+            "overflow",
+        ),  # a single pad token overflows too, with no early <eos>
+        ([20, 20, 20], [1, 1, 28], True, "at risk"),
+        ([20, 20, 20], [19, 19, 19], True, "at risk"),
+        ([20, 20, 20], [19, 19, 19], False, "no overflow"),
+        ([20, 20, 20], [40, 40, 40], False, "no overflow"),
+        ([20, 20, 20], [1, 1, 28], False, "inconclusive"),
+        ([20], [10], False, "inconclusive"),
+        ([20, 20, 20], [96, 96, 96], False, "inconclusive"),
+        ([0, 0, 0], [0, 0, 0], False, "inconclusive"),
+        ([0, 0, 0], [0, 0, 0], True, "overflow"),
     ],
 )
-def test_the_verdict(length, high, long, verdict):
-    healthy = {
-        "gen_length": 96,
-        "mean_length": length,
-        "early_share": 0,
-        "empty_share": 0,
-        "out_of_canvas_share": 0,
-    }
-    short = {"gen_length": 24, "mean_length": 20}
-    assert diagnostics.judge(short, healthy | long, {"high": high})[0] == verdict
+def test_the_verdict(short, long, eos_first, verdict):
+    spec = load(LLADA).spec
+    assert overflow.judge([cell_of(spec, 24, short), cell_of(spec, 96, long, eos_first)], spec)[0] == verdict
+
+
+def test_a_canvas_that_cuts_the_answers_does_not_hide_a_later_fall():
+    spec = load(LLADA).spec
+    cells = [cell_of(spec, canvas, [length] * 3) for canvas, length in ((8, 8), (24, 20), (96, 9))]
+    verdict, reason = overflow.judge(cells, spec)
+    assert verdict == "overflow" and "from 20.0 to 9.0 tokens as the canvas grows from 24 to 96" in reason
+
+
+@pytest.mark.slow
+def test_two_processes_share_the_probes_and_a_second_diagnosis_loads_no_weights(
+    rainbow, tmp_path, monkeypatch
+):
+    write_jsonl(tmp_path / "prompts.jsonl", [{"input_ids": [20 + n] * 3} for n in range(4)])
+    line = ("diagnose", "--model_path", LLADA, "--input=prompts.jsonl", "--gen_lengths=4,8", "--device=cpu")
+    with on_two_ranks(tmp_path, *line, "--output_dir=two"):
+        rainbow(*line, "--output_dir=alone")
+    files = [path.read_text() for path in tmp_path.glob("two/answers/*/*.jsonl")]
+    assert [text.count('"cascade"') for text in files if "cascade" in text] == [2, 2]
+    monkeypatch.setattr(Model, "load", None)
+    rainbow(*line, "--output_dir=two")
+    alone, two = (
+        json.loads((tmp_path / name / "diagnose.json").read_text())["runs"][0] for name in ("alone", "two")
+    )
+    assert two["cascade"]["p_eos"] == pytest.approx(alone["cascade"]["p_eos"])
+    assert two["canvases"][1]["prior"] == pytest.approx(alone["canvases"][1]["prior"])
 
 
 def test_the_picture_shows_the_median_prompt():
     canvases = [
-        {"items": [{"length": n} for n in lengths]} for lengths in ([9, 9, 9, 9, 9], [0, 9, 1, 5, 12])
+        {"items": [{"length": n, "pad_count": 0} for n in lengths]}
+        for lengths in ([9, 9, 9, 9, 9], [0, 9, 1, 5, 12])
     ]
     assert typical_prompt({"canvases": canvases}) == 3
 
@@ -155,8 +209,8 @@ def test_the_picture_shows_the_median_prompt():
 def test_a_masked_lm_needs_no_flag_but_its_name(rainbow, masked_lm, tmp_path):
     printed = rainbow("diagnose", "--model_path", masked_lm, "--limit=1", "--tokens_per_step=8")
     assert "The context leaves room for" in printed
-    (found,) = json.loads((tmp_path / "results/diagnose/diagnose.json").read_text())["runs"]
-    assert found["verdict"] != "overflow" and found["length_change"]["low"] is None
+    (diagnosis,) = json.loads((tmp_path / "results/diagnose/diagnose.json").read_text())["runs"]
+    assert diagnosis["verdict"] != "overflow" and diagnosis["length_change"]["low"] is None
 
 
 @pytest.mark.parametrize(

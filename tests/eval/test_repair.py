@@ -9,11 +9,11 @@ from pathlib import Path
 
 import pytest
 from torch.optim.optimizer import register_optimizer_step_post_hook
+from trials.forks import on_two_ranks
 from trials.published import describe
 
 from helpers import FIXTURES, read_jsonl, write_jsonl
 from rainbow_padding.data.tasks import running_sum
-from rainbow_padding.eval.commands import sweep
 from rainbow_padding.eval.commands.repair import recipe
 from rainbow_padding.models.settings import ModelSettings
 from rainbow_padding.models.spec import read_spec
@@ -25,8 +25,7 @@ TASKS = pytest.mark.parametrize("task", [[], ["--task=running_sum"]], ids=["agre
 
 
 @pytest.fixture
-def repair(rainbow, tmp_path, monkeypatch):
-    monkeypatch.setattr(sweep, "plot", lambda path, _: path.write_bytes(b""))
+def repair(rainbow, tmp_path):
     write_jsonl(tmp_path / "prompts.jsonl", [{"prompt": question} for question in QUESTIONS])
 
     def run(*flags, folder="out"):
@@ -38,10 +37,8 @@ def repair(rainbow, tmp_path, monkeypatch):
 
 @pytest.mark.slow
 def test_prompts_alone_repair_a_model_through_a_stop_and_then_none_is_needed(repair, rainbow, request):
-    flags, steps = (
-        (OVERFLOWING, "--input=prompts.jsonl", "--sft_flags", "max_steps=70", "rows_per_step=12"),
-        [],
-    )
+    flags = (OVERFLOWING, "--input=prompts.jsonl", "--sft_flags", "max_steps=70", "rows_per_step=12")
+    steps = []
 
     def count(*_):
         steps.append(1)
@@ -52,10 +49,8 @@ def test_prompts_alone_repair_a_model_through_a_stop_and_then_none_is_needed(rep
     rainbow("repair", *SMALL, *flags, "--output_dir=out", status=128 + signal.SIGTERM)
     result, printed = repair(*flags)
     assert (result["verdict"], result["judged_by"], len(steps)) == ("REPAIRED", "agreement", 70)
-    assert (
-        "Before: reused 2 of 2" in printed
-        and "cannot show whether an answer is right" in Path("out/report.html").read_text()
-    )
+    assert "Reusing 12 of 12 answers" in printed
+    assert "cannot show whether an answer is right" in Path("out/report.html").read_text()
     (rows,) = Path("out/rows").iterdir()
     assert len(read_jsonl(rows)) == result["training_rows"] == len(set(QUESTIONS)) - 12
 
@@ -79,6 +74,33 @@ def test_a_repair_on_the_wrong_data_has_regressed(repair, task):
 def test_too_little_training_has_not_repaired(repair):
     flags = "--input=prompts.jsonl", "--task=running_sum", "--sft_flags", "max_steps=1", "learning_rate=1e-9"
     assert repair(OVERFLOWING, *flags)[0]["verdict"] == "NOT REPAIRED"
+
+
+@pytest.mark.parametrize("model", [[OVERFLOWING], []], ids=["overflowing", "untuned"])
+def test_repair_and_diagnose_agree(repair, rainbow, model):
+    flags = "--input=prompts.jsonl", "--task=running_sum", "--split=test", "--sft_flags", "max_steps=1"
+    result, printed = repair(*model, *flags)
+    rainbow("diagnose", *model, *SMALL[:2])
+    (diagnosis,) = json.loads(Path("results/diagnose/diagnose.json").read_text())["runs"]
+    assert (diagnosis["verdict"] == "overflow") == (result["run"] is not None) == bool(model)
+    assert [canvas["mean_length"] for canvas in diagnosis["canvases"]] == [
+        cell["mean_length"] for cell in result["cells"][:2]
+    ]
+    assert diagnosis["reason"].partition(", and <eos>")[0] in printed
+
+
+@pytest.mark.slow
+def test_two_processes_share_the_prompts_of_a_task(repair, tmp_path):
+    flags = OVERFLOWING, "--input=prompts.jsonl", "--task=running_sum", "--sft_flags", "max_steps=1"
+    with on_two_ranks(tmp_path, "repair", *SMALL, *flags, "--output_dir=two", "--device=cpu"):
+        alone, _ = repair(*flags)
+    two = json.loads(Path("two/repair.json").read_text())
+    assert [cell["accuracy"] for cell in two["cells"][:2]] == [
+        cell["accuracy"] for cell in alone["cells"][:2]
+    ]
+    for folder in Path("two/answers").iterdir():
+        first, second = ({row["name"] for row in read_jsonl(path)} for path in folder.iterdir())
+        assert first and second and not first & second
 
 
 def test_chats_are_read_as_the_flags_say_and_a_run_serves_one_model(repair, rainbow):
@@ -118,8 +140,8 @@ def test_on_an_8b_model_the_recipe_is_about_the_papers(tmp_path):
         10_000,
         7,
     ]
-    for own, steps in (({"max_steps": 100}, 100), ({"epochs": 2, "rows_per_step": 24}, 40_000)):
-        flags = recipe.choose_recipe(spec, [100] * 480_000, 1024, own)
+    for overrides, steps in (({"max_steps": 100}, 100), ({"epochs": 2, "rows_per_step": 24}, 40_000)):
+        flags = recipe.choose_recipe(spec, [100] * 480_000, 1024, overrides)
         assert (flags["max_steps"], flags["warmup_steps"]) == (steps, steps / 20)
     for rows, epochs in ((480, 4), (3600, 2), (9600, 1)):
         assert recipe.choose_recipe(spec, [100] * rows, 1024, {})["max_steps"] * 48 == rows * epochs

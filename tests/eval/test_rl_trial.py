@@ -14,7 +14,8 @@ def test_a_gain_is_paired_with_the_runs_own_start():
         start, solved = ("strong", [1, 1, 1, 1]) if name == "espo" else ("weak", [0, 1, 1, 1])
         costs = {"forward_passes": 1200, "cpu_seconds": 3}
         results.append({"run": name, "method": name, "start": start, "solved": solved, **costs})
-    rows = {name: [cell.split()[0] for cell in cells if cell] for name, *cells in rl_trial._rows(results)}
+    entries = {name: [*rl_trial.table_row(name, results).values()][1:] for name in rl_trial.METHODS}
+    rows = {name: [str(entry).split()[0] for entry in row if entry] for name, row in entries.items()}
     assert rows["espo"] == ["75.0", "100.0", "+25.0", "+25.0", "1,200", "3"]
     assert rows["d2-stepmerge"] == rows["d2-anyorder"] == ["25.0", "75.0", "+50.0", "1,200", "3"]
 
@@ -30,16 +31,13 @@ def test_the_trial_runs_every_method(tmp_path, monkeypatch):
     shorter = dict.fromkeys(("STANDARD", "ANY_ORDER"), "--max_steps=1")
     for name, flags in (shorter | {"RL": "--max_steps=2 --rows_per_step=4 --eval_steps=2"}).items():
         monkeypatch.setattr(rl_trial, name, f"{getattr(rl_trial, name)} {flags}")
-    (tmp_path / "out/start").mkdir(parents=True)
-    (tmp_path / "out/results.json").write_text("of a release")
     rl_trial.run(rl_trial.TrialSettings(data_dir=tmp_path, output_dir=tmp_path / "out", seeds=(1,)))
-    assert (tmp_path / "out/results.json").read_text() == "of a release"
-    result = json.loads((tmp_path / "out/clean/results.json").read_text())
+    result = json.loads((tmp_path / "out/results.json").read_text())
     assert [row.get("method") for row in result["runs"]] == [None, None, *rl_trial.METHODS]
     # With a segment for every step, StepMerge is the sampler's own likelihood.
     errors = result["likelihood_error"]
     assert errors[str(rl_trial.D2_STEPS)] == pytest.approx(0, abs=1e-5) and errors["1"] > 1e-4
-    assert {path.name for path in (tmp_path / "out/clean").glob("*.png")} == {
+    assert {path.name for path in (tmp_path / "out").glob("*.png")} == {
         "rl_reward.png",
         "stepmerge_error.png",
     }

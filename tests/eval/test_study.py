@@ -20,7 +20,8 @@ from rainbow_padding.eval.commands.study.grid import SHIPPED, read_grid
 from rainbow_padding.eval.commands.study.plan import StudyPlan
 from rainbow_padding.eval.commands.study.settings import StudySettings
 from rainbow_padding.eval.core.intervals import crossed_mean, crossed_share, crossed_share_change
-from rainbow_padding.eval.scoring.questions import PromptList, overlap
+from rainbow_padding.eval.core.model import Model
+from rainbow_padding.eval.core.questions import overlap
 from rainbow_padding.flags import from_values, parse
 from rainbow_padding.method.processes import Processes
 from rainbow_padding.method.rl.settings import RLSettings
@@ -64,43 +65,43 @@ def test_a_study_reports_what_its_runs_answer_and_resumes(rainbow, tmp_path, mon
     rainbow(*STUDY, "--seeds", 1, "--arms", "plain", "--train_only")
     assert not (tmp_path / "out" / "cells").exists()
     assert rainbow(*STUDY).count("has finished") == 1
-    found = result(tmp_path / "out")
-    rows = {(row["arm"], row["decoding"]): row for row in found["tables"][0]["rows"]}
-    folders = {(run["arm"], run["seed"]): run["folder"] for run in found["runs"]}
+    report = result(tmp_path / "out")
+    rows = {(row["arm"], row["decoding"]): row for row in report["tables"][0]["rows"]}
+    folders = {(run["arm"], run["seed"]): run["folder"] for run in report["runs"]}
     assert len(rows) == len(set(folders.values())) == 4
 
     def lengths(arm):
-        flags, prompts = (
-            {"gen_length": 8, "block_length": 4, "temperature": 1},
-            [chat["prompt"] for chat in CHATS],
-        )
+        flags = {"gen_length": 8, "block_length": 4, "temperature": 1}
+        prompts = [chat["prompt"] for chat in CHATS]
         answers = [
             rainbow_padding.generate(load(LLADA, folders[arm, s]), prompts, seed=s, **flags) for s in (1, 2)
         ]
         files = rows[arm, "halves"]["items_files"]
         stored = [json.loads((tmp_path / "out" / name).read_text())["items"] for name in files]
-        assert [[item["text"] for item in some] for some in stored] == [
-            [a.text for a in some] for some in answers
+        assert [[item["text"] for item in group] for group in stored] == [
+            [a.text for a in group] for group in answers
         ]
-        return np.array([[answer.length for answer in some] for some in answers])
+        return np.array([[answer.length for answer in group] for group in answers])
 
-    plain, void, row = lengths("plain"), lengths("<b>void</b>"), rows["<b>void</b>", "halves"]
+    plain = lengths("plain")
+    void = lengths("<b>void</b>")
+    row = rows["<b>void</b>", "halves"]
     assert row["length"]["by_seed"] == void.mean(axis=1).tolist()
     assert row["length"]["change"]["mean"] == pytest.approx((void - plain).mean())
     assert row["settings"]["ban_pads"] and row["accuracy"] is None and row["overlap"]
     assert rows["plain", "halves"]["length"]["change"] is None
     assert "&lt;b&gt;void" in (tmp_path / "out" / "mine" / "report.html").read_text()
 
-    rainbow(*shlex.split(found["runs"][-1]["command"])[1:-1], "--output_dir=alone")
+    rainbow(*shlex.split(report["runs"][-1]["command"])[1:-1], "--output_dir=alone")
     weights = "adapter_model.safetensors"
     assert (tmp_path / "alone" / weights).read_bytes() == (
         tmp_path / folders["<b>void</b>", 2] / weights
     ).read_bytes()
 
     (tmp_path / "out").rename(tmp_path / "moved")
-    monkeypatch.setattr(PromptList, "answer", None)
+    monkeypatch.setattr(Model, "load", None)
     assert rainbow(*STUDY, "--output_dir=moved").count("has finished") == 4
-    assert result(tmp_path / "moved")["tables"] == found["tables"]
+    assert result(tmp_path / "moved")["tables"] == report["tables"]
     write_jsonl(tmp_path / "chats.jsonl", CHATS[1:])
     assert "other contents of --data" in rainbow(*STUDY, "--output_dir=moved", status=2)
 
@@ -112,19 +113,19 @@ def test_rl_starts_from_its_own_seeds_arm_and_is_graded_by_its_task(rainbow, tmp
     )
     quick = ("--sft_flags", "eval_steps=0", "--rl_flags", "eval_steps=0", "--limit=2", "--gen_lengths", 8)
     rainbow("study", "--grid=mine.toml", "--output_dir=out", "--seeds", 5, "--split=validation", *quick)
-    found = result(tmp_path / "out")
-    start, tuned = (tmp_path / run["folder"] for run in found["runs"])
+    report = result(tmp_path / "out")
+    start, tuned = (tmp_path / run["folder"] for run in report["runs"])
     flags = json.loads((tuned / "run.json").read_text())["settings"]
     assert (flags["lora_path"], flags["seed"], flags["block_length"]) == (str(start), 5, 4)
-    assert (found["task"], found["n"]) == ("running_sum", 2) and found["tables"][0]["rows"][1]["accuracy"][
+    assert (report["task"], report["n"]) == ("running_sum", 2) and report["tables"][0]["rows"][1]["accuracy"][
         "change"
     ]
 
 
 def test_the_starts_of_rl_are_asked_the_same_alone_as_in_their_grid():
-    whole, part = (StudyPlan.of(StudySettings(grid="rl", seeds=(1,), arms=arms)) for arms in ((), ("<eos>",)))
-    assert [one.arm for one in part.runs] == ["<eos>"]
-    assert (part.canvases, part.questions.key) == (whole.canvases, whole.questions.key)
+    whole, part = (StudyPlan(StudySettings(grid="rl", seeds=(1,), arms=arms)) for arms in ((), ("<eos>",)))
+    assert [run.arm for run in part.runs] == ["<eos>"]
+    assert (part.canvases, part.questions.prompts) == (whole.canvases, whole.questions.prompts)
 
 
 def test_arms_of_rl_that_read_other_prompts_are_refused(rainbow, tmp_path):
@@ -154,27 +155,27 @@ def test_a_run_that_is_no_longer_the_arm_is_refused(rainbow, tmp_path):
 
 @pytest.mark.slow
 def test_two_processes_give_the_tables_of_one(rainbow, tmp_path):
-    some = ("--seeds", 1, "--decodings", "whole", "--sft_flags", "lora_dropout=0")
-    with on_two_ranks(tmp_path, *STUDY, *some, "--output_dir=two", "--device=cpu"):
-        rainbow(*STUDY, *some)
-    one, two = (
+    part = ("--seeds", 1, "--decodings", "whole", "--sft_flags", "lora_dropout=0")
+    with on_two_ranks(tmp_path, *STUDY, *part, "--output_dir=two", "--device=cpu"):
+        rainbow(*STUDY, *part)
+    alone, two = (
         [row["length"] for row in result(tmp_path / name)["tables"][0]["rows"]] for name in ("out", "two")
     )
-    assert one == two
+    assert alone == two
     run = tmp_path / result(tmp_path / "two")["runs"][0]["folder"]
     assert json.loads((run / "run.json").read_text())["hardware"]["processes"] == 2
 
 
 def test_a_run_that_another_copy_holds_is_put_off_with_its_children(tmp_path):
     held, child, free = (
-        SimpleNamespace(arm=name, seed=1, folder=tmp_path / name, parent=parent)
+        SimpleNamespace(label=name, folder=tmp_path / name, parent=parent)
         for name, parent in (("held", None), ("child", tmp_path / "held"), ("free", None))
     )
     other = FileLock(tmp_path / ".held.lock", thread_local=False)
     holder = threading.Thread(target=other.acquire)
     holder.start()
     holder.join()
-    turns = command.claim_in_turn([held, child, free], Processes("cpu"))
+    turns = command.lock_in_turn([held, child, free], Processes("cpu"))
     assert next(turns) is free
     threading.Timer(0.2, other.release).start()
     assert next(turns) is held and not other.is_locked
@@ -186,6 +187,10 @@ def test_every_shipped_grid_plans(rainbow, tmp_path, grid):
     printed = rainbow("study", "--grid", grid, "--dry_run", "--seeds", 7)
     assert printed.count("--seed=7") == len(read_grid(grid, "tiny_base").arms) > 0
     assert not (tmp_path / "results").exists()
+
+
+def test_the_padding_grid_answers_to_the_names_of_its_parts():
+    assert read_grid("schemes", None) == read_grid("ideas", None) == read_grid("padding", None)
 
 
 def test_flags_under_a_model_type_are_for_that_model_alone():
@@ -237,19 +242,20 @@ def test_the_crossed_interval_is_students_where_only_seeds_or_only_items_differ(
     values = np.array([1.0, 4.0, 2.0, 7.0])
     expected = stats.ttest_1samp(values, 0).confidence_interval()
     for table in (values[None], np.tile(values, (3, 1)), np.tile(values, (9, 1)).T):
-        found = crossed_mean(table)
-        assert (found["low"], found["high"]) == pytest.approx(expected)
+        report = crossed_mean(table)
+        assert (report["low"], report["high"]) == pytest.approx(expected)
     assert crossed_mean([[3]]) == {"mean": 3, "low": None, "high": None}
 
 
 @pytest.mark.parametrize("spreads", [(1, 0.1, 1), (0.1, 1, 1), (0, 0, 1), (1, 3, 1)])
 def test_the_crossed_interval_covers_the_truth(spreads):
-    rng, shapes = np.random.default_rng(0), ((3, 1), (1, 50), (3, 50))
-    found = [
+    rng = np.random.default_rng(0)
+    shapes = ((3, 1), (1, 50), (3, 50))
+    report = [
         crossed_mean(sum(rng.normal(0, spread, shape) for spread, shape in zip(spreads, shapes, strict=True)))
         for _ in range(1000)
     ]
-    assert np.mean([one["low"] <= 0 <= one["high"] for one in found]) > 0.91
+    assert np.mean([estimate["low"] <= 0 <= estimate["high"] for estimate in report]) > 0.91
 
 
 def test_perfect_scores_keep_an_interval():
@@ -261,7 +267,8 @@ def test_perfect_scores_keep_an_interval():
 
 
 def test_overlap_is_rouge_1():
-    text, reference = "The cat, the cat sat down.", "A cat sat on the mat"
+    text = "The cat, the cat sat down."
+    reference = "A cat sat on the mat"
     assert overlap(text, reference) == pytest.approx(
         RougeScorer(["rouge1"]).score(reference, text)["rouge1"].fmeasure
     )
@@ -310,11 +317,13 @@ def test_the_grids_of_the_findings_plan_gsm8k_on_an_8b_model(rainbow, tmp_path, 
         rows = [{"question": f"{split} {n} + 1?", "answer": f"So\n#### {n + 1}"} for n in range(20)]
         write_jsonl(tmp_path / f"gsm8k/{split}.jsonl", rows)
     monkeypatch.chdir(ROOT)
-    own = ("docs/examples/noise.toml", "--allow_code=docs/examples/noise.py") if grid == "noise" else (grid,)
+    source = (
+        ("docs/examples/noise.toml", "--allow_code=docs/examples/noise.py") if grid == "noise" else (grid,)
+    )
     model = f"--model_path={describe('llada', tmp_path / '8b')}"
     data = f"--data={tmp_path}/gsm8k/train.jsonl", "--task=gsm8k", f"--data_dir={tmp_path}"
-    printed = rainbow("study", "--grid", *own, model, *data, "--seeds=7", "--dry_run")
-    assert printed.count("--seed=7") == len(read_grid(own[0], None).arms)
+    printed = rainbow("study", "--grid", *source, model, *data, "--seeds=7", "--dry_run")
+    assert printed.count("--seed=7") == len(read_grid(source[0], None).arms)
     assert "--max_steps" not in printed
 
 

@@ -1,32 +1,31 @@
 """The `diagnose` command: trace a few answers on canvases of growing length, and probe the model."""
 
-from collections.abc import Sequence
 from functools import partial
 from typing import Any
 
-from rainbow_padding.console import RAINBOW, progress, say, warn
+import numpy as np
+
+from rainbow_padding.console import RAINBOW, progress, warn
 from rainbow_padding.cost import MORE_PROCESSES, Shortcuts, Work, planned
+from rainbow_padding.data.chat import ChatEncoder
 from rainbow_padding.eval.commands.diagnose import analyses
-from rainbow_padding.eval.commands.diagnose.report import SCOPE, publish, verdict_line
+from rainbow_padding.eval.commands.diagnose.report import RESULT_FILE, publish
+from rainbow_padding.eval.core import overflow
+from rainbow_padding.eval.core.answers import ANSWERS, AnswerStore, NamedAnswers
+from rainbow_padding.eval.core.evaluate import Decoding, evaluate, work_of
 from rainbow_padding.eval.core.intervals import paired_means
+from rainbow_padding.eval.core.model import Model, read_models
+from rainbow_padding.eval.core.questions import Question, Questions, choose_canvases, read_questions
+from rainbow_padding.eval.core.results import Cell
 from rainbow_padding.eval.report.page import prepare_folder
-from rainbow_padding.eval.scoring.answers import text_length
-from rainbow_padding.eval.scoring.arms import choose_canvases, read_arms
-from rainbow_padding.eval.scoring.cells import summarise, work_of
-from rainbow_padding.eval.scoring.decoder import Decoder
-from rainbow_padding.eval.scoring.questions import PromptList, graded_row, read_questions
-from rainbow_padding.eval.scoring.store import Shelf
 from rainbow_padding.eval.settings import DiagnoseSettings, QuestionSettings
-from rainbow_padding.files import write_json
-from rainbow_padding.flags import flatten
+from rainbow_padding.files import digest
 from rainbow_padding.method.processes import Processes
 from rainbow_padding.method.sampler.cost import LARGER_BATCH
-from rainbow_padding.method.sampler.loop import Generation, Sampler
-from rainbow_padding.method.sampler.settings import rows_per_batch
+from rainbow_padding.method.sampler.settings import SamplerSettings, rows_per_batch
 from rainbow_padding.models.spec import ModelSpec
 
 FORMAT_VERSION = 1
-RESULT_FILE = "diagnose.json"
 EMBEDDED_PROMPTS = 48
 PROMPTS = (
     "A tank holds 240 litres. One pipe fills it in 6 hours and another drains it in 10. With both open, "
@@ -40,82 +39,115 @@ PROMPTS = (
     "Work step by step.",
     "How do I bake a loaf of bread?",
 )
-"""None has a good answer of a few words."""
+"""None of these has a good answer of a few words."""
 
 
 def run(settings: DiagnoseSettings) -> None:
-    processes, folder = Processes(settings.models.model.device), settings.output_dir.expanduser()
-    arms = read_arms(settings.models)
-    specs = [arm.spec for arm in arms]
-    prompts = [_read_prompts(settings, spec, all(one.is_embedded for one in specs)) for spec in specs]
-    lengths = choose_canvases(settings.gen_lengths, specs, prompts)
-    processes.on_first(partial(prepare_folder, folder, RESULT_FILE))
-    asked, shelf = list(zip(arms, prompts, strict=True)), Shelf.beside(folder)
-    work = sum((work_of(*one, map(settings.decoding.on_canvas, lengths)) for one in asked), Work())
-    inexact = "--limit", "fewer or shorter --gen_lengths", "--tokens_per_step 2"
+    processes = Processes(settings.models.model.device)
+    folder = settings.output_dir.expanduser()
+    models = read_models(settings.models)
+    specs = [model.spec for model in models]
+    is_embedded = all(spec.is_embedded for spec in specs)
+    all_questions = [_read_questions(settings, spec, is_embedded) for spec in specs]
+    lengths = choose_canvases(settings.gen_lengths, specs, all_questions)
+    decodings = [Decoding(settings.decoding.on_canvas(length)) for length in lengths]
+    jobs = list(zip(models, all_questions, strict=True))
+    work = sum((work_of(model, questions, decodings) for model, questions in jobs), Work())
+    inexact = ("--limit", "fewer or shorter --gen_lengths", "--tokens_per_step 2")
     with planned(work, Shortcuts((MORE_PROCESSES, LARGER_BATCH), inexact)):
-        runs = [examine(Decoder(arm, processes, shelf), some, lengths, settings) for arm, some in asked]
-    result = {"format_version": FORMAT_VERSION, "prompts": prompts[0].name, "runs": runs}
-    processes.on_first(partial(write_json, folder / RESULT_FILE, result))
-    processes.on_first(partial(publish, folder, result))
-    shelf.clear()
-    for found in runs:
-        say(verdict_line(found))
-    say(SCOPE)
+        processes.on_first(partial(prepare_folder, folder, RESULT_FILE))
+        store = AnswerStore(folder / ANSWERS, processes)
+        runs = [examine(model, questions, decodings, store) for model, questions in jobs]
+        result = {"format_version": FORMAT_VERSION, "prompts": all_questions[0].name, "runs": runs}
+        processes.on_first(partial(publish, folder, result))
 
 
 def examine(
-    decoder: Decoder, prompts: PromptList, lengths: Sequence[int], settings: DiagnoseSettings
+    model: Model, questions: Questions, decodings: list[Decoding], store: AnswerStore
 ) -> dict[str, Any]:
-    """All that diagnose.json holds about one model. `lengths` are in rising order."""
-    arm, model, stops = decoder.arm, decoder.model, decoder.arm.spec.tokens.stops
-    canvases: list[dict[str, Any]] = []
-    confidences: list[float] = []
-    for length in reversed(lengths):  # so that a lack of memory shows at once
-        sampler = decoder.sampler(settings.decoding.on_canvas(length))
-        answers = decoder.decode(sampler.settings, prompts.ids, f"{arm.label}, canvas {length}")
-        items = [_trace(text, answer, sampler) for text, answer in zip(prompts.texts, answers, strict=True)]
-        share = analyses.early_share(answers, stops, sampler.schedule.steps, bool(sampler.settings.ban_pads))
-        about = {"gen_length": length, "steps": sampler.schedule.steps, "early_share": share}
-        canvases.insert(0, about | summarise(items) | {"settings": flatten(sampler.settings), "items": items})
-        confidences += [p for answer in answers for p in analyses.early_confidences(answer, sampler.pads)]
-
-    if sampler.settings.any_order:
-        warn(f"{arm.label} decodes with any-order attention, but its prior and cascade use full attention.")
-    by_canvas = [[*map(text_length, canvas["items"])] for canvas in canvases]
-    # Probe the middle of each prompt's longest answer: a slot that the model would rather fill with content.
-    slots = [min(max(some) // 2, lengths[-1] - 2) for some in zip(*by_canvas, strict=True)]
-    rows = rows_per_batch(settings.decoding, prompts.longest + lengths[-1], model.device.type)
-    with progress(f"{arm.label}, probing", len(canvases) + 1) as advance:
-        for canvas in canvases:
-            canvas["prior"] = analyses.prior(model, prompts.ids, canvas["gen_length"])
-            advance()
-        cascade = analyses.cascade(model, prompts.ids, slots, lengths[-1], rows)
-    change = paired_means(by_canvas[0], by_canvas[-1])
-    verdict, reason = analyses.judge(canvases[0], canvases[-1], change)
-    return arm.describe() | {
+    """Return all that diagnose.json holds about one model. The canvases are in rising order."""
+    cells = evaluate(model, questions, decodings, store)
+    sampler = model.resolve(decodings[-1].sampler)
+    if sampler.any_order:
+        warn(f"{model.label} decodes with any-order attention, but its prior and cascade use full attention.")
+    priors, cascade = probe(model, cells, sampler, store)
+    model.unload()
+    verdict, reason = overflow.judge(cells, model.spec)
+    answers = [answer for cell in cells for answer in cell.generations]
+    return model.describe() | {
         "verdict": verdict,
         "reason": reason,
-        "length_change": change,
+        "length_change": paired_means(cells[0].column("length"), cells[-1].column("length")),
         "cascade": cascade,
-        "choice_of_k": analyses.choice_of_k(confidences),
-        "canvases": canvases,
+        "choice_of_k": analyses.choice_of_k(answers, {*model.padding.pad_ids, *model.spec.tokens.free}),
+        "canvases": [
+            _trace(model, cell) | {"prior": prior} for cell, prior in zip(cells, priors, strict=True)
+        ],
     }
 
 
-def _trace(prompt: str, answer: Generation, sampler: Sampler) -> dict[str, Any]:
-    """`kinds` has a letter a slot: c for content, e for <eos>, and 0 to 6 for a pad's colour."""
-    letters = dict.fromkeys(sampler.pads, "0") | dict.fromkeys(sampler.spec.tokens.stops, "e")
-    letters |= {pad: str(place % len(RAINBOW)) for place, pad in enumerate(sampler.padding.pad_ids)}
-    kinds = "".join(letters.get(token, "c") for token in answer.canvas)
-    return graded_row(prompt, None, answer) | {"kinds": kinds, "reveal_step": answer.reveal_step}
+def probe(
+    model: Model, cells: list[Cell], sampler: SamplerSettings, store: AnswerStore
+) -> tuple[list[list[float]], dict[str, Any]]:
+    """Return the prior on each canvas and the cascade on the longest, as means over the prompts."""
+    questions = cells[0].questions
+    lengths = [cell.description["gen_length"] for cell in cells]
+    # The middle of a prompt's longest answer is a slot that the model would rather fill with content.
+    middles = np.max([cell.column("length") for cell in cells], axis=0) // 2
+    slots = middles.clip(max=lengths[-1] - 2).tolist()
+    distances = [2**power for power in range((lengths[-1] - 1 - max(slots)).bit_length())]
+    batch_size = rows_per_batch(sampler, max(questions.lengths) + lengths[-1], model.device.type)
+    targets = list(zip(questions.prompts, slots, strict=True))
+    target_of = {digest(target, 32): target for target in targets}
+
+    def compute(missing: list[str]) -> NamedAnswers:
+        if not missing:
+            return
+        denoiser = model.load()  # also with an empty share: under FSDP, each process holds a part of it
+        share = store.processes.share(missing) if store.processes else missing
+        with progress(f"{model.label}, probing", len(share)) as advance:
+            for name in share:
+                prompt, slot = target_of[name]
+                answer = {str(length): analyses.prior(denoiser, prompt, length) for length in lengths}
+                answer["cascade"] = analyses.cascade(
+                    denoiser, prompt, slot, distances, lengths[-1], batch_size
+                )
+                yield name, answer
+                advance()
+
+    answers = store.complete(model, ["probes", lengths, distances], list(target_of), compute)
+
+    def mean(key: str) -> list[float]:
+        return list(np.mean([answers[digest(target, 32)][key] for target in targets], axis=0))
+
+    unconditional, *conditional = mean("cascade")
+    cascade = {"slots": slots, "k": distances, "p_eos": conditional, "unconditional": unconditional}
+    return [mean(str(length)) for length in lengths], cascade
 
 
-def _read_prompts(settings: DiagnoseSettings, spec: ModelSpec, is_embedded: bool) -> PromptList:
+def _trace(model: Model, cell: Cell) -> dict[str, Any]:
+    """An item's `kinds` has a letter for each slot: c for content, e for <eos>, and 0 to 6 for a pad's colour."""
+    letters = dict.fromkeys(model.spec.tokens.free, "0") | dict.fromkeys(model.spec.tokens.stops, "e")
+    letters |= {pad: str(place % len(RAINBOW)) for place, pad in enumerate(model.padding.pad_ids)}
+    canvas = cell.summary()
+    del canvas["items_file"]
+    canvas["steps"] = overflow.step_count(cell)
+    canvas["early_share"] = overflow.early_share(cell, model.spec)
+    canvas["items"] = []
+    for row, answer in zip(cell.rows, cell.generations, strict=True):
+        kinds = "".join(letters.get(token, "c") for token in answer.canvas)
+        canvas["items"].append(row | {"kinds": kinds, "reveal_step": answer.reveal_step})
+    return canvas
+
+
+def _read_questions(settings: DiagnoseSettings, spec: ModelSpec, is_embedded: bool) -> Questions:
     if settings.input:
-        return PromptList.of_file(settings.input, spec, settings.limit)
+        return Questions.of_file(settings.input, spec, settings.limit)
     if is_embedded:
-        found = read_questions(QuestionSettings(limit=settings.limit or EMBEDDED_PROMPTS), spec)
-        assert isinstance(found, PromptList)
-        return found
-    return PromptList.of_texts("built-in", PROMPTS[: settings.limit], spec)
+        return read_questions(QuestionSettings(limit=settings.limit or EMBEDDED_PROMPTS), spec)
+    encoder = ChatEncoder(spec)
+    entries = []
+    for place, text in enumerate(PROMPTS[: settings.limit]):
+        rendered = encoder.render([{"role": "user", "content": text}])
+        entries.append(Question(place, text, rendered, encoder.encode_rendered(rendered)))
+    return Questions("built-in", entries)

@@ -1,4 +1,4 @@
-"""A diagnosis's tables, two figures and page."""
+"""The report of a diagnosis: diagnose.json, and its tables, two figures and page."""
 
 from collections.abc import Sequence
 from pathlib import Path
@@ -8,23 +8,22 @@ import numpy as np
 from matplotlib.axes import Axes
 from matplotlib.colors import to_rgb
 from matplotlib.legend_handler import HandlerTuple
-from matplotlib.lines import Line2D
 from matplotlib.patches import Patch
 from matplotlib.ticker import MaxNLocator
 
-from rainbow_padding.console import RAINBOW, counted
+from rainbow_padding.console import RAINBOW, counted, say
 from rainbow_padding.eval.commands.diagnose.analyses import EARLY_STEPS, PAPER_PAD_NUMS
+from rainbow_padding.eval.core.results import cell_label, text_length
 from rainbow_padding.eval.report import page, plots
 from rainbow_padding.eval.report.page import Result, Section, clip
-from rainbow_padding.eval.report.tables import Table, interval, number, percent
-from rainbow_padding.eval.scoring.answers import text_length
+from rainbow_padding.eval.report.tables import Entry, Table, interval, number, percent
+from rainbow_padding.files import write_json
 
 SCOPE = "This judges length alone: a long answer may still be wrong. To score answers, use sweep --task."
-REVEAL_FILE, ANALYSES_FILE = "reveal.png", "analyses.png"
-_MASKED = np.array(to_rgb("#f2f2f5"))
-_PADS = [0.4 + 0.6 * np.array(to_rgb(colour)) for colour in RAINBOW]  # paler, so that <eos> stands out
-_KINDS = {"c": np.array(to_rgb("#22304a")), "e": np.array(to_rgb("#d92b32"))}
-_KINDS |= {str(place): colour for place, colour in enumerate(_PADS)}
+RESULT_FILE = "diagnose.json"
+_MASKED = to_rgb("#f2f2f5")
+_PADS = [tuple(0.4 + 0.6 * np.array(to_rgb(colour))) for colour in RAINBOW]  # pale, so that <eos> stands out
+_KINDS = {"c": to_rgb("#22304a"), "e": to_rgb("#d92b32")} | {str(i): pad for i, pad in enumerate(_PADS)}
 _ANALYSES = (
     "Prior: how likely <eos> is at each slot before anything is revealed. Near 1, it outranks all content.",
     "Cascade: how likely <eos> becomes in the middle of the answer once a single <eos> stands k slots to the "
@@ -36,35 +35,36 @@ _ANALYSES = (
 
 
 def publish(folder: Path, result: Result) -> None:
-    """Print the table, and write the figures and the page."""
+    """Write diagnose.json, the figures and the page, and print the table and the verdicts."""
+    write_json(folder / RESULT_FILE, result)
     runs = result["runs"]
-    shown, canvases = typical_prompt(runs[0]), canvas_table(runs)
-    subject = f"{counted(runs[0]['canvases'][0]['n'], 'prompt')} ({result['prompts']})"
-    canvases.show(f"{subject}, ± one standard error")
-    plot_reveals(folder / REVEAL_FILE, runs, shown)
-    plot_analyses(folder / ANALYSES_FILE, runs)
+    canvases = [canvas for run in runs for canvas in run["canvases"]]
+    subject = f"{counted(canvases[0]['n'], 'prompt')} ({result['prompts']}), ± one standard error"
+    lengths = Table.of([_length_row(canvas) for canvas in canvases], name="lengths")
+    lengths.show(subject)
+    heading = "Change in length, shortest to longest canvas (95% interval)"
+    changes = Table.of(
+        [{"Run": run["run"], heading: interval(run["length_change"])} for run in runs], name="changes"
+    )
+    prompt = typical_prompt(runs[0])
+    plot_reveals(folder / "reveal.png", runs, prompt)
+    plot_analyses(folder / "analyses.png", runs)
     reveal_notes = (
         "Each line of a picture is the canvas after one step. The prompt is the one with the median "
         f"change in length under {runs[0]['run']}:",
-        clip(runs[0]["canvases"][0]["items"][shown]["prompt"]),
+        clip(canvases[0]["items"][prompt]["prompt"]),
     )
-    samples = [
-        (f"{run['run']}, canvas {canvas['gen_length']}", page.answer_table(canvas["items"]))
-        for run in runs
-        for canvas in run["canvases"]
-    ]
+    samples = [(cell_label(canvas), page.answer_table(canvas["items"])) for canvas in canvases]
     sections = [
-        Section("Which slot was revealed when", reveal_notes, folder / REVEAL_FILE),
-        Section(
-            "Length against canvas",
-            [f"{subject}; ± is one standard error."],
-            tables=[canvases, _changes(runs)],
-        ),
-        Section("The paper's analyses", _ANALYSES, folder / ANALYSES_FILE, [_pad_table(runs)]),
+        Section("Which slot was revealed when", reveal_notes, folder / "reveal.png"),
+        Section("Length against canvas", [f"{subject}."], tables=[lengths, changes]),
+        Section("The paper's analyses", _ANALYSES, folder / "analyses.png", [_pad_table(runs)]),
         Section("Answers", ["The first few on each canvas. diagnose.json has them all."], folded=samples),
         Section("Settings", tables=[page.model_table(runs)]),
     ]
-    page.write_report(folder, "Overflow diagnosis", [*map(verdict_line, runs), SCOPE], sections)
+    verdicts = [*map(verdict_line, runs), SCOPE]
+    page.write_report(folder, "Overflow diagnosis", verdicts, sections)
+    say("\n".join(verdicts))
 
 
 def verdict_line(run: Result) -> str:
@@ -72,26 +72,16 @@ def verdict_line(run: Result) -> str:
     return f"{run['verdict'].upper()} ({run['run']}): {run['reason']}.{advice}"
 
 
-def canvas_table(runs: Sequence[Result]) -> Table:
-    rows = [
-        {
-            "Run": run["run"],
-            "Canvas": str(canvas["gen_length"]),
-            "Length": number(canvas["mean_length"], canvas["mean_length_stderr"]),
-            "Empty %": percent(canvas["empty_share"]),
-            "Cut off %": percent(canvas["out_of_canvas_share"]),
-            "Early <eos> %": percent(canvas["early_share"]),
-            "Last slot <eos> %": percent(canvas["prior"][-1]),
-        }
-        for run in runs
-        for canvas in run["canvases"]
-    ]
-    return Table.of(rows, name="lengths")
-
-
-def _changes(runs: Sequence[Result]) -> Table:
-    rows = [[run["run"], interval(run["length_change"])] for run in runs]
-    return Table(["Run", "Change in length, shortest to longest canvas (95% interval)"], rows, name="changes")
+def _length_row(canvas: Result) -> dict[str, Entry]:
+    return {
+        "Run": canvas["run"],
+        "Canvas": canvas["gen_length"],
+        "Length": number(canvas["mean_length"], canvas["mean_length_stderr"]),
+        "Empty %": percent(canvas["empty_share"]),
+        "Cut off %": percent(canvas["out_of_canvas_share"]),
+        "Early <eos> %": percent(canvas["early_share"]),
+        "Last slot <eos> %": percent(canvas["prior"][-1]),
+    }
 
 
 def _pad_table(runs: Sequence[Result]) -> Table:
@@ -103,16 +93,16 @@ def _pad_table(runs: Sequence[Result]) -> Table:
 
 
 def typical_prompt(run: Result) -> int:
-    """The prompt whose change in length, from the shortest canvas to the longest, is the median."""
-    short, long = (run["canvases"][end]["items"] for end in (0, -1))
+    """Return the prompt whose change in length, from the shortest canvas to the longest, is the median."""
+    short = run["canvases"][0]["items"]
+    long = run["canvases"][-1]["items"]
     order = sorted(range(len(short)), key=lambda index: text_length(long[index]) - text_length(short[index]))
     return order[(len(order) - 1) // 2]
 
 
 def plot_reveals(path: Path, runs: Sequence[Result], prompt: int) -> None:
-    """One prompt's canvas as it fills from top to bottom, for each run on its shortest and longest canvas."""
-    short, long = (runs[0]["canvases"][end]["gen_length"] for end in (0, -1))
-    ratio = min(long / short, 2.0)
+    """Draw one prompt's canvas as it fills from top to bottom, for each run on its shortest and longest canvas."""
+    ratio = min(runs[0]["canvases"][-1]["gen_length"] / runs[0]["canvases"][0]["gen_length"], 2.0)
     with plots.figure(path, 10, 0.5 + 2.9 * len(runs)) as figure:
         for part, run in zip(figure.subfigures(len(runs), squeeze=False)[:, 0], runs, strict=True):
             title = f"{plots.one_line(run['run'], 70)}: {run['verdict']}"
@@ -122,17 +112,19 @@ def plot_reveals(path: Path, runs: Sequence[Result], prompt: int) -> None:
                 _reveal(axes, run["canvases"][end], prompt, characters=int(125 * share / (1 + ratio)))
             panels[0].set_ylabel("Step")
         keys: dict[str, Any] = {
-            "still masked": Patch(facecolor=tuple(_MASKED), edgecolor=plots.GREY, linewidth=0.5),
-            "content": Patch(color=tuple(_KINDS["c"])),
-            "<eos>": Patch(color=tuple(_KINDS["e"])),
-            "pads": tuple(Patch(color=tuple(colour)) for colour in _PADS),
+            "still masked": Patch(facecolor=_MASKED, edgecolor=plots.GREY, linewidth=0.5),
+            "content": Patch(color=_KINDS["c"]),
+            "<eos>": Patch(color=_KINDS["e"]),
+            "pads": tuple(Patch(color=colour) for colour in _PADS),
         }
         handlers = {tuple: HandlerTuple(ndivide=None, pad=0)}
         figure.legend(keys.values(), keys, loc="outside lower center", ncols=len(keys), handler_map=handlers)
 
 
 def _reveal(axes: Axes, canvas: Result, prompt: int, characters: int) -> None:
-    item, slots, steps = canvas["items"][prompt], canvas["gen_length"], canvas["steps"]
+    item = canvas["items"][prompt]
+    slots = canvas["gen_length"]
+    steps = canvas["steps"]
     colours = np.array([_KINDS[kind] for kind in item["kinds"]])
     is_revealed = np.arange(steps)[:, None] >= np.array(item["reveal_step"])
     picture = np.where(is_revealed[..., None], colours, _MASKED)
@@ -148,16 +140,17 @@ def _reveal(axes: Axes, canvas: Result, prompt: int, characters: int) -> None:
 
 def plot_analyses(path: Path, runs: Sequence[Result]) -> None:
     with plots.figure(path, 10, 7) as figure:
-        (prior, cascade), (early, choice) = panels = figure.subplots(2, 2)
-        styles = [plots.line_style(index) for index in range(len(runs))]
-        for run, style in zip(runs, styles, strict=True):
-            canvases, colour, percentiles = run["canvases"], style["color"], run["choice_of_k"]["percentiles"]
-            prior.plot(canvases[-1]["prior"], color=colour)
+        (prior, cascade), (early, choice) = figure.subplots(2, 2, subplot_kw={"ylim": (-0.03, 1.03)})
+        lengths = [canvas["gen_length"] for canvas in runs[0]["canvases"]]
+        for index, run in enumerate(runs):
+            style = plots.line_style(index)
+            colour = style["color"]
+            percentiles = run["choice_of_k"]["percentiles"]
+            prior.plot(run["canvases"][-1]["prior"], color=colour)
             cascade.plot(run["cascade"]["k"], run["cascade"]["p_eos"], **style)
             cascade.axhline(run["cascade"]["unconditional"], color=colour, linestyle=":", linewidth=1.2)
-            early.plot([c["gen_length"] for c in canvases], [c["early_share"] for c in canvases], **style)
+            early.plot(lengths, [canvas["early_share"] for canvas in run["canvases"]], **style)
             choice.plot(percentiles, np.linspace(0, 1, len(percentiles)), color=colour)
-        lengths = [canvas["gen_length"] for canvas in runs[0]["canvases"]]
         prior.set(title="Prior", xlabel=f"Slot of an all-mask canvas of {lengths[-1]}", ylabel="p(<eos>)")
         prior.xaxis.set_major_locator(MaxNLocator(integer=True))
         cascade.set(title="Cascade", ylabel="p(<eos>) in mid-answer")
@@ -165,11 +158,8 @@ def plot_analyses(path: Path, runs: Sequence[Result]) -> None:
         plots.log_axis(cascade, distances, "Distance k to one revealed <eos> (dotted: none)")
         early.set(title="Early share", ylabel="<eos> among early tokens")
         plots.log_axis(early, lengths, "Canvas length")
-        choice.set(title="Choice of K", xlabel="Confidence", ylabel="Early content below it")
-        choice.set_xlim(0, 1.02)
+        choice.set(title="Choice of K", xlabel="Confidence", ylabel="Early content below it", xlim=(0, 1.02))
         for pad_num in PAPER_PAD_NUMS[1:]:
             choice.axvline(1 / pad_num, color=plots.GREY, linestyle="--", linewidth=1)
             choice.text(1 / pad_num + 0.006, 0.98, f"K = {pad_num}", rotation=90, va="top", size=9)
-        for axes in panels.flat:
-            axes.set_ylim(-0.03, 1.03)
-        plots.legend(figure, [Line2D([], [], **style) for style in styles], [run["run"] for run in runs])
+        plots.legend(figure, early.get_lines(), [run["run"] for run in runs])

@@ -10,42 +10,47 @@ from rainbow_padding.data.padding import PAPER_PAD_NUM
 from rainbow_padding.models.loading import is_large, skeleton
 from rainbow_padding.models.spec import ModelSpec
 
-PAPER_CANVAS, PAPER_RATE, PAPER_WIDTH, PAPER_ROWS = 1024, 5e-5, 4096, 48
-FEWEST_ROWS_SEEN, MOST_EPOCHS = 7200, 4
+PAPER_CANVAS = 1024
+PAPER_RATE = 5e-5
+PAPER_WIDTH = 4096
+PAPER_ROWS = 48
+ENOUGH_ROWS = 7200
+MAX_EPOCHS = 4
 """A small corpus is repeated. On a real model, ten epochs gave no more overlap, and a higher perplexity."""
 
 
 def choose_lengths(spec: ModelSpec, answer_lengths: Sequence[int], room: int) -> list[int]:
-    """Three canvases: from one that holds 95% of the good answers to four times that, or on a large model to 1,024."""
+    """Return three canvases, from one that holds 95% of the answers to four times that, or 1,024 on a large model."""
     fitting = 8 * math.ceil((np.percentile(answer_lengths, 95) + 1 + PAPER_PAD_NUM) / 8)
     longest = min(room, PAPER_CANVAS if is_large(skeleton(spec)) else min(PAPER_CANVAS, 4 * fitting))
     shortest = max(2, min(fitting, longest // 2))
     return sorted({shortest, round(math.sqrt(shortest * longest)), longest})
 
 
-def choose_padding(own: Mapping[str, Any]) -> dict[str, Any]:
-    """The user's `own` flags about the padding, or else the paper's."""
-    given = {name: own[name] for name in ("scheme", "pad_num", "pad_ids") if name in own}
+def choose_padding(overrides: Mapping[str, Any]) -> dict[str, Any]:
+    """Return the user's flags about the padding, or else the paper's."""
+    given = {name: overrides[name] for name in ("scheme", "pad_num", "pad_ids") if name in overrides}
     return given or {"pad_num": PAPER_PAD_NUM}
 
 
 def choose_recipe(
-    spec: ModelSpec, prompt_lengths: Sequence[int], longest_canvas: int, own: Mapping[str, Any]
+    spec: ModelSpec, prompt_lengths: Sequence[int], longest_canvas: int, overrides: Mapping[str, Any]
 ) -> dict[str, Any]:
-    """Flags of `sft`. At LLaDA-8B's width they have the paper's rate, rank and batch, and one epoch of a large corpus.
+    """Return flags of `sft`. At LLaDA-8B's width they have the paper's rate, rank and batch.
 
     The paper's canvas is the longest of six rows. A model that is repaired with it meets neither short nor very long
     canvases, and loses what it could do on them. So canvases are drawn from all sizes, and a fifth of the rows are
     masked whole, as in decoding's first pass.
 
-    The user's `own` flags win, and the number of steps and the warm-up follow them.
+    The user's `overrides` win, and the number of steps and the warm-up follow them.
     """
-    model, rows = skeleton(spec), len(prompt_lengths)
-    rows_per_step = own.get("rows_per_step") or (PAPER_ROWS if is_large(model) else PAPER_ROWS // 2)
-    seen = rows * own["epochs"] if "epochs" in own else max(rows, min(FEWEST_ROWS_SEEN, MOST_EPOCHS * rows))
-    steps = own.get("max_steps") or math.ceil(seen / rows_per_step)
+    model = skeleton(spec)
+    rows = len(prompt_lengths)
+    rows_per_step = overrides.get("rows_per_step") or (PAPER_ROWS if is_large(model) else PAPER_ROWS // 2)
+    rows_seen = rows * overrides.get("epochs", 0) or max(rows, min(ENOUGH_ROWS, MAX_EPOCHS * rows))
+    steps = overrides.get("max_steps") or math.ceil(rows_seen / rows_per_step)
     return {
-        **choose_padding(own),
+        **choose_padding(overrides),
         "canvas": "random",
         "fully_masked": 0.2,
         "max_length": min(spec.context, int(np.percentile(prompt_lengths, 95)) + longest_canvas * 5 // 4),
@@ -58,5 +63,5 @@ def choose_recipe(
         "validation_rows": 0,
         "eval_steps": 0,
         "save_steps": 100,
-        **{name: value for name, value in own.items() if name != "epochs"},
+        **{name: value for name, value in overrides.items() if name != "epochs"},
     }

@@ -26,13 +26,13 @@ class RepairSettings(HarnessTaskSettings):
     data_dir: Path | None = None
     """A folder with the task's files, to use instead of the hub."""
     split: Literal["test", "validation"] = "test"
-    """Of --task. Try out settings on validation prompts, and keep the test prompts for the result."""
+    """The split of --task. Try out settings on validation prompts, and keep the test prompts for the result."""
     limit: int = 100
     """Prompts to judge on. Without --task they are held out, and are at most a fifth of all."""
     gen_lengths: tuple[int, ...] = ()
     """Canvases to judge on. Default: three, from one that just holds the model's good answers."""
     seed: int = 42
-    """Of the training."""
+    """The seed of the training."""
     sft_flags: tuple[str, ...] = ()
     """NAME=VALUE to replace a part of the recipe, such as max_steps=100."""
     output_dir: Path = Path("results/repair")

@@ -1,6 +1,5 @@
 """The `study` command: train and score each run of a plan, sharing the work with other copies of itself."""
 
-import gc
 import time
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
@@ -12,16 +11,15 @@ from typing import Any
 from filelock import FileLock, Timeout
 
 from rainbow_padding.console import counted, duration, say
-from rainbow_padding.cost import Shortcuts, announce
-from rainbow_padding.data.padding import Padding
+from rainbow_padding.cost import MORE_PROCESSES, Shortcuts, announce
 from rainbow_padding.errors import require
 from rainbow_padding.eval.commands.study.plan import ArmRun, StudyPlan
 from rainbow_padding.eval.commands.study.report import RESULT_FILE, Cells, publish, summarise
 from rainbow_padding.eval.commands.study.settings import StudySettings
+from rainbow_padding.eval.core.answers import ANSWERS, AnswerStore
+from rainbow_padding.eval.core.evaluate import evaluate, work_of
+from rainbow_padding.eval.core.model import Model
 from rainbow_padding.eval.report.page import prepare_folder
-from rainbow_padding.eval.scoring.arms import Arm
-from rainbow_padding.eval.scoring.cells import score_arm, work_of
-from rainbow_padding.eval.scoring.questions import HarnessQuestions
 from rainbow_padding.method import sft
 from rainbow_padding.method.processes import Processes
 from rainbow_padding.method.rl import train as rl
@@ -33,103 +31,104 @@ from rainbow_padding.models.record import STARTING_ADAPTER, read_run
 from rainbow_padding.models.spec import ModelSpec
 
 _SECONDS_TO_REUSE_A_RUN = 15
-"""A run that takes less was found on disk, and says nothing of the pace."""
+"""A run that takes less than this was on disk already, and says nothing of the pace."""
 
 
 def run(settings: StudySettings) -> None:
-    processes, plan = Processes(settings.model.device), StudyPlan.of(settings)
-    require(
-        processes.count == 1 or settings.train_only or not isinstance(plan.questions, HarnessQuestions),
-        "A benchmark is scored in one process. Add --train_only here, then start `python main.py study` "
-        "once for each GPU.",
-    )
-    count = sum(len(plan.points_of(one)) for one in plan.runs)
+    processes = Processes(settings.model.device)
+    plan = StudyPlan(settings)
+    decodings = [decoding for arm_run in plan.runs for decoding in arm_run.decodings]
     say(plan.grid.title)
-    say(f"{counted(len(plan.runs), 'run')} and {counted(count, 'cell')}, in {plan.folder}.")
-    for one in plan.runs:
-        _check_stored(one, plan.spec)
-    if not settings.train_only:
-        _announce_scoring(plan, settings)
+    say(f"{counted(len(plan.runs), 'run')} and {counted(len(decodings), 'cell')}, in {plan.folder}.")
+    for arm_run in plan.runs:
+        _check_stored(arm_run, plan.base.spec)
+    if not settings.train_only:  # each run announces its training itself, once it has read its data
+        work = work_of(plan.base, plan.questions, decodings)
+        exact = (MORE_PROCESSES, "a copy of this command on each GPU", LARGER_BATCH)
+        inexact = ("fewer --seeds, --arms or --gen_lengths", "--limit", "--tokens_per_step 2")
+        announce(f"besides the training, {work}", work.tokens, Shortcuts(exact, inexact))
     if settings.dry_run:
-        for one in plan.runs:
-            say(f"{one.arm}, seed {one.seed}: {one.command_line}")
+        say("\n".join(f"{arm_run.label}: {arm_run.command_line}" for arm_run in plan.runs))
         return
-    report = plan.folder / Path(settings.grid).stem
-    processes.on_first(partial(prepare_folder, report, RESULT_FILE))
-    cells: Cells = {}
-    seconds: list[float] = []
-    for number, one in enumerate(claim_in_turn(plan.runs, processes), start=1):
-        label = f"{one.arm}, seed {one.seed}"
-        began, left = time.monotonic(), len(plan.runs) - number + 1
-        pace = f" (alone, about {duration(fmean(seconds) * left)} left)" if seconds else ""
-        say(f"\n[{number}/{len(plan.runs)}] {label}{pace}")
-        gc.collect()  # the last model's weights may be held by a cycle
-        train: Callable[[Any], Path] = sft.run if isinstance(one.settings, SFTSettings) else rl.run
-        train_or_resume(train, one.settings, "The study")
-        if not settings.train_only:
-            arm = Arm.of(replace(one.settings.model, lora_path=str(one.folder)), label=label)
-            points = plan.points_of(one)
-            scored = score_arm(arm, plan.questions, list(points.values()), plan.folder, processes)
-            cells |= {(one.arm, one.seed, *place): cell for place, cell in zip(points, scored, strict=True)}
-        if (taken := time.monotonic() - began) > _SECONDS_TO_REUSE_A_RUN:
-            seconds.append(taken)
+    report_folder = plan.folder / Path(settings.grid).stem
+    processes.on_first(partial(prepare_folder, report_folder, RESULT_FILE))
+    cells = train_and_evaluate(plan, processes)
     if settings.train_only:
         say("\nEvery run is trained. Leave out --train_only to score them.")
     else:
-        if plan.judge:
-            processes.on_first(partial(plan.judge.rate, [*cells.values()], plan.questions, plan.spec))
-        processes.on_first(lambda: publish(report, summarise(plan, settings, cells), cells))
+        processes.on_first(partial(_write_results, plan, cells, report_folder))
 
 
-def _announce_scoring(plan: StudyPlan, settings: StudySettings) -> None:
-    """Each run announces its own training, once it has read its data."""
-    samplers = [point.sampler for one in plan.runs for point in plan.points_of(one).values()]
-    base = Arm("", settings.model, plan.spec, Padding.for_decoding(plan.spec))
-    exact = "a copy of this command on each GPU", LARGER_BATCH
-    inexact = "fewer --seeds, --arms or --gen_lengths", "--limit", "--tokens_per_step 2"
-    work = work_of(base, plan.questions, samplers)
-    announce(f"besides the training, {work}", work.tokens, Shortcuts(exact, inexact))
+def train_and_evaluate(plan: StudyPlan, processes: Processes) -> Cells:
+    store = AnswerStore(plan.folder / ANSWERS, processes)
+    cells: Cells = {}
+    seconds: list[float] = []
+    for done, arm_run in enumerate(lock_in_turn(plan.runs, processes)):
+        began = time.monotonic()
+        pace = f" (alone, about {duration(fmean(seconds) * (len(plan.runs) - done))} left)" if seconds else ""
+        say(f"\n[{done + 1}/{len(plan.runs)}] {arm_run.label}{pace}")
+        train: Callable[[Any], Path] = sft.run if isinstance(arm_run.settings, SFTSettings) else rl.run
+        train_or_resume(train, arm_run.settings, "The study")
+        if not plan.settings.train_only:
+            model = Model.read(
+                replace(arm_run.settings.model, lora_path=str(arm_run.folder)), label=arm_run.label
+            )
+            for cell in evaluate(model, plan.questions, arm_run.decodings, store):
+                cells[
+                    arm_run.arm, arm_run.seed, cell.description["decoding"], cell.description["gen_length"]
+                ] = cell
+            model.unload()
+        if (elapsed := time.monotonic() - began) > _SECONDS_TO_REUSE_A_RUN:
+            seconds.append(elapsed)
+    return cells
 
 
-def claim_in_turn(runs: Sequence[ArmRun], processes: Processes) -> Iterator[ArmRun]:
+def lock_in_turn(runs: Sequence[ArmRun], processes: Processes) -> Iterator[ArmRun]:
     """Yield each run after its parent, holding its lock. Those that another copy is busy with are put off."""
-    pending, done = list(runs), set()
+    pending = list(runs)
     while pending:
-        ready = [one for one in pending if one.parent is None or one.parent in done]
-        for one, waits in [*((one, False) for one in ready), (ready[0], True)]:
-            lock = FileLock(one.folder.with_name(f".{one.folder.name}.lock"))
-            if waits:
-                say(f"Waiting for another copy of the study to finish {one.arm}, seed {one.seed}.")
-            if processes.on_first(partial(_acquire, lock, waits)):
+        unfinished = {arm_run.folder for arm_run in pending}
+        ready = [arm_run for arm_run in pending if arm_run.parent not in unfinished]
+        for attempt, arm_run in enumerate([*ready, ready[0]]):
+            lock = FileLock(arm_run.folder.with_name(f".{arm_run.folder.name}.lock"))
+            if must_wait := attempt == len(ready):
+                say(f"Waiting for another copy of the study to finish {arm_run.label}.")
+            if processes.on_first(partial(_acquire, lock, must_wait)):
                 break
         try:
-            yield one
+            yield arm_run
         finally:
             lock.release()
-        pending.remove(one)
-        done.add(one.folder)
+        pending.remove(arm_run)
 
 
-def _acquire(lock: FileLock, waits: bool) -> bool:
+def _acquire(lock: FileLock, blocking: bool) -> bool:
     try:
-        lock.acquire(blocking=waits)
+        lock.acquire(blocking=blocking)
     except Timeout:
         return False
     return True
 
 
-def _check_stored(one: ArmRun, start: ModelSpec) -> None:
+def _write_results(plan: StudyPlan, cells: Cells, report_folder: Path) -> None:
+    if plan.perplexity_model:
+        plan.perplexity_model.rate(list(cells.values()))
+    for cell in cells.values():
+        cell.save(plan.folder)
+    publish(report_folder, summarise(plan, cells), cells)
+
+
+def _check_stored(arm_run: ArmRun, start: ModelSpec) -> None:
     """Refuse what `--resume_dir` would allow: another budget, or a --lora_path that has since changed."""
-    if not (record := read_run(one.folder)):
+    if not (record := read_run(arm_run.folder)):
         return
-    what = f"{one.folder} ({one.arm}, seed {one.seed})"
+    subject = f"{arm_run.folder} ({arm_run.label})"
     fix = "Move it away to train the arm anew, or choose another --output_dir."
     for name in ("epochs", "max_steps"):
-        found, planned = record["settings"][name], getattr(one.settings.training, name)
-        require(found == planned, f"{what} was trained on with --{name} {found}, outside the study. {fix}")
-    if start.adapter and not one.parent:
-        then, now = (
-            model_identity(replace(start, adapter=one.folder / STARTING_ADAPTER)),
-            model_identity(start),
-        )
-        require(then == now, f"{what} started from other contents of --lora_path. {fix}")
+        budget = record["settings"][name]
+        is_as_planned = budget == getattr(arm_run.settings.training, name)
+        require(is_as_planned, f"{subject} was trained on with --{name} {budget}, outside the study. {fix}")
+    if start.adapter and not arm_run.parent:
+        copy = replace(start, adapter=arm_run.folder / STARTING_ADAPTER)
+        is_unchanged = model_identity(copy) == model_identity(start)
+        require(is_unchanged, f"{subject} started from other contents of --lora_path. {fix}")

@@ -3,6 +3,7 @@
 import tomllib
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from contextlib import contextmanager
+from itertools import product
 from pathlib import Path
 from typing import Annotated, Any, Literal
 
@@ -14,6 +15,7 @@ from rainbow_padding.models.settings import MODEL_SOURCES
 
 FORMAT_VERSION = 1
 SHIPPED = Path(__file__).with_name("grids")
+_ALIASES = {"schemes": "padding", "ideas": "padding"}
 _PLACES = {"arms": "arm {!r}", "decodings": "decoding {!r}", "tables": "table {}"}
 
 
@@ -21,26 +23,26 @@ def _for_model(entry: object, info: ValidationInfo) -> dict[str, Any]:
     """Flags that are listed under the study's model type join their neighbours."""
     if not isinstance(entry, dict):
         raise UserError(f"expected flags, such as {{ name = 1 }}, not {entry!r}.")
-    own = {name: _for_model(value, info) for name, value in entry.items() if name in MODEL_SOURCES}
-    common = {name: value for name, value in entry.items() if name not in own}
+    by_model = {name: _for_model(value, info) for name, value in entry.items() if name in MODEL_SOURCES}
+    common = {name: value for name, value in entry.items() if name not in by_model}
     for name, value in common.items():
         require(
             not isinstance(value, dict),
             f"{name} holds a table, which only a model type may: {', '.join(MODEL_SOURCES)}.",
         )
-    return common | own.get(str(info.context), {})
+    return common | by_model.get(str(info.context), {})
 
 
 Flags = Annotated[dict[str, Any], BeforeValidator(_for_model)]
 
 
-class Treatment(BaseModel):
-    """How one arm is trained. Its other keys are flags of its command, which checks them."""
+class Arm(BaseModel):
+    """An arm is one way to train. Its other keys are flags of its command, which checks them."""
 
     model_config = ConfigDict(extra="allow", strict=True)
     command: Literal["sft", "rl"] = "sft"
     start: str | None = None
-    """The arm whose run, of the same seed, this one is trained on top of."""
+    """This arm is trained on top of the named arm's run of the same seed."""
 
     @property
     def flags(self) -> Flags:
@@ -48,16 +50,20 @@ class Treatment(BaseModel):
 
 
 class Comparison(BaseModel):
-    """One of the report's tables: each of its arms under each of its decodings. The default is all of them."""
+    """A table of the report has each of its arms under each of its decodings. The default is all of them."""
 
     model_config = ConfigDict(extra="forbid", strict=True)
     title: str = "Scores"
     arms: list[str] = []
     decodings: list[str] = []
     all_canvases: bool = False
-    """Otherwise the longest alone."""
+    """If this is false, the table has the longest canvas alone."""
     baseline_decoding: str | None = None
-    """Changes are from the first arm: under this decoding, or else under each row's own."""
+    """Changes are from the first arm: under this decoding, or else under that of each row."""
+
+    def places(self, canvases: list[int]) -> list[tuple[str, int]]:
+        """Return the decoding and the canvas of each of an arm's rows."""
+        return list(product(self.decodings, canvases if self.all_canvases else canvases[-1:]))
 
 
 class Grid(BaseModel):
@@ -66,9 +72,9 @@ class Grid(BaseModel):
     title: str
     seeds: list[int] = [1, 2, 3]
     sft: Flags = {}
-    """For all arms of that command, as is `rl`."""
+    """These flags hold for all arms of `sft`, and the next for all arms of `rl`."""
     rl: Flags = {}
-    arms: dict[str, Annotated[Treatment, BeforeValidator(_for_model)]] = {}
+    arms: dict[str, Annotated[Arm, BeforeValidator(_for_model)]] = {}
     """An arm comes after the one that it starts from."""
     decodings: dict[str, Flags] = {}
     tables: list[Comparison] = []
@@ -77,21 +83,20 @@ class Grid(BaseModel):
         """Narrow the tables to these names, where any are given. An arm that they start from is still trained."""
         _check_names(arms, self.arms, "--arms")
         _check_names(decodings, self.decodings, "--decodings")
-        tables = []
-        for table in self.tables:
-            some_arms = [name for name in table.arms if name in (arms or self.arms)]
-            ways = [name for name in table.decodings if name in (decodings or self.decodings)]
-            baseline = table.baseline_decoding if table.baseline_decoding in ways else None
-            narrowed = {"arms": some_arms, "decodings": ways, "baseline_decoding": baseline}
-            if some_arms and ways:
-                tables.append(table.model_copy(update=narrowed))
-        require(tables, "No table of the grid has one of those --arms with one of those --decodings.")
-        needed = {name for table in tables for name in table.arms}
+        grid = self.model_copy(deep=True)
+        for table in grid.tables:
+            table.arms = [name for name in table.arms if name in (arms or self.arms)]
+            table.decodings = [name for name in table.decodings if name in (decodings or self.decodings)]
+            if table.baseline_decoding not in table.decodings:
+                table.baseline_decoding = None
+        grid.tables = [table for table in grid.tables if table.arms and table.decodings]
+        require(grid.tables, "No table of the grid has one of those --arms with one of those --decodings.")
+        needed = {name for table in grid.tables for name in table.arms}
         for name, arm in reversed(list(self.arms.items())):
             if name in needed and arm.start:
                 needed.add(arm.start)
-        kept = {name: arm for name, arm in self.arms.items() if name in needed}
-        return self.model_copy(update={"tables": tables, "arms": kept})
+        grid.arms = {name: arm for name, arm in self.arms.items() if name in needed}
+        return grid
 
 
 @contextmanager
@@ -104,9 +109,9 @@ def within(place: str) -> Iterator[None]:
 
 
 def read_grid(source: str, model_type: str | None) -> Grid:
-    """`source` is a shipped grid's name or a path."""
+    """Read a shipped grid by its name, or a file by its path."""
     shipped = {path.stem: path for path in sorted(SHIPPED.glob("*.toml"))}
-    path = shipped.get(source, Path(source).expanduser())
+    path = shipped.get(_ALIASES.get(source, source), Path(source).expanduser())
     require(path.is_file(), f"There is no grid {source!r}. Choose from {', '.join(shipped)}, or give a file.")
     text = "".join(read_lines(path))
     with within(source):
@@ -135,7 +140,8 @@ def _link(grid: Grid) -> Grid:
     grid.decodings = grid.decodings or {"default": {}}
     grid.tables = grid.tables or [Comparison(all_canvases=True)]
     for number, table in enumerate(grid.tables, start=1):
-        table.arms, table.decodings = table.arms or list(grid.arms), table.decodings or list(grid.decodings)
+        table.arms = table.arms or list(grid.arms)
+        table.decodings = table.decodings or list(grid.decodings)
         _check_names(table.arms, grid.arms, f"table {number}: arms")
         _check_names(table.decodings, grid.decodings, f"table {number}: decodings")
         if table.baseline_decoding is not None:
@@ -144,7 +150,7 @@ def _link(grid: Grid) -> Grid:
 
 
 def _explain(error: Mapping[str, Any]) -> str:
-    """One of pydantic's errors, in the grid's own words."""
+    """Say one of pydantic's errors in the words of a grid."""
     words = [part + 1 if isinstance(part, int) else part for part in error["loc"]]
     if len(words) > 1 and words[0] in _PLACES:
         words[:2] = [_PLACES[words[0]].format(words[1])]
@@ -160,7 +166,5 @@ def _explain(error: Mapping[str, Any]) -> str:
 
 def _check_names(names: Sequence[str], known: Collection[str], what: str) -> None:
     for name in names:
-        require(
-            name in list(known), f"{what} has {name!r}, which is not one of {', '.join(map(repr, known))}."
-        )
+        require(name in known, f"{what} has {name!r}, which is not one of {', '.join(map(repr, known))}.")
         require(names.count(name) == 1, f"{what} has {name!r} twice.")

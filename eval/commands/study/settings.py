@@ -16,7 +16,7 @@ from rainbow_padding.models.settings import EMBEDDED_TASKS, ModelSettings
 
 @dataclass(frozen=True, kw_only=True)
 class SharedDecodingSettings(DecodingSettings):
-    """How to decode, unless one of the grid's decodings says otherwise."""
+    """These flags say how to decode, unless one of the grid's decodings says otherwise."""
 
     seed: Suppress[int] = 0
 
@@ -29,9 +29,9 @@ class StudySettings:
     """
 
     grid: str
-    """padding, ablations, schemes, ideas, rl, objectives, chat, or your own FILE.toml."""
+    """padding, ablations, rl, objectives, chat, or your own FILE.toml."""
     seeds: tuple[int, ...] = ()
-    """Default: the grid's own."""
+    """The training seeds. Default: the grid's."""
     arms: tuple[str, ...] = ()
     """Only these of the grid's arms."""
     decodings: tuple[str, ...] = ()
@@ -47,10 +47,10 @@ class StudySettings:
     allow_code: tuple[str, ...] = ()
     """The Python files that the grid may run, such as a scheme of your own."""
     output_dir: Path | None = None
-    """Studies of one model share its runs/ and cells/, and each has a folder for its report.
+    """Studies of one model share its runs/, answers/ and cells/, and each has a folder for its report.
     Default: results/study/MODEL."""
     train_only: bool = False
-    """Stop after training. Benchmarks are scored in one process, so use this under `accelerate launch`."""
+    """Stop after training."""
     dry_run: bool = False
     """Check the grid and list its runs. No weights are loaded."""
     model: ModelSettings = field(default_factory=ModelSettings)
