@@ -42,8 +42,8 @@ from rainbow_padding.method.rl.grpo import completion_mask
 from rainbow_padding.method.rl.settings import RLSettings
 from rainbow_padding.method.sampler.settings import SamplerSettings
 from rainbow_padding.method.settings import SFTSettings
-from rainbow_padding.method.train.job import train_or_resume
 from rainbow_padding.method.train.metrics import read_metrics
+from rainbow_padding.method.train.tuning_run import train_or_resume
 from rainbow_padding.method.trajectories import Trajectories
 from rainbow_padding.models.backbone import Backbone
 from rainbow_padding.models.denoiser import DiffusionLM

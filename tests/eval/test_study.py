@@ -26,6 +26,8 @@ from rainbow_padding.flags import from_values, parse
 from rainbow_padding.method.processes import Processes
 from rainbow_padding.method.rl.settings import RLSettings
 from rainbow_padding.method.settings import SFTSettings
+from rainbow_padding.method.train.metrics import read_metrics
+from rainbow_padding.models.record import read_run
 
 GRID = """
 title = "Two schemes"
@@ -104,6 +106,29 @@ def test_a_study_reports_what_its_runs_answer_and_resumes(rainbow, tmp_path, mon
     assert result(tmp_path / "moved")["tables"] == report["tables"]
     write_jsonl(tmp_path / "chats.jsonl", CHATS[1:])
     assert "other contents of --data" in rainbow(*STUDY, "--output_dir=moved", status=2)
+
+
+def test_an_edited_loss_trains_its_arm_again_with_the_arms_on_top_and_no_other(rainbow, tmp_path):
+    loss = tmp_path / "loss.py"
+    loss.write_text(
+        "def weights(masked, p, answer, group):\n    return 1 * masked / masked.sum().clamp(min=1)\n"
+    )
+    arms = 'custom = { loss_weights = "loss.py:weights" }\non_top = { start = "custom" }\nplain = {}\n'
+    (tmp_path / "mine.toml").write_text(f"{GRID.partition('[arms]')[0]}[arms]\n{arms}")
+
+    def study():
+        rainbow(*STUDY, "--seeds=1", "--limit=1", "--allow_code=loss.py")
+        folders = {run["arm"]: tmp_path / run["folder"] for run in result(tmp_path / "out")["runs"]}
+        return {
+            arm: (read_run(folder)["id"], read_metrics(folder)[0]["loss"]) for arm, folder in folders.items()
+        }
+
+    before = study()
+    assert study() == before and before["custom"][1] > 0
+    loss.write_text(loss.read_text().replace("1 * masked", "0 * masked"))
+    after = study()
+    assert after["custom"][1] == 0
+    assert [arm for arm in before if before[arm][0] != after[arm][0]] == ["custom", "on_top"]
 
 
 def test_rl_starts_from_its_own_seeds_arm_and_is_graded_by_its_task(rainbow, tmp_path):

@@ -35,7 +35,7 @@ from rainbow_padding.method.processes import Processes
 from rainbow_padding.method.sampler.cost import decoding_shortcuts
 from rainbow_padding.method.sampler.settings import SamplerSettings
 from rainbow_padding.method.settings import SFTSettings, read_sft_flags
-from rainbow_padding.method.train.job import train_or_resume
+from rainbow_padding.method.train.tuning_run import train_or_resume
 from rainbow_padding.models.identity import is_base_of, model_identity
 from rainbow_padding.models.record import STARTING_ADAPTER, read_run
 from rainbow_padding.models.spec import ModelSpec

@@ -25,7 +25,7 @@ from rainbow_padding.method.processes import Processes
 from rainbow_padding.method.rl import train as rl
 from rainbow_padding.method.sampler.cost import LARGER_BATCH
 from rainbow_padding.method.settings import SFTSettings
-from rainbow_padding.method.train.job import train_or_resume
+from rainbow_padding.method.train.tuning_run import train_or_resume
 from rainbow_padding.models.identity import model_identity
 from rainbow_padding.models.record import STARTING_ADAPTER, read_run
 from rainbow_padding.models.spec import ModelSpec
