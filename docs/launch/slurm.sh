@@ -9,7 +9,11 @@
 #SBATCH --cpus-per-task=32
 #SBATCH --time=24:00:00
 #SBATCH --requeue
+#SBATCH --signal=TERM@240
 set -euo pipefail
+
+# SIGTERM comes four minutes before the time limit. The launcher then waits this many seconds for the checkpoint.
+export TORCH_ELASTIC_SHUTDOWN_TIMEOUT=180
 
 run=$1
 shift

@@ -39,7 +39,7 @@ _TRAINING = TrainingSettings(
     epochs=10,
     eval_steps=120,
     save_steps=120,
-    keep_checkpoints=0,
+    keep_checkpoints=5,
 )
 PROMPTS_PER_STEP = 16
 

@@ -46,7 +46,8 @@ def run(flags: RLSettings) -> Path:
             f"completions, and feeds {counted(settings.grpo.inner_iterations, 'step')}."
         )
         fingerprint = digest([(item.question, item.ground_truth) for item in items])
-        if tuning := run.load(TrainingData(fingerprint, len(items), workload)):
+        thinks = bool(spec.run.get("enable_thinking"))
+        if tuning := run.load(TrainingData(fingerprint, len(items), workload, enable_thinking=thinks)):
             train(run, tuning, task)
     return run.folder
 

@@ -14,6 +14,7 @@ from rainbow_padding.models.spec import ModelSpec
 
 _LAUNCH_FLAGS = (
     "output_dir", "resume_dir", "lora_path", "device", "gradient_accumulation_steps", "wandb_project", "wandb_entity",
+    "allow_edited_code",
 )  # fmt: skip
 """The card's command leaves these out. --rows_per_step stands for the accumulation on any number of processes."""
 
@@ -23,25 +24,38 @@ def run_card(folder: Path, run: Mapping[str, Any], kind: type, spec: ModelSpec, 
     flags = run["settings"]
     folder = folder.resolve()
     sources = [*flags.get("data", ()), *(flags.get(name) for name in ("task", "train_data", "data_dir"))]
-    data = ", ".join(code(source) for source in sources if source) or "the model's default corpus"
+    data = ", ".join(code(_shareable(source)) for source in sources if source) or "the model's default corpus"
     rows = counted(run["data"]["rows"], "row")
     facts = {
-        "Base": code(spec.model_type or spec.source),
+        "Base": code(spec.model_type or _shareable(spec.source)),
         **({"Built on": f"the adapter in `{STARTING_ADAPTER}/`"} if run["start"] else {}),
         "Padding": code(padding.describe()),
         "Data": f"{data}; {rows} with the fingerprint {code(run['data']['fingerprint'])}",
         "Training": f"`rainbow {run['command']}`, for a budget of {counted(run['total_steps'], 'step')}",
     }
-    command = ["rainbow", run["command"], *as_arguments(_flags_to_give(folder, run, kind))]
+    given = {name: _shareable(value) for name, value in _flags_to_give(folder, run, kind).items()}
+    command = ["rainbow", run["command"], *as_arguments(given)]
     paragraphs = ["## To train it again", code_block(shlex.join([*command, "--output_dir=NEW_RUN"]))]
     if steps := ", ".join(map(str, run.get("rescheduled_at", ()))):
         paragraphs.append(
             f"Its budget was changed on resuming, at step {steps}. If the learning rate decays, the steps before "
             "that had other rates than this command gives them."
         )
-    use = shlex.join(["rainbow", "generate", f"--lora_path={folder}", "--prompt=Hello"])
+    for change in run.get("code_changes", ()):
+        paragraphs.append(f"The code of {code(change['name'])} was edited at step {change['step']}.")
+    use = shlex.join(["rainbow", "generate", f"--lora_path={_shareable(folder)}", "--prompt=Hello"])
     paragraphs += ["## To use it", code_block(use)]
     return model_card(spec, "An adapter for a masked diffusion language model.", facts, paragraphs)
+
+
+def _shareable(value: Any) -> Any:
+    """Write a local path from the working folder if it lies within that, and else by its last name alone."""
+    if isinstance(value, list):
+        return [_shareable(item) for item in value]
+    if not (isinstance(value, str | Path) and (path := Path(value)).is_absolute()):
+        return value
+    is_inside = Path.cwd().name and path.is_relative_to(Path.cwd())
+    return str(path.relative_to(Path.cwd())) if is_inside else path.name
 
 
 def _flags_to_give(folder: Path, run: Mapping[str, Any], kind: type) -> dict[str, Any]:

@@ -99,9 +99,13 @@ def show_plan(
     say("This counts tensors alone: leave a fifth of the device free. Nothing was trained.")
 
 
-def _disk(tuning: Tuning, steps: int | None, training: TrainingSettings) -> str:
+def checkpoint_bytes(tuning: Tuning) -> int:
     """A checkpoint holds the adapter, and for AdamW the weights and their two moments."""
-    each = 4 * FLOAT32 * tuning.count + _parent_size(tuning)
+    return 4 * FLOAT32 * tuning.count + _parent_size(tuning)
+
+
+def _disk(tuning: Tuning, steps: int | None, training: TrainingSettings) -> str:
+    each = checkpoint_bytes(tuning)
     if steps is None:
         return f"{in_units(each)} each"
     saved = math.ceil(steps / training.save_steps)

@@ -2,6 +2,7 @@
 
 import math
 import signal
+import sys
 import threading
 import time
 from collections.abc import Callable, Collection, Iterator, Mapping
@@ -9,6 +10,7 @@ from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from typing import Any
 
+from filelock import FileLock
 from torch import Tensor, nn
 
 from rainbow_padding.console import progress, say
@@ -16,8 +18,9 @@ from rainbow_padding.errors import require
 from rainbow_padding.method.randomness import Stream, keyed_bits
 from rainbow_padding.method.train.metrics import MetricsLog, Tally, wandb_run
 from rainbow_padding.method.train.optimizer import Optimizer, learning_rate
-from rainbow_padding.method.train.run_folder import Run, read_state
+from rainbow_padding.method.train.run_folder import Run, read_state, step_of
 from rainbow_padding.models.devices import seeded
+from rainbow_padding.models.record import list_checkpoints
 
 OBJECTIVE_PREFIX = "objective/"
 
@@ -49,6 +52,7 @@ class Trainer:
         self._tallies: list[Tally] = []
         self._log: MetricsLog | None = None
         self._signal = 0
+        self._is_between_updates = True
         if run.resume.checkpoint:
             state = read_state(run.resume.checkpoint)
             keys = [key for key in state if key.startswith(OBJECTIVE_PREFIX)]
@@ -58,7 +62,7 @@ class Trainer:
 
     @contextmanager
     def running(self) -> Iterator["Trainer"]:
-        """Open the logs. Until the block ends, SIGTERM and Ctrl-C save the run before they stop it."""
+        """Open the logs. In this block, SIGTERM and Ctrl-C give up the step in progress and save the one before."""
         run = self.run
         with ExitStack() as stack:
             if run.processes.rank == 0:
@@ -71,7 +75,14 @@ class Trainer:
             if threading.current_thread() is threading.main_thread():
                 for number in (signal.SIGINT, signal.SIGTERM):
                     stack.callback(signal.signal, number, signal.signal(number, self._on_signal))
-            yield self
+            try:
+                yield self
+            finally:
+                if self._signal and self._is_between_updates:
+                    self._save_on_stop()
+                    raise SystemExit(
+                        128 + self._signal
+                    )  # in place of any error about a process that left first
         self.model.eval()
 
     def steps(self) -> Iterator[int]:
@@ -82,11 +93,6 @@ class Trainer:
             seed = int(keyed_bits(self.run.training.seed, Stream.DROPOUT, step + 1, self.run.processes.rank))
             with seeded(seed, next(self.model.parameters()).device):  # only dropout uses the global generator
                 yield step
-            if stop := self._stop or (self._signal if self.finished_steps == self.run.total_steps else 0):
-                can_resume = step + 1 < self.run.total_steps and "resume_dir" in self.run.record["settings"]
-                advice = f" Continue with --resume_dir {self.run.folder}" if can_resume else ""
-                say(f"Stopped after step {step + 1}, which is saved.{advice}")
-                raise SystemExit(128 + stop)
 
     def backward(self, loss: Tensor, tally: Tally) -> None:
         """Add a micro-batch's gradient. The losses of all micro-batches of all processes sum to the step's."""
@@ -106,10 +112,11 @@ class Trainer:
         step = self.finished_steps + 1
         run.processes.all_reduce_sum(self.optimizer.gradients())
         loss = sum(run.processes.gather(float(sum(self._losses))))
+        # A signal waits from here until the step is saved. `means` waits for all processes, so all update or none.
+        self._is_between_updates = False
         means = run.means(self._tallies)
         self._losses.clear()
         self._tallies.clear()
-        self._stop = max(run.processes.gather(self._signal))
         grad_norm = self.optimizer.clip(settings.max_grad_norm)
         _require_finite(math.isfinite(loss), "The loss", step)
         _require_finite(math.isfinite(grad_norm), "The gradient", step)
@@ -120,11 +127,14 @@ class Trainer:
 
         row = {"step": step, "loss": loss, **means, **(metrics or {})}
         row |= {"learning_rate": rate, "grad_norm": grad_norm, "seconds": time.perf_counter() - self._began}
-        self.should_validate = self._is_due(settings.eval_steps) and not self._stop
+        self.should_validate = self._is_due(settings.eval_steps)
         if self._log and (self.should_validate or self._is_due(settings.log_steps)):
             self._log.write(row)
-        if self._stop or self._is_due(settings.save_steps):
-            self._save()
+        if self._is_due(settings.save_steps):
+            run.processes.on_first(self._save)
+        self._is_between_updates = True
+        if self._signal:
+            raise SystemExit(128 + self._signal)
         headline = "reward" if "reward" in row else "loss"
         self._summary = f"{headline} {row[headline]:.3f}"
         self._advance(note=self._summary)
@@ -146,10 +156,33 @@ class Trainer:
         _require_finite(is_finite, "A weight", self.finished_steps)
         state = {OBJECTIVE_PREFIX + name: tensor for name, tensor in self.objective_state.items()}
         state |= self.optimizer.state()
-        self.run.processes.on_first(lambda: self.run.save(self.finished_steps, state, self.write_model))
+        self.run.save(self.finished_steps, state, self.write_model)
+
+    def _save_on_stop(self) -> None:
+        """Any process may be stuck waiting for the others. All hold the same state, so the quickest saves it."""
+        folder = self.run.folder
+        with FileLock(folder / ".stop.lock"):
+            if self.finished_steps > max(
+                [self.run.resume.step, *map(step_of, list_checkpoints(folder)[-1:])]
+            ):
+                self._save()
+        can_resume = (
+            self.finished_steps < self.run.total_steps and "resume_dir" in self.run.record["settings"]
+        )
+        when = (
+            f"after step {self.finished_steps}, which is saved"
+            if self.finished_steps
+            else "in the first step"
+        )
+        say(f"Stopped {when}." + (f" Continue with --resume_dir {folder}" if can_resume else ""))
 
     def _on_signal(self, number: int, _frame: object) -> None:
+        is_first = not self._signal  # a second Ctrl-C must not break off the saving
         self._signal = number
+        # A process that was waiting for another sees the signal only while it unwinds from losing that one.
+        is_unwinding = isinstance(sys.exception(), RuntimeError | GeneratorExit)
+        if is_first and self._is_between_updates and not is_unwinding:
+            raise SystemExit(128 + number)
 
 
 def _require_finite(is_finite: bool, what: str, step: int) -> None:

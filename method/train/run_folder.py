@@ -151,7 +151,7 @@ class Run:
         self.processes.on_first(lambda: self._begin(spec))
 
     def save(self, step: int, state: Mapping[str, Tensor], write_model: Callable[[Path], None]) -> None:
-        """Add a checkpoint, from one process alone. Older ones are pruned only once it is safe on disk."""
+        """Add a checkpoint, from one process alone. Once it is safe on disk, prune older ones but the best."""
         checkpoint = self.folder / CHECKPOINTS / f"step-{step:06d}"
         with atomic(checkpoint) as scratch:
             scratch.mkdir()
@@ -163,8 +163,11 @@ class Run:
             write_json(scratch / MANIFEST_FILE, Manifest(step=step, sha256=checksums).model_dump())
         self._publish(checkpoint)
         if keep := self.training.keep_checkpoints:
+            validated = [row for row in read_metrics(self.folder) if "val_accuracy" in row]
+            best = max(validated, key=lambda row: row["val_accuracy"], default={"step": 0})
             for old in list_checkpoints(self.folder)[:-keep]:
-                remove(old.rename(old.with_name(f".{old.name}{PARTIAL_SUFFIX}")))
+                if old.name != f"step-{best['step']:06d}":
+                    remove(old.rename(old.with_name(f".{old.name}{PARTIAL_SUFFIX}")))
 
     def means(self, tallies: Iterable[Tally], prefix: str = "") -> dict[str, float]:
         """Average each metric over the tallies of all processes. One whose count is zero is left out."""

@@ -12,8 +12,9 @@ from typing import Any, Literal, TypeVar
 
 from rainbow_padding.errors import UserError, require, require_at_least
 from rainbow_padding.extensions import identity, naming_code, short_name
-from rainbow_padding.files import digest
+from rainbow_padding.files import digest, read_json
 from rainbow_padding.flags import flatten, override, precedence, typed
+from rainbow_padding.models.families import CONVERTED_CONFIG
 from rainbow_padding.models.record import RUN_FILE, base_of, is_bare, read_run, run_folder
 from rainbow_padding.models.settings import (
     EMBEDDED,
@@ -27,11 +28,13 @@ Settings = TypeVar("Settings")
 FREE_FLAGS = frozenset({
     "epochs", "max_steps", "batch_size", "gradient_accumulation_steps", "gradient_checkpointing", "device",
     "log_steps", "eval_steps", "save_steps", "keep_checkpoints", "sample_length", "wandb_project", "wandb_entity",
-    "output_dir", "resume_dir", "compile", "decode_batch_size", "dry_run",
+    "output_dir", "resume_dir", "compile", "decode_batch_size", "dry_run", "allow_edited_code", "allow_other_base",
 })  # fmt: skip
 """These flags leave each step's result as it is. So they may change on resume, and are no part of a run's name."""
 PATH_FLAGS = frozenset({"data", "model_path", "data_dir", "train_data"})
 """These flags may change on resume too, since what they lead to is compared instead."""
+CONVERTED_WARMUP_STEPS = 60
+"""With a shorter warm-up, a model that `convert` has just made can collapse to empty answers."""
 _PADS = ("pad_num", "pad_ids")
 _DISPLACES = {"epochs": ("max_steps",), "scheme": _PADS, "pad_num": _PADS, "pad_ids": _PADS}
 
@@ -73,11 +76,13 @@ class TrainingSettings:
     save_steps: int = 500
     """Steps between checkpoints. There is one at the end too, and on SIGTERM or Ctrl-C."""
     keep_checkpoints: int = 3
-    """Only this many of the newest checkpoints are kept; 0 keeps all."""
+    """Only this many of the newest checkpoints are kept, and in `rl` the one that validated best; 0 keeps all."""
     output_dir: Path | None = None
     """The run folder. Default: model/MODEL/NAME, where NAME is made from the settings."""
     resume_dir: Path | None = None
     """A run or checkpoint to continue, with its own settings; or a bare adapter to start from."""
+    allow_edited_code: bool = False
+    """Resume although a FILE.py of the run has been edited. The run records at which step."""
     dry_run: bool = False
     """Check the flags and print the plan, with the memory that it needs. No weights or corpora are fetched."""
     wandb_project: str | None = None
@@ -118,7 +123,10 @@ def run_or_recipe(command: str, given: Mapping[str, str], recipe: Settings) -> S
         raise UserError(f"The {RUN_FILE} of {given['resume_dir']} cannot be resumed: {error}") from None
     is_same_scheme = identity(given.get("scheme", "")) == identity(run.get("scheme") or "")
     displaces = {**_DISPLACES, "scheme": ()} if is_same_scheme else _DISPLACES
-    flags = precedence(given=given, run=run, recipe={} if run else flatten(recipe), displaces=displaces)
+    defaults = {} if run else flatten(recipe)
+    if not run and _is_untuned_conversion(given):
+        defaults["warmup_steps"] = max(defaults["warmup_steps"], CONVERTED_WARMUP_STEPS)
+    flags = precedence(given=given, run=run, recipe=defaults, displaces=displaces)
     # The parser puts the given flags in, once it has checked them.
     return override(type(recipe)(), {name: value for name, value in flags.items() if name not in given})
 
@@ -133,6 +141,7 @@ def resumed_flags(command: str, given: Mapping[str, str]) -> dict[str, Any]:
     require(made_by == command, f"{given['resume_dir']} is a run of `{made_by}`, not `{command}`.")
     flags = dict(run.get("settings", {}))
     flags |= {"output_dir": None, "gradient_accumulation_steps": None, "device": "auto"}
+    flags.pop("allow_edited_code", None)
     missing = [
         shlex.join([f"--{flag}", *references])
         for flag, references in naming_code(flags).items()
@@ -148,6 +157,15 @@ def resumed_flags(command: str, given: Mapping[str, str]) -> dict[str, Any]:
     if flags.get("scheme") == "eos" and given.keys() & _PADS:  # it is what --pad_num 0 resolved to
         flags["scheme"] = None
     return flags
+
+
+def _is_untuned_conversion(given: Mapping[str, str]) -> bool:
+    folder = Path(given.get("model_path", "")).expanduser()
+    if "model_path" not in given or "lora_path" in given or (folder / RUN_FILE).exists():
+        return False
+    return (folder / "config.json").is_file() and CONVERTED_CONFIG.items() <= read_json(
+        folder / "config.json"
+    ).items()
 
 
 def names_a_model(given: Mapping[str, str]) -> bool:

@@ -1,6 +1,7 @@
 """What every tuning command does before its loop: find its model, check a resumed run, load and record."""
 
 import math
+import shutil
 import uuid
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
@@ -8,7 +9,7 @@ from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 from typing import Any, Generic, TypeVar
 
-from rainbow_padding.console import counted, say, warn
+from rainbow_padding.console import counted, say
 from rainbow_padding.data.corpus.store import Corpus
 from rainbow_padding.data.padding import Padding
 from rainbow_padding.data.tasks.settings import INSTRUCTION_FLAGS
@@ -93,13 +94,15 @@ class TrainingData:
     workload: Workload
     max_length: int | None = None
     """A corpus settles --max_length where it was not given."""
+    enable_thinking: bool = False
+    """Whether the prompts open a trace, as those of decoding then must."""
 
     @classmethod
     def of(cls, corpus: Corpus, widths: list[list[int]], total_steps: int) -> "TrainingData":
         """`widths` has the tokens that are fed for each row, in each step of the first epoch."""
         tokens = sum(map(sum, widths)) * total_steps // len(widths)
         workload = Workload(total_steps, tokens, rows=len(widths[0]), width=max(map(max, widths)))
-        return cls(corpus.fingerprint, len(corpus), workload, corpus.max_length)
+        return cls(corpus.fingerprint, len(corpus), workload, corpus.max_length, corpus.enable_thinking)
 
 
 class TuningRun(Run, Generic[Settings]):
@@ -158,6 +161,7 @@ class TuningRun(Run, Generic[Settings]):
             say(f"{resume.run} has finished, at step {resume.step}. Extend it with --epochs or --max_steps.")
             return None
 
+        self._check_disk(total_steps)
         dry_run.announce_training(data.workload, resume.step)
         largest_pass, checkpointing = self._plan_memory(data.workload)
         self._require_same(is_base_of(resume.record, self.spec), "--model_path")
@@ -169,8 +173,12 @@ class TuningRun(Run, Generic[Settings]):
         if tuning.parent:
             tuning.parent.move(tuning.model.device)
         gradient_checkpointing.apply(checkpointing, tuning.model, largest_pass)
+        self._check_disk(total_steps)  # again, since the weights may have been downloaded to the same disk
         rows = ", with the rows of <eos> and the pads" if tuning.trains_rows else ""
-        say(f"Training {tuning.count:,} weights{rows}, for {counted(total_steps, 'step')}, in {self.folder}.")
+        say(
+            f"Training {tuning.count:,} weights{rows}, for {counted(total_steps, 'step')}, "
+            f"on {tuning.model.device} ({str(tuning.model.dtype).removeprefix('torch.')}), in {self.folder}."
+        )
         self.begin(self._describe(tuning, data), self.spec)
         self._write_card()
         return tuning
@@ -250,8 +258,28 @@ class TuningRun(Run, Generic[Settings]):
         self._require_same(record.get("template", template) == template, "the base's chat template")
         if pattern := self.padding.own_pattern:
             self._require_same(record["padding"]["own_pattern"]["period"] == list(pattern.period), "--scheme")
-        for name in _edited_code(record, self.flags):
-            warn(f"The file of {name} has changed since {self.resume.run} was last trained.")
+        edited = _edited_code(record, self.flags)
+        require(
+            self.training.allow_edited_code or not (edited and self.resume.step),
+            f"The code of {' and '.join(edited)} has changed since {self.resume.run} was last trained. Restore "
+            "it, or add --allow_edited_code to go on with the new code, which the run then records.",
+        )
+
+    def _check_disk(self, total_steps: int) -> None:
+        """Refuse a run whose checkpoints will not fit. The oldest is pruned only after the next is written."""
+        every = self.training.save_steps
+        count = math.ceil(total_steps / every) - self.resume.step // every
+        if keep := self.training.keep_checkpoints:
+            at_peak = keep + (2 if self.command == "rl" else 1)  # `rl` also keeps its best
+            count = min(count, max(1, at_peak - len(list_checkpoints(self.folder))))
+        size = dry_run.checkpoint_bytes(self._skeleton)
+        needed = count * size + size // 4  # the adapter is copied to the top of the folder
+        free = self.processes.on_first(lambda: shutil.disk_usage(self.folder).free)
+        require(
+            needed <= free,
+            f"The checkpoints need about {dry_run.in_units(needed)}, and the disk of {self.folder} has "
+            f"{dry_run.in_units(free)} free. Set a low --keep_checkpoints, free some space, or move --output_dir.",
+        )
 
     def _require_same(self, is_same: bool, what: str) -> None:
         require(
@@ -266,9 +294,16 @@ class TuningRun(Run, Generic[Settings]):
         rescheduled_at = before.get("rescheduled_at", [])
         if self.resume.step and before.get("total_steps") != data.workload.steps:
             rescheduled_at = [*rescheduled_at, self.resume.step]
+        code_changes = [
+            {"step": self.resume.step, "name": name, "previous_sha256": before["code"][name]}
+            for name in _edited_code(before, self.flags)
+            if self.resume.step
+        ]
         optional = {
+            "code_changes": before.get("code_changes", []) + code_changes,
             "rescheduled_at": rescheduled_at,
             "code": code_digests(self.flags),
+            "enable_thinking": data.enable_thinking,
             "decoding": before.get("decoding"),
             "any_order": self.any_order_block_length and {"block_length": self.any_order_block_length},
         }

@@ -42,7 +42,6 @@ RECIPE: dict[str, Any] = {
     "max_steps": 700,
     "learning_rate": 1e-3,
     "lr_schedule": "linear",
-    "warmup_steps": 60,
     "lora_dropout": 0.0,
     "validation_rows": 48,
     "sample_length": 0,

@@ -3,8 +3,10 @@ import shutil
 from pathlib import Path
 
 from markdown_it import MarkdownIt
+from trials import small_runs
 from trials.small_runs import arguments, assert_same_run
 
+from helpers import LLADA, ROOT
 from rainbow_padding.files import read_json, write_jsonl
 from rainbow_padding.models.card import write_unless_edited
 
@@ -33,7 +35,7 @@ def test_a_card_trains_its_run_again_and_keeps_text_as_text(rainbow):
     inline = [child for token in parsed("first") for child in token.children or ()]
     assert not {"html_inline", "em_open"} & {token.type for token in inline}
     spans = [token.content for token in inline if token.type == "code_inline"]
-    assert {"tiny_base", str(Path(NAME).resolve()).replace("\n", " ")} <= {*spans}
+    assert {"tiny_base", NAME.replace("\n", " ")} <= {*spans}
     assert any("[344, 345, 346]" in span for span in spans)
 
     rainbow("sft", *flags, "--lora_path=first", "--output_dir=second")
@@ -42,7 +44,9 @@ def test_a_card_trains_its_run_again_and_keeps_text_as_text(rainbow):
 
 
 def test_a_card_of_rl_trains_its_run_again(rainbow, tmp_path):
-    rainbow(*arguments("rl", tmp_path, "run", max_steps=3))
+    shutil.copytree(LLADA, "models/base")
+    shutil.copy(small_runs.__file__, "task.py")
+    rainbow(*arguments("rl", tmp_path, "run", max_steps=3, model_path="models/base", task="task.py:Vowels"))
     assert_the_command_trains_it_again(rainbow, "run")
 
 
@@ -59,3 +63,12 @@ def test_resuming_writes_a_card_but_spares_an_edited_one(rainbow, tmp_path):
         card.write_text(edited)
         write_unless_edited(card.parent, "A new card.")
         assert card.read_text() == edited
+
+
+def test_a_card_names_no_local_folder(rainbow, tmp_path):
+    rainbow(*arguments("rl", tmp_path, "run", max_steps=1, lora_path=LLADA / "adapter"))
+    card = Path("run/README.md").read_text()
+    assert str(tmp_path) not in card and str(ROOT) not in card
+    assert all(
+        word in card for word in ("--model_path=llada-tiny", "--task=small_runs.py:Vowels", "=run/start")
+    )

@@ -1,6 +1,7 @@
 """`rl` from the command line: its gradient, what must not change a run, and what must never harm one."""
 
 import json
+import signal
 from pathlib import Path
 
 import pytest
@@ -403,3 +404,28 @@ def test_rollouts_with_a_live_cache_and_one_block_are_the_uncached_ones(rainbow)
         rainbow(*line.split(), f"--cache={cache}", f"--output_dir={cache}")
     assert column("live", "sample") == column("none", "sample")
     assert column("live", "loss") == pytest.approx(column("none", "loss"), abs=1e-5)
+
+
+def test_by_default_the_newest_checkpoints_and_the_best_are_kept(rainbow, flags, monkeypatch):
+    accuracies = iter([0.1, 0.9, 0.2, 0.2, 0.3, 0.2, 0.1, 0.2])
+    monkeypatch.setattr(GRPO, "validate", lambda _: {"val_accuracy": next(accuracies)})
+    rainbow(*flags(max_steps=8, save_steps=1, eval_steps=1, rows_per_step=3))
+    assert [run_folder.step_of(path) for path in run_folder.list_checkpoints(Path("run"))] == [
+        2,
+        4,
+        5,
+        6,
+        7,
+        8,
+    ]
+
+
+def test_a_signal_in_the_rollouts_saves_the_round_before(rainbow, flags, monkeypatch):
+    rainbow(*flags("unbroken"))
+    decode = objective.decode
+    rounds = iter([decode, lambda *_: signal.raise_signal(signal.SIGTERM)])
+    with monkeypatch.context() as patch:
+        patch.setattr(objective, "decode", lambda *arguments: next(rounds)(*arguments))
+        assert "Stopped after step 2" in rainbow(*flags(), status=128 + signal.SIGTERM)
+    rainbow("rl", "--resume_dir=run", "--task=own.py:Vowels")
+    assert_same_run("run", "unbroken")

@@ -2,24 +2,29 @@
 
 import errno
 import json
+import os
 import shutil
 import signal
 import time
 from dataclasses import replace
+from types import SimpleNamespace
 
 import pytest
 import torch
 from filelock import FileLock
 from safetensors.torch import load_file
-from trials.forks import command, on_two_ranks
+from stock_models import write_causal
+from trials.forks import command, on_two_ranks, two_ranks
 
 from helpers import DREAM, LLADA, read_jsonl, write_jsonl
 from rainbow_padding import Padding
+from rainbow_padding.cli import main
 from rainbow_padding.flags import parse
 from rainbow_padding.method import sft
 from rainbow_padding.method.settings import SFTSettings
 from rainbow_padding.method.train import run_folder
 from rainbow_padding.method.train.loop import Trainer
+from rainbow_padding.method.train.optimizer import Optimizer
 from rainbow_padding.method.train.tuning_run import train_or_resume
 
 
@@ -132,10 +137,12 @@ def at_step(monkeypatch, step, action):
 
 
 @pytest.mark.parametrize("number", [signal.SIGTERM, signal.SIGINT])
-def test_a_signal_saves_a_checkpoint(rainbow, flags, tmp_path, monkeypatch, number):
+def test_a_signal_gives_up_the_step_and_saves_the_one_before(rainbow, flags, tmp_path, monkeypatch, number):
     rainbow(*flags("unbroken", lr_schedule="cosine"))
-    at_step(monkeypatch, 2, lambda loss: signal.raise_signal(number) or loss)
-    assert "Stopped after step 2" in rainbow(*flags(lr_schedule="cosine"), status=128 + number)
+    with monkeypatch.context() as patch:
+        at_step(patch, 3, lambda loss: signal.raise_signal(number) or pytest.fail("the step went on"))
+        assert "Stopped after step 2" in rainbow(*flags(lr_schedule="cosine"), status=128 + number)
+    assert [path.name for path in (tmp_path / "run/checkpoints").iterdir()] == ["step-000002"]
     rainbow("--resume_dir=run")
     assert_same_run(tmp_path / "run", tmp_path / "unbroken")
 
@@ -297,8 +304,11 @@ def test_rows_of_equal_length_get_a_new_random_canvas_in_each_step(rainbow, flag
     assert len(widths) == 12 and len(set(widths[1::2])) > 3
 
 
-def test_a_signal_in_the_last_step_is_not_swallowed(rainbow, flags, monkeypatch):
-    at_step(monkeypatch, 1, lambda loss: signal.raise_signal(signal.SIGTERM) or loss)
+def test_a_signal_waits_for_an_update_and_is_not_swallowed_in_the_last(rainbow, flags, monkeypatch):
+    update = Optimizer.step
+    monkeypatch.setattr(
+        Optimizer, "step", lambda *given: signal.raise_signal(signal.SIGTERM) or update(*given)
+    )
     rainbow(*flags(max_steps=1), status=128 + signal.SIGTERM)
     assert "has finished" in rainbow("--resume_dir=run")
 
@@ -335,3 +345,77 @@ def test_a_managed_run_is_trained_again_once_its_code_or_its_parent_has_changed(
     assert not set(train_both(0)) & set(first_ids)
     (earlier,) = tmp_path.glob("parent.superseded-*")
     assert column(parent) == [0] != column(earlier) == first_losses
+
+
+def train_until_the_second_rank_hangs(arguments):
+    backward = Trainer.backward
+
+    def hang(trainer, *given):
+        if trainer.finished_steps == 1 and trainer.run.processes.rank == 1:
+            (trainer.run.folder / "hanging").touch()
+            time.sleep(600)
+        backward(trainer, *given)
+
+    Trainer.backward = hang
+    main(arguments)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("environment", [{}, {"ACCELERATE_USE_FSDP": "true"}], ids=["ddp", "fsdp"])
+def test_a_signal_saves_at_once_while_the_first_process_waits_for_another(
+    rainbow, flags, tmp_path, environment
+):
+    ranks = two_ranks(tmp_path, train_until_the_second_rank_hangs, flags(lora_dropout=0), **environment)
+    rainbow(*flags("unbroken", lora_dropout=0))
+    while not (tmp_path / "run/hanging").exists():
+        assert ranks[1].process.is_alive(), ranks[1].log.read_text()
+        time.sleep(0.01)
+    time.sleep(1)
+    for rank in ranks:
+        os.kill(rank.process.pid, signal.SIGTERM)
+    for rank in ranks:
+        rank.finish(128 + signal.SIGTERM, patience=30)
+    assert "from step 1" in rainbow("--resume_dir=run")
+    assert_same_run(tmp_path / "run", tmp_path / "unbroken", 1e-4)
+
+
+def test_edited_code_resumes_only_with_a_flag_and_the_run_records_it(rainbow, flags, tmp_path):
+    code = tmp_path / "loss.py"
+    code.write_text("def weights(masked, *_):\n    return masked.float()\n")
+    assert "on cpu (float32)" in rainbow(*flags(loss_weights="loss.py:weights", max_steps=1))
+    record = (tmp_path / "run/run.json").read_text()
+    resume = "--resume_dir=run", "--loss_weights=loss.py:weights"
+
+    code.write_text("def weights(masked, *_):\n    return 0 * masked.float()\n")
+    assert "--allow_edited_code" in rainbow(*resume, "--max_steps=2", status=2)
+    assert (tmp_path / "run/run.json").read_text() == record
+    rainbow(*resume, "--max_steps=2", "--allow_edited_code")
+    rainbow(*resume, "--max_steps=3")
+    (change,) = json.loads((tmp_path / "run/run.json").read_text())["code_changes"]
+    assert (change["step"], change["previous_sha256"]) == (1, json.loads(record)["code"]["loss.py:weights"])
+    assert "edited at step 1" in (tmp_path / "run/README.md").read_text()
+
+    code.write_text("def weights(masked, *_):\n    return 2 * masked.float()\n")
+    assert "--allow_edited_code" in rainbow(*resume, "--max_steps=4", status=2)
+
+
+def test_checkpoints_that_will_not_fit_are_refused_before_the_first_step(
+    rainbow, flags, tmp_path, monkeypatch
+):
+    rainbow(*flags("single", max_steps=1, lora_rank=64))
+    size = sum(path.stat().st_size for path in tmp_path.glob("single/checkpoints/*/*"))
+    monkeypatch.setattr(shutil, "disk_usage", lambda _: SimpleNamespace(free=3 * size))
+    assert "--keep_checkpoints" in rainbow(*flags(save_steps=1, lora_rank=64), status=2)
+    assert not list(tmp_path.glob("run/[!.]*"))
+    rainbow(*flags(save_steps=1, lora_rank=64, keep_checkpoints=1))
+
+
+def test_a_converted_model_warms_up_unless_told_otherwise(rainbow, tmp_path):
+    rainbow("convert", f"--model_path={write_causal(tmp_path / 'causal', 'llama')}", "--output_dir=converted")
+    cases = {
+        "--model_path=converted": 60,
+        "--model_path=converted --warmup_steps=0": 0,
+        f"--model_path={DREAM}": 0,
+    }
+    for arguments, steps in cases.items():
+        assert parse(SFTSettings, arguments.split(), "sft").training.warmup_steps == steps
