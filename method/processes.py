@@ -2,6 +2,7 @@
 
 import heapq
 import math
+import os
 import platform
 from bisect import bisect_left
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -11,11 +12,11 @@ from pathlib import Path
 from typing import TypeVar
 
 import torch
-from accelerate import Accelerator
-from accelerate.state import is_initialized
-from accelerate.utils import InitProcessGroupKwargs, gather_object
+from accelerate import PartialState
+from accelerate.utils import gather_object
 from torch import Tensor
 
+from rainbow_padding.console import counted
 from rainbow_padding.errors import UserError, explain, require
 from rainbow_padding.files import locked
 from rainbow_padding.models import sharding
@@ -30,15 +31,22 @@ Rows = TypeVar("Rows", list[int], Tensor)
 
 class Processes:
     def __init__(self, device: str) -> None:
-        """Join the process group. With `cpu` left unset, each CPU process would believe that it is alone."""
-        self.accelerator = Accelerator(
-            # Accelerate raises if `cpu=` changes after its first initialisation.
-            cpu=choose_device(device).type == "cpu" and not is_initialized(),
-            # The default is ten minutes, but shares of a benchmark can end hours apart.
-            kwargs_handlers=[InitProcessGroupKwargs(timeout=timedelta(days=1))],
+        """Join the process group. Accelerate's FSDP plugin is never built, since `sharding` does that work."""
+        on_cpu = choose_device(device).type == "cpu"
+        local_count = int(os.environ.get("LOCAL_WORLD_SIZE", 1))
+        gpus = torch.cuda.device_count()
+        require(
+            on_cpu or local_count <= max(1, gpus),
+            f"{local_count} processes were started on a machine with {counted(gpus, 'GPU')}, and each needs its "
+            f"own. Give `accelerate launch` --num_processes {gpus} for each machine, or torchrun --nproc_per_node.",
         )
-        self.rank: int = self.accelerator.process_index
-        self.count: int = self.accelerator.num_processes
+        os.environ.pop(
+            "FSDP_CPU_RAM_EFFICIENT_LOADING", None
+        )  # transformers would load weights on rank 0 alone
+        # Without `cpu`, each CPU process believes that it is alone. Shares of a benchmark can end hours apart.
+        state = PartialState(cpu=on_cpu, timeout=timedelta(days=1))
+        self.rank: int = state.process_index
+        self.count: int = state.num_processes
         sharding.configure(self.count)
         if self.count > 1 and device not in ("auto", "cpu", "cuda"):
             require(

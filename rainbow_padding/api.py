@@ -18,6 +18,7 @@ from rainbow_padding.data.collator import IGNORED
 from rainbow_padding.data.padding import Padding, PaddingSettings, SchemeRule
 from rainbow_padding.data.readers.prompts import read_prompts
 from rainbow_padding.errors import UserError, explain, require
+from rainbow_padding.eval.core.answers import is_random
 from rainbow_padding.eval.core.results import Results
 from rainbow_padding.extensions import CODE_FLAGS, trusting_only
 from rainbow_padding.files import cache_folder, checksum, write_jsonl
@@ -79,13 +80,17 @@ def generate(model: Denoiser, prompts: Iterable[Prompt], **flags: Any) -> list[G
 def generate(model: Denoiser, prompts: str | Iterable[Prompt], **flags: Any) -> Generation | list[Generation]:
     """Answer one string, or each prompt of a list or a `datasets.Dataset`.
 
-    `flags` are the sampler's, such as `gen_length=256` or `fast=True`.
+    `flags` are the sampler's, such as `gen_length=256` or `fast=True`. Without `seed`, torch's generator draws one.
     """
     if isinstance(prompts, str):
         return generate(model, [prompts], **flags)[0]
     with _as_command(flags) as flags:
         settings = from_values(SamplerSettings, flags)
-        sampler = Sampler(model, override(settings, settings.recorded(model.spec)))
+        settings = override(settings, settings.recorded(model.spec))
+        padding = Padding.for_decoding(model.spec)
+        if flags.get("seed") is None and is_random(settings.for_model(model.spec, padding)):
+            settings = override(settings, {"seed": int(torch.randint(2**62, ()))})
+        sampler = Sampler(model, settings, padding)
         source = _as_file(prompts) if hasattr(prompts, "to_parquet") else _as_rows(prompts)
         prompt_ids = [prompt.ids for prompt in read_prompts(source, model.spec)] if source else []
     was_training = model.training

@@ -10,7 +10,7 @@ from functools import partial
 from typing import Any
 
 from rainbow_padding import VERSION
-from rainbow_padding.console import console, each_warning_once, printable
+from rainbow_padding.console import console, each_warning_once, is_first_process, printable
 from rainbow_padding.errors import UserError, explain
 from rainbow_padding.extensions import trusting_only
 from rainbow_padding.flags import HELP_FLAGS, parse
@@ -87,6 +87,9 @@ JOBS = {
 }
 # fmt: on
 COMMANDS = {name: command for commands in JOBS.values() for name, command in commands.items()}
+_IN_ONE_PROCESS = ("bench", "build-chat", "chat", "convert", "export", "prepare", "score")
+"""These commands do not share out their work, so under a launcher the first process does it alone."""
+_LAUNCHER_VARIABLES = ("RANK", "WORLD_SIZE", "LOCAL_RANK", "LOCAL_WORLD_SIZE", "ACCELERATE_USE_FSDP")
 
 
 def main(argv: Sequence[str] | None = None) -> None:
@@ -129,7 +132,15 @@ def dispatch(arguments: list[str]) -> None:
         sys.exit(0)
     arguments = ["--help" if word in ("--help-all", "--help_all") else word for word in arguments]
     read_arguments = getattr(kind, "from_arguments", partial(parse, kind))
+    if name in _IN_ONE_PROCESS:
+        if not is_first_process():
+            return
+        for variable in _LAUNCHER_VARIABLES:
+            os.environ.pop(variable, None)
     command.run(read_arguments(arguments, program))
+    # After a failure this could wait for ever, on processes that are in the middle of an exchange.
+    if (distributed := sys.modules.get("torch.distributed")) and distributed.is_initialized():
+        distributed.destroy_process_group()
 
 
 def overview() -> str:

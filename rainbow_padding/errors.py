@@ -7,6 +7,7 @@ _SCRATCH = re.compile(r"(?<![^/\s])\.([^/]+?)\.\d+\.partial\b")
 """This is the hidden name under which `files.atomic` writes."""
 _OUT_OF_MEMORY = re.compile("out of memory|can't allocate memory")
 _NO_ROOM = re.compile("no space left on device|disk quota exceeded|file too large")
+_NCCL = re.compile(r"nccl ?\w*error|nccl communicator")
 _LOST_PEER = re.compile("closed by peer|connection reset by peer|broken pipe|remote process exited")
 
 
@@ -41,6 +42,12 @@ def explain(error: Exception) -> str | None:
     if isinstance(error, UserError):
         return _SCRATCH.sub(r"\1", str(error))
     text = str(error).lower()
+    if isinstance(error, RuntimeError) and _NCCL.search(text):
+        cause = " ".join(str(error).rpartition("Last error:")[2].split()) or " ".join(str(error).split())
+        fix = "Run with NCCL_DEBUG=INFO to see why, and check the other processes' output and any firewall."
+        if "/dev/shm" in text or "shared memory" in text:
+            fix = "Give it more shared memory: in Docker, --shm-size=16g. NCCL_DEBUG=INFO shows more."
+        return f"NCCL, which connects the GPUs, failed: {cause}\n{fix}"
     if getattr(error, "errno", None) in (errno.ENOSPC, errno.EDQUOT) or _NO_ROOM.search(text):
         return (
             "The disk is full, or a quota or size limit was reached. "

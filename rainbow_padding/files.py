@@ -41,6 +41,29 @@ def atomic(target: Path) -> Iterator[Path]:
         remove(scratch)
 
 
+def require_replaceable(output: Path, job: object) -> None:
+    """Refuse an --output that holds anything but what `replacing` wrote there for the same `job`, a JSON value."""
+    if output.is_file() and output.stat().st_size:
+        receipt = _receipt(output)
+        require(
+            receipt.exists() and digest([job, checksum(output)]) in receipt.read_text(errors="replace"),
+            f"--output {output} holds something other than this command's earlier output. "
+            "Choose another --output, or delete the file.",
+        )
+
+
+@contextmanager
+def replacing(output: Path, job: object) -> Iterator[Path]:
+    """Do as `atomic` does for an --output, and leave a hidden receipt by which the same `job` may replace it."""
+    with atomic(output) as scratch:
+        yield scratch
+        if scratch.is_file():  # not a pipe or a device
+            require_replaceable(output, job)  # another command may have written it meanwhile
+            # A kill can leave either version, so the receipt names both.
+            versions = [digest([job, checksum(path)]) for path in (scratch, output) if path.exists()]
+            write_json(_receipt(output), versions)
+
+
 @contextmanager
 def locked(folder: Path) -> Iterator[None]:
     """Create an output folder and keep other commands out of it. Only one process of a job may call this."""
@@ -137,6 +160,10 @@ def stamps(paths: Iterable[Path]) -> list[tuple[str, int, int]]:
 def in_natural_order(paths: Iterable[Path]) -> list[Path]:
     """Sort paths so that part-2 comes before part-10."""
     return sorted(paths, key=lambda path: re.sub(r"\d+", lambda number: number[0].zfill(20), str(path)))
+
+
+def _receipt(output: Path) -> Path:
+    return output.resolve().with_name(f".{output.resolve().name}.receipt")
 
 
 def _flush(path: Path) -> None:

@@ -5,6 +5,7 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from itertools import groupby
 from pathlib import Path
+from typing import Any
 
 from rich.live import Live
 from rich.text import Text
@@ -16,16 +17,18 @@ from rainbow_padding.data.readers.prompts import Prompt, read_prompts
 from rainbow_padding.eval.core.answers import AnswerStore
 from rainbow_padding.eval.core.model import Model
 from rainbow_padding.eval.core.results import answer_row
-from rainbow_padding.files import require_writable, write_jsonl
-from rainbow_padding.flags import as_arguments, override
+from rainbow_padding.files import replacing, require_replaceable, require_writable, write_jsonl
+from rainbow_padding.flags import as_arguments, flatten, override
 from rainbow_padding.method.processes import Processes
 from rainbow_padding.method.sampler.batch import Batch
 from rainbow_padding.method.sampler.cost import Watcher, decoding_shortcuts, decoding_work
 from rainbow_padding.method.sampler.loop import Generation, Sampler, check_prompts
 from rainbow_padding.method.sampler.settings import SamplerSettings
+from rainbow_padding.models.settings import absolute
 from rainbow_padding.models.spec import ModelSpec
 
 SECONDS_PER_FRAME = 0.04
+_FREE_FLAGS = ("output", "show", "batch_size", "device", "compile")
 
 
 def run(settings: GenerateSettings) -> None:
@@ -37,7 +40,7 @@ def run(settings: GenerateSettings) -> None:
     decoding = with_recorded(settings.sampler, model.spec)
     resolved = model.resolve(decoding)
     check_prompts(model.spec, prompt_ids, resolved.gen_length)
-    folder = processes.on_first(lambda: prepare_output(settings.output))
+    folder = processes.on_first(lambda: prepare_output(settings))
     store = (
         AnswerStore.temporary(folder, prompt_ids, processes)
         if settings.input
@@ -63,12 +66,22 @@ def with_recorded(sampler: SamplerSettings, spec: ModelSpec) -> SamplerSettings:
     return override(sampler, recorded)
 
 
-def prepare_output(output: Path | None) -> Path | None:
+def prepare_output(settings: GenerateSettings) -> Path | None:
     """Refuse a bad --output before it has cost any decoding. Return its folder, unless it is a pipe or a device."""
+    output = settings.output
     if output is None or (output.exists() and not output.is_file()):
         return None
+    require_replaceable(output, job_of(settings))
     require_writable(output.resolve().parent, "--output's folder")
     return output.resolve().parent
+
+
+def job_of(settings: GenerateSettings) -> dict[str, Any]:
+    """Return the flags that say which answers are asked for, however their paths are spelled."""
+    flags = {name: value for name, value in flatten(settings).items() if name not in _FREE_FLAGS}
+    return flags | {
+        name: absolute(flags[name]) for name in ("input", "model_path", "lora_path") if flags[name]
+    }
 
 
 def deliver(prompts: Sequence[Prompt], answers: Sequence[Generation], settings: GenerateSettings) -> None:
@@ -79,7 +92,8 @@ def deliver(prompts: Sequence[Prompt], answers: Sequence[Generation], settings: 
         if not settings.output:
             say(f"[{prompt.index + 1}] {answer.text}" if settings.input else answer.text)
     if settings.output:
-        write_jsonl(settings.output, rows)
+        with replacing(settings.output, job_of(settings)) as scratch:
+            write_jsonl(scratch, rows)
         say(f"Wrote {counted(len(answers), 'answer')} to {settings.output}.")
 
 

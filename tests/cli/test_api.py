@@ -10,6 +10,7 @@ from pathlib import Path
 import datasets
 import numpy as np
 import pytest
+import torch
 
 import rainbow_padding as rp
 from helpers import LLADA, ROOT, read_jsonl, write_jsonl
@@ -124,6 +125,31 @@ def test_prompts_may_be_a_list_or_a_dataset(rainbow):
         assert [answer.text for answer in rp.generate(model, given, gen_length=4)] == expected
         assert [*rp.evaluate(model_path=LLADA, input=given, gen_lengths=4).to_pandas()["text"]] == expected
     assert rp.generate(model, []) == []
+
+
+def test_a_chats_gold_answer_is_left_out_of_its_prompt():
+    model = rp.load(model_path=LLADA)
+    expected = rp.generate(model, [CHATS[2][:1]], gen_length=6)
+    assert rp.generate(model, [CHATS[2]], gen_length=6) == expected
+    assert rp.generate(model, [{"messages": CHATS[2]}], gen_length=6) == expected
+
+
+@pytest.mark.parametrize("flags", [{"temperature": 3.0}, {"alg": "random"}, {"alg_temp": 3.0}])
+def test_draws_are_new_unless_they_are_seeded(flags):
+    model = rp.load(model_path=LLADA)
+
+    def draw(**seed):
+        answers = [
+            rp.generate(model, "Hi", gen_length=12, full_trace=True, **flags, **seed) for _ in range(3)
+        ]
+        return [(*answer.canvas, *answer.reveal_step) for answer in answers]
+
+    torch.manual_seed(1)
+    draws = draw()
+    assert len({*draws}) == 3 and len({*draw(seed=0)}) == 1
+    torch.manual_seed(1)
+    rp.generate(model, "Hi", gen_length=2)  # a greedy answer leaves the generator alone
+    assert draw() == draws
 
 
 def test_a_bare_adapter_is_given_its_padding():

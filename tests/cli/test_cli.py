@@ -14,6 +14,7 @@ from rainbow_padding.cli import COMMANDS, main
 from rainbow_padding.commands.settings import GenerateSettings
 from rainbow_padding.data.tasks import running_sum
 from rainbow_padding.eval.commands.task_settings import EvalTasksSettings
+from rainbow_padding.files import replacing
 from rainbow_padding.flags import parse
 from rainbow_padding.method.rl.settings import RLSettings
 from rainbow_padding.method.settings import SFTSettings
@@ -99,6 +100,43 @@ def test_generate_writes_a_row_per_prompt_in_order(rainbow, tmp_path):
     assert expected[0].text.split()[0] in rainbow(
         "generate", "--model_path", LLADA, "--prompt=Hi", "--gen_length=6", "--show"
     )
+
+
+def test_generate_replaces_its_own_output_and_nothing_else(rainbow, tmp_path):
+    write_jsonl(tmp_path / "in.jsonl", [{"prompt": "Hi"}])
+    write_jsonl(tmp_path / "other.jsonl", [{"prompt": "Ho"}])
+    output = tmp_path / "out.jsonl"
+    command = "generate", "--input=in.jsonl", "--gen_length=4", "--output=out.jsonl"
+
+    def assert_refused(*flags):
+        before = output.read_bytes()
+        assert "--output out.jsonl holds something other" in rainbow(*command, *flags, status=2)
+        assert output.read_bytes() == before and not (tmp_path / ".unfinished").exists()
+
+    output.touch()
+    rainbow(*command)
+    write_jsonl(tmp_path / "in.jsonl", [{"prompt": "Hi"}, {"prompt": "Ha"}])
+    rainbow(*command, "--batch_size=1", f"--input={tmp_path}/in.jsonl", f"--output={output}")
+    assert len(read_jsonl(output)) == 2
+    for flag in ("--input=other.jsonl", "--gen_length=5", f"--model_path={LLADA}"):
+        assert_refused(flag)
+    rows = read_jsonl(output)
+    write_jsonl(output, [row | {"my_grade": 1} for row in rows])
+    assert_refused()
+    (tmp_path / ".out.jsonl.receipt").unlink()
+    write_jsonl(output, rows)
+    assert_refused()
+    output.write_bytes((LLADA / "adapter/adapter_model.safetensors").read_bytes())
+    assert_refused()
+    rainbow(*command, "--output=/dev/null")
+
+
+def test_an_output_that_appears_during_the_work_is_kept(tmp_path):
+    output = tmp_path / "out.txt"
+    with pytest.raises(rp.UserError, match="--output"), replacing(output, "job") as scratch:
+        scratch.write_text("late")
+        output.write_text("early")
+    assert output.read_text() == "early"
 
 
 def test_the_canvas_ends_its_line_in_a_log(capsys):

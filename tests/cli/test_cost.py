@@ -61,7 +61,9 @@ def test_a_small_job_says_nothing(capsys):
 def test_the_work_is_that_of_a_full_trace(flags):
     sampler = Sampler(load(LLADA), SamplerSettings(gen_length=12, full_trace=True, **flags))
     answers = sampler([[5, 6, 7], [8]])
-    passes, tokens = (sum(getattr(answer, n) for answer in answers) for n in ("forward_passes", "tokens_processed"))
+    passes, tokens = (
+        sum(getattr(answer, n) for answer in answers) for n in ("forward_passes", "tokens_processed")
+    )
     assert decoding_work(sampler.settings, [3, 1]) == Work(2, passes, tokens)
 
 
@@ -100,7 +102,7 @@ def test_rl_announces_its_rollouts_before_it_loads_weights(rainbow, monkeypatch)
     def interrupt(*_):
         raise KeyboardInterrupt
 
-    monkeypatch.setattr("rainbow_padding.method.train.job.load_base", interrupt)
+    monkeypatch.setattr("rainbow_padding.method.train.tuning_run.load_base", interrupt)
     flags = (
         "--max_steps=1000 --inner_iterations=4 --rows_per_step=12 --group_size=6 --gen_length=32 --steps=16"
     )

@@ -1,14 +1,19 @@
 """Sharing work out between processes."""
 
+import os
 import random
+import subprocess
+import sys
 from itertools import chain
 from unittest.mock import patch
 
 import pytest
 import torch
-from trials.forks import two_ranks
+from trials.forks import PATIENCE, free_port, two_ranks
 
+from helpers import FAULTS, LLADA, ROOT, read_jsonl
 from rainbow_padding import UserError
+from rainbow_padding.cli import main
 from rainbow_padding.method import processes
 from rainbow_padding.method.processes import Processes, split_by_tokens
 
@@ -56,3 +61,59 @@ def name_a_gpu():
 def test_processes_cannot_all_name_one_gpu(tmp_path):
     for rank in two_ranks(tmp_path, name_a_gpu):
         rank.finish()
+
+
+def test_more_processes_than_gpus_are_refused_before_they_connect(monkeypatch):
+    monkeypatch.setattr(processes, "choose_device", lambda _: torch.device("cuda"))
+    monkeypatch.setattr(processes, "PartialState", None)
+    monkeypatch.setattr(torch.cuda, "device_count", lambda: 4)
+    monkeypatch.setenv("LOCAL_WORLD_SIZE", "8")
+    with pytest.raises(UserError, match="--num_processes 4"):
+        Processes("auto")
+
+
+def generate_and_leave_the_group():
+    with patch(
+        "torch.distributed.destroy_process_group", wraps=torch.distributed.destroy_process_group
+    ) as destroy:
+        main(["generate", "--prompt=Hi", "--gen_length=2", "--device=cpu"])
+    assert destroy.called and not torch.distributed.is_initialized()
+
+
+@pytest.mark.slow
+def test_a_good_run_destroys_its_process_group(tmp_path):
+    for rank in two_ranks(tmp_path, generate_and_leave_the_group):
+        rank.finish()
+
+
+def export_alone():
+    is_first = os.environ["RANK"] == "0"
+    main(
+        [
+            "export",
+            f"--model_path={LLADA}",
+            f"--lora_path={LLADA}/adapter",
+            f"--output_dir=by{os.environ['RANK']}",
+        ]
+    )
+    assert not is_first or Processes("cpu").count == 1
+
+
+@pytest.mark.slow
+def test_work_that_is_not_shared_out_is_done_by_the_first_process_alone(tmp_path):
+    for rank in two_ranks(tmp_path, export_alone):
+        rank.finish()
+    assert (tmp_path / "by0/config.json").exists() and not (tmp_path / "by1").exists()
+
+
+@pytest.mark.slow
+def test_a_launch_file_for_the_first_fsdp_gives_the_loss_of_one_process(rainbow, tmp_path):
+    flags = ["sft", f"--data={FAULTS / 'fsdp-chats.jsonl'}", "--device=cpu", "--max_steps=2", "--log_steps=1"]
+    launch = ["-m", "accelerate.commands.launch", f"--config_file={FAULTS / 'fsdp1.yaml'}"]
+    launch += ["--main_process_ip=127.0.0.1", f"--main_process_port={free_port()}", ROOT / "main.py"]
+    subprocess.run([sys.executable, *launch, *flags, "--output_dir=two"], check=True, timeout=PATIENCE)
+    rainbow(*flags, "--output_dir=one")
+    shared, alone = (
+        [row["loss"] for row in read_jsonl(f"{run}/metrics.jsonl") if "loss" in row] for run in ("two", "one")
+    )
+    assert len(alone) == 2 and shared == pytest.approx(alone, rel=1e-4)
