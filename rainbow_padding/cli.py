@@ -1,5 +1,6 @@
 """The command line. It imports a command's code only to run it, so that --help answers at once."""
 
+import atexit
 import io
 import os
 import pkgutil
@@ -89,7 +90,7 @@ JOBS = {
 COMMANDS = {name: command for commands in JOBS.values() for name, command in commands.items()}
 _IN_ONE_PROCESS = ("bench", "build-chat", "chat", "convert", "export", "prepare", "score")
 """These commands do not share out their work, so under a launcher the first process does it alone."""
-_LAUNCHER_VARIABLES = ("RANK", "WORLD_SIZE", "LOCAL_RANK", "LOCAL_WORLD_SIZE", "ACCELERATE_USE_FSDP")
+_LAUNCHER_VARIABLES = {"RANK", "WORLD_SIZE", "LOCAL_RANK", "LOCAL_WORLD_SIZE", "ACCELERATE_USE_FSDP"}
 
 
 def main(argv: Sequence[str] | None = None) -> None:
@@ -98,9 +99,11 @@ def main(argv: Sequence[str] | None = None) -> None:
     if isinstance(sys.stdout, io.TextIOWrapper):  # users' text may have letters that the terminal lacks
         sys.stdout.reconfigure(errors="backslashreplace")
     arguments = list(sys.argv[1:] if argv is None else argv)
+    atexit.unregister(destroy_process_group)
     try:
         with each_warning_once(), trusting_only(arguments):
             dispatch(arguments)
+        atexit.register(destroy_process_group)  # until then, a calling program may run more commands
     except KeyboardInterrupt:
         sys.exit(130)
     except BrokenPipeError:  # the reader, such as `head`, has seen enough
@@ -132,13 +135,18 @@ def dispatch(arguments: list[str]) -> None:
         sys.exit(0)
     arguments = ["--help" if word in ("--help-all", "--help_all") else word for word in arguments]
     read_arguments = getattr(kind, "from_arguments", partial(parse, kind))
-    if name in _IN_ONE_PROCESS:
-        if not is_first_process():
-            return
-        for variable in _LAUNCHER_VARIABLES:
-            os.environ.pop(variable, None)
-    command.run(read_arguments(arguments, program))
-    # After a failure this could wait for ever, on processes that are in the middle of an exchange.
+    if name not in _IN_ONE_PROCESS:
+        command.run(read_arguments(arguments, program))
+    elif is_first_process():
+        hidden = {variable: os.environ.pop(variable) for variable in _LAUNCHER_VARIABLES & os.environ.keys()}
+        try:
+            command.run(read_arguments(arguments, program))
+        finally:
+            os.environ.update(hidden)
+
+
+def destroy_process_group() -> None:
+    """Call it only after a good run. After a failure it could wait for ever on the other processes."""
     if (distributed := sys.modules.get("torch.distributed")) and distributed.is_initialized():
         distributed.destroy_process_group()
 

@@ -13,7 +13,7 @@ from trials.forks import PATIENCE, free_port, two_ranks
 
 from helpers import FAULTS, LLADA, ROOT, read_jsonl
 from rainbow_padding import UserError
-from rainbow_padding.cli import main
+from rainbow_padding.cli import Command, main
 from rainbow_padding.method import processes
 from rainbow_padding.method.processes import Processes, split_by_tokens
 
@@ -72,37 +72,38 @@ def test_more_processes_than_gpus_are_refused_before_they_connect(monkeypatch):
         Processes("auto")
 
 
-def generate_and_leave_the_group():
-    with patch(
-        "torch.distributed.destroy_process_group", wraps=torch.distributed.destroy_process_group
-    ) as destroy:
-        main(["generate", "--prompt=Hi", "--gen_length=2", "--device=cpu"])
-    assert destroy.called and not torch.distributed.is_initialized()
-
-
 @pytest.mark.slow
-def test_a_good_run_destroys_its_process_group(tmp_path):
-    for rank in two_ranks(tmp_path, generate_and_leave_the_group):
-        rank.finish()
-
-
-def export_alone():
-    is_first = os.environ["RANK"] == "0"
-    main(
-        [
-            "export",
-            f"--model_path={LLADA}",
-            f"--lora_path={LLADA}/adapter",
-            f"--output_dir=by{os.environ['RANK']}",
-        ]
+def test_a_good_run_destroys_its_process_group():
+    script = """
+import atexit, torch.distributed as dist
+from rainbow_padding.cli import Command, main
+atexit.register(lambda: print("in a group at exit:", dist.is_initialized()))
+main(["generate", "--prompt=Hi", "--gen_length=2", "--device=cpu"])
+assert dist.is_initialized()
+"""
+    launcher = {
+        "MASTER_ADDR": "127.0.0.1",
+        "MASTER_PORT": str(free_port()),
+        "LOCAL_RANK": "0",
+        "WORLD_SIZE": "1",
+    }
+    printed = subprocess.check_output(
+        [sys.executable, "-c", script], cwd=ROOT, env=os.environ | launcher, text=True
     )
-    assert not is_first or Processes("cpu").count == 1
+    assert "in a group at exit: False" in printed
+
+
+def export_and_count_processes():
+    output = f"--output_dir=by{os.environ['RANK']}"
+    main(["export", f"--model_path={LLADA}", f"--lora_path={LLADA}/adapter", output])
+    with patch.object(Command, "run", lambda *_: print("processes:", Processes("cpu").count)):
+        main(["bench"])
 
 
 @pytest.mark.slow
 def test_work_that_is_not_shared_out_is_done_by_the_first_process_alone(tmp_path):
-    for rank in two_ranks(tmp_path, export_alone):
-        rank.finish()
+    first, second = (rank.finish() for rank in two_ranks(tmp_path, export_and_count_processes))
+    assert "processes: 1" in first and "processes:" not in second
     assert (tmp_path / "by0/config.json").exists() and not (tmp_path / "by1").exists()
 
 
