@@ -22,21 +22,23 @@ Messages = Sequence[Mapping[str, str]]
 
 MAX_CHARACTERS_PER_TOKEN = 128
 """Text with more characters than this for each slot it may fill is too long, and is not tokenized."""
+WRITTEN_TRACE = re.compile(r"\s*<(think|thinking)>(?P<trace>.*?)</\1>\s*", re.DOTALL)
+
 _ESCAPE = "\ufdd0"  # a Unicode noncharacter, set aside for a program's internal use
 _ESCAPED = re.compile(f"{_ESCAPE}(.)", re.DOTALL)
 _SURROGATE = re.compile("[\ud800-\udfff]")
 
 
 class ChatEncoder:
-    """This applies one model's chat template and tokenizer. `enable_thinking` is passed to the template."""
+    """This applies one model's chat template and tokenizer. `enable_thinking` overrides the run's setting."""
 
     def __init__(self, spec: ModelSpec, enable_thinking: bool | None = None) -> None:
         self.spec = spec
         self._tokenizer: Any = spec.tokenizer
         self._template = self._tokenizer.chat_template or PLAIN_TEMPLATE
         self._options = dict(spec.family.template_options)
-        if enable_thinking is not None:
-            self._options["enable_thinking"] = enable_thinking
+        if enable_thinking is not None or spec.run.get("enable_thinking"):
+            self._options["enable_thinking"] = enable_thinking is not False
         added = self._tokenizer.added_tokens_decoder
         reserved = {spec.tokens.mask, *spec.tokens.stops, *spec.tokens.free}
         self.special_ids = frozenset(reserved | {index for index, token in added.items() if token.special})
@@ -80,6 +82,21 @@ class ChatEncoder:
     def escape(self, text: str) -> str:
         """Mark `text` so that `encode_rendered` reads all of it as ordinary text."""
         return self._needs_escape.sub(_ESCAPE, text)
+
+    def after_prompt(self, answer: str) -> str:
+        """Fit an answer to a thinking model's prompt, so that the two hold one <think> block between them."""
+        written = WRITTEN_TRACE.match(answer)
+        if "<think>" not in self.header:
+            needs_block = self._options.get("enable_thinking") and not written
+            return f"<think>\n\n</think>\n\n{answer}" if needs_block else answer
+        trace = written["trace"].strip() if written else ""
+        rest = answer[written.end() :] if written else answer
+        return rest if "</think>" in self.header else f"{trace}\n</think>\n\n{rest}"
+
+    @cached_property
+    def header(self) -> str:
+        """Return what the template writes between the user's last words and the answer."""
+        return self.render([{"role": "user", "content": "QUESTION"}]).rpartition("QUESTION")[2]
 
     @cached_property
     def trims(self) -> bool:

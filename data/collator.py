@@ -6,6 +6,7 @@ and belongs to a group of rows however they are later split into micro-batches.
 """
 
 import random
+import traceback
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, get_args
@@ -47,6 +48,8 @@ class PaddingCollator:
 
     def __call__(self, rows: Sequence[Row], key: str | None = None) -> dict[str, Tensor]:
         """Make a batch. `key`, such as the step, fixes the random widths and pads; by default the tokens do."""
+        if key is None:
+            self._refuse_stock_loss()
         require(rows, "The collator was given no rows.")
         require(
             all("prompt_length" in row for row in rows),
@@ -101,6 +104,19 @@ class PaddingCollator:
             for index in group:
                 widths[index] = min(width, self.max_length)
         return widths
+
+    def _refuse_stock_loss(self) -> None:
+        """Stop a transformers Trainer that would show these batches to a masked LM as they are, answers and all."""
+        # Only the caller can tell: the batch is the same for a trainer that goes on to mask it.
+        for frame, _ in traceback.walk_stack(None):
+            trainer: Any = frame.f_locals.get("self") if frame.f_code.co_name == "train" else None
+            if getattr(trainer, "data_collator", None) is self:
+                is_masked_lm = any("ForMaskedLM" in type(part).__name__ for part in trainer.model.modules())
+                require(
+                    not (is_masked_lm and trainer.compute_loss.__qualname__ == "Trainer.compute_loss"),
+                    "PaddingCollator masks nothing, so the stock Trainer would teach the model to copy its input. "
+                    "Override compute_loss and mask with rainbow_padding.noise, or call rainbow_padding.train.",
+                )
 
     def _lay_out(self, row: Row, width: int, key: str) -> list[int]:
         tokens = [int(token) for token in row["input_ids"][:width]]

@@ -19,6 +19,7 @@ from typing import TYPE_CHECKING, Any, Literal
 
 from rainbow_padding.errors import UserError, require, require_at_least
 from rainbow_padding.extensions import check_name, identity, look_up, python_file
+from rainbow_padding.models.record import read_run
 
 if TYPE_CHECKING:
     from rainbow_padding.models.spec import ModelSpec
@@ -53,6 +54,7 @@ Canvas = Literal["paper", "fixed", "grouped", "random", "void"]
 """This rule says how far a tail goes. `PaddingCollator.widths` applies it."""
 
 PAPER_PAD_NUM = 7
+UNKNOWN = "unknown"
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -128,7 +130,8 @@ class Padding:
 
     @property
     def is_known(self) -> bool:
-        return True
+        """Tell whether a record or a flag gave this padding. An unknown one must not be written on a canvas."""
+        return self.scheme != UNKNOWN
 
     def tail(self, length: int, key: str = "") -> list[int]:
         """Return the first `length` tokens after an answer. `key` fixes the draws of a random scheme."""
@@ -141,13 +144,16 @@ class Padding:
 
     def flags(self) -> dict[str, Any]:
         """Return the flags that ask for this very padding, less the path of a user's scheme, which it lacks."""
+        if not self.is_known:
+            return {}
         pads = {"pad_num": len(self.pad_ids), "pad_ids": [*map(str, self.pad_ids)]}
         return pads if self.own_pattern else {"scheme": self.scheme, **pads}
 
     @classmethod
     def recorded(cls, spec: ModelSpec) -> Padding | None:
         """Return the padding of the model's run, if it has one."""
-        if not (record := spec.run.get("padding")):
+        record = spec.run.get("padding")
+        if not record or record.get("scheme") == UNKNOWN:
             return None
         stored = record.get("own_pattern")
         pattern = Pattern(**stored | {"period": tuple(stored["period"])}) if stored else None
@@ -171,13 +177,33 @@ class Padding:
 
     @classmethod
     def for_decoding(cls, spec: ModelSpec, settings: PaddingSettings | None = None) -> Padding:
-        """Do as `for_model` does, but pad with <eos> by default, and keep a run's scheme when its pads are named."""
+        """Return the padding that the model was trained with. `settings` may supply it, but not contradict it.
+
+        With no record and no flags, a whole model pads with <eos>, and an adapter's padding is unknown.
+        """
         settings = settings or PaddingSettings()
-        recorded = cls.recorded(spec)
-        padding = cls.for_model(spec, settings, PAPER_PAD_NUM if spec.has_published_adapter else 0)
-        return (
-            recorded if recorded and recorded.pad_ids == padding.pad_ids and not settings.scheme else padding
-        )
+        # With no record beside an adapter, `spec.run` is its base's, which says nothing of the adapter.
+        is_bare = spec.adapter and not read_run(spec.adapter) and spec.run == read_run(spec.folder)
+        if not is_bare and (recorded := cls.recorded(spec)):
+            _require_agreement(recorded, settings, spec)
+            return recorded
+        is_unknown = (is_bare or spec.run.get("padding")) and not spec.has_published_adapter
+        if is_unknown and settings == PaddingSettings():
+            return cls(spec.tokens.eos, (), UNKNOWN, Pattern((), False, False, UNKNOWN))
+        return cls.for_model(spec, settings, PAPER_PAD_NUM if spec.has_published_adapter else 0)
+
+
+def _require_agreement(recorded: Padding, settings: PaddingSettings, spec: ModelSpec) -> None:
+    count = len(recorded.pad_ids)
+    scheme = "eos" if settings.pad_num == 0 else identity(settings.scheme or recorded.scheme)
+    pad_ids = _choose_ids(spec, settings.pad_ids, None, count) if settings.pad_ids else recorded.pad_ids
+    agreements = {
+        "--pad_num": settings.pad_num in (None, count),
+        "--pad_ids": pad_ids == recorded.pad_ids,
+        "--scheme": scheme == recorded.scheme,
+    }
+    for flag, agrees in agreements.items():
+        require(agrees, f"{flag} contradicts the run, whose padding is {recorded.describe()}. Leave it out.")
 
 
 def _rule(scheme: str) -> SchemeRule:

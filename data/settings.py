@@ -46,8 +46,6 @@ class DataSettings:
         return [name for name in (self.prompt_column, self.response_column, self.messages_column) if name]
 
     @property
-    def flags_for_text(self) -> str:
-        """Name the flags that are set, among those that apply to text and not to token ids."""
-        names = ("turns", "tool_turns", "reasoning")
-        changed = [name for name in names if getattr(self, name) != getattr(DataSettings, name)]
-        return " and ".join(f"--{name}" for name in changed)
+    def has_text_flags(self) -> bool:
+        """Tell whether a flag is set that applies to text and not to token ids."""
+        return self.turns == "each" or "drop" in (self.tool_turns, self.reasoning)

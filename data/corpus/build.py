@@ -15,7 +15,7 @@ from typing import NamedTuple
 import numpy as np
 
 from rainbow_padding.console import progress
-from rainbow_padding.data.chat import MAX_CHARACTERS_PER_TOKEN, ChatEncoder, Messages
+from rainbow_padding.data.chat import MAX_CHARACTERS_PER_TOKEN, WRITTEN_TRACE, ChatEncoder, Messages
 from rainbow_padding.data.corpus import store
 from rainbow_padding.data.corpus.store import TokenRow
 from rainbow_padding.data.readers.chats import ChatReader, Conversation
@@ -33,7 +33,6 @@ _BATCH_ROWS = 1024
 _BATCH_CHARACTERS = 1_000_000
 _FIRST_PROBED_ANSWER = 8
 _MARKED = "marked by {0} as not to be learned; --ignore_columns {0} overrules it"
-_WRITTEN_TRACE = re.compile(r"\s*<(think|thinking)>.*?</\1>\s*", re.DOTALL)
 _OPENED_BY_THE_PROMPT = re.compile(r"(?:(?!<think>).)*?</think>\s*", re.DOTALL)
 """A reasoning model's template writes `<think>` itself, so its saved answers only close the tag."""
 
@@ -115,6 +114,8 @@ class CorpusBuilder:
         with progress("Tokenizing", None) as advance:
             for source in self.sources:
                 is_origin_known = bool(source.prepared)
+                if any(store.read_manifest(folder).enable_thinking for folder in source.prepared):
+                    self._enable_thinking()
                 for batch in self._batches(source):
                     self._check_marks(source)
                     if not is_origin_known:
@@ -168,10 +169,11 @@ class CorpusBuilder:
     def _read(self, record: Record, takes_ids: bool) -> Iterator[_TextRow | TokenRow]:
         """Yield the rows that one record makes, and count those that are dropped."""
         with self._chats.open(record) as cells:
+            content: TokenRow | Conversation
             if takes_ids and is_tokenized(cells.fields):
-                content: TokenRow | Conversation = self._tokenized.read(cells, self.max_length)
-                if flags := self.settings.flags_for_text:
-                    self.report.warn(f"{flags} cannot change rows that are token ids")
+                content = self._tokenized.read(cells, self.max_length)
+                if self.settings.has_text_flags:
+                    self._check_text_flags(self.encoder.decode(content.input_ids))
             else:
                 content = self._chats.read(cells)
             marked_by = self._chats.turns.take_marks(cells)
@@ -184,6 +186,15 @@ class CorpusBuilder:
             yield content
         else:
             yield from self._text_rows(content, record.where)
+
+    def _check_text_flags(self, text: str) -> None:
+        """Refuse a row of token ids that holds what a flag asks to drop."""
+        advice = "cannot change rows that are token ids. Give the flag to `prepare`, with the text"
+        if self.settings.reasoning == "drop":
+            require(not re.search(r"<think>\s*+(?!</think>)", text), f"--reasoning drop {advice}")
+        require(self.settings.tool_turns != "drop" or "<tool_call>" not in text, f"--tool_turns {advice}")
+        if self.settings.turns == "each":
+            self.report.note("A row of token ids stays one row under --turns each")
 
     def _reason_to_skip(self, content: TokenRow | Conversation) -> str | None:
         turns = content.turns if isinstance(content, Conversation) else []
@@ -203,6 +214,9 @@ class CorpusBuilder:
         if self.settings.reasoning == "drop":
             self._drop_traces(chat.turns)
         messages = chat.messages
+        header = self.encoder.header.strip()
+        if "<" in header and any(turn.content.rstrip().endswith(header) for turn in chat.turns):
+            raise UserError("the prompt already carries the chat template. Give the user's words alone")
         targets = self._targets(chat.turns)
         self.manifest.extra_turns += len(targets) - 1
         too_late = self._first_too_late(messages, targets)
@@ -246,19 +260,30 @@ class CorpusBuilder:
 
     def _answer(self, turn: Turn, verbatim: bool) -> str:
         answer = turn.content.strip() if self.encoder.trims and not verbatim else turn.content
+        closes_trace = "</think>" in answer and _OPENED_BY_THE_PROMPT.match(answer)
+        if closes_trace and ("<think>" in self.encoder.header or re.search("\n</think>|</think>\n", answer)):
+            answer = f"<think>\n{answer}"
         trace = turn.trace.strip()
-        written = _WRITTEN_TRACE.match(answer)
-        if trace or written:
-            self.report.note(
-                "Reasoning traces are kept, before their answers; --reasoning drop leaves them out"
-            )
+        written = WRITTEN_TRACE.match(answer)
+        if trace or (written and written["trace"].strip()):
+            if "</think>" in self.encoder.header and not self.manifest.enable_thinking:
+                self._enable_thinking()
+            if "</think>" in self.encoder.header:
+                self.report.note("Reasoning traces are left out, since the chat template has no room for one")
+            else:
+                self.report.note("Reasoning traces are kept; --reasoning drop leaves them out")
         if not trace or (written and trace in written[0]):
             return answer
-        return f"{trace if _WRITTEN_TRACE.fullmatch(trace) else tagged('think', trace)}\n\n{answer}"
+        return f"{trace if WRITTEN_TRACE.fullmatch(trace) else tagged('think', trace)}\n\n{answer}"
+
+    def _enable_thinking(self) -> None:
+        """Leave out the empty <think> block with which a template such as Qwen3's ends its prompts."""
+        self.encoder = ChatEncoder(self.encoder.spec, enable_thinking=True)
+        self.manifest.enable_thinking = True
 
     def _drop_traces(self, turns: list[Turn]) -> None:
         for turn in (turn for turn in turns if turn.role == "assistant"):
-            written = _WRITTEN_TRACE.match(turn.content)
+            written = WRITTEN_TRACE.match(turn.content)
             if not written and "</think>" in turn.content:
                 written = _OPENED_BY_THE_PROMPT.match(turn.content)
             if turn.trace or written:
@@ -270,7 +295,7 @@ class CorpusBuilder:
         """Tokenize prompt and answer apart, so that no token spans the place where generation starts."""
         text_rows = [row for _, row in batch if isinstance(row, _TextRow)]
         prompts = iter(self.encoder.prompts([row.prompt for row in text_rows]))
-        answers = iter(self.encoder.texts(row.answer for row in text_rows))
+        answers = iter(self.encoder.texts(self.encoder.after_prompt(row.answer) for row in text_rows))
         for where, row in batch:
             if isinstance(row, _TextRow):
                 prompt = next(prompts)

@@ -8,9 +8,10 @@ from pathlib import Path
 
 from filelock import FileLock, Timeout
 
-from rainbow_padding.console import counted, say, warn
+from rainbow_padding.console import counted, say
 from rainbow_padding.data.chat import ChatEncoder
 from rainbow_padding.data.corpus.build import CorpusBuilder, Selection
+from rainbow_padding.data.corpus.overlap import exact_overlap
 from rainbow_padding.data.corpus.store import Corpus, read_manifest
 from rainbow_padding.data.readers.sources import Source, local_files, open_source
 from rainbow_padding.data.settings import DEFAULT_MAX_LENGTH, DataSettings
@@ -21,7 +22,7 @@ from rainbow_padding.files import PARTIAL_SUFFIX, cache_folder, digest, remove
 from rainbow_padding.models.spec import ModelSpec
 
 EMBEDDED_ROWS = 20_000
-_CACHE_VERSION = 4
+_CACHE_VERSION = 5
 """Raise this when the same input comes to give other rows."""
 
 
@@ -42,26 +43,25 @@ def needs_download(settings: DataSettings, spec: ModelSpec) -> bool:
     return _has_authors_corpus(spec) and not _authors_folder(spec).exists()
 
 
-def load_corpus(settings: DataSettings, spec: ModelSpec) -> Corpus:
-    """Return the rows to train on. Of several processes that call it at once, one does the work."""
-    encoder = ChatEncoder(spec)
+def load_corpus(settings: DataSettings, spec: ModelSpec, test_prompts: Sequence[str] = ()) -> Corpus:
+    """Return the rows to train on, less any that hold a test prompt. Of several processes, one does the work."""
+    encoder = ChatEncoder(replace(spec, run={}))  # the rows decide on thinking, not an earlier run
     sources, max_length = open_sources(settings, encoder)
-    corpus = _open_prepared(sources, max_length)
+    corpus = None if test_prompts or settings.has_text_flags else _open_prepared(sources, max_length)
     is_prepared = corpus is not None
     if corpus is None:
         flags = asdict(replace(settings, data=(), max_length=max_length))
         # The encoder's fingerprint samples one chat, which two templates may write alike.
         tokens = asdict(spec.tokens) | {"template": spec.tokenizer.chat_template}
         key = [_CACHE_VERSION, flags, encoder.fingerprint, tokens, [source.identity for source in sources]]
-        folder = cache_folder() / "corpora" / digest(key, 24)
+        folder = cache_folder() / "corpora" / digest([*key, sorted(test_prompts)], 24)
         with _cache_lock(folder):
             if not folder.exists():
                 for leftover in folder.parent.glob(f".{folder.name}.*{PARTIAL_SUFFIX}"):
                     remove(leftover)  # left by a process that was killed
-                CorpusBuilder(sources, settings, encoder, max_length, Selection()).write(folder)
+                keep = Selection(overlap=exact_overlap(test_prompts) if test_prompts else None)
+                CorpusBuilder(sources, settings, encoder, max_length, keep).write(folder)
         corpus = Corpus(folder)
-    elif settings.flags_for_text:
-        warn(f"{settings.flags_for_text} cannot change a prepared folder. Give the flag to `prepare`.")
     names = ", ".join(source.name for source in sources)
     cut = f", {corpus.manifest.cut:,} of them cut short" if corpus.manifest.cut else ""
     drops = [] if is_prepared else corpus.manifest.describe_drops()
@@ -79,16 +79,13 @@ def open_sources(settings: DataSettings, encoder: ChatEncoder) -> tuple[list[Sou
     lengths = [DEFAULT_MAX_LENGTH for source in sources if not source.prepared]
     for folder in (folder for source in sources for folder in source.prepared):
         manifest = read_manifest(folder)
+        # Where the folder names no template, the fingerprint's sample chat is all that there is to compare.
+        has_same_template = manifest.template in (None, digest(None), digest(spec.tokenizer.chat_template))
         require(
-            manifest.tokenizer == encoder.fingerprint,
-            f"{folder} was tokenized for another model, {manifest.model}, whose tokenizer or template "
-            f"is not that of {spec.name}. Run `prepare` on the text with this model.",
+            manifest.tokenizer == encoder.fingerprint and has_same_template,
+            f"{folder} was tokenized for another model, {manifest.model}, or with another chat template than "
+            f"that of {spec.name}. Run `prepare` on the text with this model.",
         )
-        if manifest.template not in (None, digest(spec.tokenizer.chat_template)):
-            warn(
-                f"{folder} was prepared with another chat template. The two write a plain chat alike, but may "
-                "differ on others, such as one with a system turn. `prepare` on the text avoids the doubt."
-            )
         lengths.append(manifest.max_length)
     return sources, settings.max_length or min(max(lengths), spec.context)
 

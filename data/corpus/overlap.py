@@ -7,7 +7,7 @@ must make up a whole line of the row.
 
 import re
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 
 from rainbow_padding.data.readers.chats import ChatReader
@@ -26,6 +26,7 @@ BENCHMARKS = {
     "mmlu": ("cais/mmlu:all", "test"),
     "hellaswag": ("Rowan/hellaswag", "validation"),
 }
+TEST_PROMPT = "holds a test prompt"
 _FLAG = "--decontaminate"
 _WORD = re.compile(r"\w+")
 
@@ -65,6 +66,24 @@ class Overlap:
                 return f"overlaps {name}"
         lines = map(_words, re.split(r"\n|<\|", text)) if self._short else ()  # `<|` opens a turn marker
         return next((self._short[line] for line in lines if line in self._short), None)
+
+
+def exact_overlap(prompts: Sequence[str]) -> Callable[[str], str | None]:
+    """Make a filter for texts that hold one of `prompts` as whole lines. Puzzles share too many runs of words."""
+    wanted = {_lines(prompt) for prompt in prompts} - {()}
+    sizes = {len(lines) for lines in wanted}
+
+    def reason_to_drop(text: str) -> str | None:
+        lines = _lines(text)
+        windows = (lines[start : start + size] for size in sizes for start in range(len(lines)))
+        return None if wanted.isdisjoint(windows) else TEST_PROMPT
+
+    return reason_to_drop
+
+
+def _lines(text: str) -> tuple[str, ...]:
+    lines = re.split(r"\n|<\|\w+\|>", text.casefold())
+    return tuple(" ".join(line.split()) for line in lines if line.strip())
 
 
 def _read_questions(name: str) -> Iterator[str]:

@@ -1,6 +1,7 @@
 """Keep tokenized rows in a folder that `datasets.load_from_disk` opens, and that training memory-maps."""
 
 import hashlib
+import json
 from collections.abc import Iterable, Iterator, Sequence
 from itertools import chain, islice
 from pathlib import Path
@@ -43,6 +44,8 @@ class Manifest(BaseModel):
     rows: int
     fingerprint: str
     """This is a hash of the rows, and of nothing else."""
+    enable_thinking: bool = False
+    """The prompts were written with the template's thinking switched on, as decoding must write them too."""
     report: ReadReport = Field(default_factory=ReadReport, alias="ledger")
     read: int = 0
     extra_turns: int = 0
@@ -71,7 +74,7 @@ class Corpus:
         self.manifest = read_manifest(folder)
         self.max_length = self.manifest.max_length
         self.fingerprint = self.manifest.fingerprint
-        self.enable_thinking = False
+        self.enable_thinking = self.manifest.enable_thinking
         damaged = f"{folder} is damaged or was copied in part. Copy or prepare it again, or delete it."
         try:
             with pa.memory_map(str(folder / ROWS_FILE)) as file:
@@ -133,7 +136,11 @@ def write_manifest(folder: Path, manifest: Manifest) -> None:
     unset = dict.fromkeys(("_format_columns", "_format_type", "_split"))
     write_json(folder / "state.json", state | unset | {"_format_kwargs": {}, "_output_all_columns": False})
     write_json(folder / "dataset_info.json", {})
-    write_json(folder / MANIFEST, {"format_version": FORMAT_VERSION, **manifest.model_dump(by_alias=True)})
+    text = json.dumps({"format_version": FORMAT_VERSION, **manifest.model_dump(by_alias=True)})
+    for source in (Path(name).expanduser() for name in manifest.sources):
+        if source.is_absolute():  # the folder may be shared, so it does not say where its sources lay
+            text = text.replace(json.dumps(f"{source}")[1:-1], json.dumps(source.name)[1:-1])
+    write_json(folder / MANIFEST, json.loads(text))
 
 
 def _column(values: NDArray[np.int32]) -> Any:

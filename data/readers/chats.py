@@ -3,23 +3,19 @@
 A row that cannot be understood raises a UserError. The caller adds the file and line.
 """
 
-import re
 from dataclasses import dataclass
 from os.path import commonprefix
 from typing import Any
 
-from rainbow_padding.data.readers import cells, columns
+from rainbow_padding.data.readers import cells, columns, markup
 from rainbow_padding.data.readers.cells import as_json, as_list, as_text, is_blank, plain_name
 from rainbow_padding.data.readers.files import Record
 from rainbow_padding.data.readers.report import COLUMNS, Cells, ReadReport
-from rainbow_padding.data.readers.turns import Turn, TurnReader, has_chat_roles, is_turns, role_of, tagged
+from rainbow_padding.data.readers.turns import Turn, TurnReader, has_chat_roles, is_turns
 from rainbow_padding.data.settings import DataSettings
 from rainbow_padding.errors import UserError, require
 
 MAX_MESSAGES = 2000
-_D2_HEADER = re.compile(r"<role>(SYSTEM|HUMAN|ASSISTANT)</role>")
-_D2_END = "<|role_end|>"
-_TRANSCRIPT_HEADER = re.compile(r"(?:\A\s*|\n\n)(Human|Assistant): ?")
 
 
 @dataclass(slots=True)
@@ -52,6 +48,7 @@ class ChatReader:
         self._known = columns.known_columns(settings)
 
     def open(self, record: Record) -> Cells:
+        self.turns.is_null_filled = record.format == "arrow"
         return self.report.row(record, columns.tidy(record, self._known, self.turns.ignored, self.report))
 
     def read(self, row: Cells) -> Conversation:
@@ -62,7 +59,7 @@ class ChatReader:
             chat = Conversation(self.turns.read(row.take(column), column), row.fields[column])
         else:
             chat = self._reconcile(row)
-        chat.turns = self._with_system_turn(chat.turns, row)
+        chat.turns = self._with_system_turn(markup.without_template(chat.turns, self.report), row)
         characters = sum(len(turn.content) + len(turn.trace) for turn in chat.turns)
         require(characters <= cells.MAX_ROW_CHARACTERS, cells.TOO_LARGE)
         require(len(chat.turns) <= MAX_MESSAGES, f"the chat is over the limit of {MAX_MESSAGES:,} messages")
@@ -87,7 +84,7 @@ class ChatReader:
                 missing = "response" if prompt_column else "prompt"
                 raise UserError(f"there is no {missing} among the columns ({row.listing()}). {fix}")
             given = row.fields[prompt_column]
-            verbatim = isinstance(given, str) and bool(_D2_HEADER.match(given.lstrip()))
+            verbatim = isinstance(given, str) and bool(markup.D2_HEADER.match(given.lstrip()))
             if verbatim:
                 turns = self._d2_markup(row.take(prompt_column))
             else:
@@ -97,8 +94,6 @@ class ChatReader:
                 self._warn_of_rivals(row, prompt_column, (*columns.PROMPT, *columns.CONTEXT), "prompt")
             if response_column:
                 turns = self._with_answer(turns, row, response_column)
-                if verbatim and turns:
-                    turns[-1].content = turns[-1].content.removesuffix(_D2_END)
         if is_preference:  # any reasoning beside it may be the judge's
             rejected = [name for name in columns.REJECTED if row.left.pop(name, None) is not None]
             self.report.leave(COLUMNS, rejected)
@@ -189,8 +184,8 @@ class ChatReader:
         try:
             if is_turns(value):
                 answer = self.turns.read(value, column)
-            elif column in columns.CHOSEN and _is_transcript(value):
-                answer = _split_turns(value, _TRANSCRIPT_HEADER, "")
+            elif column in columns.CHOSEN and markup.is_transcript(value):
+                answer = markup.split_turns(value, markup.TRANSCRIPT_HEADER)
             else:
                 answer = [self._turn("assistant", row, column)]
         except UserError:
@@ -204,7 +199,8 @@ class ChatReader:
             return prompt + answer
         # Preference data repeats the prompt at the start of its `chosen` chat.
         system = [turn for turn in prompt[:1] if turn.role == "system" and answer[0].role != "system"]
-        if not all(_restates(turn.content, system + answer) for turn in prompt) and not _is_transcript(value):
+        is_restated = all(_restates(turn.content, system + answer) for turn in prompt)
+        if not (is_restated or markup.is_transcript(value)):
             self.report.warn(f"{column} is a whole chat, so the other prompt in the row is not used")
         return system + answer
 
@@ -214,7 +210,7 @@ class ChatReader:
         if is_turns(value):
             preview = TurnReader(ReadReport(), trains=False).read(value, column)
             return self._with_answer([], row, column) if _opens_with_user(preview) else []
-        if column in columns.CHOSEN and _is_transcript(value):
+        if column in columns.CHOSEN and markup.is_transcript(value):
             return self._with_answer([], row, column)
         rejected = row.fields.get(row.filled(columns.REJECTED) or "")
         if not (column in columns.CHOSEN and isinstance(value, str) and isinstance(rejected, str)):
@@ -228,7 +224,7 @@ class ChatReader:
 
     def _d2_markup(self, prompt: str) -> list[Turn]:
         """Read one of d2's prompts, which come rendered for LLaDA 2.0."""
-        turns = _split_turns(prompt, _D2_HEADER, _D2_END)
+        turns = markup.split_turns(prompt, markup.D2_HEADER)
         if any(turn.role == "system" for turn in turns):
             self.report.note("The system turn of d2's markup is left out, as in d2")
         return [turn for turn in turns if turn.role != "system" and turn.content.strip()]
@@ -249,7 +245,7 @@ class ChatReader:
             else:
                 parts.append(self._turn("system", row, name).content)
         if (tools := row.take(*columns.TOOLS)) and not is_blank(tools) and as_json(tools).strip() != "[]":
-            parts.append(tagged("tools", tools))
+            parts.append(self.turns.tool_text("tools", tools))
         system.content = "\n\n".join(filter(str.strip, parts))
         return [system, *turns] if system.content else turns
 
@@ -286,15 +282,3 @@ def _opens_with_user(turns: list[Turn]) -> bool:
 
 def _ends_with_answer(turns: list[Turn]) -> bool:
     return bool(turns) and turns[-1].role == "assistant"
-
-
-def _is_transcript(value: Any) -> bool:
-    """Recognise Anthropic's preference data, which has `Human:` and `Assistant:` after blank lines."""
-    return isinstance(value, str) and value.lstrip().startswith("Human:") and "\n\nAssistant:" in value
-
-
-def _split_turns(text: str, header: re.Pattern[str], end: str) -> list[Turn]:
-    """Split a chat that is written as one text. The one group of `header` is a role, and `end` closes a turn."""
-    pieces = header.split(text)[1:]
-    contents = (piece.partition(end)[0] if end else piece for piece in pieces[1::2])
-    return [Turn(role_of(role), content) for role, content in zip(pieces[::2], contents, strict=True)]

@@ -97,6 +97,7 @@ class TokenizedRows:
         self.encoder = encoder
         self.report = report
         self._markers = TurnMarkers(encoder)
+        self._start_tokens = {self.spec.tokenizer.bos_token_id, self.spec.tokenizer.cls_token_id}
         self._never_in_text = frozenset([self.spec.tokens.mask, *self.spec.tokens.free])
         self._fillers = {self.spec.tokens.eos, self.spec.tokenizer.pad_token_id}
 
@@ -108,6 +109,10 @@ class TokenizedRows:
             prompt = self._markers.respell(prompt)
             padded = self._markers.respell(padded)
             self.report.note(f"Turn markers are rewritten as the prompts of {self.spec.name} have them")
+        # A template writes the start token, and a tokenizer that is then called on its text adds another.
+        while len(prompt) > 1 and prompt[0] == prompt[1] in self._start_tokens:
+            prompt = prompt[1:]
+            self.report.note("A second start token is left out")
         answer = self._without_ending(padded)
         if strays := self._never_in_text.intersection(prompt + answer):
             raise UserError(f"input_ids holds {min(strays)}, a mask or a pad. {ANOTHER_MODEL}")

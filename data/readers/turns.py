@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from rainbow_padding.data.readers.cells import (
+    JSON,
     as_bool,
     as_json,
     as_list,
@@ -60,12 +61,14 @@ class Turn:
     has_tools: bool = False
 
 
-@dataclass(frozen=True)
+@dataclass
 class TurnReader:
     report: ReadReport
     ignored: frozenset[str] = frozenset()
     trains: bool = True
     """The answers will be learned, so their weights matter."""
+    is_null_filled: bool = False
+    """The row has been through Arrow, which gives each object the keys of all others, with null values."""
 
     def read(self, value: Any, what: str) -> list[Turn]:
         """Read a list of turns, one turn, or the object of lists that `datasets` makes of a sequence."""
@@ -123,6 +126,15 @@ class TurnReader:
                 )
         return marked_by
 
+    def tool_text(self, tag: str, body: Any) -> str:
+        """Write a tool's definition, call or result as text, which every template can render."""
+        body = _without_nulls(body) if self.is_null_filled else body
+        # OpenAI writes `arguments` as JSON text, which must not be encoded a second time.
+        with suppress(ValueError, RecursionError, LookupError, TypeError):
+            call = JSON.decode(body) if isinstance(body, str) else body
+            body = call | {"arguments": JSON.decode(call["arguments"])}
+        return tagged(tag, body)
+
     def _trace(self, value: Any, what: str, depth: int) -> str:
         turn = self.add_content(Turn("assistant"), value, what, depth + 1)
         return join(turn.trace, turn.content)
@@ -142,6 +154,7 @@ class TurnReader:
         is_plain = len(message) == 2 and isinstance(message.get("content"), str)
         if is_plain and message.get("role") in ("user", "assistant"):
             return Turn(message["role"], message["content"])  # nearly every turn, with nothing to account for
+        self.is_null_filled |= message.get("tool_calls", []) is None  # as `Dataset.to_json` leaves it
         with self._open(message, "keys of turns") as cells:
             call = cells.take("function_call") if cells.filled(["function_call"]) else None
             calls = as_list(cells.take("tool_calls"), "tool_calls") or ([call] if call else [])
@@ -153,12 +166,12 @@ class TurnReader:
             if role == "assistant" and cells.left.get("channel") == "analysis" and not calls:
                 role = ROLES[cells.take("channel")]
             content = cells.take(*CONTENT_KEYS)
-            if role.startswith("tool"):  # as text, which every template can render
-                turn = Turn("assistant" if role == "tool_call" else "user", tagged(role, content))
+            if role.startswith("tool"):
+                turn = Turn("assistant" if role == "tool_call" else "user", self.tool_text(role, content))
             else:
                 turn = self.add_content(Turn(role), content, f"the content of message {number}")
             if calls:
-                texts = [turn.content, *(tagged("tool_call", self._function(call)) for call in calls)]
+                texts = [turn.content, *(self._call_text(call) for call in calls)]
                 turn.content = "\n".join(filter(None, texts))
             turn.has_tools |= role.startswith("tool") or bool(calls)
             if turn.role == "assistant" and cells.left:
@@ -166,11 +179,11 @@ class TurnReader:
                 turn.marked_by = self.take_marks(cells) or turn.marked_by
         return turn
 
-    def _function(self, call: Any) -> Any:
-        if not (isinstance(call, dict) and "function" in call):
-            return call
-        with self._open(call, "keys of tool calls") as cells:
-            return cells.take("function")
+    def _call_text(self, call: Any) -> str:
+        if isinstance(call, dict) and "function" in call:
+            with self._open(call, "keys of tool calls") as cells:
+                call = cells.take("function")
+        return self.tool_text("tool_call", call)
 
     def _add_part(self, turn: Turn, part: Cells, what: str, depth: int) -> None:
         """Add one part. It gives its kind in `type` or, as Gemini's parts do, by its key."""
@@ -178,7 +191,7 @@ class TurnReader:
         is_trace = kind in _TRACE_PARTS or kind.startswith("reasoning") or part.left.get("thought") is True
         if tag := _TOOL_PARTS.get(kind or part.filled(_TOOL_PARTS) or ""):
             body = part.take(*_TOOL_PARTS) or {name: part.take(name) for name in list(part.left)}
-            turn.content = join(turn.content, tagged(tag, body))
+            turn.content = join(turn.content, self.tool_text(tag, body))
             turn.has_tools = True
         elif (is_trace or part.filled(TRACE_KEYS)) and turn.role == "assistant":
             self.take_trace(part, turn, depth)
@@ -225,6 +238,12 @@ def join(before: str, after: str) -> str:
 
 def tagged(tag: str, body: Any) -> str:
     return f"<{tag}>\n{as_json(body)}\n</{tag}>"
+
+
+def _without_nulls(value: Any) -> Any:
+    if isinstance(value, dict):
+        return {key: _without_nulls(item) for key, item in value.items() if item is not None}
+    return [_without_nulls(item) for item in value] if isinstance(value, list) else value
 
 
 def _is_trace(value: Any) -> bool:

@@ -76,7 +76,7 @@ def _prepare(settings: PrepareSettings, folder: Path) -> None:
     # Only the preview has pads, so a model that lacks ids for them is shown with <eos> alone.
     pad_num = PAPER_PAD_NUM if len(spec.tokens.free) >= PAPER_PAD_NUM else 0
     padding = Padding.for_model(spec, settings.padding, pad_num)
-    encoder = ChatEncoder(spec)
+    encoder = ChatEncoder(replace(spec, run={}))  # the rows decide on thinking, not an earlier run
     sources, max_length = open_sources(settings.data, encoder)
     keep = Selection(
         max_messages=settings.max_messages,

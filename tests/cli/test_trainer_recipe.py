@@ -6,7 +6,7 @@ import pytest
 import torch
 from safetensors.torch import load_file
 from torch.optim.optimizer import register_optimizer_step_pre_hook
-from transformers import TrainingArguments
+from transformers import AutoModelForMaskedLM, Trainer, TrainingArguments
 
 import rainbow_padding as rp
 from helpers import ROOT, families, load, write_jsonl
@@ -67,3 +67,20 @@ def test_rows_of_one_step_draw_their_own_masks_in_any_batch():
     together = rp.noise(model, collate(rows), 0, 0)[1]
     assert torch.equal(together, torch.cat([rp.noise(model, collate([row]), 0, 0)[1] for row in rows]))
     assert len({int(row.sum()) for row in together}) == 3
+
+
+@pytest.mark.parametrize("workers", [0, 1])
+def test_a_stock_trainer_is_stopped_before_it_teaches_a_masked_lm_to_copy(masked_lm, tmp_path, workers):
+    options = {"remove_unused_columns": False, "save_strategy": "no", "use_cpu": True}
+    trainer = Trainer(
+        AutoModelForMaskedLM.from_pretrained(masked_lm),
+        TrainingArguments(tmp_path, max_steps=1, dataloader_num_workers=workers, **options),
+        train_dataset=[{"input_ids": [20, 21, 22], "prompt_length": 1}],
+        data_collator=rp.PaddingCollator(rp.Padding(2, (5, 6))),
+    )
+    with pytest.raises(rp.UserError, match="masks nothing"):
+        trainer.train()
+
+    collate = trainer.data_collator  # a collator that goes on to mask is left alone
+    trainer.data_collator = lambda rows: collate(rows) | {"input_ids": torch.full((1, 6), 4)}
+    assert trainer.train().global_step == 1

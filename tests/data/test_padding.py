@@ -1,5 +1,8 @@
 """The padding scheme and the collator, with each trap of the original canvas rule."""
 
+import shutil
+from dataclasses import asdict, replace
+
 import pytest
 import torch
 from hypothesis import given, settings
@@ -8,6 +11,9 @@ from hypothesis import strategies as st
 from helpers import DREAM, LLADA, load
 from rainbow_padding import Padding, PaddingCollator, UserError
 from rainbow_padding.data.padding import SCHEMES, PaddingSettings, SchemeRule
+from rainbow_padding.files import write_json
+from rainbow_padding.models.settings import ModelSettings
+from rainbow_padding.models.spec import read_spec
 
 EOS = 9
 PADS = (1, 2, 3)
@@ -127,3 +133,29 @@ def test_a_scheme_is_one_entry_in_the_table(monkeypatch):
     collator = PaddingCollator(Padding(0, (1, 2, 3, 4), "zigzag"))
     (row,) = collator([{"input_ids": [8, 9], "prompt_length": 1}])["input_ids"].tolist()
     assert row == [8, 9, 0, 1, 2, 3, 4, 3, 2]  # room for a whole period, which is longer than K
+
+
+@pytest.mark.parametrize("base_has_record", [False, True])
+def test_an_adapter_with_no_record_has_unknown_padding_until_a_flag_gives_it(tmp_path, base_has_record):
+    base = shutil.copytree(LLADA, tmp_path / "base")
+    if base_has_record:
+        write_json(base / "run.json", {"format_version": 2, "padding": asdict(Padding(449))})
+    spec = read_spec(ModelSettings(model_path=str(base), lora_path=str(LLADA / "adapter")))
+    unknown = Padding.for_decoding(spec)
+    assert (unknown.is_known, unknown.describe(), unknown.flags()) == (False, "unknown", {})
+
+    exported = replace(spec, adapter=None, run={"padding": asdict(unknown)})
+    assert Padding.for_decoding(exported) == unknown
+    assert Padding.for_model(exported, PaddingSettings()) == Padding(449, range(452, 459))
+    for model in (spec, exported):
+        assert Padding.for_decoding(model, PaddingSettings(pad_num=2)) == Padding(449, (452, 453))
+
+
+def test_flags_may_repeat_a_runs_padding_but_not_contradict_it():
+    recorded = Padding(449, (460, 461), "random")
+    spec = replace(load(LLADA).spec, run={"padding": asdict(recorded)})
+    for flags in ({"pad_num": 2}, {"pad_ids": ("460", "461")}, {"scheme": "random"}):
+        assert Padding.for_decoding(spec, PaddingSettings(**flags)) == recorded
+    for name, value in [("pad_num", 3), ("pad_num", 0), ("pad_ids", ("461", "460")), ("scheme", "rainbow")]:
+        with pytest.raises(UserError, match=f"--{name} contradicts the run"):
+            Padding.for_decoding(spec, PaddingSettings(**{name: value}))

@@ -5,7 +5,7 @@ from pathlib import Path
 
 import datasets
 import pytest
-from corpus_tools import DREAM_SPEC, EOS, EXPECTED, PAIRS, SPEC, TOKENIZED, chat, load, row_of, rows, table
+from corpus_tools import DREAM_SPEC, EOS, EXPECTED, PAIRS, SPEC, chat, load, row_of, rows, table
 
 from helpers import LLADA, read_jsonl, real_data, write_jsonl
 from rainbow_padding.commands.prepare import padding_share
@@ -132,11 +132,17 @@ def test_prepare_needs_no_pads(rainbow, monkeypatch):
     assert rows(Corpus(Path("out"))) == EXPECTED
 
 
-def test_a_flag_that_token_ids_cannot_obey_is_named(rainbow, capsys):
-    prepare(rainbow, PAIRS)
-    for data in ("out", TOKENIZED):
-        load(data, reasoning="drop")
-        assert "--reasoning cannot change" in capsys.readouterr().err
+def test_a_prepared_folder_does_not_say_where_its_sources_lay(rainbow, tmp_path):
+    (tmp_path / "privé").mkdir()
+    data = write_jsonl(
+        tmp_path / "privé" / "rows.jsonl", [*PAIRS, PAIRS[0], {"messages": chat("a", "b", "c")}]
+    )
+    prepare(rainbow, data)
+    manifest = Corpus(Path("out")).manifest
+    assert manifest.sources == ["rows.jsonl"]
+    assert manifest.first_dropped == {"duplicate": "rows.jsonl, line 13"}
+    assert manifest.report.notes
+    assert "priv" not in Path("out", store.MANIFEST).read_text()
 
 
 @pytest.mark.parametrize("damage", [{"rows": "many"}, {"dropped": [1]}, {"ledger": {"notes": {"a": 1}}}])
