@@ -28,15 +28,15 @@ _NAME_IN_YAML = re.compile(rb"""^["']?(task|group)["']?:[ \t]*["']?([^\s"'#]+)""
 
 @dataclass(frozen=True, kw_only=True)
 class HarnessTaskSettings:
-    """For a task of lm-eval's."""
+    """These flags are for a task of lm-eval's."""
 
     include_path: Path | None = None
-    """A folder with lm-eval tasks of your own, as YAML."""
+    """Look in this folder for lm-eval tasks of your own, as YAML."""
     confirm_run_unsafe_code: bool = False
     """Let a task such as humaneval run the code that the model writes."""
 
     def check_names(self, names: Sequence[str]) -> None:
-        """Quick, since it neither imports lm-eval nor runs a file."""
+        """Refuse a name that is no task. This is quick, since it neither imports lm-eval nor runs a file."""
         others = [name for name in names if not is_trainable(name) and name not in PAPER_BENCHMARKS]
         if self.include_path:
             require_typed("--include_path")  # a YAML file can name Python functions
@@ -52,9 +52,9 @@ class HarnessTaskSettings:
             self.find_yaml(name)
 
     def find_yaml(self, name: str) -> Path:
-        """As in lm-eval, a task under --include_path wins over a stock one."""
-        own = _names_in(self.include_path.expanduser()) if self.include_path else {}
-        known = own if name in own else _stock_names() | own
+        """Return a task's file. As in lm-eval, a task under --include_path wins over a stock one."""
+        user_tasks = _names_in(self.include_path.expanduser()) if self.include_path else {}
+        known = user_tasks if name in user_tasks else _stock_names() | user_tasks
         if name not in known:
             near = difflib.get_close_matches(name, {*BUILT_IN, *known})
             raise UserError(
@@ -93,10 +93,10 @@ def _stock_names() -> dict[str, tuple[str, Path]]:
 
 
 def _names_in(folder: Path) -> dict[str, tuple[str, Path]]:
-    """Name -> `task` or `group`, and its file. Parsing lm-eval's 14,000 files would take many times as long."""
+    """Map each name to `task` or `group`, and its file. Parsing lm-eval's 14,000 files would take many times as long."""
     names: dict[str, tuple[str, Path]] = {}
     for path in sorted(folder.rglob("*.yaml"), key=str):
-        found = dict(_NAME_IN_YAML.findall(path.read_bytes()))
-        if kind := next((kind for kind in (b"group", b"task") if kind in found), None):
-            names.setdefault(found[kind].decode(errors="replace"), (kind.decode(), path))
+        declared = dict(_NAME_IN_YAML.findall(path.read_bytes()))
+        if kind := next((kind for kind in (b"group", b"task") if kind in declared), None):
+            names.setdefault(declared[kind].decode(errors="replace"), (kind.decode(), path))
     return names

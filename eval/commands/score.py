@@ -17,7 +17,7 @@ from rainbow_padding.data.tasks.task import Grade, Item, Task
 from rainbow_padding.errors import UserError, require
 from rainbow_padding.eval.commands.task_settings import ScoreSettings
 from rainbow_padding.eval.core.protocol import ForeignTask
-from rainbow_padding.eval.report.tables import Table
+from rainbow_padding.eval.report.tables import Entry, Numbers, Table, number
 from rainbow_padding.eval.task_names import open_task
 from rainbow_padding.extensions import python_file
 from rainbow_padding.files import read_json, write_jsonl
@@ -29,7 +29,7 @@ GENERATION = (
     "generation", "completion", "completions", "response", "responses", "output", "outputs", "prediction",
     "generated_text", "model_output", "model_response", "model_answer", "text",
 )  # fmt: skip
-"""Other people's names for `generations`."""
+"""Other people's files have these names for `generations`."""
 _NAME_IN_FILE = re.compile(r"(?<![a-z])(gsm|math|countdown|sudoku|running_sum)")
 _RANK = re.compile(rf"(?:_(\d+))?{re.escape(SUFFIX)}$")
 _WORKED = re.compile(r"\s(?:####|A:) ")
@@ -40,7 +40,8 @@ def run(settings: ScoreSettings) -> None:
     if settings.output:
         inputs = {path.resolve() for paths in groups.values() for path in paths}
         require(settings.output.resolve() not in inputs, "--output is an input file, and would replace it.")
-    rows, summaries = [], []
+    rows = []
+    summaries = []
     for (label, name), paths in groups.items():
         task = open_task(name, settings.data_dir, settings, num_fewshot=0)
         named = task_of_file(paths[0])
@@ -57,11 +58,11 @@ def run(settings: ScoreSettings) -> None:
 
 
 def find_groups(path: Path, task: str | None) -> dict[tuple[str, str], list[Path]]:
-    """(Label, task) -> the files of one evaluation, by rank."""
+    """Return the files of each evaluation, by rank, under its label and task."""
     require(path.exists(), f"--input {path} does not exist.")
     files = [path]
     if path.is_dir():
-        files = sorted(path.glob(f"[!.]*{SUFFIX}"), key=_label_and_rank)
+        files = sorted(path.glob(f"[!.]*{SUFFIX}"), key=label_and_rank)
         files = [
             file for file in files if not task or python_file(task) or task_of_file(file) in (None, task)
         ]
@@ -70,23 +71,18 @@ def find_groups(path: Path, task: str | None) -> dict[tuple[str, str], list[Path
     for file in files:
         name = task or task_of_file(file)
         require(name, f"The name of {file} does not say which task it holds. Add --task.")
-        groups.setdefault((_label_and_rank(file)[0], str(name)), []).append(file)
+        groups.setdefault((label_and_rank(file)[0], str(name)), []).append(file)
     return groups
 
 
 def task_of_file(path: Path) -> str | None:
-    """What `eval-tasks` recorded of an lm-eval task comes first, since gsm8k_cot is not gsm8k."""
+    """Return the task that a file names. What `eval-tasks` recorded comes first, since gsm8k_cot is not gsm8k."""
     if path.name.endswith(SUFFIX):
         with suppress(UserError, LookupError, TypeError):  # other people's files have no such header
             header = read_json(path)
             if str(header["protocol"]["prompt"]).startswith("lm-eval "):
                 return str(header["task"])
-    return task_in_name(path)
-
-
-def task_in_name(path: Path) -> str | None:
-    """The first task named: a model's name, which follows it, may hold another."""
-    match = _NAME_IN_FILE.search(path.name.lower())
+    match = _NAME_IN_FILE.search(path.name.lower())  # the first counts, since a model's name may hold another
     return match and next(name for name in BUILT_IN if name.startswith(match[1]))
 
 
@@ -104,12 +100,14 @@ def grade_file(task: Task, path: Path, settings: ScoreSettings) -> Iterator[Grad
     def test_items() -> dict[str, Item]:
         return {item.question.strip(): item for item in task.items("test")} if task.settings.data_dir else {}
 
-    unknown, report = [], ReadReport()
+    report = ReadReport()
     with progress("Scoring", len(records)) as advance:
-        for record in records:
+        for place, record in enumerate(records):
             try:
                 with report.row(record) as row:
-                    text, question = _generation(row, graded, record.where), str(cell(row, QUESTION))
+                    text = _generation(row, graded, record.where)
+                    question = str(cell(row, QUESTION))
+                    row_id = row.take("id")
                     truth = row.take(*truths)
                 is_missing = is_blank(truth) and not knows_truth
                 item = test_items().get(question.strip()) if is_missing else task.item(question, truth)
@@ -122,9 +120,10 @@ def grade_file(task: Task, path: Path, settings: ScoreSettings) -> Iterator[Grad
             if item is None:
                 # d2 writes null for GSM8K's negative answers.
                 require(task.name == "gsm8k", f"{record.where}: the ground truth is missing. Add --data_dir.")
-                unknown.append(record.where)
+                report.warn("Without --data_dir to look it up in, a row with no ground truth counts as wrong")
             grade = task.checked_grade(item or Item(question, float("nan")), text)
             yield {
+                "id": getattr(item, "id", place) if row_id is None else row_id,
                 "question": question,
                 "generations": text,
                 "ground_truth": item and item.ground_truth,
@@ -132,43 +131,39 @@ def grade_file(task: Task, path: Path, settings: ScoreSettings) -> Iterator[Grad
             }
             advance()
     report.show(path)
-    if unknown:
-        warn(
-            f"Counted as wrong: {counted(len(unknown), 'item')} with no ground truth; the first is {unknown[0]}. "
-            "With --data_dir they are looked up in the test set."
-        )
 
 
 def choose_columns(
     records: Sequence[Record], settings: ScoreSettings, *, needs_truth: bool
 ) -> tuple[list[str], list[str]]:
-    """Those with the model's text, and those with the ground truth, of which a row's first counts."""
+    """Return the columns with the model's text, and those with the ground truth, of which a row's first counts."""
     present = list(dict.fromkeys(name for record in records for name in record.fields))
-    found = f"{records[0].source} has the columns {', '.join(present[:20])}"
+    listing = f"{records[0].source} has the columns {', '.join(present[:20])}"
 
     def named(flag: str) -> list[str]:
         given = getattr(settings, flag)
-        require(not given or plain_name(given) in present, f"--{flag} {given} is not a column: {found}.")
+        require(not given or plain_name(given) in present, f"--{flag} {given} is not a column: {listing}.")
         return [plain_name(given)] if given else []
 
     truths = named("ground_truth_column")
     others = [name for name in present if name not in truths]
     graded = named("generation_column") or _generation_columns(records, others)
-    doubt = "`solution` may be the reference. " if "solution" in present else ""
-    require(graded, f"{found}. {doubt}Name the one with the model's text: --generation_column NAME.")
+    hint = "`solution` may be the reference. " if "solution" in present else ""
+    require(graded, f"{listing}. {hint}Name the one with the model's text: --generation_column NAME.")
     if not truths:
         truths = [name for name in TRUTH if name in present and name not in graded]
         if truths != ["solution"]:  # its result has a column of its own
             truths = [name for name in truths if name != "solution"]
     require(
-        truths or not needs_truth, f"{found}. Name the one with the right answer: --ground_truth_column NAME."
+        truths or not needs_truth,
+        f"{listing}. Name the one with the right answer: --ground_truth_column NAME.",
     )
     require(truths != graded, f"The column {graded[0]} cannot be graded against itself.")
     return graded, truths
 
 
 def _generation_columns(records: Sequence[Record], present: Sequence[str]) -> list[str]:
-    """Those that may hold the model's text."""
+    """Return the columns that may hold the model's text."""
     if "generations" in present:
         return ["generations"]
     names = [name for name in GENERATION if name in present]
@@ -206,27 +201,21 @@ def _generation(row: Cells, names: Sequence[str], where: str) -> str:
     return texts.popitem()[1]
 
 
-def summary_table(what: str, summaries: Sequence[tuple[str, int, Mapping[str, float]]]) -> Table:
-    names = list(dict.fromkeys(name for _, _, summary in summaries for name in summary))
-    rows = [
-        [
-            label,
-            f"{count:,}",
-            *(
-                format(summary[name], ".1%" if is_share(name) else ".4g") if name in summary else ""
-                for name in names
-            ),
-        ]
-        for label, count, summary in summaries
-    ]
-    return Table([what, "items", *names], rows, name="scores")
+def summary_table(
+    heading: str, summaries: Sequence[tuple[str, int, Mapping[str, float]]], name: str = "scores"
+) -> Table:
+    """Return a row for each label, count of items and summary. lm-eval's `metric,filter` may have any scale."""
+    rows = []
+    for label, count, summary in summaries:
+        row: dict[str, Entry] = {heading: label, "items": number(count, style=",")}
+        for measure, value in summary.items():
+            row[measure] = (
+                number(value, style=".4g") if "," in measure else Numbers({" %": 100 * value}, "{}%")
+            )
+        rows.append(row)
+    return Table.of(rows, name=name)
 
 
-def is_share(name: str) -> bool:
-    """Of an entry in a summary. One of lm-eval's, `metric,filter`, may have any scale."""
-    return "," not in name
-
-
-def _label_and_rank(path: Path) -> tuple[str, int]:
+def label_and_rank(path: Path) -> tuple[str, int]:
     match = _RANK.search(path.name)
     return (path.name[: match.start()], int(match[1] or 0)) if match else (path.name, 0)

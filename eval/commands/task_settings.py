@@ -17,19 +17,19 @@ class ScoreSettings(HarnessTaskSettings):
     """Grade saved generations. No model is loaded."""
 
     input: Path
-    """A generation file of d2 or `eval-tasks`, a folder of them, or rows with question, generations and
+    """Read a generation file of d2 or `eval-tasks`, a folder of them, or rows with question, generations and
     ground_truth."""
     task: str | None = None
-    """gsm8k, math500, countdown, sudoku, running_sum, humaneval, your own FILE.py, or a generative task of
+    """Grade as gsm8k, math500, countdown, sudoku, running_sum, humaneval, your own FILE.py, or a generative task of
     lm-eval's. Default: from each file."""
     output: Path | None = None
     """Write a JSON line per item here, in the order of the input, with `correct` and the parsed answer."""
     data_dir: Path | None = None
-    """Local test sets, in which to look up the items that have no ground truth."""
+    """Look up the items that have no ground truth in these local test sets."""
     generation_column: str | None = None
-    """The column with the model's text. Default: generations, or the only one with a name such as response."""
+    """This column has the model's text. Default: generations, or the only one with a name such as response."""
     ground_truth_column: str | None = None
-    """The column with the right answer. Default: gold, ground_truth, answer or solution, in that order."""
+    """This column has the right answer. Default: gold, ground_truth, answer or solution, in that order."""
 
     def __post_init__(self) -> None:
         self.check_names([] if self.task is None else [self.task])
@@ -40,21 +40,21 @@ class ScoreSettings(HarnessTaskSettings):
 
 @dataclass(frozen=True, kw_only=True)
 class TaskSamplerSettings(SamplerSettings):
-    """How to decode. The defaults are d2's, or the canvas, steps, blocks, order and ban of an RL run."""
+    """These flags say how to decode. The defaults are d2's, or the canvas, steps, blocks, order and ban of an RL run."""
 
     gen_length: int | None = None  # type: ignore[assignment]
-    """Slots on the canvas. Default: 256 for gsm8k, 512 for math500, 128 for countdown and sudoku."""
+    """The canvas has this many slots. Default: 256 for gsm8k, 512 for math500, 128 for countdown and sudoku."""
     steps: int | None = None
-    """Steps to fill the whole canvas. Default: one for two slots."""
+    """Fill the whole canvas in this many steps. Default: one for two slots."""
     block_length: int | None = None
     """Fill the canvas from left to right in blocks of this size. Default: 32."""
     seed: int = 42
-    """With an item's place in its split, fixes every random choice."""
+    """With an item's place in its split, this fixes every random choice."""
 
 
 @dataclass(frozen=True, kw_only=True)
 class TaskModelSettings(ModelSettings):
-    """Which model to load, and where to run it."""
+    """These flags say which model to load, and where to run it."""
 
     load_in_4bit: bool | None = None  # type: ignore[assignment]
     """Keep the blocks' base weights in 4 bits. Default: as the adapter was trained, if bitsandbytes is installed."""
@@ -65,24 +65,24 @@ class EvalTasksSettings(HarnessTaskSettings):
     """Evaluate a model on the reasoning tasks, or choose among checkpoints on validation data and test the best."""
 
     task: tuple[str, ...] = ()
-    """Any of gsm8k, math500, countdown, sudoku, running_sum, humaneval, FILE.py and lm-eval's generative tasks.
+    """Score any of gsm8k, math500, countdown, sudoku, running_sum, humaneval, FILE.py and lm-eval's generative tasks.
     Default: an RL run's own task; else the first four, or running_sum for the embedded model."""
     checkpoints: Path | None = None
-    """A run, or any folder of adapters or models, to choose from."""
+    """Choose from the checkpoints of this run, or from any folder of adapters or models."""
     split: Literal["test", "validation"] = "test"
     """With validation, the test set is not scored."""
     limit: int | None = None
     """Use only this many items of each split."""
     output_dir: Path = Path("task_results")
-    """Where generations and results go. Generations that are already there are reused."""
+    """It receives the generations and results. Answers that it already holds are reused."""
     data_dir: Path | None = None
-    """Local files: gsm8k/, math/, math500/, countdown/ and sudoku/. Default: an RL run's own, else the hub."""
+    """Read local files: gsm8k/, math/, math500/, countdown/ and sudoku/. Default: an RL run's own, else the hub."""
     train_data: str | None = None
-    """The training data whose held-out part is the validation split. Default: an RL run's, else the task's."""
+    """The held-out part of this training data is the validation split. Default: an RL run's, else the task's."""
     bare_prompt: bool | None = None
     """Show the question alone, with no instructions. Default: as in an RL run, else off."""
     instruction: str | None = None
-    """A text file with your own wording of the prompt. The question follows it, or stands for {question} in it.
+    """This text file has your own wording of the prompt. The question follows it, or stands for {question} in it.
     Default: an RL run's own; --instruction="" gives the task's."""
     split_by_grid: bool | None = None
     """Sudoku: validate on grids that training never saw. Default: as in an RL run, else off."""

@@ -11,16 +11,16 @@ AUTHORS_MATH_METRIC = "math_verify_0.4.9.1"
 class Benchmark:
     title: str
     task: str
-    """Its name in lm-eval."""
+    """lm-eval knows it by this name."""
     metrics: tuple[str, ...]
-    """As `metric,filter`. The first decides whether an item is correct."""
+    """Each is `metric,filter`. The first decides whether an item is correct."""
     shots: int
     assumed: str = ""
-    """Settings that the paper's public description does not give."""
+    """The paper's public description does not give these settings."""
     likelihood: Mapping[str, Any] = field(default_factory=dict)
-    """For multiple choice, the settings of LLaDA's own script."""
-    contenders: int = 1
-    """How many of the first metrics the paper's figure stands beside."""
+    """LLaDA's own script scores the choices with these settings."""
+    compared_metrics: int = 1
+    """The paper's figure stands beside this many of the first metrics."""
     note: str = ""
 
 
@@ -31,7 +31,7 @@ BENCHMARKS = {
         ("math_verify,none", f"{AUTHORS_MATH_METRIC},none", "exact_match,none"),
         4,
         "metric",
-        contenders=2,
+        compared_metrics=2,
         note="math_verify takes the right value from the solution, as lm-eval 0.4.13 does. "
         f"{AUTHORS_MATH_METRIC} takes it from the bare answer, as the version that the authors pin does.",
     ),
@@ -63,5 +63,5 @@ PAPER_FIGURES: dict[tuple[str, int | None], dict[str, float]] = {
     ("dream_instruct", None): {"math500": 0.0, "gsm8k": 60.6},
     ("dream_instruct", 7): {"math500": 32.4, "gsm8k": 77.3},
 }
-"""Accuracy in percent on a canvas of 1,024 in one block, by model and pad count; None is the untuned model.
+"""These are accuracies in percent on a canvas of 1,024 in one block, by model and pad count; None is the untuned model.
 They are the paper's (arXiv 2510.03680), as quoted in a third-party summary."""

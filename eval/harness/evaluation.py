@@ -1,332 +1,161 @@
-"""One evaluation: build and check every prompt, let lm-eval ask the model and grade, then show and save it."""
+"""One evaluation by lm-eval: build and check every prompt, then let lm-eval ask the model and grade."""
 
-import io
-import sys
+import random
 import time
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import ExitStack, contextmanager, redirect_stderr
-from dataclasses import dataclass, field, replace
+from collections import defaultdict
+from collections.abc import Mapping, Sequence
 from importlib.metadata import version
+from itertools import chain
 from pathlib import Path
 from statistics import fmean
 from typing import Any
 
-from lm_eval.api.instance import Instance
+import numpy as np
+from lm_eval.config.evaluate_config import EvaluatorConfig
 from lm_eval.evaluator import evaluate
-from lm_eval.evaluator_utils import get_sample_size
-from lm_eval.loggers import EvaluationTracker, WandbLogger
 
-from rainbow_padding.console import say, show_table, warn
-from rainbow_padding.errors import UserError, in_brief, require
-from rainbow_padding.eval.core.protocol import TaskProtocol, describe_prompt
-from rainbow_padding.eval.harness import saving
+from rainbow_padding.console import counted, inform, warn
+from rainbow_padding.errors import require
+from rainbow_padding.eval.core.answers import Answer
+from rainbow_padding.eval.core.results import length_statistics
 from rainbow_padding.eval.harness.model import HarnessModel
 from rainbow_padding.eval.harness.other_harnesses import LENGTH_NAMES
+from rainbow_padding.eval.harness.requests import total_work
 from rainbow_padding.eval.harness.settings import MODEL_NAMES
-from rainbow_padding.eval.harness.tasks import FEWSHOT_SEED, explained
-from rainbow_padding.eval.scoring.answers import answer_row, length_statistics
-from rainbow_padding.eval.scoring.store import Reply
-from rainbow_padding.method.sampler.loop import Generation
-from rainbow_padding.method.train.metrics import wandb_run
+from rainbow_padding.eval.harness.tasks import TaskLoader, build_requests, explained, task_protocol
+from rainbow_padding.flags import flatten
 
 FORMAT_VERSION = 1
-Results = dict[str, Any]
-COLUMNS = ("Shots", "Items", "Metric", "Score", "Length", "Empty", "Out of canvas", "Passes")
-_TASK_OPTIONS = {"until", "do_sample", "temperature", "top_p", "top_k", *LENGTH_NAMES}
-_PERCENTAGES = ("acc", "exact_match", "math_verify", "pass@")
+_USED_OPTIONS = {"until", "do_sample", "temperature", "top_p", "top_k", *LENGTH_NAMES}
+_RECORDED_FLAGS = (
+    "limit",
+    "samples",
+    "apply_chat_template",
+    "fewshot_as_multiturn",
+    "system_instruction",
+    "gen_kwargs",
+)
 
-
-@dataclass(frozen=True, kw_only=True)
-class Prompting:
-    """Which documents are asked, and how. The names are those of lm-eval's flags."""
-
-    limit: float | None = None
-    samples: Mapping[str, Sequence[int]] | None = None
-    apply_chat_template: bool = True
-    fewshot_as_multiturn: bool = True
-    system_instruction: str | None = None
-    gen_kwargs: Mapping[str, Any] = field(default_factory=dict)
-    fewshot_seed: int | None = FEWSHOT_SEED
-
-    def __post_init__(self) -> None:
-        require(
-            self.limit is None or 0 < self.limit < sys.maxsize,
-            f"--limit must be above 0 and below 2**63, not {self.limit}.",
-        )
+HarnessResults = dict[str, Any]
+"""These are lm-eval's results and samples, with each task's `statistics`, `settings` and `protocol`."""
 
 
 class Evaluation:
-    """Creating one finds every mistake that can be found without the weights."""
+    """The tasks of `config`, ready to run. Creating it finds every mistake that can be found without the weights."""
 
-    def __init__(self, model: HarnessModel, loaded: Mapping[str, Any], prompting: Prompting) -> None:
-        self.loaded, self.tasks, self.prompting = loaded, loaded["tasks"], prompting
-        self.model = model.with_defaults(is_check_greedy=any(map(_reads_greedy, self.tasks.values())))
-        self.samples = {name: sorted(set(chosen)) for name, chosen in (prompting.samples or {}).items()}
-        unknown = self.samples.keys() - self.tasks.keys()
-        require(not unknown, f"--samples names {', '.join(sorted(unknown))}, which is not among the tasks.")
-        for name, task in self.tasks.items():
-            with explained([name]):
-                self._build(name, task)
-        self._check_generation_options()
-        with explained(list(self.tasks)):
-            self.model.check(self.requests)
-
-    @property
-    def requests(self) -> list[Instance]:
-        """As lm-eval makes them: one that wants several samples comes several times."""
-        return [one for task in self.tasks.values() for one in task.instances for _ in range(one.repeats)]
-
-    @property
-    def members(self) -> dict[str, list[str]]:
-        """The tasks of each task and group."""
-        groups = self.loaded["groups"]
-        return {name: [name] for name in self.tasks} | {
-            name: [task.task_name for task in group.get_all_tasks()] for name, group in groups.items()
+    def __init__(
+        self, model: HarnessModel, config: EvaluatorConfig, data_dir: Path | None, **likelihood_defaults: Any
+    ) -> None:
+        self.model = model
+        self.config = config
+        random.seed(config.seed[0])  # some tasks shuffle their choices as they load
+        np.random.seed(config.seed[1])
+        self.loaded = TaskLoader(config, data_dir).load()
+        self.tasks = self.loaded["tasks"]
+        self.groups = {
+            name: [task.task_name for task in group.get_all_tasks()]
+            for name, group in self.loaded["groups"].items()
         }
+        unknown = (config.samples or {}).keys() - self.tasks.keys()
+        require(not unknown, f"--samples names {', '.join(sorted(unknown))}, which is not among the tasks.")
+        if config.gen_kwargs and all(task.OUTPUT_TYPE != "generate_until" for task in self.tasks.values()):
+            warn("--gen_kwargs is for tasks that generate text, and none of these does.")
+        self.requests = []
+        for name, task in self.tasks.items():
+            if config.predict_only:
+                task.override_metric(metric_name="bypass")
+            if task.OUTPUT_TYPE == "generate_until":
+                _set_generation_options(task, config.gen_kwargs)
+            model.query_maker.task_defaults[name] = likelihood_defaults | {
+                "is_check_greedy": _reads_greedy(task)
+            }
+            build_requests(task, config, model.apply_chat_template)
+            task.build_all_requests = lambda **_: None  # what was checked is what runs
+            self.requests += [request for request in task.instances for _ in range(request.repeats)]
+        with explained(list(self.tasks)):
+            self._queries_by_request = model.queries_of(self.requests)
+        self.queries = list(chain(*self._queries_by_request))
 
-    def protocol(self, name: str, metrics: Sequence[str]) -> TaskProtocol:
-        shots, is_chat = self.tasks[name].get_config("num_fewshot"), self.prompting.apply_chat_template
-        return TaskProtocol(
-            prompt=f"lm-eval {name}",
-            grader=f"lm-eval {version('lm_eval')} {' and '.join(metrics)}",
-            shots=shots,
-            fewshot_as_multiturn=bool(shots and is_chat and self.prompting.fewshot_as_multiturn),
-            chat_template=is_chat,
-        )
+    def announce_work(self) -> None:
+        """Print what each benchmark costs at most. A task counts under the largest group that has it."""
+        largest_first = sorted(self.groups, key=lambda group: -len(self.groups[group]))
+        benchmarks = {task: group for group in reversed(largest_first) for task in self.groups[group]}
+        documents = defaultdict(set)
+        queries = defaultdict(list)
+        for request, request_queries in zip(self.requests, self._queries_by_request, strict=True):
+            name = benchmarks.get(request.task_name, request.task_name)
+            documents[name].add((request.task_name, request.doc_id))
+            queries[name] += request_queries
+        for name in documents:
+            inform(f"{name}, {counted(len(documents[name]), 'item')}: {total_work(queries[name])}.")
 
-    def run(self, *, write_out: bool = False) -> Results:
-        """lm-eval's results and samples, each task's `statistics`, `settings` and `protocol`, and the `config`."""
-        model, replies = self.model, self.model.replies
-        # A grader may import its package only when it is called.
-        with explained(list(self.tasks), ImportError):
-            results: Results = evaluate(
-                lm=model,
+    def run(self) -> HarnessResults:
+        """Get the answers, while any other processes call `model.answer(queries)` too, and grade them."""
+        by_document = defaultdict(list)
+        by_task = defaultdict(list)
+        for request, answers in zip(self.requests, self.model.answers_to(self.requests), strict=True):
+            chosen = (self.config.samples or {}).get(request.task_name)
+            by_document[request.task_name, chosen[request.doc_id] if chosen else request.doc_id] += answers
+            by_task[request.task_name] += answers
+        for name, members in self.groups.items():
+            by_task[name] = [answer for task in members for answer in by_task[task]]
+        with explained(
+            list(self.tasks), ImportError
+        ):  # a grader may import its package only when it is called
+            results: HarnessResults = evaluate(
+                lm=self.model,
                 task_dict=self.loaded,
-                limit=self.prompting.limit,
-                samples=self.samples or None,
-                write_out=write_out,
+                limit=self.config.limit,
+                samples=self.config.samples or None,
+                write_out=self.config.write_out,
                 confirm_run_unsafe_code=True,  # the loader has refused what was not confirmed
             )
-        protocols = {name: self.protocol(name, _metrics(results["results"][name])) for name in self.tasks}
-        for name, samples in results["samples"].items():
-            place = {doc_id: index for index, doc_id in enumerate(self.samples.get(name, ()))}
-            for sample in samples:
-                sample["protocol"] = protocols[name]
-                sample["statistics"] = statistics(
-                    replies[name][place.get(sample["doc_id"], sample["doc_id"])]
-                )
-        config = {"model": MODEL_NAMES[0], "model_args": dict(model.given)} | model.get_model_info()
+        results["protocol"] = {}
+        results["settings"] = {}
+        for name, task in self.tasks.items():
+            protocol = task_protocol(task, self.config, metric_names(results["results"][name]))
+            results["protocol"][name] = protocol
+            results["settings"][name] = flatten(self.model.query_maker.settings_of(task.instances[0]))
+            for sample in results["samples"][name]:
+                sample.update(protocol=protocol, statistics=statistics(by_document[name, sample["doc_id"]]))
+        flags = {name: getattr(self.config, name) for name in _RECORDED_FLAGS}
+        flags.update(model=MODEL_NAMES[0], model_args=self.model.given, fewshot_seed=self.config.seed[3])
         return results | {
-            "statistics": {
-                name: statistics(
-                    [reply for task in tasks for some in replies[task].values() for reply in some]
-                )
-                for name, tasks in self.members.items()
-            },
-            "settings": {name: model.resolved(task.instances[0]) for name, task in self.tasks.items()},
-            "protocol": protocols,
+            "statistics": {name: statistics(answers) for name, answers in by_task.items()},
             "format_version": FORMAT_VERSION,
             "date": time.time(),
-            "config": config | vars(self.prompting),
+            "config": flags | self.model.get_model_info(),
             **{f"{name}_version": version(name) for name in ("lm_eval", "torch", "transformers")},
             "subjects_left_out": self.loaded["left_out"],
         }
 
-    def _build(self, name: str, task: Any) -> None:
-        options, chosen, shots = self.prompting, self.samples.get(name), task.get_config("num_fewshot")
-        require(
-            not getattr(task, "MULTIMODAL", False),
-            f"{name} has images or sound, which the model cannot read.",
-        )
-        count = len(task.eval_docs)
-        require(
-            all(isinstance(index, int) and 0 <= index < count for index in chosen or ()),
-            f"--samples: {name} has documents 0 to {count - 1}.",
-        )
-        examples = len(task.sampler.df) if hasattr(task, "sampler") else shots
-        require(shots <= examples, f"{name} has {examples} examples, too few for --num_fewshot {shots}.")
-        if options.gen_kwargs and task.OUTPUT_TYPE == "generate_until":
-            task.set_config("generation_kwargs", dict(options.gen_kwargs), update=True)
-        task.set_fewshot_seed(options.fewshot_seed)
-        with redirect_stderr(io.StringIO()):  # a progress bar for each of MMLU's 57 subjects
-            task.build_all_requests(
-                limit=get_sample_size(task, options.limit),
-                samples=chosen,
-                system_instruction=options.system_instruction,
-                apply_chat_template=options.apply_chat_template,
-                fewshot_as_multiturn=options.fewshot_as_multiturn and options.apply_chat_template,
-                chat_template=self.model.apply_chat_template if options.apply_chat_template else None,
-            )
-        task.build_all_requests = lambda **_: None  # what was checked is what runs
 
-    def _check_generation_options(self) -> None:
-        writing = {name: task for name, task in self.tasks.items() if task.OUTPUT_TYPE == "generate_until"}
-        unused: dict[str, str] = {}
-        for name, task in writing.items():
-            options = task.get_config("generation_kwargs") or {}
-            until = [] if options.get("until") is None else options["until"]
-            require(
-                all(
-                    isinstance(stop, str) for stop in (until if isinstance(until, list | tuple) else [until])
-                ),
-                f"{name}: until takes a string or a list of strings, not {until!r}. "
-                "For a number, write --gen_kwargs 'until=[\"5\"]'.",
-            )
-            unused |= dict.fromkeys(options.keys() - _TASK_OPTIONS, name)
-        for option, name in sorted(unused.items()):
-            warn(
-                f"{name}: {option} in its generation_kwargs is not used. Sampler settings go in --model_args."
-            )
+def statistics(answers: Sequence[Answer]) -> dict[str, float]:
+    """Return means over requests. An answer is empty if nothing is left before the task's stop strings."""
+    passes = {"forward_passes": fmean(answer["forward_passes"] for answer in answers)} if answers else {}
+    written = [answer for answer in answers if "text" in answer]
+    return passes | length_statistics(written) if written else passes
 
 
-@dataclass(frozen=True)
-class Assistant:
-    """A process other than the first. It loads no task and grades nothing, but answers its share of the requests."""
-
-    model: HarnessModel
-    requests: list[Instance]
-
-    def run(self) -> Results:
-        for kind in dict.fromkeys(request.request_type for request in self.requests):
-            getattr(self.model, kind)([one for one in self.requests if one.request_type == kind])
-        return {}
+def metric_names(scores: Mapping[str, Any]) -> list[str]:
+    """Return those keys of a task's scores that are `metric,filter`."""
+    return [name for name in scores if "," in name and "_stderr," not in name]
 
 
-def on_every_process(model: HarnessModel, build: Callable[[], Evaluation]) -> Evaluation | Assistant:
-    """Only the first process calls `build`: eight that each ask the hub for MMLU pass its limit on requests."""
-    built: list[Evaluation] = []
-
-    def build_for_all() -> tuple[Mapping[str, Any], list[Instance]]:
-        built.append(evaluation := build())
-        # A document may hold anything, and what is sent must pickle. Repeats must stay the same object.
-        bare = {id(one): replace(one, doc={}) for one in evaluation.requests}
-        return evaluation.model.given, [bare[id(one)] for one in evaluation.requests]
-
-    given, requests = model.on_first(build_for_all)
-    return built[0] if built else Assistant(model.with_only(given), requests)
-
-
-def statistics(replies: Sequence[Reply]) -> dict[str, float]:
-    """Means over requests. An answer is empty if nothing is left before the task's stop strings."""
-    found = {"forward_passes": fmean(reply["forward_passes"] for reply in replies)} if replies else {}
-    written = [reply for reply in replies if "generation" in reply]
-    rows = [answer_row(Generation(**reply["generation"])) | {"text": reply["text"]} for reply in written]
-    return found | length_statistics(rows) if rows else found
+def _set_generation_options(task: Any, gen_kwargs: Mapping[str, Any]) -> None:
+    """Hand the task those of --gen_kwargs that are no settings of the model, and check what it then has."""
+    overrides = {name: gen_kwargs[name] for name in ("until", "do_sample") if name in gen_kwargs}
+    options = (task.get_config("generation_kwargs") or {}) | overrides
+    task.set_config("generation_kwargs", options)
+    until = [] if options.get("until") is None else options["until"]
+    require(
+        all(isinstance(stop, str) for stop in (until if isinstance(until, list | tuple) else [until])),
+        f"until takes a string or a list of strings, not {until!r}. For a number, write --gen_kwargs 'until=[\"5\"]'.",
+    )
+    for option in sorted(options.keys() - _USED_OPTIONS):
+        warn(f"{option} in a task's generation_kwargs is not used. Sampler settings go in --model_args.")
 
 
 def _reads_greedy(task: Any) -> bool:
     is_choice = task.OUTPUT_TYPE == "multiple_choice"
     return task.OUTPUT_TYPE == "loglikelihood" or (is_choice and "exact_match" in task.aggregation())
-
-
-def _metrics(scores: Mapping[str, Any]) -> list[str]:
-    return [name for name in scores if "," in name and "_stderr," not in name]
-
-
-def save(results: Results, evaluation: Evaluation, tracker: EvaluationTracker, log_samples: bool) -> None:
-    spec, prompting = evaluation.model.spec, evaluation.prompting
-    tracker.general_config_tracker.log_experiment_args(
-        model_source=MODEL_NAMES[0],
-        model_args={"model": _short_name(evaluation.model)},
-        system_instruction=prompting.system_instruction,
-        chat_template=spec.tokenizer.chat_template if prompting.apply_chat_template else None,
-        fewshot_as_multiturn=prompting.fewshot_as_multiturn and prompting.apply_chat_template,
-    )
-    saving.write(tracker, without_samples(results), results["samples"] if log_samples else {})
-
-
-def without_samples(results: Results) -> Results:
-    return {name: value for name, value in results.items() if name != "samples"}
-
-
-@contextmanager
-def wandb_logger(model: HarnessModel, options: Mapping[str, Any], config: Mapping[str, Any]) -> Iterator[Any]:
-    """lm-eval's logger if wandb_log or --wandb_args ask for one, else None."""
-    settings, options = model.settings, dict(options)
-    is_wanted = (settings.wandb_log or options) and model.is_first
-    project = (options.pop("project", None) or settings.wandb_project) if is_wanted else None
-    if config and not is_wanted:
-        warn("--wandb_config_args has no effect without --wandb_args or --wandb_log.")
-    step, entity = options.pop("step", None), options.pop("entity", settings.wandb_entity)
-    require(isinstance(step, int | None), f"--wandb_args: step takes a whole number, not {step!r}.")
-    options = {"name": _short_name(model), "config": dict(config)} | options
-    with ExitStack() as stack:
-        try:
-            run = stack.enter_context(wandb_run(project, entity, **options))
-        except UserError:
-            raise
-        except (TypeError, ValueError, AttributeError) as error:
-            raise UserError(f"--wandb_args: {in_brief(error)}") from None
-        yield run and WandbLogger({"step": step})
-
-
-def log(logger: Any, results: Results, log_samples: bool) -> None:
-    """Send scores and statistics to one of lm-eval's loggers."""
-    scores = {name: row | results["statistics"].get(name, {}) for name, row in results["results"].items()}
-    # The loggers look metrics up by their names in the task's config, which for a function is its source.
-    configs = {
-        name: results["configs"][name] | {"metric_list": [{"metric": key} for key in rows[0]["metrics"]]}
-        for name, rows in results["samples"].items()
-    }
-    logger.post_init(without_samples(results) | {"results": scores, "configs": configs})
-    logger.log_eval_result()
-    if log_samples:
-        logger.log_eval_samples(results["samples"])
-
-
-def table_row(results: Results, name: str, metric: str) -> list[str]:
-    """A row of `COLUMNS`, for a task or a group."""
-    scores, statistics = results["results"][name], results["statistics"].get(name, {})
-    kind, _, reading = metric.partition(",")
-    scale, digits = (100, 1) if kind.startswith(_PERCENTAGES) else (1, 4)
-    value, error = scores[metric], scores.get(f"{kind}_stderr,{reading}")
-    score = f"{scale * value:.{digits}f}" if isinstance(value, int | float) else str(value)
-    formats = {
-        "mean_length": ".1f",
-        "empty_share": ".1%",
-        "out_of_canvas_share": ".1%",
-        "forward_passes": ".1f",
-    }
-    return [
-        str(results["n-shot"].get(name, "")),
-        str(scores.get("sample_len", "")),
-        kind if reading == "none" else f"{kind} ({reading})",
-        f"{score} ± {scale * error:.{digits}f}" if isinstance(error, float) else score,
-        *(format(statistics[key], form) if key in statistics else "" for key, form in formats.items()),
-    ]
-
-
-def show(results: Results) -> None:
-    rows = [
-        [name, *table_row(results, name, metric)]
-        for name, scores in results["results"].items()
-        for metric in _metrics(scores)
-    ]
-    show_table(("Task", *COLUMNS), rows)
-    show_settings([results])
-
-
-def show_settings(parts: Sequence[Results]) -> None:
-    by_settings: dict[str, list[str]] = {}
-    protocols = {name: protocol for results in parts for name, protocol in results["protocol"].items()}
-    for name, settings in (item for results in parts for item in results["settings"].items()):
-        words = (
-            f"{key}={value}" for key, value in settings.items() if value is not None and value is not False
-        )
-        by_settings.setdefault(f"{', '.join(words)}. Prompt: {describe_prompt(protocols[name])}.", []).append(
-            name
-        )
-    for text, names in by_settings.items():
-        say(f"{', '.join(names) if len(names) < 4 else f'{names[0]} and {len(names) - 1} more'}: {text}")
-    if missing := sum(len(results["subjects_left_out"]) for results in parts):
-        say(f"MMLU lacks {missing} subjects, so its score is not comparable with published ones.")
-    config = parts[0]["config"]
-    say(
-        f"Device: {config['device']}, {config['dtype']}, {config['processes']} process(es). lm-eval "
-        f"{parts[0]['lm_eval_version']}. Accuracies are in percent, ± one standard error."
-    )
-
-
-def _short_name(model: HarnessModel) -> str:
-    spec, adapter = model.spec, model.settings.model.lora_path
-    return f"{spec.name}/{Path(adapter).resolve().name}" if adapter else spec.name

@@ -28,7 +28,7 @@ _DEMONSTRATION = re.compile(r"\n(?:if|print|assert)\b")
 
 
 def configure(stock: Mapping[str, Any]) -> dict[str, Any]:
-    """A stock HumanEval task with this file's filters and runner. Its prompts stay as they are."""
+    """Give a stock HumanEval task this file's filters and runner. Its prompts stay as they are."""
     # The stop strings move into the filters, since "\ndef" would cut a whole function off at its start.
     options: dict[str, Any] = {
         "stops": tuple(stock["generation_kwargs"]["until"]),
@@ -60,18 +60,20 @@ def any_function(doc: Doc, answer: str, stops: Sequence[str], in_fence: bool) ->
     for piece in pieces:
         if piece.lstrip("\r\n").startswith(("  ", "\t")):  # the function's body
             return continuation(doc, piece, stops, in_fence)
-        if found := definition.search(piece):
+        if match := definition.search(piece):
             # The prompt stays in front, for its imports and helper functions.
-            function = _DEMONSTRATION.split(piece[found.start() :])[0]
-            return f"{doc['prompt']}\n{piece[: found.start()]}{function}"
+            function = _DEMONSTRATION.split(piece[match.start() :])[0]
+            return f"{doc['prompt']}\n{piece[: match.start()]}{function}"
     return continuation(doc, answer, stops, in_fence)
 
 
 def pass_at_k(references: list[str], predictions: list[list[str]], k: int | list[int]) -> dict[str, float]:
-    """The unbiased estimate from one problem's n programs, of which c pass its tests."""
-    (tests,), (programs,) = references, predictions
+    """Return the unbiased estimate from one problem's n programs, of which c pass its tests."""
+    (tests,) = references
+    (programs,) = predictions
+    n = len(programs)
     with ThreadPoolExecutor(os.cpu_count()) as pool:
-        n, c = len(programs), sum(pool.map(finishes, [f"{program}\n{tests}" for program in programs]))
+        c = sum(pool.map(finishes, [f"{program}\n{tests}" for program in programs]))
     sizes = [size for size in ([k] if isinstance(k, int) else k) if size <= n]
     return {f"pass@{size}": 1 - math.comb(n - c, size) / math.comb(n, size) for size in sizes}
 
@@ -83,7 +85,7 @@ def _programs(
 
 
 _FINISHED = 86
-"""Not 0, so that a program that exits before its tests does not pass."""
+"""This exit status is not 0, so that a program that exits before its tests does not pass."""
 
 _PROGRAM_FILE = ".program"
 _SUPERVISOR = f"""
@@ -108,18 +110,18 @@ def end_everything():
 threading.Thread(target=end_everything, daemon=True).start()
 os._exit(0 if os.waitstatus_to_exitcode(os.waitpid(program, 0)[1]) == {_FINISHED} else 1)
 """
-"""Runs the program in a process of its own, which can neither ignore nor hold up the clock. Its input is a pipe
+"""This script runs the program in a process of its own, which can neither ignore nor hold up the clock. Its input is a pipe
 that closes when the evaluation dies, however it dies."""
 
 
 @dataclass(frozen=True)
 class Limits:
     cpu_seconds: int = 3
-    """The stock limit, but in processor time, so that a busy machine fails no correct program."""
+    """This is the stock limit, but in processor time, so that a busy machine fails no correct program."""
     wall_seconds: float = 30
     memory_bytes: int = 2**30
     output_bytes: int = 2**22
-    """For what is printed, and for each file that is written."""
+    """This bounds what is printed, and each file that is written."""
 
 
 LIMITS = Limits()
@@ -127,7 +129,7 @@ LIMITS = Limits()
 
 @lru_cache(maxsize=2**14)  # both readings are mostly the same program
 def finishes(program: str, limits: Limits = LIMITS) -> bool:
-    """Whether `program` runs to its end without an error and within the limits."""
+    """Tell whether `program` runs to its end without an error and within the limits."""
     numbers = limits.wall_seconds, limits.cpu_seconds, limits.memory_bytes, limits.output_bytes, 0
     with tempfile.TemporaryDirectory(prefix="rainbow-program-", ignore_cleanup_errors=True) as scratch:
         Path(scratch, _PROGRAM_FILE).write_bytes(program.encode(errors="replace"))

@@ -17,7 +17,7 @@ from rainbow_padding.errors import UserError, require
 
 _CHOICES = 4
 _LABELS = ("task_id", "unique_id", "subject", "ind", "canonical_solution")
-"""Columns that no task needs, but that help in reading the logged samples."""
+"""No task needs these columns, but they help in reading the logged samples."""
 
 
 def _text(value: Any) -> str:
@@ -80,7 +80,7 @@ LAYOUTS = {
         },
     ),
 }
-"""By the data set's name on the hub, so that every stock task on that data set finds its files."""
+"""The key is the data set's name on the hub, so that every stock task on that data set finds its files."""
 
 
 def folder_of(config: Mapping[str, Any], data_dir: Path) -> Path:
@@ -89,14 +89,14 @@ def folder_of(config: Mapping[str, Any], data_dir: Path) -> Path:
 
 
 def configure(stock: Mapping[str, Any], data_dir: Path, shots: int) -> dict[str, Any]:
-    """A stock task that reads local files. The examples' split is needed only for a few-shot prompt."""
+    """Make a stock task read local files. The examples' split is needed only for a few-shot prompt."""
     fixed_examples = (stock.get("fewshot_config") or {}).get("samples")
     examples = stock.get("fewshot_split") or (None if fixed_examples else stock.get("training_split"))
     needed = {stock.get("test_split") or stock["validation_split"]: 1}
     if shots and examples:
         needed[examples] = shots
     folder = folder_of(stock, data_dir)
-    files = {split: (_find(folder, split), least) for split, least in needed.items()}
+    files = {split: (_find(folder, split), min_rows) for split, min_rows in needed.items()}
     roles = ("training_split", "validation_split", "test_split", "fewshot_split")
     return (
         dict(stock)
@@ -107,13 +107,14 @@ def configure(stock: Mapping[str, Any], data_dir: Path, shots: int) -> dict[str,
 
 def load(hub_name: str, splits: Mapping[str, tuple[list[str], int]], **_metadata: Any) -> DatasetDict:
     """lm-eval calls this with each split's files, and the least number of rows that it needs."""
-    columns, loaded = LAYOUTS[hub_name].columns, DatasetDict()
-    for split, (files, least) in splits.items():
+    columns = LAYOUTS[hub_name].columns
+    loaded = DatasetDict()
+    for split, (files, min_rows) in splits.items():
         rows = [_row(record, columns) for file in files for record in read_records(Path(file), columns)]
         require(rows, f"{files[0]} has no rows.")
         require(
-            len(rows) >= least,
-            f"{files[0]} has {counted(len(rows), 'row')}, too few for --num_fewshot {least}.",
+            len(rows) >= min_rows,
+            f"{files[0]} has {counted(len(rows), 'row')}, too few for --num_fewshot {min_rows}.",
         )
         loaded[split] = Dataset.from_list(rows)
     return loaded

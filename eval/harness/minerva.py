@@ -1,6 +1,6 @@
 """A second `math_verify` for lm-eval's MATH tasks: that of lm-eval 0.4.9.1, which the paper's authors pin.
 
-Today's reads the right value from the reference solution. The older one reads it from the normalised bare answer,
+lm-eval 0.4.13 reads the right value from the reference solution. The older one reads it from the normalised bare answer,
 of which math-verify understands less, so it fails more right answers.
 """
 

@@ -32,11 +32,11 @@ _FIXED: dict[str, tuple[object, str]] = {
     "parallelize": (False, "For several GPUs, use `accelerate launch`."),
     "apply_chat_template": (None, "Give it as the flag --apply_chat_template."),
 }
-"""The one value that describes what happens here, and advice for any other."""
+"""Each of these has one value that describes what happens here, and advice for any other."""
 
 
 def translate(arguments: Mapping[str, Any]) -> Iterator[tuple[str, Any]]:
-    """Our names and values. One name may come twice."""
+    """Yield the arguments as our names and values. One name may come twice."""
     rest = dict(arguments)
     uses_cache = _switch(rest.get("use_cache"))
     dual_cache = rest.pop("dual_cache", False)
@@ -55,7 +55,7 @@ def translate(arguments: Mapping[str, Any]) -> Iterator[tuple[str, Any]]:
 
 
 def implied(sources: Iterable[Mapping[str, Any]]) -> dict[str, Any]:
-    """Defaults of Fast-dLLM's harness for Dream, which is known by its names for the model and the steps."""
+    """Return the defaults of Fast-dLLM's harness for Dream, which is known by its names for the model and the steps."""
     arguments = {name: value for source in sources for name, value in source.items()}
     if not arguments.keys() & {"pretrained", "diffusion_steps"}:
         return {}

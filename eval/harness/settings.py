@@ -20,7 +20,7 @@ from rainbow_padding.models.settings import ModelSettings
 MODEL_NAMES = ("diffusion_lm", "llada_dist")
 DEFAULT_CANVAS = 1024
 AUTHORS_SWITCH = "--as_the_authors"
-"""How eval_llada_instruct.py asks for its defaults, over which both flags and --config win."""
+"""With this, eval_llada_instruct.py asks for its defaults, over which both flags and --config win."""
 _AUTHORS_DEFAULTS = {"apply_chat_template": True, "fewshot_as_multiturn": False}
 _OUR_HELP = {
     "model": f"{' or '.join(MODEL_NAMES)}, which are the same model (the default)",
@@ -44,7 +44,7 @@ class HarnessSettings:
     padding: PaddingSettings = field(default_factory=PaddingSettings)
     sampler: SamplerSettings = field(default_factory=lambda: SamplerSettings(gen_length=DEFAULT_CANVAS))
     mc_num: int = 128
-    """Masked copies that a likelihood is averaged over."""
+    """Average a likelihood over this many masked copies."""
     is_check_greedy: bool | None = None
     """Check whether greedy decoding writes each scored answer. Default: when a metric reads that."""
     add_bos_token: bool = False
@@ -54,13 +54,13 @@ class HarnessSettings:
     mask_id: int | None = None
     """The model's files name its mask token. If given, this must agree with them."""
     use_cache: str | None = None
-    """A folder that keeps answers for later evaluations. Default: they are kept only until this one ends."""
+    """Keep answers in this folder for later evaluations. Default: answers/ in --output_path, if there is one."""
     wandb_log: bool = False
     """Log the results to Weights & Biases."""
     wandb_project: str = "rainbow-padding"
-    """The project for --wandb_log."""
+    """--wandb_log writes to this project."""
     wandb_entity: str | None = None
-    """The user or team for --wandb_log."""
+    """--wandb_log writes as this user or team."""
 
     def __post_init__(self) -> None:
         require_at_least(1, mc_num=self.mc_num)
@@ -69,7 +69,7 @@ class HarnessSettings:
 
 
 def combine(*sources: Mapping[str, Any]) -> dict[str, Any]:
-    """Settings from several places, checked and under their own names. Places may not disagree."""
+    """Join settings from several places, check them, and give them our names. Places may not disagree."""
     given: dict[str, Any] = {}
     for name, raw in (item for source in sources for item in translate(source)):
         if name == "cache" and raw is None:  # lm-eval's reading of cache=none
@@ -93,7 +93,7 @@ class _Parser(argparse.ArgumentParser):
 
 
 class _MergeEach(MergeDictAction):  # type: ignore[misc]
-    """lm-eval's own drops whatever follows a JSON object, and lets a malformed value raise."""
+    """lm-eval's own action drops whatever follows a JSON object, and lets a malformed value raise."""
 
     def __call__(
         self, parser: argparse.ArgumentParser, namespace: argparse.Namespace, values: Any, flag: str = ""
@@ -116,13 +116,13 @@ class EvalFlags:
     """
 
     FLAGS: ClassVar[type] = HarnessSettings
-    """Those that lm-eval's parser leaves over."""
+    """This class takes the flags that lm-eval's parser leaves over."""
 
     lm_eval: argparse.Namespace
     data_dir: Path | None
     given: Mapping[str, Any]
     defaults: Mapping[str, Any] = field(default_factory=dict)
-    """Of lm-eval's flags."""
+    """These replace the defaults of lm-eval's flags."""
 
     @classmethod
     def from_arguments(cls, arguments: Sequence[str], program: str) -> Self:
@@ -144,24 +144,24 @@ class PaperSettings:
     """
 
     benchmarks: tuple[Literal["math500", "gsm8k", "humaneval", "mmlu", "hellaswag", "running_sum"], ...] = ()
-    """Default: the paper's five; for the embedded model, running_sum."""
+    """Run these benchmarks. Default: the paper's five; for the embedded model, running_sum."""
     data_dir: Path | None = None
     """Read the benchmarks from this folder instead of the hub."""
     output_path: Path = Path("results/eval")
-    """Receives the results and the samples, in a folder named after the model."""
+    """It receives the results and samples, in a folder named after the model. Answers that it holds are reused."""
     limit: int | None = None
     """Score only this many items of each task."""
     num_fewshot: int | None = None
-    """Examples in each prompt, instead of each benchmark's own number."""
+    """Put this many examples in each prompt, instead of each benchmark's own number."""
     apply_chat_template: bool | None = None
-    """Default: on, except for an untuned base model."""
+    """Put prompts in the chat template. Default: on, except for an untuned base model."""
     fewshot_as_multiturn: bool = False
     """Give each example its own turns of the chat. The paper's harness puts all in the question's turn."""
     confirm_run_unsafe_code: bool = False
     """Let HumanEval run the code that the model writes. Without this it is left out."""
     harness: HarnessSettings = field(default_factory=HarnessSettings)
     given: Suppress[Mapping[str, Any]] = field(default_factory=dict)
-    """Those of `harness` that the command line spells out. Only they override a task's own."""
+    """The command line spells out these flags of `harness`. Only they override a task's own."""
 
     def __post_init__(self) -> None:
         require_at_least(1, limit=self.limit)
@@ -179,7 +179,9 @@ def _lm_eval_parser(program: str) -> argparse.ArgumentParser:
     commands = _Parser().add_subparsers()
     Run.create(commands)
     parser = commands.choices["run"]
-    parser.prog, parser.usage, parser.epilog = program, f"{program} --tasks TASK... [FLAGS]", None
+    parser.prog = program
+    parser.usage = f"{program} --tasks TASK... [FLAGS]"
+    parser.epilog = None
     parser.description = "Score a model with lm-eval. Its flags come first, then the model's."
     parser.allow_abbrev = False  # or --cache would be read as --cache_requests
     parser.add_argument(

@@ -1,12 +1,13 @@
 """Find and load lm-eval's tasks, with local files and HumanEval's runner, and add the embedded model's task."""
 
 import difflib
+import io
 import logging
 import random
-from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager, redirect_stderr
 from dataclasses import dataclass, field, replace
-from importlib.metadata import metadata
+from importlib.metadata import metadata, version
 from pathlib import Path
 from typing import Any
 
@@ -14,6 +15,8 @@ import datasets
 import lm_eval.tasks
 from datasets import Dataset, DatasetDict
 from datasets.exceptions import DatasetNotFoundError
+from lm_eval.config.evaluate_config import EvaluatorConfig
+from lm_eval.evaluator_utils import get_sample_size
 from lm_eval.tasks import TaskManager
 from lm_eval.tasks._index import Entry, Kind, TaskIndex
 from lm_eval.tasks._yaml_loader import load_yaml
@@ -21,36 +24,38 @@ from lm_eval.tasks._yaml_loader import load_yaml
 from rainbow_padding.console import warn
 from rainbow_padding.data.tasks.running_sum import held_out_questions, is_correct, write_answer
 from rainbow_padding.errors import UserError, explain, in_brief, require
+from rainbow_padding.eval.core.protocol import TaskProtocol
 from rainbow_padding.eval.harness import humaneval, local_data, minerva
 from rainbow_padding.eval.settings import EMBEDDED_CANVASES
 
 RUNNING_SUM_QUESTIONS = 500
-FEWSHOT_SEED = 1234
 _STOCK = Path(lm_eval.tasks.__file__).parent
 _LOCAL_TASKS = ("gsm8k", "minerva_math500", "humaneval", "hellaswag", "mmlu")
 _USUAL_FOLDERS = ("gsm8k", "minerva_math", "humaneval", "hellaswag", "mmlu/default")
 
 
-@dataclass(kw_only=True)
+@dataclass
 class TaskLoader:
-    data_dir: Path | None = None
-    num_fewshot: int | None = None
-    confirm_run_unsafe_code: bool = False
-    include_path: str | None = None
-    folder: Path | None = None
-    """Where the tasks are known to be, so that no other folder is indexed."""
-    metadata: Mapping[str, Any] = field(default_factory=dict)
-    left_out: list[str] = field(default_factory=list)
-    """MMLU subjects that --data_dir does not have."""
+    """It loads the tasks that `config` names. A name may also be a pattern, a YAML file or a folder."""
 
-    def load(self, names: Sequence[str]) -> dict[str, Any]:
-        """lm-eval's `tasks` and `groups`, and `left_out`. A name may be a pattern, YAML file or folder."""
+    config: EvaluatorConfig
+    data_dir: Path | None = None
+    folder: Path | None = None
+    """If the tasks are known to be in this folder, no other is indexed."""
+    left_out: list[Path] = field(default_factory=list)
+    """--data_dir lacks these folders of MMLU's subjects."""
+
+    def load(self) -> dict[str, Any]:
+        """Return lm-eval's `tasks` and `groups`, and the names of the subjects that were `left_out`."""
         if self.data_dir:
             self.data_dir = self.data_dir.expanduser()
             require(self.data_dir.is_dir(), f"--data_dir {self.data_dir}: there is no such folder.")
             datasets.disable_progress_bars()
-        with explained(names):
-            manager, chosen = self._find(names)
+        with explained(self.config.tasks):
+            manager = self._index(self.config.tasks)
+            chosen = list(
+                dict.fromkeys(match for name in self.config.tasks for match in _match(name, manager))
+            )
         with explained(chosen, may_be_local=any(name.startswith(_LOCAL_TASKS) for name in chosen)):
             for name in chosen:
                 if not self._adapt(name, manager.task_index):
@@ -64,44 +69,52 @@ class TaskLoader:
             warn(f"{len(self.left_out)} MMLU subjects, such as {self.left_out[0]}, are missing and left out.")
         for task in loaded["tasks"].values():
             task.set_config("num_fewshot", self._shots(task.get_config("num_fewshot")))
-        return loaded | {"left_out": [Path(folder).name for folder in self.left_out]}
+        return loaded | {"left_out": [folder.name for folder in self.left_out]}
 
-    def _shots(self, own: int | None) -> int:
+    def _shots(self, task_shots: int | None) -> int:
         """As in lm-eval, a task that asks for no examples never gets any."""
-        return (own or 0) if own == 0 or self.num_fewshot is None else self.num_fewshot
+        return (
+            (task_shots or 0)
+            if task_shots == 0 or self.config.num_fewshot is None
+            else self.config.num_fewshot
+        )
 
-    def _find(self, names: Sequence[str]) -> tuple[TaskManager, list[str]]:
+    def _index(self, names: Sequence[str]) -> TaskManager:
         if self.folder:
-            return self._manager([self.folder]), list(names)
+            return self._manager([self.folder])
+        if path := self.config.include_path:
+            require(Path(path).is_dir(), f"--include_path {path} is not a folder.")
+            return self._manager([_STOCK, Path(path)])
         # Indexing all of lm-eval's 14,000 files takes many seconds, so the usual benchmarks are tried first.
-        likely = [one for one in _USUAL_FOLDERS if any(name.startswith(one.split("/")[0]) for name in names)]
-        manager = self._manager([_STOCK / folder for folder in likely])
+        manager = self._manager(
+            [_STOCK / folder for folder in _USUAL_FOLDERS if folder.split("/")[0] in str(names)]
+        )
         usual = {name for name, entry in manager.task_index.items() if entry.kind != Kind.TAG}
-        if self.include_path or not usual.issuperset(names):
-            extra = [Path(self.include_path)] if self.include_path else []
-            require(all(map(Path.is_dir, extra)), f"--include_path {self.include_path} is not a folder.")
-            manager = self._manager([_STOCK, *extra])
-        return manager, list(dict.fromkeys(match for name in names for match in _match(name, manager)))
+        return manager if usual.issuperset(names) else self._manager([_STOCK])
 
     def _manager(self, folders: list[Path]) -> TaskManager:
-        manager = TaskManager(include_path=folders, include_defaults=False, metadata=dict(self.metadata))
+        manager = TaskManager(
+            include_path=folders, include_defaults=False, metadata=dict(self.config.metadata)
+        )
         manager.task_index["running_sum"] = Entry("running_sum", Kind.TASK, None, _RUNNING_SUM)
         return manager
 
     def _adapt(self, name: str, index: dict[str, Entry]) -> bool:
-        """Rewrite the entries of `name` and its members. False if --data_dir has none of its subjects."""
+        """Rewrite the entries of `name` and its members. Return False if --data_dir has none of its subjects."""
         entry = index[name]
         if entry.kind == Kind.TAG:
             entry.tags = {member for member in sorted(entry.tags) if self._adapt(member, index)}
             return bool(entry.tags)
         if entry.kind == Kind.GROUP:
             members = entry.cfg.get("task") or []
-            kept = [m for m in members if _name_of(m) not in index or self._adapt(_name_of(m), index)]
+            kept = [
+                task for task in members if _name_of(task) not in index or self._adapt(_name_of(task), index)
+            ]
             if kept != members:
                 index[name] = replace(entry, yaml_path=None, cfg=load_yaml(entry.yaml_path) | {"task": kept})
             return bool(kept) or not members
         require(
-            self.confirm_run_unsafe_code or not entry.cfg.get("unsafe_code"),
+            self.config.confirm_run_unsafe_code or not entry.cfg.get("unsafe_code"),
             f"{name} runs code that the model wrote. Add --confirm_run_unsafe_code to allow that.",
         )
         if entry.yaml_path is None:
@@ -119,15 +132,54 @@ class TaskLoader:
         if layout and self.data_dir:
             folder = local_data.folder_of(config, self.data_dir)
             if layout.by_subject and not folder.exists():
-                self.left_out.append(str(folder))
+                self.left_out.append(folder)
                 return False
             config = local_data.configure(config, self.data_dir, self._shots(config.get("num_fewshot")))
         index[name] = replace(entry, yaml_path=None, cfg=config)
         return True
 
 
+def build_requests(task: Any, config: EvaluatorConfig, chat_template: Callable[..., str]) -> None:
+    """Check a task against the flags, and fill its `instances` with the prompts."""
+    name = task.task_name
+    require(
+        not getattr(task, "MULTIMODAL", False), f"{name} has images or sound, which the model cannot read."
+    )
+    with explained([name]), redirect_stderr(io.StringIO()):  # a progress bar for each of MMLU's 57 subjects
+        places = (config.samples or {}).get(name)
+        count = len(task.eval_docs)
+        require(
+            all(0 <= place < count for place in places or ()),
+            f"--samples: {name} has documents 0 to {count - 1}.",
+        )
+        shots = task.get_config("num_fewshot")
+        examples = len(task.sampler.df) if hasattr(task, "sampler") else shots
+        require(shots <= examples, f"{name} has {examples} examples, too few for --num_fewshot {shots}.")
+        protocol = task_protocol(task, config, [])
+        task.set_fewshot_seed(config.seed[3])
+        task.build_all_requests(
+            limit=get_sample_size(task, config.limit),
+            samples=places,
+            system_instruction=config.system_instruction,
+            apply_chat_template=protocol["chat_template"],
+            fewshot_as_multiturn=protocol["fewshot_as_multiturn"],
+            chat_template=chat_template if protocol["chat_template"] else None,
+        )
+
+
+def task_protocol(task: Any, config: EvaluatorConfig, metrics: Sequence[str]) -> TaskProtocol:
+    shots = task.get_config("num_fewshot")
+    return TaskProtocol(
+        prompt=f"lm-eval {task.task_name}",
+        grader=f"lm-eval {version('lm_eval')} {' and '.join(metrics)}" if metrics else None,
+        shots=shots,
+        fewshot_as_multiturn=bool(shots and config.apply_chat_template and config.fewshot_as_multiturn),
+        chat_template=config.apply_chat_template,
+    )
+
+
 def before_stop(text: str, options: Mapping[str, Any]) -> str:
-    """What is graded of an answer: all before the first stop string of a request's `options`."""
+    """Return all of an answer that comes before the first stop string of a request's `options`."""
     until = options.get("until") or []
     stops = filter(None, [until] if isinstance(until, str) else until)
     return text[: min((text.find(stop) for stop in stops if stop in text), default=None)]
@@ -179,26 +231,27 @@ def _name_of(member: str | Mapping[str, Any]) -> str:
 def _match(name: str, manager: TaskManager) -> list[str]:
     if matches := [name] if name in manager.task_index else manager.match_tasks([name]):
         return matches
-    path, own = Path(name).expanduser(), dict[str, Entry]()
+    path = Path(name).expanduser()
+    entries: dict[str, Entry] = {}
     for file in sorted(path.glob("*.yaml") if path.is_dir() else path.parent.glob(path.name or "*.yaml")):
-        TaskIndex.process_cfg(load_yaml(file, resolve_func=False), file.resolve(), own)
-    own = {task: entry for task, entry in own.items() if entry.kind != Kind.TAG}
-    if not own:
+        TaskIndex.process_cfg(load_yaml(file, resolve_func=False), file.resolve(), entries)
+    entries = {task: entry for task, entry in entries.items() if entry.kind != Kind.TAG}
+    if not entries:
         near = difflib.get_close_matches(name, list(manager.task_index))
         raise UserError(
             f"There is no task {name!r}. Close: {', '.join(near) or 'none'}. See `lm-eval ls tasks`."
         )
-    manager.task_index.update(own)
-    return list(own)
+    manager.task_index.update(entries)
+    return list(entries)
 
 
 def _running_sums(**_metadata: Any) -> DatasetDict:
-    rng, splits = random.Random(0), DatasetDict()
+    rng = random.Random(0)
+    splits = DatasetDict()
     for split in ("train", "test"):
         questions = held_out_questions(split, RUNNING_SUM_QUESTIONS)
-        splits[split] = Dataset.from_list(
-            [{"question": q, "answer": write_answer(q, rng)} for q in questions]
-        )
+        answers = [write_answer(question, rng) for question in questions]
+        splits[split] = Dataset.from_dict({"question": questions, "answer": answers})
     return splits
 
 
