@@ -93,7 +93,7 @@ def _stock_names() -> dict[str, tuple[str, Path]]:
 
 
 def _names_in(folder: Path) -> dict[str, tuple[str, Path]]:
-    """Map each name to `task` or `group`, and its file. Parsing lm-eval's 14,000 files would take many times as long."""
+    """Map each name to `task` or `group`, and its file. Parsing lm-eval's 14,000 files would be far slower."""
     names: dict[str, tuple[str, Path]] = {}
     for path in sorted(folder.rglob("*.yaml"), key=str):
         declared = dict(_NAME_IN_YAML.findall(path.read_bytes()))

@@ -2,20 +2,25 @@
 
 import json
 from dataclasses import replace
+from unittest import mock
 
 import torch
+from lm_eval.config.evaluate_config import EvaluatorConfig
 from torch import nn
 
 from helpers import LLADA, load, read_jsonl, write_jsonl
 from rainbow_padding.data.chat import ChatEncoder
-from rainbow_padding.eval.harness.evaluation import Evaluation, Prompting
+from rainbow_padding.data.padding import Padding
+from rainbow_padding.eval.core.model import Model
+from rainbow_padding.eval.harness.evaluation import Evaluation
 from rainbow_padding.eval.harness.model import HarnessModel
 from rainbow_padding.eval.harness.tasks import TaskLoader
 from rainbow_padding.models.denoiser import Denoiser
+from rainbow_padding.models.settings import ModelSettings
 
 
 def write_benchmarks(folder):
-    """Five items of each benchmark, of unequal length, in the layout of --data_dir."""
+    """Write five items of each benchmark, of unequal length, in the layout of --data_dir."""
 
     def sums(start):
         return [(f"{'Now ' * (n % 5)}add {n} and 2.", n + 2) for n in range(start, start + 5)]
@@ -51,7 +56,7 @@ def write_benchmarks(folder):
 
 
 def read_output(folder):
-    """The one evaluation under `folder`: its results, and its samples by task."""
+    """Return the results of the only evaluation under `folder`, and its samples by task."""
     (path,) = folder.rglob("results_*.json")
     results = json.loads(path.read_text())
     return results, {
@@ -62,7 +67,7 @@ def read_output(folder):
 
 
 class Scripted(Denoiser):
-    """Answers each prompt in `script` with its tokens, and then <eos>."""
+    """It answers each prompt in `script` with its tokens, and then <eos>."""
 
     def __init__(self):
         super().__init__(replace(load(LLADA).spec, context=2**14), nn.Linear(1, 1))
@@ -83,15 +88,26 @@ class Scripted(Denoiser):
         raise NotImplementedError
 
 
-def scripted(task, data_dir, write, *, canvas=128, limit=None, num_fewshot=None):
+def load_tasks(names, data_dir=None, **flags):
+    return TaskLoader(EvaluatorConfig(tasks=names, **flags), data_dir).load()
+
+
+def loaded_model(denoiser):
+    return Model(ModelSettings(), denoiser.spec, Padding.for_decoding(denoiser.spec), denoiser=denoiser)
+
+
+def harness_model(denoiser, **model_args):
+    """Return the lm-eval model, on weights that are already loaded."""
+    with mock.patch.object(Model, "read", return_value=loaded_model(denoiser)):
+        return HarnessModel(device="cpu", **model_args)
+
+
+def scripted(task, data_dir, write, *, canvas=128, **flags):
     """Run `task` through the harness and the sampler, with `write(doc)` as the model's answer."""
     denoiser = Scripted()
-    loader = TaskLoader(data_dir=data_dir, num_fewshot=num_fewshot, confirm_run_unsafe_code=True)
-    model = HarnessModel(denoiser, gen_length=canvas, steps=1)
-    evaluation, encoder = (
-        Evaluation(model, loader.load([task]), Prompting(limit=limit)),
-        ChatEncoder(denoiser.spec),
-    )
+    config = EvaluatorConfig(tasks=[task], apply_chat_template=True, confirm_run_unsafe_code=True, **flags)
+    evaluation = Evaluation(harness_model(denoiser, gen_length=canvas, steps=1), config, data_dir)
+    encoder = ChatEncoder(denoiser.spec)
     for request in evaluation.tasks[task].instances:
         denoiser.script[tuple(encoder.encode_rendered(request.args[0]))] = encoder.text(write(request.doc))
     return evaluation.run(), denoiser

@@ -40,7 +40,7 @@ class ScoreSettings(HarnessTaskSettings):
 
 @dataclass(frozen=True, kw_only=True)
 class TaskSamplerSettings(SamplerSettings):
-    """These flags say how to decode. The defaults are d2's, or the canvas, steps, blocks, order and ban of an RL run."""
+    """These flags say how to decode. The defaults are d2's, or those of an RL run."""
 
     gen_length: int | None = None  # type: ignore[assignment]
     """The canvas has this many slots. Default: 256 for gsm8k, 512 for math500, 128 for countdown and sudoku."""

@@ -44,9 +44,7 @@ FORMAT_VERSION = 1
 
 def run(settings: EvalTasksSettings) -> None:
     processes = Processes(settings.model.device)
-    candidates = (
-        find_checkpoints(settings.checkpoints, settings.model) if settings.checkpoints else [settings.model]
-    )
+    candidates = find_candidates(settings.checkpoints, settings.model)
     model = Model.read(candidates[-1], settings.padding)
     spec = model.spec
     spec.announce()
@@ -85,14 +83,15 @@ class TaskEvaluation:
 
     def work(self, model: Model, candidate_count: int) -> Work:
         """Return the most that `run` can cost, if every candidate is like `model`."""
-        splits: list[Split] = ["validation"] * candidate_count if self._validates(candidate_count) else []
-        if self.settings.split == "test":
-            splits.append("test")
-        decodings = [Decoding(self.sampler)]
-        work = {
-            split: work_of(model, self._questions(model, split), decodings) for split in dict.fromkeys(splits)
+        counts: dict[Split, int] = {
+            "validation": candidate_count if self._validates(candidate_count) else 0,
+            "test": int(self.settings.split == "test"),
         }
-        return sum((work[split] for split in splits), Work())
+        total = Work()
+        for split, count in counts.items():
+            if count:
+                total += work_of(model, self._questions(model, split), [Decoding(self.sampler)]) * count
+        return total
 
     def run(self, candidates: Sequence[ModelSettings]) -> dict[str, Any]:
         """Score the best candidate on the test set, or stop after validation. Write and return the result."""
@@ -101,10 +100,8 @@ class TaskEvaluation:
         if self._validates(len(candidates)):
             scored = [self.score(candidate, "validation") for candidate in candidates]
             # Sudoku's cells break a tie, and then the earlier checkpoint wins.
-            ranks = [
-                (entry["scores"].get("accuracy", 0), entry["scores"].get("cell_accuracy", 0))
-                for entry in scored
-            ]
+            summaries = [entry["scores"] for entry in scored]
+            ranks = [(scores.get("accuracy", 0), scores.get("cell_accuracy", 0)) for scores in summaries]
             best = ranks.index(max(ranks))
             result.update(candidates=scored, validation=scored[best])
         if self.settings.split == "test":
@@ -149,12 +146,13 @@ class TaskEvaluation:
         lengths = length_statistics(cell.rows)
         if (share := lengths["out_of_canvas_share"]) > 0.5:
             warn(f"{share:.0%} of the answers in {path.name} ran out of canvas. See --gen_length.")
-        source = {
-            "model": model.label,
-            "path": str(model.spec.adapter or model.spec.source),
+        source = {"model": model.label, "path": str(model.spec.adapter or model.spec.source)}
+        return source | {
+            "n": len(rows),
+            "scores": self.task.summarize(cell.grades),
+            **lengths,
             "file": str(path),
         }
-        return source | {"n": len(rows), "scores": self.task.summarize(cell.grades)} | lengths
 
     def _validates(self, candidate_count: int) -> bool:
         return candidate_count > 1 or self.settings.split == "validation"
@@ -209,8 +207,10 @@ def _score_table(results: Sequence[Mapping[str, Any]], split: Split) -> Table:
     return summary_table(f"{split} set", rows)
 
 
-def find_checkpoints(folder: Path, model: ModelSettings) -> list[ModelSettings]:
-    """Return the adapters or whole models in a folder, with step-20 before step-100."""
+def find_candidates(folder: Path | None, model: ModelSettings) -> list[ModelSettings]:
+    """Return the adapters or whole models in a folder, with step-20 before step-100, or else `model`."""
+    if folder is None:
+        return [model]
     folder = folder.expanduser()
     require(folder.is_dir(), f"--checkpoints {folder}: there is no such folder.")
     inside = (folder / CHECKPOINTS if (folder / CHECKPOINTS).is_dir() else folder).glob("[!.]*")
@@ -234,7 +234,7 @@ def default_tasks(spec: ModelSpec) -> Sequence[str]:
 
 
 def set_up_task(name: str, spec: ModelSpec, settings: EvalTasksSettings) -> tuple[Task, SamplerSettings]:
-    """Return a task and how to decode it. Flags win over what an RL run on this task recorded, which wins over d2's settings."""
+    """Return a task and how to decode it. Flags win over an RL run on this task, which wins over d2's settings."""
     if not is_trainable(name):
         task = open_task(name, settings.data_dir, settings, limit=settings.limit)
         require(

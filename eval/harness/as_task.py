@@ -23,13 +23,7 @@ from rainbow_padding.errors import require
 from rainbow_padding.eval.core.protocol import ForeignTask, TaskProtocol
 from rainbow_padding.eval.harness.benchmarks import BENCHMARKS
 from rainbow_padding.eval.harness.other_harnesses import LENGTH_NAMES
-from rainbow_padding.eval.harness.tasks import (
-    TaskLoader,
-    before_stop,
-    build_requests,
-    explained,
-    task_protocol,
-)
+from rainbow_padding.eval.harness.tasks import TaskLoader, before_stop, build_requests, explained, protocol_of
 from rainbow_padding.eval.task_names import PAPER_BENCHMARKS, HarnessTaskSettings
 
 _ACCURACY = re.compile(r"(^|_)(acc|accuracy|em|exact|exact_match|math_verify|pass@1|pass_at_1)($|_)")
@@ -61,15 +55,11 @@ class HarnessTask(ForeignTask):
         lm_eval_name = name if yaml_path else BENCHMARKS[name].task
         self._config = EvaluatorConfig(tasks=[lm_eval_name], apply_chat_template=True, **flags)
         self._config.confirm_run_unsafe_code = settings.confirm_run_unsafe_code
-        self._task = TaskLoader(self._config, data_dir, yaml_path and yaml_path.parent).load()["tasks"][
-            lm_eval_name
-        ]
+        loader = TaskLoader(self._config, data_dir, yaml_path and yaml_path.parent)
+        self._task = loader.load()["tasks"][lm_eval_name]
         self._require_generative(self._task.OUTPUT_TYPE)
         self._documents: dict[Split, list[Item]] = {}
-        self._splits = {
-            "test": self._task.config.test_split,
-            "validation": self._task.config.validation_split,
-        }
+        self._splits = {split: self._task.get_config(f"{split}_split") for split in ("test", "validation")}
         self._has_two_splits = len(set(self._splits.values()) - {None}) == 2
         options = self._task.get_config("generation_kwargs") or {}
         self.gen_length = next((int(options[key]) for key in LENGTH_NAMES if key in options), self.gen_length)
@@ -77,13 +67,10 @@ class HarnessTask(ForeignTask):
         metric, filter_name = _PAPER_METRICS.get(lm_eval_name, _PREFERRED_METRIC).split(",")
         filters = self._task._filters
         self._filter = next((ensemble for ensemble in filters if ensemble.name == filter_name), filters[0])
-        _, computed = self._measure(
-            self.items("test")[0], "0"
-        )  # this also shows a broken grader before decoding
+        # This trial also shows a broken grader before decoding.
+        _, computed = self._measure(self.items("test")[0], "0")
         candidates = [metric, *self._task.aggregation(), *computed]
-        self._metric = next(
-            (candidate for candidate in candidates if computed.get(candidate) is not None), ""
-        )
+        self._metric = next((key for key in candidates if computed.get(key) is not None), "")
         self._aggregation = self._task.aggregation().get(self._metric, mean)
         self.has_accuracy = bool(_ACCURACY.search(self._metric)) and self._aggregation is mean
         if not self.has_accuracy:
@@ -92,7 +79,7 @@ class HarnessTask(ForeignTask):
     @property
     def protocol(self) -> TaskProtocol:
         metrics = [f"{self._metric},{self._filter.name}"] if self._metric else []
-        return task_protocol(self._task, self._config, metrics)
+        return protocol_of(self._task, self._config, metrics)
 
     def read(self, split: Split) -> list[Item]:
         task = self._task
@@ -118,9 +105,8 @@ class HarnessTask(ForeignTask):
         for request in task.instances:
             doc = request.doc
             doc_id = next((doc[column] for column in _ID_COLUMNS if column in doc), request.doc_id)
-            documents.append(
-                Document(str(task.doc_to_text(doc)), task.doc_to_target(doc), "", doc_id, request)
-            )
+            question = str(task.doc_to_text(doc))
+            documents.append(Document(question, task.doc_to_target(doc), id=doc_id, request=request))
         return documents
 
     def items(self, split: Split) -> list[Item]:
@@ -149,12 +135,10 @@ class HarnessTask(ForeignTask):
         extracted, metrics = self._measure(item, text)
         value = metrics.get(self._metric)
         score = float(value) if self._aggregation is mean and isinstance(value, Real | np.bool_) else None
-        correct = score == 1 if score in (0, 1, None) else score
-        return metrics | {
-            "correct": correct if self.has_accuracy else None,
-            "extracted": extracted,
-            "score": score,
-        }
+        grade = metrics | {"correct": None, "extracted": extracted, "score": score}
+        if self.has_accuracy:
+            grade["correct"] = score == 1 if score in (0, 1, None) else score
+        return grade
 
     def checked_grade(self, item: Item, text: str) -> Grade:
         return super().checked_grade(item, text) if self.has_accuracy else self.grade(item, cut_answer(text))

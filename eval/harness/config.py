@@ -1,7 +1,6 @@
 """lm-eval's flags and its --config file, checked. lm-eval itself takes any value, and fails on it later."""
 
 import logging
-import sys
 from argparse import Namespace
 from collections.abc import Mapping
 from pathlib import Path
@@ -11,17 +10,28 @@ import numpy as np
 from lm_eval._cli.utils import key_val_to_dict
 from lm_eval.config.evaluate_config import DICT_KEYS, EvaluatorConfig
 from lm_eval.utils import setup_logging
-from pydantic import Field, StrictInt, TypeAdapter, ValidationError
+from pydantic import Field, NonNegativeInt, StrictInt, TypeAdapter, ValidationError
 
 from rainbow_padding.console import warn
-from rainbow_padding.errors import UserError, in_brief, require, require_at_least
-from rainbow_padding.eval.harness.settings import MODEL_NAMES, WITHOUT_EFFECT, EvalFlags, combine
+from rainbow_padding.errors import UserError, in_brief, require
+from rainbow_padding.eval.harness.settings import (
+    MODEL_NAMES,
+    TASK_OPTIONS,
+    WITHOUT_EFFECT,
+    EvalFlags,
+    combine,
+)
 
 _TYPES: dict[str, Any] = (
     get_type_hints(EvaluatorConfig)
     | dict.fromkeys(DICT_KEYS, dict[str, Any] | str)
     | {"apply_chat_template": bool, "batch_size": int | str, "cache_requests": Any, "seed": Any}
-    | {"use_cache": str | bool}
+    | {
+        "use_cache": str | bool,
+        "limit": Annotated[float, Field(gt=0, lt=2**63)],
+        "num_fewshot": NonNegativeInt,
+    }
+    | {"verbosity": Annotated[str, Field(pattern="(?i)^(DEBUG|INFO|WARNING|ERROR|CRITICAL)$")]}
 )
 _SAMPLES = dict[str, Annotated[list[StrictInt], Field(min_length=1)]]
 
@@ -77,19 +87,11 @@ def _typed(values: Mapping[str, Any], prefix: str) -> dict[str, Any]:
 
 
 def _check(config: EvaluatorConfig) -> None:
-    require_at_least(0, num_fewshot=config.num_fewshot)
-    require(
-        config.limit is None or 0 < config.limit < sys.maxsize, "--limit must be above 0 and below 2**63."
-    )
     try:
         TypeAdapter(_SAMPLES | None).validate_python(config.samples)
     except ValidationError:
         raise UserError('--samples takes JSON such as {"gsm8k": [0, 3]}, or a file that holds it.') from None
     require(0 <= (config.seed[1] or 0) < 2**32, f"--seed must be from 0 to 2**32 - 1, not {config.seed[1]}.")
-    require(
-        (config.verbosity or "ERROR").upper() in logging.getLevelNamesMapping(),
-        f"--verbosity takes DEBUG, INFO, WARNING, ERROR or CRITICAL, not {config.verbosity}.",
-    )
     require(
         config.log_samples or not config.hf_hub_log_args.get("push_samples_to_hub"),
         "--hf_hub_log_args push_samples_to_hub needs --log_samples.",
@@ -107,14 +109,10 @@ def _model_args(
     shared = {name: given[name] for name in given.keys() & {"batch_size", "device", "use_cache"}}
     if "seed" in given:
         shared["seed"] = config.seed[2]
-    sampler_args = {
-        name: value for name, value in config.gen_kwargs.items() if name not in ("until", "do_sample")
-    }
+    sampler_args = {name: value for name, value in config.gen_kwargs.items() if name not in TASK_OPTIONS}
     model_args = combine(config.model_args, model_flags, shared, sampler_args)
     do_sample = config.gen_kwargs.get("do_sample")
-    require(
-        isinstance(do_sample, bool | None), f"--gen_kwargs: do_sample takes true or false, not {do_sample!r}."
-    )
+    require(isinstance(do_sample, bool | None), "--gen_kwargs: do_sample takes true or false.")
     require(
         do_sample is not False or not model_args.get("temperature"),
         "do_sample=False takes the likeliest token, and a temperature draws one. Keep one.",

@@ -21,20 +21,13 @@ from rainbow_padding.eval.core.results import length_statistics
 from rainbow_padding.eval.harness.model import HarnessModel
 from rainbow_padding.eval.harness.other_harnesses import LENGTH_NAMES
 from rainbow_padding.eval.harness.requests import total_work
-from rainbow_padding.eval.harness.settings import MODEL_NAMES
-from rainbow_padding.eval.harness.tasks import TaskLoader, build_requests, explained, task_protocol
+from rainbow_padding.eval.harness.settings import MODEL_NAMES, TASK_OPTIONS
+from rainbow_padding.eval.harness.tasks import TaskLoader, build_requests, explained, protocol_of
 from rainbow_padding.flags import flatten
 
 FORMAT_VERSION = 1
-_USED_OPTIONS = {"until", "do_sample", "temperature", "top_p", "top_k", *LENGTH_NAMES}
-_RECORDED_FLAGS = (
-    "limit",
-    "samples",
-    "apply_chat_template",
-    "fewshot_as_multiturn",
-    "system_instruction",
-    "gen_kwargs",
-)
+_PROMPT_FLAGS = ("apply_chat_template", "fewshot_as_multiturn", "system_instruction", "gen_kwargs")
+_USED_OPTIONS = {*TASK_OPTIONS, "temperature", "top_p", "top_k", *LENGTH_NAMES}
 
 HarnessResults = dict[str, Any]
 """These are lm-eval's results and samples, with each task's `statistics`, `settings` and `protocol`."""
@@ -66,14 +59,13 @@ class Evaluation:
                 task.override_metric(metric_name="bypass")
             if task.OUTPUT_TYPE == "generate_until":
                 _set_generation_options(task, config.gen_kwargs)
-            model.query_maker.task_defaults[name] = likelihood_defaults | {
-                "is_check_greedy": _reads_greedy(task)
-            }
+            defaults = likelihood_defaults | {"is_check_greedy": _reads_greedy(task)}
+            model.query_maker.task_defaults[name] = defaults
             build_requests(task, config, model.apply_chat_template)
             task.build_all_requests = lambda **_: None  # what was checked is what runs
             self.requests += [request for request in task.instances for _ in range(request.repeats)]
         with explained(list(self.tasks)):
-            self._queries_by_request = model.queries_of(self.requests)
+            self._queries_by_request = model.query_maker.queries_of(self.requests)
         self.queries = list(chain(*self._queries_by_request))
 
     def announce_work(self) -> None:
@@ -113,12 +105,12 @@ class Evaluation:
         results["protocol"] = {}
         results["settings"] = {}
         for name, task in self.tasks.items():
-            protocol = task_protocol(task, self.config, metric_names(results["results"][name]))
+            protocol = protocol_of(task, self.config, metric_names(results["results"][name]))
             results["protocol"][name] = protocol
             results["settings"][name] = flatten(self.model.query_maker.settings_of(task.instances[0]))
             for sample in results["samples"][name]:
                 sample.update(protocol=protocol, statistics=statistics(by_document[name, sample["doc_id"]]))
-        flags = {name: getattr(self.config, name) for name in _RECORDED_FLAGS}
+        flags = {name: getattr(self.config, name) for name in ("limit", "samples", *_PROMPT_FLAGS)}
         flags.update(model=MODEL_NAMES[0], model_args=self.model.given, fewshot_seed=self.config.seed[3])
         return results | {
             "statistics": {name: statistics(answers) for name, answers in by_task.items()},
@@ -144,7 +136,7 @@ def metric_names(scores: Mapping[str, Any]) -> list[str]:
 
 def _set_generation_options(task: Any, gen_kwargs: Mapping[str, Any]) -> None:
     """Hand the task those of --gen_kwargs that are no settings of the model, and check what it then has."""
-    overrides = {name: gen_kwargs[name] for name in ("until", "do_sample") if name in gen_kwargs}
+    overrides = {name: gen_kwargs[name] for name in TASK_OPTIONS if name in gen_kwargs}
     options = (task.get_config("generation_kwargs") or {}) | overrides
     task.set_config("generation_kwargs", options)
     until = [] if options.get("until") is None else options["until"]

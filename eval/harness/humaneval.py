@@ -110,8 +110,8 @@ def end_everything():
 threading.Thread(target=end_everything, daemon=True).start()
 os._exit(0 if os.waitstatus_to_exitcode(os.waitpid(program, 0)[1]) == {_FINISHED} else 1)
 """
-"""This script runs the program in a process of its own, which can neither ignore nor hold up the clock. Its input is a pipe
-that closes when the evaluation dies, however it dies."""
+"""This script runs the program in a process of its own, which can neither ignore nor hold up the clock.
+Its input is a pipe that closes when the evaluation dies, however it dies."""
 
 
 @dataclass(frozen=True)

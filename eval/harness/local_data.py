@@ -1,102 +1,99 @@
 """The benchmarks' files under --data_dir, in place of the hub's data sets."""
 
-import re
-from collections.abc import Callable, Mapping
-from contextlib import suppress
-from dataclasses import dataclass
+from collections.abc import Mapping
 from pathlib import Path
-from typing import Any
+from typing import Annotated, Any
 
 from datasets import Dataset, DatasetDict
+from pydantic import BaseModel, BeforeValidator, Field, ValidationError, create_model
 
-from rainbow_padding.console import counted
 from rainbow_padding.data.readers.cells import as_list
 from rainbow_padding.data.readers.files import Record, read_records
 from rainbow_padding.data.readers.sources import find_split
 from rainbow_padding.errors import UserError, require
 
-_CHOICES = 4
 _LABELS = ("task_id", "unique_id", "subject", "ind", "canonical_solution")
 """No task needs these columns, but they help in reading the logged samples."""
 
 
-def _text(value: Any) -> str:
-    require(isinstance(value, str | int | float) and str(value).strip(), "must be text that is not empty")
-    return str(value).replace("\r\n", "\n")
+def _as_text(value: Any) -> Any:
+    return (
+        value if isinstance(value, list | dict) else str("" if value is None else value).replace("\r\n", "\n")
+    )
 
 
-def _optional_text(value: Any) -> str:
-    return "" if value is None or not str(value).strip() else _text(value)
+def _as_index(value: Any) -> int:
+    return list("0123ABCD").index(str(value).strip().upper().removesuffix(".0")) % 4
 
 
-def _boxed(value: Any) -> str:
-    require(re.search(r"\\boxed[{ ]", _text(value)), r"must hold its answer in \boxed{...}")
-    return _text(value)
+def _column(kind: Any, convert: Any, description: str, **constraints: Any) -> Any:
+    """Return the pydantic type of a column. Its description completes "must be" in an error."""
+    return Annotated[kind, Field(description=description, **constraints), BeforeValidator(convert)]
 
 
-def _name(value: Any) -> str:
-    require(_text(value).strip().isidentifier(), "must be the name of a function")
-    return _text(value).strip()
+def _as_list(value: Any) -> Any:
+    try:
+        return as_list(value, "choices")
+    except UserError:  # pydantic refuses it, and the message then names the row
+        return value
 
 
-def _choices(value: Any) -> list[str]:
-    with suppress(UserError):  # no list at all gets the same message as one of another length
-        value = as_list(value, "choices")
-    require(isinstance(value, list) and len(value) == _CHOICES, f"must be a list of {_CHOICES} choices")
-    return [_optional_text(choice) for choice in value]
+def _choices(kind: Any, description: str) -> Any:
+    return _column(list[kind], _as_list, description, min_length=4, max_length=4)
 
 
-def _endings(value: Any) -> list[str]:
-    require(all(_choices(value)), "must have no empty ending")
-    return _choices(value)
+_ANY_TEXT = _column(str, _as_text, "text")
+_TEXT = _column(str, _as_text, "text that is not empty", pattern=r"\S")
+_BOXED = _column(str, _as_text, r"text with its answer in \boxed{...}", pattern=r"\\boxed[{ ]")
+_NAME = _column(
+    str, lambda value: str(value or "").strip(), "the name of a function", pattern=r"^[^\W\d]\w*$"
+)
+_INDEX = _column(int, _as_index, "a choice from 0 to 3, or from A to D")
+_LABEL = _column(str, lambda value: str(_as_index(value)), "a choice from 0 to 3, or from A to D")
+_CHOICES = _choices(_ANY_TEXT, "a list of 4 choices")
+_ENDINGS = _choices(_TEXT, "a list of 4 endings, none of them empty")
 
-
-def _index(value: Any) -> int:
-    spelling = str(value).strip().upper().removesuffix(".0")
-    require(spelling in tuple("0123ABCD"), "must be a choice from 0 to 3, or from A to D")
-    return "0123ABCD".index(spelling) % _CHOICES
-
-
-@dataclass(frozen=True)
-class Layout:
-    folder: str
-    columns: Mapping[str, Callable[[Any], Any]]
-    by_subject: bool = False
-
-
-LAYOUTS = {
-    "openai/gsm8k": Layout("gsm8k", {"question": _text, "answer": _text}),
-    "HuggingFaceH4/MATH-500": Layout("math500", {"problem": _text, "solution": _boxed}),
-    "openai/openai_humaneval": Layout("humaneval", {"prompt": _text, "entry_point": _name, "test": _text}),
-    "cais/mmlu": Layout("mmlu", {"question": _text, "choices": _choices, "answer": _index}, by_subject=True),
-    "Rowan/hellaswag": Layout(
-        "hellaswag",
-        {
-            "activity_label": _text,
-            "ctx_a": _text,
-            "ctx_b": _optional_text,
-            "endings": _endings,
-            "label": lambda value: str(_index(value)),
-        },
-    ),
+FOLDERS = {
+    "openai/gsm8k": "gsm8k",
+    "HuggingFaceH4/MATH-500": "math500",
+    "openai/openai_humaneval": "humaneval",
+    "cais/mmlu": "mmlu",
+    "Rowan/hellaswag": "hellaswag",
 }
 """The key is the data set's name on the hub, so that every stock task on that data set finds its files."""
+_COLUMNS = {
+    "gsm8k": {"question": _TEXT, "answer": _TEXT},
+    "math500": {"problem": _TEXT, "solution": _BOXED},
+    "humaneval": {"prompt": _TEXT, "entry_point": _NAME, "test": _TEXT},
+    "mmlu": {"question": _TEXT, "choices": _CHOICES, "answer": _INDEX},
+    "hellaswag": {
+        "activity_label": _TEXT,
+        "ctx_a": _TEXT,
+        "ctx_b": _ANY_TEXT,
+        "endings": _ENDINGS,
+        "label": _LABEL,
+    },
+}
 
 
 def folder_of(config: Mapping[str, Any], data_dir: Path) -> Path:
-    layout = LAYOUTS[config["dataset_path"]]
-    return data_dir / layout.folder / (config["dataset_name"] if layout.by_subject else "")
+    name = FOLDERS[config["dataset_path"]]
+    return data_dir / name / (config["dataset_name"] if name == "mmlu" else "")
 
 
 def configure(stock: Mapping[str, Any], data_dir: Path, shots: int) -> dict[str, Any]:
     """Make a stock task read local files. The examples' split is needed only for a few-shot prompt."""
     fixed_examples = (stock.get("fewshot_config") or {}).get("samples")
     examples = stock.get("fewshot_split") or (None if fixed_examples else stock.get("training_split"))
-    needed = {stock.get("test_split") or stock["validation_split"]: 1}
+    needed = [stock.get("test_split") or stock["validation_split"]]
     if shots and examples:
-        needed[examples] = shots
+        needed.append(examples)
     folder = folder_of(stock, data_dir)
-    files = {split: (_find(folder, split), min_rows) for split, min_rows in needed.items()}
+    files = {split: list(map(str, find_split(folder, split))) for split in needed}
+    for split, paths in files.items():
+        require(
+            paths, f"{folder / split}.jsonl is missing. docs/evaluation.md shows the layout of --data_dir."
+        )
     roles = ("training_split", "validation_split", "test_split", "fewshot_split")
     return (
         dict(stock)
@@ -105,33 +102,27 @@ def configure(stock: Mapping[str, Any], data_dir: Path, shots: int) -> dict[str,
     )
 
 
-def load(hub_name: str, splits: Mapping[str, tuple[list[str], int]], **_metadata: Any) -> DatasetDict:
-    """lm-eval calls this with each split's files, and the least number of rows that it needs."""
-    columns = LAYOUTS[hub_name].columns
+def load(hub_name: str, splits: Mapping[str, list[str]], **_metadata: Any) -> DatasetDict:
+    """Read and check the files of each split. lm-eval calls this."""
+    columns = _COLUMNS[FOLDERS[hub_name]]
+    schema = create_model("Row", **columns)
     loaded = DatasetDict()
-    for split, (files, min_rows) in splits.items():
-        rows = [_row(record, columns) for file in files for record in read_records(Path(file), columns)]
+    for split, files in splits.items():
+        rows = [_row(record, schema) for file in files for record in read_records(Path(file), columns)]
         require(rows, f"{files[0]} has no rows.")
-        require(
-            len(rows) >= min_rows,
-            f"{files[0]} has {counted(len(rows), 'row')}, too few for --num_fewshot {min_rows}.",
-        )
         loaded[split] = Dataset.from_list(rows)
     return loaded
 
 
-def _find(folder: Path, split: str) -> list[str]:
-    files = find_split(folder, split)
-    require(files, f"{folder / split}.jsonl is missing. docs/evaluation.md shows the layout of --data_dir.")
-    return list(map(str, files))
-
-
-def _row(record: Record, columns: Mapping[str, Callable[[Any], Any]]) -> dict[str, Any]:
-    row = {name: str(record.fields[name]) for name in _LABELS if name in record.fields}
-    for name, convert in columns.items():
-        require(name in record.fields, f"{record.where} has no {name!r}. Rows need {', '.join(columns)}.")
-        try:
-            row[name] = convert(record.fields[name])
-        except UserError as error:
-            raise UserError(f"{record.where}: {name!r} {error}, not {record.fields[name]!r:.60}.") from None
-    return row
+def _row(record: Record, schema: type[BaseModel]) -> dict[str, Any]:
+    labels = {name: str(record.fields[name]) for name in _LABELS if name in record.fields}
+    try:
+        return labels | schema.model_validate(record.fields).model_dump()
+    except ValidationError as error:
+        name = str(error.errors()[0]["loc"][0])
+        problem = (
+            f"not {record.fields[name]!r:.60}" if name in record.fields else "but the row has no such column"
+        )
+        raise UserError(
+            f"{record.where}: {name!r} must be {schema.model_fields[name].description}, {problem}."
+        ) from None

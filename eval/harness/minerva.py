@@ -1,7 +1,7 @@
 """A second `math_verify` for lm-eval's MATH tasks: that of lm-eval 0.4.9.1, which the paper's authors pin.
 
-lm-eval 0.4.13 reads the right value from the reference solution. The older one reads it from the normalised bare answer,
-of which math-verify understands less, so it fails more right answers.
+lm-eval 0.4.13 reads the right value from the reference solution. The older one reads it from the normalised
+bare answer, of which math-verify understands less, so it fails more right answers.
 """
 
 from collections.abc import Mapping, Sequence

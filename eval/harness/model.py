@@ -4,7 +4,6 @@ To lm-eval it is always one process, and it shares out the work itself. lm-eval'
 few-shot examples for each process count, and pads short shards with repeats.
 """
 
-from collections import Counter
 from collections.abc import Mapping, Sequence
 from dataclasses import asdict, replace
 from itertools import chain
@@ -24,13 +23,7 @@ from rainbow_padding.errors import UserError, require
 from rainbow_padding.eval.core.answers import Answer, AnswerStore, NamedAnswers
 from rainbow_padding.eval.core.model import Model
 from rainbow_padding.eval.core.results import answer_row
-from rainbow_padding.eval.harness.requests import (
-    LikelihoodSettings,
-    Query,
-    QueryMaker,
-    total_work,
-    work_by_prompt,
-)
+from rainbow_padding.eval.harness.requests import LikelihoodSettings, Query, QueryMaker, work_by_prompt
 from rainbow_padding.eval.harness.settings import MODEL_NAMES, HarnessSettings, combine
 from rainbow_padding.eval.harness.tasks import before_stop
 from rainbow_padding.files import digest
@@ -113,28 +106,9 @@ class HarnessModel(LM):  # type: ignore[misc]
     def loglikelihood_rolling(self, requests: list[Instance]) -> list[float]:
         return [sum(window["log_likelihood"] for window in windows) for windows in self.answers_to(requests)]
 
-    def queries_of(self, requests: Sequence[Instance]) -> list[list[Query]]:
-        """Return each request's queries, or refuse the longest if it does not fit. It needs no weights."""
-        repeats: Counter[int] = Counter()  # lm-eval asks for several samples by repeating a request
-        by_request = []
-        for request in requests:
-            by_request.append(
-                [replace(query, repeat=repeats[id(request)]) for query in self.query_maker(request)]
-            )
-            repeats[id(request)] += 1
-        pairs = [
-            (query, request)
-            for request, queries in zip(requests, by_request, strict=True)
-            for query in queries
-        ]
-        if pairs:
-            query, request = max(pairs, key=lambda pair: pair[0].length)
-            self.query_maker.check_fits(query, f"{request.task_name}, document {request.doc_id}")
-        return by_request
-
     def answers_to(self, requests: Sequence[Instance]) -> list[list[Answer]]:
         """Return the answers to each request's queries. A text is cut down to what is graded."""
-        by_request = self.queries_of(requests)
+        by_request = self.query_maker.queries_of(requests)
         self.answer(list(chain(*by_request)))
         all_answers = [[dict(self._answers[query]) for query in queries] for queries in by_request]
         for request, answers in zip(requests, all_answers, strict=True):
@@ -157,35 +131,28 @@ class HarnessModel(LM):  # type: ignore[misc]
 
     def _likelihoods(self, settings: LikelihoodSettings, queries: list[Query]) -> dict[Query, Answer]:
         query_of = {digest([query.prompt, query.answer, query.repeat], 32): query for query in queries}
+        planned_work = sum(work_by_prompt(queries).values(), Work())
 
         def estimate(missing: list[str]) -> NamedAnswers:
             work = work_by_prompt(query_of[name] for name in missing)
             work_left = sum(work.values(), Work())
-            skip(Work(tokens=total_work(queries).tokens - work_left.tokens))
+            skip(Work(tokens=planned_work.tokens - work_left.tokens))
             if not missing:
                 return
             denoiser = self.model.load()  # also with an empty share: under FSDP, each holds a part of it
             # The queries of one prompt stay together, since they can share passes.
             prompts = set(self.processes.even_share({prompt: cost.tokens for prompt, cost in work.items()}))
             share = [name for name in missing if query_of[name].prompt in prompts]
-            pairs = [
-                Pair(query.prompt, query.answer, query.key) for query in map(query_of.__getitem__, share)
-            ]
+            pairs = [Pair(query_of[name].prompt, query_of[name].answer, query_of[name].key) for name in share]
             width = max((len(pair.prompt) + len(pair.answer) for pair in pairs), default=1)
-            batch_size = rows_per_batch(
-                replace(self.settings.sampler, cache="none"), width, denoiser.device.type
-            )
-            likelihood = Likelihood(denoiser, settings.mc_num, settings.cfg_scale, batch_size, settings.seed)
+            rows = rows_per_batch(replace(self.settings.sampler, cache="none"), width, denoiser.device.type)
+            likelihood = Likelihood(denoiser, settings.mc_num, settings.cfg_scale, rows, settings.seed)
             with metered("Evaluating", len(share), work_left) as advance:
                 for index, (value, passes) in likelihood.stream(pairs):
-                    is_greedy, checks = (
-                        likelihood.is_greedy(pairs[index]) if settings.is_check_greedy else (False, 0)
-                    )
-                    answer = {
-                        "log_likelihood": value,
-                        "is_greedy": is_greedy,
-                        "forward_passes": passes + checks,
-                    }
+                    answer = {"log_likelihood": value, "is_greedy": False, "forward_passes": passes}
+                    if settings.is_check_greedy:
+                        answer["is_greedy"], greedy_passes = likelihood.is_greedy(pairs[index])
+                        answer["forward_passes"] += greedy_passes
                     yield share[index], answer
                     advance()
 

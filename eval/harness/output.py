@@ -126,12 +126,14 @@ def table_row(results: HarnessResults, name: str, metric: str) -> dict[str, Entr
     score = scores[metric]
     if isinstance(score, int | float):
         score = percent(score, error) if kind.startswith(_PERCENTAGES) else number(score, error, style=".4f")
+    shots = set(results["n-shot"].values())  # a group has no number of its own
     shares = {key: Numbers({" %": 100 * value}, "{}%") for key, value in statistics.items()}
     return {
-        "Shots": results["n-shot"].get(name, ""),
+        "Shots": results["n-shot"].get(name, shots.pop() if len(shots) == 1 else ""),
         "Items": scores.get("sample_len", ""),
         "Metric": kind if filter_name == "none" else f"{kind} ({filter_name})",
         "Score": score,
+        "Paper": "",
         "Length": number(statistics.get("mean_length")),
         "Empty": shares.get("empty_share", ""),
         "Out of canvas": shares.get("out_of_canvas_share", ""),
@@ -144,14 +146,9 @@ def show_settings(all_results: Sequence[HarnessResults]) -> None:
     tasks_by_line = defaultdict(list)
     for results in all_results:
         for name, settings in results["settings"].items():
-            words = [
-                f"{key}={value}"
-                for key, value in settings.items()
-                if value is not None and value is not False
-            ]
-            tasks_by_line[
-                f"{', '.join(words)}. Prompt: {describe_prompt(results['protocol'][name])}."
-            ].append(name)
+            used = [key for key, value in settings.items() if value is not None and value is not False]
+            flags = ", ".join(f"{key}={settings[key]}" for key in used)
+            tasks_by_line[f"{flags}. Prompt: {describe_prompt(results['protocol'][name])}."].append(name)
     for line, names in tasks_by_line.items():
         say(f"{', '.join(names) if len(names) < 4 else f'{names[0]} and {len(names) - 1} more'}: {line}")
     if missing := sum(len(results["subjects_left_out"]) for results in all_results):

@@ -25,18 +25,6 @@ from rainbow_padding.models.record import newest_run
 from rainbow_padding.models.settings import PUBLISHED_ADAPTER
 
 _REPOSITORY = Path(__file__).resolve().parents[2]
-_COLUMNS = (
-    "Benchmark",
-    "Shots",
-    "Items",
-    "Metric",
-    "Score",
-    "Paper",
-    "Length",
-    "Empty",
-    "Out of canvas",
-    "Passes",
-)
 _LEAVE_SCORES_ALONE = ("model_", "lora_path", "device", "batch_size", "use_cache", "pad_", "wandb_")
 """A flag that starts so does not move a score away from the paper's settings."""
 
@@ -52,11 +40,8 @@ def run(settings: PaperSettings) -> None:
     )
     usual = [EMBEDDED_TASK] if spec.is_embedded else [name for name in BENCHMARKS if name != EMBEDDED_TASK]
     names = list(dict.fromkeys(settings.benchmarks or usual))
-    allowed = [
-        name
-        for name in names
-        if name != "humaneval" or settings.benchmarks or settings.confirm_run_unsafe_code
-    ]
+    may_run_code = settings.benchmarks or settings.confirm_run_unsafe_code
+    allowed = [name for name in names if name != "humaneval" or may_run_code]
     if allowed != names:
         warn("HumanEval runs code that the model wrote, so it is left out without --confirm_run_unsafe_code.")
     is_chat = settings.apply_chat_template
@@ -79,15 +64,7 @@ def run(settings: PaperSettings) -> None:
         builders.append(partial(Evaluation, model, benchmark_config, settings.data_dir, **likelihood))
     with keeping_answers(model, config):
         if all_results := run_evaluations(model, config, builders, "--benchmarks"):
-            by_name = dict(zip(allowed, all_results, strict=True))
-            rows = [
-                row
-                for name in names
-                for row in _rows(name, by_name.get(name), paper_figures(model).get(name))
-            ]
-            table = Table(
-                _COLUMNS, [[row.get(column, "") for column in _COLUMNS] for row in rows], name="scores"
-            )
+            table = _table(names, dict(zip(allowed, all_results, strict=True)), paper_figures(model))
             table.show()
             model_folder = "" if settings.output_path.suffix == ".json" else output.model_name(model)
             folder = output.output_folder(config.output_path) / sanitize_model_name(model_folder)
@@ -115,17 +92,19 @@ def paper_figures(model: HarnessModel) -> Mapping[str, float]:
     return PAPER_FIGURES.get((str(model.spec.model_type), pad_num), {})
 
 
-def _rows(name: str, results: HarnessResults | None, figure: float | None) -> list[dict[str, Entry]]:
-    benchmark = BENCHMARKS[name]
-    if results is None:
+def _table(names: list[str], results: Mapping[str, HarnessResults], figures: Mapping[str, float]) -> Table:
+    """Return a row for each metric of each benchmark. One without `results` was not allowed to run."""
+    all_rows = []
+    for name in names:
+        benchmark = BENCHMARKS[name]
         rows: list[dict[str, Entry]] = [{"Metric": "needs --confirm_run_unsafe_code", "Score": "not run"}]
-    else:
-        first, *others = (output.table_row(results, benchmark.task, metric) for metric in benchmark.metrics)
-        first["Shots"] = max(results["n-shot"].values())  # a group has none of its own
-        rows = [first, *({"Metric": row["Metric"], "Score": row["Score"]} for row in others)]
-    for row in rows[: benchmark.compared_metrics]:
-        row["Paper"] = number(figure)
-    return [row | {"Benchmark": benchmark.title} for row in rows]
+        if name in results:
+            rows = [output.table_row(results[name], benchmark.task, metric) for metric in benchmark.metrics]
+        for row in rows[: benchmark.compared_metrics]:
+            row["Paper"] = number(figures.get(name))
+        all_rows += [{"Benchmark": benchmark.title} | row for row in rows]
+    columns = list(max(all_rows, key=len))
+    return Table(columns, [[row.get(column, "") for column in columns] for row in all_rows], name="scores")
 
 
 def _explain(names: list[str], settings: PaperSettings) -> None:

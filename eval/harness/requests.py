@@ -1,7 +1,7 @@
 """lm-eval's requests as tokens. A query holds all that decides an answer but the model."""
 
-from collections import defaultdict
-from collections.abc import Iterable, Mapping
+from collections import Counter, defaultdict
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cache
 from typing import Any
@@ -65,23 +65,20 @@ class QueryMaker:
         # lm-eval passes bare strings. One that the chat template wrote starts with this.
         self._chat_opening = self.encoder.decode([first_token], keep_special=True) if is_special else ""
         self._prompt = cache(self._encode_prompt)
+        self._pair = cache(self._encode_pair)
 
-    def __call__(self, request: Instance) -> list[Query]:
-        """Return the queries of a request. Only a rolling likelihood has more than one."""
-        settings = self.settings_of(request)
-        if isinstance(settings, SamplerSettings):
-            prompt = self._prompt(request.args[0])
-            return [Query(settings, len(prompt) + settings.gen_length, prompt)]
-        end = closing(self.model.spec)
-        if request.request_type == "loglikelihood":
-            pairs = [self._pair(*request.args[:2])]
-        else:
-            size = self.max_length - 1 - len(end)
-            windows = get_rolling_token_windows(
-                self.encoder.text(request.args[0]), self._bos, size, size // 2
-            )
-            pairs = [(tuple(prompt), tuple(answer)) for prompt, answer in map(make_disjoint_window, windows)]
-        return [Query(settings, len(prompt + answer + end), prompt, answer) for prompt, answer in pairs]
+    def queries_of(self, requests: Sequence[Instance]) -> list[list[Query]]:
+        """Return each request's queries, or refuse the longest if it does not fit. It needs no weights."""
+        repeats: Counter[int] = Counter()  # lm-eval asks for several samples by repeating a request
+        by_request = []
+        sources = {}
+        for request in requests:
+            by_request.append(self._queries(request, repeats[id(request)]))
+            repeats[id(request)] += 1
+            sources.update(dict.fromkeys(by_request[-1], request))
+        if longest := max(sources, key=lambda query: query.length, default=None):
+            self._check_fits(longest, f"{sources[longest].task_name}, document {sources[longest].doc_id}")
+        return by_request
 
     def settings_of(self, request: Instance) -> SamplerSettings | LikelihoodSettings:
         sampler = self.settings.sampler
@@ -99,20 +96,34 @@ class QueryMaker:
             flags["temperature"] = float(options.get("temperature", bool(options.get("do_sample"))))
         if lengths := [options[name] for name in LENGTH_NAMES if options.get(name)]:
             flags["gen_length"] = int(lengths[0])
-        return self.model.resolve(
-            replace(sampler, **{name: flags[name] for name in flags.keys() - self.given})
-        )
+        flags = {name: value for name, value in flags.items() if name not in self.given}
+        return self.model.resolve(replace(sampler, **flags))
 
-    def check_fits(self, query: Query, name: str) -> None:
+    def _queries(self, request: Instance, repeat: int) -> list[Query]:
+        """Only a rolling likelihood has more than one query."""
+        settings = self.settings_of(request)
+        if isinstance(settings, SamplerSettings):
+            prompt = self._prompt(request.args[0])
+            return [Query(settings, len(prompt) + settings.gen_length, prompt, repeat=repeat)]
+        end = closing(self.model.spec)
+        if request.request_type == "loglikelihood":
+            pairs = [self._pair(*request.args[:2])]
+        else:
+            size = self.max_length - 1 - len(end)
+            tokens = self.encoder.text(request.args[0])
+            windows = map(make_disjoint_window, get_rolling_token_windows(tokens, self._bos, size, size // 2))
+            pairs = [(tuple(prompt), tuple(answer)) for prompt, answer in windows]
+        return [
+            Query(settings, len(prompt + answer + end), prompt, answer, repeat) for prompt, answer in pairs
+        ]
+
+    def _check_fits(self, query: Query, name: str) -> None:
         generates = isinstance(query.settings, SamplerSettings)
         rest = f"the {'canvas' if generates else 'answer'} ({query.length - len(query.prompt)})"
         subject = f"{name}: the prompt ({len(query.prompt)} tokens) plus {rest}"
         fix = f"No prompt is cut. Lower --num_fewshot{' or --gen_length' if generates else ''}."
         self.model.spec.check_fits(query.length, subject, fix)
-        require(
-            query.length <= self.max_length,
-            f"{subject} is {query.length} tokens, over max_length ({self.max_length}). {fix}",
-        )
+        require(query.length <= self.max_length, f"{subject} is over max_length ({self.max_length}). {fix}")
 
     def _encode_prompt(self, context: str) -> Tokens:
         if context.startswith(self._chat_opening):
@@ -121,15 +132,14 @@ class QueryMaker:
             tokens = [self._bos] * self.settings.add_bos_token + self.encoder.text(context)
         return tuple(tokens or [self._bos])
 
-    def _pair(self, context: str, continuation: str) -> tuple[Tokens, Tokens]:
+    def _encode_pair(self, context: str, continuation: str) -> tuple[Tokens, Tokens]:
         if context.startswith(self._chat_opening):  # as in training, the answer is tokenized on its own
             return self._prompt(context), tuple(self.encoder.text(continuation))
         # LLaDA's rule: trailing white space belongs to the answer, which is tokenized in its context.
         prompt = self._prompt(context.rstrip())
         start = len(prompt) - self.settings.add_bos_token if context.strip() else 0
-        return prompt, tuple(
-            self.encoder.text(context + continuation)[start:] or self.encoder.text(continuation)
-        )
+        answer = self.encoder.text(context + continuation)[start:] or self.encoder.text(continuation)
+        return prompt, tuple(answer)
 
 
 def work_by_prompt(queries: Iterable[Query]) -> dict[Tokens, Work]:

@@ -123,8 +123,6 @@ def _shortcuts(evaluations: Sequence[Evaluation], tasks_flag: str) -> Shortcuts:
         "a lower --gen_length": all_settings - likelihoods,
         "a lower --mc_num": any(settings.mc_num > 1 for settings in likelihoods),
         "a lower --num_fewshot": any(task.get_config("num_fewshot") for task in tasks),
-        "--limit": True,
     }
-    return Shortcuts(
-        (MORE_PROCESSES, LARGER_BATCH, f"fewer {tasks_flag}"), [flag for flag in helps if helps[flag]]
-    )
+    inexact = [flag for flag, does_help in helps.items() if does_help]
+    return Shortcuts((MORE_PROCESSES, LARGER_BATCH, f"fewer {tasks_flag}"), [*inexact, "--limit"])

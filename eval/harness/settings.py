@@ -22,7 +22,8 @@ DEFAULT_CANVAS = 1024
 AUTHORS_SWITCH = "--as_the_authors"
 """With this, eval_llada_instruct.py asks for its defaults, over which both flags and --config win."""
 _AUTHORS_DEFAULTS = {"apply_chat_template": True, "fewshot_as_multiturn": False}
-_OUR_HELP = {
+WITHOUT_EFFECT = ("max_batch_size", "cache_requests", "check_integrity")
+_OUR_HELP = dict.fromkeys(WITHOUT_EFFECT, "Has no effect") | {
     "model": f"{' or '.join(MODEL_NAMES)}, which are the same model (the default)",
     "tasks": "Task names, patterns or YAML files; see `lm-eval ls tasks`. The embedded model's is running_sum",
     "apply_chat_template": "Put prompts in the model's chat template; takes true or false",
@@ -30,7 +31,8 @@ _OUR_HELP = {
     "device": "cpu, cuda or cuda:N (default: this process's GPU, if there is one)",
     "use_cache": "A folder that keeps answers for later evaluations, by model, adapter and settings",
 }
-WITHOUT_EFFECT = ("max_batch_size", "cache_requests", "check_integrity")
+TASK_OPTIONS = ("until", "do_sample")
+"""These keys of --gen_kwargs go to the tasks. Any other is a setting of the model."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -170,9 +172,8 @@ class PaperSettings:
     @classmethod
     def from_arguments(cls, arguments: Sequence[str], program: str) -> Self:
         settings, given = parse_with_given(cls, arguments, program)
-        return replace(
-            settings, given={name: given[name] for name in flag_types(HarnessSettings) if name in given}
-        )
+        harness_flags = {name: given[name] for name in flag_types(HarnessSettings) if name in given}
+        return replace(settings, given=harness_flags)
 
 
 def _lm_eval_parser(program: str) -> argparse.ArgumentParser:
@@ -184,15 +185,11 @@ def _lm_eval_parser(program: str) -> argparse.ArgumentParser:
     parser.epilog = None
     parser.description = "Score a model with lm-eval. Its flags come first, then the model's."
     parser.allow_abbrev = False  # or --cache would be read as --cache_requests
-    parser.add_argument(
-        "--data_dir", type=Path, metavar="<path>", help="Read benchmarks from this folder instead of the hub"
-    )
+    parser.add_argument("--data_dir", type=Path, metavar="<path>", help="Read benchmarks from this folder")
     for action in parser._actions:
         if isinstance(action, MergeDictAction):
             action.__class__ = _MergeEach
         if action.dest == "fewshot_as_multiturn":  # lm-eval would read any unknown word as false
             action.type = str
-        action.help = (
-            "Has no effect" if action.dest in WITHOUT_EFFECT else _OUR_HELP.get(action.dest, action.help)
-        )
+        action.help = _OUR_HELP.get(action.dest, action.help)
     return parser

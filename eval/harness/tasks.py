@@ -53,9 +53,8 @@ class TaskLoader:
             datasets.disable_progress_bars()
         with explained(self.config.tasks):
             manager = self._index(self.config.tasks)
-            chosen = list(
-                dict.fromkeys(match for name in self.config.tasks for match in _match(name, manager))
-            )
+            chosen = [match for name in self.config.tasks for match in _match(name, manager)]
+        chosen = list(dict.fromkeys(chosen))
         with explained(chosen, may_be_local=any(name.startswith(_LOCAL_TASKS) for name in chosen)):
             for name in chosen:
                 if not self._adapt(name, manager.task_index):
@@ -73,11 +72,8 @@ class TaskLoader:
 
     def _shots(self, task_shots: int | None) -> int:
         """As in lm-eval, a task that asks for no examples never gets any."""
-        return (
-            (task_shots or 0)
-            if task_shots == 0 or self.config.num_fewshot is None
-            else self.config.num_fewshot
-        )
+        wanted = self.config.num_fewshot
+        return (task_shots or 0) if task_shots == 0 or wanted is None else wanted
 
     def _index(self, names: Sequence[str]) -> TaskManager:
         if self.folder:
@@ -86,16 +82,13 @@ class TaskLoader:
             require(Path(path).is_dir(), f"--include_path {path} is not a folder.")
             return self._manager([_STOCK, Path(path)])
         # Indexing all of lm-eval's 14,000 files takes many seconds, so the usual benchmarks are tried first.
-        manager = self._manager(
-            [_STOCK / folder for folder in _USUAL_FOLDERS if folder.split("/")[0] in str(names)]
-        )
+        likely = [_STOCK / folder for folder in _USUAL_FOLDERS if folder.split("/")[0] in ",".join(names)]
+        manager = self._manager(likely)
         usual = {name for name, entry in manager.task_index.items() if entry.kind != Kind.TAG}
         return manager if usual.issuperset(names) else self._manager([_STOCK])
 
     def _manager(self, folders: list[Path]) -> TaskManager:
-        manager = TaskManager(
-            include_path=folders, include_defaults=False, metadata=dict(self.config.metadata)
-        )
+        manager = TaskManager(include_path=folders, include_defaults=False, metadata=self.config.metadata)
         manager.task_index["running_sum"] = Entry("running_sum", Kind.TASK, None, _RUNNING_SUM)
         return manager
 
@@ -120,18 +113,18 @@ class TaskLoader:
         if entry.yaml_path is None:
             return True
         family = entry.yaml_path.parent
-        layout = local_data.LAYOUTS.get(entry.cfg.get("dataset_path")) if self.data_dir else None
+        local_folder = self.data_dir and local_data.FOLDERS.get(entry.cfg.get("dataset_path"))
         if family == _STOCK / "humaneval":
             config = humaneval.configure(entry.cfg)
         elif family == _STOCK / "minerva_math":
             config = minerva.configure(load_yaml(entry.yaml_path))
-        elif layout:
+        elif local_folder:
             config = load_yaml(entry.yaml_path)
         else:
             return True
-        if layout and self.data_dir:
+        if local_folder and self.data_dir:
             folder = local_data.folder_of(config, self.data_dir)
-            if layout.by_subject and not folder.exists():
+            if local_folder == "mmlu" and not folder.exists():
                 self.left_out.append(folder)
                 return False
             config = local_data.configure(config, self.data_dir, self._shots(config.get("num_fewshot")))
@@ -142,32 +135,27 @@ class TaskLoader:
 def build_requests(task: Any, config: EvaluatorConfig, chat_template: Callable[..., str]) -> None:
     """Check a task against the flags, and fill its `instances` with the prompts."""
     name = task.task_name
-    require(
-        not getattr(task, "MULTIMODAL", False), f"{name} has images or sound, which the model cannot read."
-    )
+    require(not getattr(task, "MULTIMODAL", False), f"{name} needs images or sound, and not text alone.")
     with explained([name]), redirect_stderr(io.StringIO()):  # a progress bar for each of MMLU's 57 subjects
         places = (config.samples or {}).get(name)
         count = len(task.eval_docs)
-        require(
-            all(0 <= place < count for place in places or ()),
-            f"--samples: {name} has documents 0 to {count - 1}.",
-        )
+        in_range = all(0 <= place < count for place in places or ())
+        require(in_range, f"--samples: {name} has documents 0 to {count - 1}.")
         shots = task.get_config("num_fewshot")
         examples = len(task.sampler.df) if hasattr(task, "sampler") else shots
         require(shots <= examples, f"{name} has {examples} examples, too few for --num_fewshot {shots}.")
-        protocol = task_protocol(task, config, [])
         task.set_fewshot_seed(config.seed[3])
         task.build_all_requests(
             limit=get_sample_size(task, config.limit),
             samples=places,
             system_instruction=config.system_instruction,
-            apply_chat_template=protocol["chat_template"],
-            fewshot_as_multiturn=protocol["fewshot_as_multiturn"],
-            chat_template=chat_template if protocol["chat_template"] else None,
+            apply_chat_template=config.apply_chat_template,
+            fewshot_as_multiturn=config.apply_chat_template and config.fewshot_as_multiturn,
+            chat_template=chat_template if config.apply_chat_template else None,
         )
 
 
-def task_protocol(task: Any, config: EvaluatorConfig, metrics: Sequence[str]) -> TaskProtocol:
+def protocol_of(task: Any, config: EvaluatorConfig, metrics: Sequence[str]) -> TaskProtocol:
     shots = task.get_config("num_fewshot")
     return TaskProtocol(
         prompt=f"lm-eval {task.task_name}",

@@ -3,6 +3,7 @@
 import json
 import shutil
 from dataclasses import replace
+from pathlib import Path
 
 import pytest
 
@@ -32,16 +33,17 @@ def small_pool(monkeypatch):
     ("name", "length"), [("gsm8k", 256), ("math500", 512), ("countdown", 128), ("sudoku", 128)]
 )
 def test_defaults_are_d2s(name, length):
-    found = evaluate.decoding_for(load_task(TaskSettings(task=name)), TaskSamplerSettings(), {}, SPEC)
-    assert found == SamplerSettings(
+    sampler = evaluate.decoding_for(load_task(TaskSettings(task=name)), TaskSamplerSettings(), {}, SPEC)
+    assert sampler == SamplerSettings(
         gen_length=length, steps=length // 2, block_length=32, alg="confidence", seed=42
     )
 
 
 def test_an_any_order_run_keeps_its_blocks():
-    task, run = load_task(TaskSettings(task="gsm8k")), {"any_order": {"block_length": 8}}
-    found = evaluate.decoding_for(task, TaskSamplerSettings(), {}, spec := replace(SPEC, run=run))
-    assert (found.is_any_order(spec), found.block_length) == (True, 8)
+    task = load_task(TaskSettings(task="gsm8k"))
+    run = {"any_order": {"block_length": 8}}
+    sampler = evaluate.decoding_for(task, TaskSamplerSettings(), {}, spec := replace(SPEC, run=run))
+    assert (sampler.is_any_order(spec), sampler.block_length) == (True, 8)
 
 
 @pytest.mark.parametrize("folder", [LLADA, DREAM], ids=lambda folder: folder.name)
@@ -51,13 +53,32 @@ def test_the_file_is_d2s_and_holds_the_samplers_text(rainbow, tmp_path, folder):
     saved = json.loads((tmp_path / f"out/sudoku_{folder.name}_8_4_8_0_generations.json").read_text())
     assert saved.keys() >= {"model_path", "checkpoint_path", "gen_length", "diffusion_steps", "block_length"}
     assert saved["metrics"]["total_processed"] == 3
-    model, items = load(folder), load_task(TaskSettings(task="sudoku")).items("test")[:3]
+    model = load(folder)
+    items = load_task(TaskSettings(task="sudoku")).items("test")[:3]
     sampler = Sampler(model, SamplerSettings(gen_length=8, steps=4, alg="confidence"))
     for row, item in zip(saved["generations"], items, strict=True):
         prompt = ChatEncoder(model.spec).prompt([{"role": "user", "content": sudoku.puzzle_of(item)}])
         assert (row["generations"], row["ground_truth"]) == (sampler([prompt])[0].text, item.ground_truth)
     assert "Reusing" in rainbow(*command, "--batch_size=1")
-    assert "another --output_dir" in rainbow(*command, "--temperature=1", status=2)
+
+
+def test_generation_files_with_other_answers_are_kept_and_never_graded(rainbow):
+    command = ("eval-tasks", "--gen_length=8", "--output_dir=out")
+    rainbow(*command, "--limit=2")
+    assert "Reusing 2 of 3" in rainbow(*command, "--limit=3")
+    assert not Path("out/earlier").exists()
+    (path,) = Path("out").glob("*_generations.json")
+    expected = json.loads(path.read_text())["generations"]
+    others = {
+        path.name: json.dumps({"generations": [expected[0] | {"generations": "Another model's answer"}]}),
+        path.name.replace("_0_", "_1_"): "not even JSON",
+    }
+    for name, text in others.items():
+        path.with_name(name).write_text(text)
+    rainbow(*command, "--limit=3")
+    assert {kept.name: kept.read_text() for kept in Path("out/earlier").rglob("*.json")} == others
+    assert list(Path("out").glob("*_generations.json")) == [path]
+    assert json.loads(path.read_text())["generations"] == expected
 
 
 @pytest.fixture
@@ -77,10 +98,11 @@ def decoded(tmp_path, monkeypatch):
     }
 
     def stream(self, prompts, *_):
-        name, asked = self.spec.name, [self.encoder.decode(prompt) for prompt in prompts]
-        found = [next(value for puzzle, value in items.items() if puzzle in text) for text in asked]
-        calls.append((name, found[0][0]))
-        for index, (split, place, item) in enumerate(found):
+        name = self.spec.name
+        texts = [self.encoder.decode(prompt) for prompt in prompts]
+        matches = [next(value for puzzle, value in items.items() if puzzle in text) for text in texts]
+        calls.append((name, matches[0][0]))
+        for index, (split, place, item) in enumerate(matches):
             right = {"checkpoint-20": 2, "checkpoint-100": 1 if split == "validation" else 4}.get(name, 0)
             yield index, Generation(item.ground_truth if place < right else "", [], True, 0, 1, 1, [], [], [])
 
@@ -156,8 +178,8 @@ def test_test_puzzles_that_training_did_not_know_of_are_warned_of(rainbow, tmp_p
 )
 def test_an_rl_run_is_decoded_as_it_was_trained_unless_flags_say_otherwise(given, expected):
     recorded = {"gen_length": 16, "steps": 16, "alg": "margin", "ban_pads": True}
-    found = evaluate.decoding_for(load_task(TaskSettings()), TaskSamplerSettings(**given), recorded, SPEC)
-    assert (found.alg, found.ban_pads, found.steps) == expected
+    sampler = evaluate.decoding_for(load_task(TaskSettings()), TaskSamplerSettings(**given), recorded, SPEC)
+    assert (sampler.alg, sampler.ban_pads, sampler.steps) == expected
 
 
 @pytest.mark.parametrize("had_test_set", [False, True])

@@ -2,7 +2,6 @@
 
 import json
 import os
-import pickle
 import re
 import resource
 import runpy
@@ -20,10 +19,10 @@ from rainbow_padding.cli import main
 from rainbow_padding.data.chat import ChatEncoder
 from rainbow_padding.data.padding import PaddingSettings
 from rainbow_padding.errors import UserError
-from rainbow_padding.eval.harness import evaluation, model, paper, saving
+from rainbow_padding.eval.core import answers, model
+from rainbow_padding.eval.harness import output, paper
 from rainbow_padding.eval.harness.settings import AUTHORS_SWITCH
 from rainbow_padding.eval.harness.tasks import TaskLoader
-from rainbow_padding.eval.scoring.store import Store
 from rainbow_padding.models import settings
 
 
@@ -49,16 +48,17 @@ def unbroken(command, tmp_path_factory):
 
 
 def assert_same(folder, other):
-    (scores, samples), (expected_scores, expected) = read_output(folder), read_output(other)
+    scores, samples = read_output(folder)
+    expected_scores, expected = read_output(other)
     assert samples.keys() == {"gsm8k", "mmlu_anatomy", "hellaswag"}
     for key in ("results", "statistics", "task_hashes"):
         assert scores[key] == expected_scores[key]
     assert samples["gsm8k"] == expected["gsm8k"]
     for task in ("mmlu_anatomy", "hellaswag"):
-        found, wanted = (
-            [float(r[0][0]) for row in some[task] for r in row["resps"]] for some in (samples, expected)
+        actual, wanted = (
+            [float(r[0][0]) for row in by_task[task] for r in row["resps"]] for by_task in (samples, expected)
         )
-        assert found == pytest.approx(wanted, abs=1e-3)
+        assert actual == pytest.approx(wanted, abs=1e-3)
 
 
 def test_the_batch_size_changes_nothing(rainbow, command, unbroken, tmp_path):
@@ -66,40 +66,64 @@ def test_the_batch_size_changes_nothing(rainbow, command, unbroken, tmp_path):
     assert_same(tmp_path, unbroken)
 
 
+def run_with_tasks_in_the_first_process_only(arguments):
+    if os.environ["RANK"] != "0":
+        TaskLoader.load = None
+    main(arguments)
+
+
 @pytest.mark.slow
 def test_two_processes_change_nothing(command, unbroken, tmp_path):
     fresh = {"XDG_CACHE_HOME": str(tmp_path / "cache")}
-    for rank in two_ranks(tmp_path, main, [*map(str, command), "--device=cpu", "--output_path=out"], **fresh):
+    for rank in two_ranks(
+        tmp_path,
+        run_with_tasks_in_the_first_process_only,
+        [*map(str, command), "--device=cpu", "--output_path=out"],
+        **fresh,
+    ):
         rank.finish()
     assert read_output(tmp_path / "out")[0]["config"]["processes"] == 2
     assert_same(tmp_path / "out", unbroken)
 
 
-def test_an_interrupted_evaluation_resumes(rainbow, command, unbroken, tmp_path, monkeypatch):
-    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "cache"))
-    add, added = Store.add, []
+@pytest.mark.parametrize("has_output", [True, False])
+def test_an_interrupted_evaluation_resumes(
+    rainbow, fresh_cache, command, unbroken, tmp_path, monkeypatch, has_output
+):
+    command = [*command, "--output_path=out"] if has_output else command[:-1]
+    append = answers._append_answer
+    added = []
 
-    def add_until_killed(self, name, answer):
-        add(self, name, answer)
+    def append_until_killed(path, name, answer):
+        append(path, name, answer)
         added.append(name)
         if len(added) == 9:
             raise KeyboardInterrupt
 
-    monkeypatch.setattr(Store, "add", add_until_killed)
-    rainbow(*command, "--output_path", "out", status=130)
-    for path in (tmp_path / "cache").rglob("*.jsonl"):
+    monkeypatch.setattr(answers, "_append_answer", append_until_killed)
+    rainbow(*command, status=130)
+    for path in tmp_path.rglob("*.jsonl"):
         path.write_bytes(path.read_bytes()[:-9])
-    assert "Resuming: 2 of 3" in rainbow(*command, "--batch_size", 2, "--output_path", "out")
+    assert "Reusing 2 of 3" in rainbow(*command, "--batch_size", 2)
     assert len(added) == 3 + 24 + 2  # only the two torn lines were computed again
-    assert_same(tmp_path / "out", unbroken)
     assert not list((tmp_path / "cache").rglob("*.jsonl"))
+    if has_output:
+        assert_same(tmp_path / "out", unbroken)
+
+
+@pytest.mark.parametrize("line", ["eval --tasks=running_sum", "eval-paper --model_type=tiny_base"])
+def test_a_larger_limit_decodes_only_the_new_prompts(rainbow, line):
+    flags = f"{line} --gen_length=4 --output_path=out".split()
+    assert "Reusing" not in rainbow(*flags, "--limit=2")
+    assert "Reusing 2 of 3 answers from out/answers" in rainbow(*flags, "--limit=3")
 
 
 @pytest.mark.parametrize("switch", [[], ["--apply_chat_template", "false"]])
 def test_the_authors_command(switch, data, tmp_path, monkeypatch):
     for name in ("WANDB_DIR", "WANDB_DATA_DIR", "WANDB_CACHE_DIR", "WANDB_CONFIG_DIR"):
         monkeypatch.setenv(name, str(tmp_path))
-    log, logged = evaluation.log, []
+    log = output.log
+    logged = []
 
     def log_and_look(logger, *arguments):
         log(logger, *arguments)
@@ -107,7 +131,7 @@ def test_the_authors_command(switch, data, tmp_path, monkeypatch):
             (logger.run.project, logger.run.entity, "humaneval_instruct/empty_share" in logger.wandb_results)
         )
 
-    monkeypatch.setattr(evaluation, "log", log_and_look)
+    monkeypatch.setattr(output, "log", log_and_look)
     line = (
         "--tasks humaneval_instruct --model llada_dist --batch_size 1 --log_samples --confirm_run_unsafe_code"
     )
@@ -180,7 +204,8 @@ def test_examples_share_the_question_s_turn_in_the_paper_s_protocol(rainbow, dat
 @pytest.mark.parametrize("cut", ["results", "samples"])
 def test_a_full_disk_is_no_success_and_loses_no_answer(rainbow, data, tmp_path, monkeypatch, line, cut):
     name = {"results": "save_results_aggregated", "samples": "save_results_samples"}[cut]
-    save, limits = getattr(EvaluationTracker, name), resource.getrlimit(resource.RLIMIT_FSIZE)
+    save = getattr(EvaluationTracker, name)
+    limits = resource.getrlimit(resource.RLIMIT_FSIZE)
 
     def save_with_little_room(*arguments):
         resource.setrlimit(resource.RLIMIT_FSIZE, (512, limits[1]))
@@ -193,8 +218,8 @@ def test_a_full_disk_is_no_success_and_loses_no_answer(rainbow, data, tmp_path, 
     with monkeypatch.context() as patch:
         patch.setattr(EvaluationTracker, name, save_with_little_room)
         assert "The disk is full" in rainbow(*flags.split(), status=2)
-    assert not list((tmp_path / "out").iterdir())
-    assert "Resuming: 5 of 5" in rainbow(*flags.split())
+    assert {path.name for path in (tmp_path / "out").iterdir()} - {".lock"} == {"answers"}
+    assert "Reusing 5 of 5" in rainbow(*flags.split())
     assert len(read_output(tmp_path / "out")[1]["gsm8k"]) == 10
 
 
@@ -202,10 +227,11 @@ def test_a_failed_upload_is_an_error_after_the_files_are_saved(tmp_path):
     def refuse(**_):
         raise ConnectionError("no route")
 
-    tracker = saving.open_tracker(tmp_path / "scores.json")
-    tracker.api, tracker.push_results_to_hub = SimpleNamespace(create_repo=refuse), True
+    tracker = EvaluationTracker(output_path=str(tmp_path / "scores.json"))
+    tracker.api = SimpleNamespace(create_repo=refuse)
+    tracker.push_results_to_hub = True
     with pytest.raises(UserError, match=r"sent to the hub\. no route"):
-        saving.write(tracker, {"results": {}}, {})
+        output.save(tracker, {"results": {}}, {})
     (path,) = tmp_path.iterdir()
     assert path.name.startswith("scores_")
     assert json.loads(path.read_text())["results"] == {}
@@ -227,23 +253,6 @@ def test_the_work_is_stated_before_the_weights_load(rainbow, data, monkeypatch):
     assert "Work: 10 answers" in printed
     assert "with other results: --fast, a lower --gen_length, --limit." in printed
     assert "fewer --tasks" in rainbow("eval", "--tasks=gsm8k", *flags.split(), status=130)
-
-
-def test_only_the_first_process_loads_tasks(data):
-    def build():
-        loaded = TaskLoader(data_dir=data, num_fewshot=0).load(["gsm8k", "hellaswag"])
-        loaded["tasks"]["gsm8k"].set_config("repeats", 2)
-        return evaluation.Evaluation(first, loaded, evaluation.Prompting(limit=1))
-
-    first, second = (model.HarnessModel(load(LLADA), gen_length=4, temperature=2, mc_num=1) for _ in range(2))
-    sent = []
-    first.on_first = lambda action: sent.append(action()) or sent[0]
-    second.on_first = lambda _: pickle.loads(pickle.dumps(sent[0]))
-    shares = evaluation.on_every_process(first, build), evaluation.on_every_process(second, None)
-    for share in shares:
-        share.run()
-    assert len(shares[0].model.replies["gsm8k"][0]) == 2
-    assert shares[0].model.replies == shares[1].model.replies
 
 
 def test_sampler_flags_and_model_args_mix(rainbow, data, tmp_path):
@@ -273,7 +282,7 @@ def test_sampler_flags_and_model_args_mix(rainbow, data, tmp_path):
         ("--gen_length 8 --tasks hellaswag --max_length 9", "over max_length"),
         ("--num_fewshot 6", "too few for --num_fewshot 6"),
         ("--tasks minerva_math500 --num_fewshot 5", "has 4 examples"),
-        ("--limit -1", "--limit must be above 0"),
+        ("--limit -1", "--limit cannot be"),
         ('--samples {"gsm8k":[5]}', "documents 0 to 4"),
         ("--log_samples", "--output_path"),
         (f"--gen_length 8 --output_path {ROOT / 'main.py'}", "is a file"),
@@ -332,7 +341,7 @@ def test_the_newest_run_is_chosen_or_else_the_published_adapter(tmp_path, monkey
             os.utime(folder / file, (100 - age, 100 - age))
     assert paper.choose_model({}) == {"lora_path": "model/b/new"}
     untuned = SimpleNamespace(model_type="llada_base", adapter=None)
-    assert not paper.paper_figures(SimpleNamespace(spec=untuned))
+    assert not paper.paper_figures(SimpleNamespace(spec=untuned, model=SimpleNamespace(padding=None)))
 
 
 @pytest.mark.parametrize(
@@ -361,5 +370,6 @@ def test_help_imports_nothing_heavy():
 def test_a_bare_adapter_gets_the_papers_figures_only_when_its_padding_is_given(pad_num, has_figures):
     spec = SimpleNamespace(model_type="llada_base", adapter="authors_code", run={})
     settings = SimpleNamespace(padding=PaddingSettings(pad_num=pad_num))
-    model = SimpleNamespace(spec=spec, padding=SimpleNamespace(pad_ids=()), settings=settings)
+    padded = SimpleNamespace(padding=SimpleNamespace(pad_ids=()))
+    model = SimpleNamespace(spec=spec, model=padded, settings=settings)
     assert bool(paper.paper_figures(model)) == has_figures

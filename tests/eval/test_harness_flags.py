@@ -7,11 +7,12 @@ from types import SimpleNamespace
 
 import datasets
 import pytest
-from benchmark_tools import read_output
+from benchmark_tools import load_tasks, read_output
 
 from helpers import FIXTURES, LLADA
 from rainbow_padding.errors import UserError
-from rainbow_padding.eval.harness import model, tasks
+from rainbow_padding.eval.core import model
+from rainbow_padding.eval.harness import tasks
 from rainbow_padding.eval.harness.model import HarnessModel
 from rainbow_padding.eval.harness.settings import combine
 from rainbow_padding.eval.harness.tasks import TaskLoader
@@ -38,7 +39,7 @@ def evaluate(rainbow, tmp_path, monkeypatch):
     ("flags", "message"),
     [
         ("--seed 4294967296", "--seed must be from 0 to 2**32 - 1"),
-        ("--verbosity loud", "--verbosity takes"),
+        ("--verbosity loud", "--verbosity cannot be"),
         ("--gen_kwargs until=5", "until takes a string"),
         ("--gen_kwargs stop=[0]", "until takes a string"),
         ("--gen_kwargs do_sample=maybe", "do_sample takes true or false"),
@@ -49,7 +50,7 @@ def evaluate(rainbow, tmp_path, monkeypatch):
         ("--model_args dual_cache=True", "needs use_cache=True"),
         ("--model_args classifier_free_guidance=2", "set cfg_scale"),
         ("--model_args factor=1.0", "Use threshold"),
-        ("--limit 1e30", "--limit must be"),
+        ("--limit 1e30", "--limit cannot be"),
         ("""--samples '{"plain": 5}'""", "--samples takes JSON"),
         ("""--samples '{"plain": []}'""", "--samples takes JSON"),
         ("--fewshot_as_multiturn banana", "--fewshot_as_multiturn cannot be 'banana'"),
@@ -94,7 +95,7 @@ def test_fast_dllm_s_switch_is_a_cache_and_no_folder(evaluate):
 
 
 @pytest.mark.parametrize(
-    ("theirs", "ours"),
+    ("arguments", "expected"),
     [
         ({"use_cache": True, "dual_cache": True}, {"cache": "dual"}),
         ({"use_cache": False, "dual_cache": False, "save_dir": None}, {"cache": "none"}),
@@ -112,8 +113,8 @@ def test_fast_dllm_s_switch_is_a_cache_and_no_folder(evaluate):
         ({"nll_type": "mc", "log_type": "ftb", "classifier_free_guidance": 1.0, "sampling_eps": 1e-3}, {}),
     ],
 )
-def test_other_harnesses_arguments_keep_their_meaning(theirs, ours):
-    assert combine(theirs) == ours
+def test_other_harnesses_arguments_keep_their_meaning(arguments, expected):
+    assert combine(arguments) == expected
 
 
 def test_lists_choices_and_none_are_model_args():
@@ -127,7 +128,7 @@ def test_a_package_that_only_the_grader_imports_is_named_and_the_answers_stay(ev
     Path("helper.py").write_text("def go(doc, answers):\n    import a_scorer_not_installed\n")
     assert "pip install a_scorer_not_installed" in evaluate("--tasks needs_package.yaml", status=2)
     Path("helper.py").write_text("def go(doc, answers):\n    return {'exact_match': 1}\n")
-    assert "Resuming: 1 of 1" in evaluate("--tasks needs_package.yaml")
+    assert "Reusing 1 of 1" in evaluate("--tasks needs_package.yaml")
 
 
 def too_many_requests():
@@ -153,4 +154,4 @@ def test_a_task_that_cannot_load_says_what_it_lacks(monkeypatch, task, error, ad
     monkeypatch.setattr(TaskLoader, "_manager", lambda self, _: manager(self, [tasks._STOCK / task]))
     monkeypatch.setattr(tasks.TaskManager, "load", fail)
     with pytest.raises(UserError, match=advice):
-        TaskLoader().load([task])
+        load_tasks([task])

@@ -4,6 +4,7 @@ import shutil
 from dataclasses import replace
 
 import pytest
+from benchmark_tools import harness_model
 from lm_eval.api.instance import Instance
 from lm_eval.api.model import CachingLM
 from lm_eval.api.registry import get_model
@@ -25,15 +26,24 @@ def request(kind, *arguments):
     return Instance(kind, {}, arguments, 0, ("task", 0, 1))
 
 
+def queries_of(model, kind, *arguments):
+    return model.query_maker.queries_of([request(kind, *arguments)])[0]
+
+
+def resolved_settings(model, options):
+    return flatten(model.query_maker.settings_of(request("generate_until", "Hi", options)))
+
+
 @pytest.mark.parametrize("folder", [LLADA, DREAM], ids=lambda folder: folder.name)
 def test_chats_get_the_tokens_of_training_and_the_text_of_generate(folder):
     denoiser = load(folder)
-    model, encoder = HarnessModel(denoiser, gen_length=8), ChatEncoder(denoiser.spec)
+    model = harness_model(denoiser, gen_length=8)
+    encoder = ChatEncoder(denoiser.spec)
     context = model.apply_chat_template(CHAT)
     assert model.generate_until([request("generate_until", context, {})]) == [
         generate(denoiser, [CHAT], gen_length=8)[0].text
     ]
-    (query,) = model.make_queries("loglikelihood", (context, "A"))
+    (query,) = queries_of(model, "loglikelihood", context, "A")
     assert (list(query.prompt), list(query.answer)) == (encoder.prompt(CHAT), encoder.text("A"))
     prefilled = model.apply_chat_template([*CHAT, {"role": "assistant", "content": "It is\n"}], False)
     assert prefilled == context + "It is\n"
@@ -41,23 +51,25 @@ def test_chats_get_the_tokens_of_training_and_the_text_of_generate(folder):
 
 def test_plain_text_follows_llada_s_rule_and_stays_text():
     denoiser = load(LLADA)
-    encoder, bos = ChatEncoder(denoiser.spec), denoiser.spec.tokenizer.bos_token_id
+    encoder = ChatEncoder(denoiser.spec)
+    bos = denoiser.spec.tokenizer.bos_token_id
     for start in ([], [bos]):
-        make = HarnessModel(denoiser, add_bos_token=bool(start)).make_queries
-        (query,) = make("loglikelihood", ("A <|eot_id|> is ", "the end"))
+        model = harness_model(denoiser, add_bos_token=bool(start))
+        (query,) = queries_of(model, "loglikelihood", "A <|eot_id|> is ", "the end")
         assert list(query.prompt) == start + encoder.text("A <|eot_id|> is")
         assert list(query.answer) == encoder.text(" the end")
-        (query,) = make("loglikelihood", ("", "the end"))
+        (query,) = queries_of(model, "loglikelihood", "", "the end")
         assert (list(query.prompt), list(query.answer)) == ([bos], encoder.text("the end"))
 
 
 @pytest.mark.parametrize("folder", [LLADA, DREAM], ids=lambda folder: folder.name)
 def test_rolling_likelihood_scores_each_token_once(folder):
-    model, text = HarnessModel(load(folder), max_length=16, mc_num=2), "One, two, three and four. " * 3
-    queries = model.make_queries("loglikelihood_rolling", (text,))
-    assert [token for query in queries for token in query.answer] == model.make_queries.encoder.text(text)
-    assert max(map(model.make_queries.length, queries)) == 16
-    texts = [request("loglikelihood_rolling", some) for some in (text, "One, two", "")]
+    model = harness_model(load(folder), max_length=16, mc_num=2)
+    text = "One, two, three and four. " * 3
+    queries = queries_of(model, "loglikelihood_rolling", text)
+    assert [token for query in queries for token in query.answer] == model.query_maker.encoder.text(text)
+    assert max(query.length for query in queries) == 16
+    texts = [request("loglikelihood_rolling", passage) for passage in (text, "One, two", "")]
     long, short, empty = model.loglikelihood_rolling(texts)
     assert long < short < empty == 0
     assert short == pytest.approx(
@@ -73,21 +85,22 @@ def test_the_user_s_settings_win_over_the_task_s():
         ({}, task | {"do_sample": False}, (16, 0)),
         ({"gen_length": 8, "temperature": 0}, task, (8, 0)),
     ]:
-        resolved = HarnessModel(load(LLADA), **given).resolved(request("generate_until", "Hi", options))
+        resolved = resolved_settings(harness_model(load(LLADA), **given), options)
         assert (resolved["gen_length"], resolved["temperature"]) == expected
 
 
 def test_an_any_order_run_decodes_in_its_own_blocks():
     denoiser = load(LLADA)
     denoiser.spec = replace(denoiser.spec, run={"any_order": {"block_length": 4}})
-    resolved = HarnessModel(denoiser, gen_length=8).resolved(request("generate_until", "Hi", {}))
+    resolved = resolved_settings(harness_model(denoiser, gen_length=8), {})
     assert (resolved["any_order"], resolved["block_length"]) == (True, 4)
 
 
 def test_repeats_of_a_request_are_different_samples():
-    model = HarnessModel(load(LLADA), gen_length=8, temperature=2)
-    one, twin = request("generate_until", "Hi", {}), request("generate_until", "Hi", {})
-    first, second, other = model.generate_until([one, one, twin])
+    model = harness_model(load(LLADA), gen_length=8, temperature=2)
+    repeated = request("generate_until", "Hi", {})
+    twin = request("generate_until", "Hi", {})
+    first, second, other = model.generate_until([repeated, repeated, twin])
     assert first == other != second
 
 
@@ -102,7 +115,7 @@ def test_every_sampler_setting_is_a_model_arg():
 def test_stock_lm_eval_can_build_it(name, tmp_path):
     arguments = f"model_path={LLADA},cfg=0.5,remasking=random,cache=none,fast=true,gen_length=8"
     model = get_model(name).create_from_arg_string(arguments, {"batch_size": "2", "device": "cuda:0"})
-    resolved = model.resolved(request("generate_until", "Hi", {}))
+    resolved = resolved_settings(model, {})
     assert [resolved[key] for key in ("cfg_scale", "alg", "cache", "batch_size")] == [
         0.5,
         "random",
@@ -120,11 +133,17 @@ def test_the_cache_is_keyed_by_weights_adapter_and_settings(tmp_path, capsys):
         flags = {"model_path": base, "lora_path": base / "adapter", "gen_length": 4} | changes
         model = HarnessModel(use_cache=tmp_path / "cache", **flags)
         model.generate_until([request("generate_until", "Hi", {})])
-        return "Resuming" in capsys.readouterr().err
+        return "Reusing" in capsys.readouterr().err
 
     assert not is_cached()
     assert is_cached(batch_size=1, model_path=LLADA)
-    for change in ({"steps": 2}, {"seed": 1}, {"lora_path": None}, {"dtype": "bfloat16"}, {"pad_num": 2}):
+    for change in (
+        {"steps": 2},
+        {"temperature": 1},
+        {"lora_path": None},
+        {"dtype": "bfloat16"},
+        {"pad_num": 2},
+    ):
         assert not is_cached(**change)
     for path in (base / "adapter/adapter_model.safetensors", base / "model-00002-of-00003.safetensors"):
         weights = {name: 2 * tensor for name, tensor in load_file(path).items()}

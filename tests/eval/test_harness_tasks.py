@@ -10,18 +10,15 @@ from pathlib import Path
 
 import psutil
 import pytest
-from benchmark_tools import HUMANEVAL_STYLES, scripted, write_benchmarks
+from benchmark_tools import HUMANEVAL_STYLES, load_tasks, loaded_model, scripted, write_benchmarks
 
 from helpers import ROOT, read_jsonl, real_data, write_jsonl
-from rainbow_padding.data.padding import Padding
 from rainbow_padding.data.tasks.running_sum import held_out_questions
 from rainbow_padding.errors import UserError
+from rainbow_padding.eval.core.answers import AnswerStore
+from rainbow_padding.eval.core.evaluate import Decoding, evaluate
+from rainbow_padding.eval.core.questions import read_questions
 from rainbow_padding.eval.harness.humaneval import LIMITS, finishes, pass_at_k
-from rainbow_padding.eval.harness.tasks import TaskLoader
-from rainbow_padding.eval.scoring.arms import Arm
-from rainbow_padding.eval.scoring.decoder import Decoder
-from rainbow_padding.eval.scoring.questions import HarnessQuestions
-from rainbow_padding.eval.scoring.store import Shelf
 from rainbow_padding.eval.settings import QuestionSettings
 from rainbow_padding.method.sampler.settings import SamplerSettings
 from rainbow_padding.models.settings import ModelSettings
@@ -84,10 +81,12 @@ def test_a_memory_hog_or_an_early_exit_fails_its_own_problem(data):
         return faults.get(int(doc["canonical_solution"][-2]), "") + doc["canonical_solution"]
 
     _, model = scripted("humaneval_instruct", data, write)
-    asked = QuestionSettings(task="humaneval", data_dir=data, confirm_run_unsafe_code=True)
-    decoder = Decoder(Arm("", ModelSettings(), model.spec, Padding.for_decoding(model.spec)), None, Shelf())
-    decoder.model = model
-    rows = HarnessQuestions(asked, model.spec).answer(decoder, SamplerSettings(steps=1), "")
+    settings = QuestionSettings(task="humaneval", data_dir=data, confirm_run_unsafe_code=True)
+    questions = read_questions(settings, model.spec)
+    (cell,) = evaluate(
+        loaded_model(model), questions, [Decoding(SamplerSettings(steps=1))], AnswerStore(None, None)
+    )
+    rows = cell.rows
     assert [row["correct"] for row in rows] == [True, False, True, False, True]
     assert "Add 4." in rows[4]["prompt"]
     assert rows[4]["text"] == "    return math.floor(x) + 4\n"
@@ -103,7 +102,8 @@ def test_the_runner_s_limits():
 
 def test_a_program_has_its_own_folder_and_environment_and_leaves_nothing(tmp_path, monkeypatch):
     monkeypatch.setenv("PARENT_SETTING", "1")
-    report, late = tmp_path / "report", tmp_path / "late"
+    report = tmp_path / "report"
+    late = tmp_path / "late"
     assert finishes(
         "import json, os, sys, time\n"
         f"with open({str(report)!r}, 'w') as file: json.dump([os.getcwd(), *os.environ, *sys.modules], file)\n"
@@ -126,8 +126,8 @@ def test_a_program_ends_with_its_parent_and_by_its_own_clock(tmp_path, fate, wal
         f"if child := os.fork():\n    with open({str(report)!r}, 'w') as file: print(os.getpid(), child, file=file)\n"
         "time.sleep(60)"
     )
-    code = "import runpy, sys; own = runpy.run_path(sys.argv[1]); "
-    code += f"own['finishes']({program!r}, own['Limits'](wall_seconds={wall_seconds}))"
+    code = "import runpy, sys; names = runpy.run_path(sys.argv[1]); "
+    code += f"names['finishes']({program!r}, names['Limits'](wall_seconds={wall_seconds}))"
     line = [sys.executable, "-c", code, ROOT / "eval/harness/humaneval.py"]
     parent = psutil.Popen(line, env=os.environ | {"TMPDIR": str(tmp_path)})
     try:
@@ -181,11 +181,12 @@ def test_the_embedded_task_uses_the_test_split():
 
 
 def documents(data, task):
-    return list(TaskLoader(data_dir=data).load([task])["tasks"][task].eval_docs)
+    return list(load_tasks([task], data)["tasks"][task].eval_docs)
 
 
 def test_a_spreadsheet_s_copy_reads_the_same(data):
-    expected, source = documents(data, "mmlu_anatomy"), data / "mmlu/anatomy/test.jsonl"
+    expected = documents(data, "mmlu_anatomy")
+    source = data / "mmlu/anatomy/test.jsonl"
     with source.with_suffix(".csv").open("w", encoding="utf-8-sig", newline="") as file:
         rows = [[row["question"], row["choices"], "B"] for row in read_jsonl(source)]
         csv.writer(file, delimiter=";").writerows([["Question", "Choices", "Answer"], *rows])
@@ -198,7 +199,7 @@ def test_a_spreadsheet_s_copy_reads_the_same(data):
     [
         ("gsm8k", "gsm8k/train", None, "train.jsonl is missing"),
         ("gsm8k", "gsm8k/test", {"question": " "}, "line 2: 'question' must be text"),
-        ("minerva_math500", "math500/test", {"solution": "4"}, "line 2: 'solution' must hold"),
+        ("minerva_math500", "math500/test", {"solution": "4"}, "line 2: 'solution' must be text with"),
         ("mmlu", "mmlu/anatomy/test", None, "anatomy/test.jsonl is missing"),
         ("mmlu", "mmlu/anatomy/test", {"answer": 4}, "line 2: 'answer' must be a choice"),
         ("hellaswag", "hellaswag/validation", {"endings": ["a"]}, "line 2: 'endings' must be a list of 4"),
@@ -210,21 +211,20 @@ def test_a_bad_file_is_named(data, task, file, change, message):
     first, second, *_ = read_jsonl(path)
     write_jsonl(path, [first, second | change]) if change else path.unlink()
     with pytest.raises(UserError, match=message):
-        TaskLoader(data_dir=data).load([task])
+        load_tasks([task], data)
 
 
 def test_mmlu_takes_the_subjects_that_are_there(data):
-    loaded = TaskLoader(data_dir=data).load(["mmlu"])
+    loaded = load_tasks(["mmlu"], data)
     assert (list(loaded["tasks"]), len(loaded["left_out"])) == (["mmlu_anatomy"], 56)
     with pytest.raises(UserError, match="mmlu/virology, which is missing"):
-        TaskLoader(data_dir=data).load(["mmlu_virology"])
+        load_tasks(["mmlu_virology"], data)
 
 
 def test_prompts_are_measured_and_checked_without_weights(data):
     def longest(task, **flags):
-        return HarnessQuestions(
-            QuestionSettings(task=task, data_dir=data, **flags), read_spec(ModelSettings())
-        ).longest
+        settings = QuestionSettings(task=task, data_dir=data, **flags)
+        return max(read_questions(settings, read_spec(ModelSettings())).lengths)
 
     with_example = longest("gsm8k", num_fewshot=1)
     (data / "gsm8k/train.jsonl").unlink()

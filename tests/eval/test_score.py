@@ -34,10 +34,10 @@ def scored(rainbow, tmp_path, source, *flags):
     return read_jsonl(tmp_path / "out.jsonl")
 
 
-def disagreements(rainbow, tmp_path, file, ours, theirs):
+def disagreements(rainbow, tmp_path, file, column, reference_column):
     path = real_data(f"generations/{file}.jsonl")
     pairs = enumerate(zip(scored(rainbow, tmp_path, path), read_jsonl(path), strict=True), start=1)
-    return {line: row[ours] for line, (row, given) in pairs if row[ours] != given[theirs]}
+    return {line: row[column] for line, (row, given) in pairs if row[column] != given[reference_column]}
 
 
 @pytest.mark.parametrize("task", MISSED_BY_D2)
@@ -75,7 +75,7 @@ def test_a_folder_pools_ranks_in_order_and_keeps_evaluations_apart(rainbow, tmp_
 
 def test_a_lost_ground_truth_is_looked_up(rainbow, tmp_path):
     source = d2_file(tmp_path / "gsm8k.json", r"\boxed{-4}", "no answer", truth=None)
-    assert "2 items with no ground truth" in rainbow("score", "--input", source)
+    assert "no ground truth counts as wrong" in rainbow("score", "--input", source)
     assert [row["correct"] for row in scored(rainbow, tmp_path, source)] == [False, False]
     (tmp_path / "gsm8k").mkdir()
     write_jsonl(tmp_path / "gsm8k" / "test.jsonl", [{"question": "2 + 2?", "answer": "#### -4"}])
@@ -125,16 +125,16 @@ def test_a_task_that_the_files_name_contradicts_is_warned_of(rainbow, tmp_path, 
 
 
 @pytest.mark.parametrize(
-    ("file", "task", "verdicts", "said"),
+    ("file", "task", "verdicts", "phrases"),
     [
         ("math500_with_output", "math500", [False, False], ["column output of", "columns solution."]),
         ("gsm8k_text_prompt", "gsm8k", [True], ["column response of", "columns text."]),
     ],
 )
-def test_the_graded_and_the_unused_columns_are_named(rainbow, tmp_path, file, task, verdicts, said):
+def test_the_graded_and_the_unused_columns_are_named(rainbow, tmp_path, file, task, verdicts, phrases):
     printed = rainbow("score", f"--input={FAULTS / file}.jsonl", f"--task={task}", "--output=out.jsonl")
     assert [row["correct"] for row in read_jsonl(tmp_path / "out.jsonl")] == verdicts
-    assert all(words in printed for words in said)
+    assert all(words in printed for words in phrases)
 
 
 @pytest.mark.parametrize("file", ["wrapped_answers.jsonl", "tiny_values.jsonl"])
@@ -143,7 +143,8 @@ def test_wrapped_and_tiny_values(rainbow, tmp_path, file):
     assert verdicts == [row["right_verdict"] for row in read_jsonl(FAULTS / file)]
 
 
-RIGHT, WRONG = r"So $\boxed{7}$.", r"\boxed{8}"
+RIGHT = r"So $\boxed{7}$."
+WRONG = r"\boxed{8}"
 
 
 @pytest.mark.parametrize(
