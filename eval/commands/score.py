@@ -92,7 +92,7 @@ def grade_file(task: Task, path: Path, settings: ScoreSettings) -> Iterator[Grad
     if not records:
         return
     knows_truth = isinstance(task, ForeignTask)
-    graded, truths = choose_columns(records, settings, needs_truth=not knows_truth)
+    graded, truths = choose_columns(path, records, settings, needs_truth=not knows_truth)
     against = f"the documents of {task.name}" if knows_truth else ", else ".join(truths)
     say(f"Grading the column {' or '.join(graded)} of {path} against {against}.")
 
@@ -134,11 +134,11 @@ def grade_file(task: Task, path: Path, settings: ScoreSettings) -> Iterator[Grad
 
 
 def choose_columns(
-    records: Sequence[Record], settings: ScoreSettings, *, needs_truth: bool
+    path: Path, records: Sequence[Record], settings: ScoreSettings, *, needs_truth: bool
 ) -> tuple[list[str], list[str]]:
     """Return the columns with the model's text, and those with the ground truth, of which a row's first counts."""
     present = list(dict.fromkeys(name for record in records for name in record.fields))
-    listing = f"{records[0].source} has the columns {', '.join(present[:20])}"
+    listing = f"{path} has the columns {', '.join(present[:20])}"
 
     def named(flag: str) -> list[str]:
         given = getattr(settings, flag)

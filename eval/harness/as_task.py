@@ -151,6 +151,12 @@ class HarnessTask(ForeignTask):
         with explained([self.name]):
             return {f"{self._metric},{self._filter.name}": float(self._aggregation(values))} if values else {}
 
+    def grading_key(self, items: Sequence[Item]) -> list[object]:
+        return [self.protocol, items]
+
+    def score_of(self, grade: Grade) -> Any:
+        return grade["score"]
+
     def _require_generative(self, output_type: str | None) -> None:
         require(
             output_type in (None, "generate_until"),

@@ -20,7 +20,7 @@ from rainbow_padding.eval.core.answers import Answer
 from rainbow_padding.eval.core.results import length_statistics
 from rainbow_padding.eval.harness.model import HarnessModel
 from rainbow_padding.eval.harness.other_harnesses import LENGTH_NAMES
-from rainbow_padding.eval.harness.requests import total_work
+from rainbow_padding.eval.harness.requests import Query, total_work
 from rainbow_padding.eval.harness.settings import MODEL_NAMES, TASK_OPTIONS
 from rainbow_padding.eval.harness.tasks import TaskLoader, build_requests, explained, protocol_of
 from rainbow_padding.flags import flatten
@@ -73,7 +73,7 @@ class Evaluation:
         largest_first = sorted(self.groups, key=lambda group: -len(self.groups[group]))
         benchmarks = {task: group for group in reversed(largest_first) for task in self.groups[group]}
         documents = defaultdict(set)
-        queries = defaultdict(list)
+        queries = defaultdict[str, list[Query]](list)
         for request, request_queries in zip(self.requests, self._queries_by_request, strict=True):
             name = benchmarks.get(request.task_name, request.task_name)
             documents[name].add((request.task_name, request.doc_id))
@@ -83,8 +83,8 @@ class Evaluation:
 
     def run(self) -> HarnessResults:
         """Get the answers, while any other processes call `model.answer(queries)` too, and grade them."""
-        by_document = defaultdict(list)
-        by_task = defaultdict(list)
+        by_document = defaultdict[tuple[str, int], list[Answer]](list)
+        by_task = defaultdict[str, list[Answer]](list)
         for request, answers in zip(self.requests, self.model.answers_to(self.requests), strict=True):
             chosen = (self.config.samples or {}).get(request.task_name)
             by_document[request.task_name, chosen[request.doc_id] if chosen else request.doc_id] += answers

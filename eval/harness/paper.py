@@ -103,7 +103,7 @@ def _table(names: list[str], results: Mapping[str, HarnessResults], figures: Map
         for row in rows[: benchmark.compared_metrics]:
             row["Paper"] = number(figures.get(name))
         all_rows += [{"Benchmark": benchmark.title} | row for row in rows]
-    columns = list(max(all_rows, key=len))
+    columns = max((list(row) for row in all_rows), key=len)
     return Table(columns, [[row.get(column, "") for column in columns] for row in all_rows], name="scores")
 
 

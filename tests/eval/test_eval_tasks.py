@@ -7,7 +7,7 @@ from pathlib import Path
 
 import pytest
 
-from helpers import DREAM, LLADA, load, read_jsonl
+from helpers import DREAM, LLADA, edit_json, load, read_jsonl
 from rainbow_padding.data.chat import ChatEncoder
 from rainbow_padding.data.tasks import sudoku
 from rainbow_padding.data.tasks.registry import load_task
@@ -87,6 +87,7 @@ def decoded(tmp_path, monkeypatch):
     settings = {"task": "sudoku", "bare_prompt": True, "gen_length": 16, "steps": 16}
     for step in (3, 20, 100):
         folder = shutil.copytree(LLADA, tmp_path / f"run/checkpoint-{step}")
+        edit_json(folder / "config.json", rope_theta=1000.0 + step)  # equal models would share their answers
         (folder / "run.json").write_text(json.dumps({"format_version": 1, "settings": settings}))
     calls = []
 

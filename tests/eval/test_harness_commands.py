@@ -307,7 +307,8 @@ def test_the_paper_s_table(rainbow, data, tmp_path, monkeypatch):
         data,
     ]
     printed = rainbow("eval-paper", *flags, "--limit", 1, "--gen_length", 4, "--num_fewshot", 0)
-    rows = {cells[1].strip(): cells for line in printed.splitlines() if len(cells := line.split("│")) > 1}
+    lines = reversed(printed.splitlines())  # so that each benchmark's first row counts
+    rows = {cells[1].strip(): cells for line in lines if len(cells := line.split("│")) > 1}
     figures = [rows[name][6].strip() for name in ("MATH-500", "GSM8K", "HumanEval", "MMLU", "HellaSwag")]
     assert figures == ["32.6", "75.5", "40.2", "", ""]
     (second_grader,) = (line.split("│") for line in printed.splitlines() if "math_verify_0.4.9.1 │" in line)
