@@ -46,6 +46,7 @@ def partly(doc, answers):
     return {"acc": 0.25, "letters": len(answers[0])}
 """
 INCLUDE = "--include_path=own"
+DECODE = ChatEncoder.decode
 
 
 @pytest.fixture(autouse=True)
@@ -126,7 +127,7 @@ def verdicts_by_command(rainbow, swept, task, *flags):
     decoding = ("--model_path", LLADA, "--gen_length=4", *flags)
     rainbow("eval-tasks", f"--task={task}", *decoding, "--output_dir=tasks")
     (generations,) = Path("tasks").glob("*_generations.json")
-    rainbow("score", "--input=tasks", "--output=rows.jsonl", *flags)
+    rainbow("score", f"--task={task}", "--input=tasks", "--output=rows.jsonl", *flags)
     rows = (
         swept(f"--task={task}", *flags)[1],
         json.loads(generations.read_text())["generations"],
@@ -174,6 +175,7 @@ def test_a_sweep_has_the_tokens_and_grades_of_eval_paper(
         yield from enumerate([Generation(text, [], True, 0, 1, 1, [], [], [])] * len(share))
 
     monkeypatch.setattr(Sampler, "stream", stream)
+    monkeypatch.setattr(ChatEncoder, "decode", DECODE)
     monkeypatch.setattr(sweep, "publish", lambda *_: None)
     flags = ("--limit=2", "--data_dir", write_benchmarks(Path("data")), "--model_path=base")
     flags += ("--confirm_run_unsafe_code",)
