@@ -14,6 +14,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from rainbow_padding.data.chat import ChatEncoder
 from rainbow_padding.data.padding import Padding, PaddingSettings
 from rainbow_padding.eval.bench.baselines import fast_dllm
 from rainbow_padding.eval.bench.decoding import FAST_DLLM, run_baseline, run_sampler
@@ -28,6 +29,9 @@ PROMPT_LENGTH = 1000
 ANSWER_LENGTH = 280
 CANVAS = 1024
 BLOCK_LENGTH = 32
+QUESTION = f"Question: {'7' * 60}\nAnswer:"
+EXAMPLE = f"{QUESTION} {'7' * 110}\n\n"
+"""A digit is a token. GSM8K's questions have about 60 tokens, and the sampler has to find the last one's start."""
 SURE = 0.99
 UNSURE = 0.3
 
@@ -36,7 +40,8 @@ class Script:
     def __init__(self, model: Denoiser) -> None:
         self.padding = Padding.for_model(model.spec, PaddingSettings())
         self.mask = model.spec.tokens.mask
-        (self.text,) = random_prompts(1, PROMPT_LENGTH + ANSWER_LENGTH)
+        prompt = ChatEncoder(model.spec).text(EXAMPLE * 6 + QUESTION)[-PROMPT_LENGTH:]
+        self.text = prompt + random_prompts(1, ANSWER_LENGTH)[0]
         rng = random.Random(0)
         sizes = torch.tensor([rng.randint(1, 5) for _ in range(ANSWER_LENGTH)])
         phrase = torch.full((PROMPT_LENGTH + CANVAS,), CANVAS)

@@ -19,6 +19,8 @@ class Batch:
     prompt: Tensor
     """`prompt` [B, P] is padded on the right."""
     prompt_length: Tensor
+    live_length: Tensor
+    """`live_length` [B] counts the tokens at the prompt's end that the live cache runs in every pass."""
     canvas: Tensor
     """`canvas` [B, L] holds the answer's tokens and masks."""
     size: Tensor

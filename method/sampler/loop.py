@@ -25,6 +25,7 @@ from rainbow_padding.method.sampler.batch import NOT_YET, Batch
 from rainbow_padding.method.sampler.cost import Watcher
 from rainbow_padding.method.sampler.orders import ORDERS
 from rainbow_padding.method.sampler.predict import CachedPredictor, LivePredictor, Predictor
+from rainbow_padding.method.sampler.question import QuestionFinder
 from rainbow_padding.method.sampler.schedule import Schedule
 from rainbow_padding.method.sampler.score import NOT_FINITE, Proposal, choose, guided_logits, propose
 from rainbow_padding.method.sampler.settings import SamplerSettings, rows_per_batch
@@ -34,6 +35,9 @@ from rainbow_padding.models.denoiser import Denoiser
 from rainbow_padding.models.spec import ModelSpec
 
 Prompts = Sequence[Sequence[int]]
+MIN_LIVE_LENGTH = 128
+MIN_FROZEN_LENGTH = 64
+"""Freezing fewer tokens, such as a template's system turn, could change the answer and would save little."""
 PREDICTORS = {"none": Predictor, "prefix": CachedPredictor, "dual": CachedPredictor, "live": LivePredictor}
 
 
@@ -87,6 +91,7 @@ class Sampler:
         self.schedule = Schedule(self.settings, self.spec.family)
         self.order = look_up(ORDERS, str(self.settings.alg), "--alg")
         self.encoder = ChatEncoder(self.spec)
+        self.questions = QuestionFinder(self.encoder)
         self.pads = {*self.padding.pad_ids, *self.spec.tokens.free}
         self.is_void = self.settings.decoder == "void"
         stops = (self.spec.tokens.eos,) if self.is_void else self.spec.tokens.stops
@@ -170,6 +175,7 @@ class Sampler:
             key=keys,
             prompt=torch.tensor([[*prompt, *[mask] * (width - len(prompt))] for prompt in prompts]),
             prompt_length=torch.tensor([len(prompt) for prompt in prompts]),
+            live_length=torch.tensor([self._live_length(prompt) for prompt in prompts]),
             canvas=torch.full(slots, mask),
             size=torch.full_like(keys, self.settings.slots_at_start),
             end=torch.full_like(keys, self.settings.slots_at_start),
@@ -186,6 +192,12 @@ class Sampler:
             with torch.no_grad():
                 choose_canvas(batch, Predictor(self.model, self.settings), self.padding.filler)
         return batch
+
+    def _live_length(self, prompt: Sequence[int]) -> int:
+        if self.settings.live_length or self.settings.cache != "live":
+            return min(self.settings.live_length or 0, len(prompt))
+        length = max(MIN_LIVE_LENGTH, self.questions.question_length(prompt))
+        return length if len(prompt) - length >= MIN_FROZEN_LENGTH else len(prompt)
 
     def _step(self, batch: Batch, predictor: Predictor) -> Tensor:
         """Advance by one forward pass, and return which rows [B] have finished."""

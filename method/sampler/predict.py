@@ -151,7 +151,7 @@ class LivePredictor(CachedPredictor):
         return active, slots & active[:, None]
 
     def window(self, batch: Batch, block: Tensor) -> Window:
-        live = batch.prompt_length.clamp(max=self.settings.live_length)
+        live = batch.live_length
         if self.opening:
             return Window(live, torch.zeros_like(block), batch.end)
         # Dream reads a slot from the column before it, so that column is fed too.

@@ -74,8 +74,8 @@ class SamplerSettings:
     cache: Cache | None = None
     """Reuse keys and values within a block: of the text before it (prefix), on both sides (dual), or on both sides
     but not of the prompt's end (live). Default: none."""
-    live_length: int = 128
-    """--cache live runs this many tokens at the prompt's end in every pass. They should hold the question."""
+    live_length: int | None = None
+    """--cache live runs this many tokens at the prompt's end in every pass. Default: the question, and at least 128."""
     fill_tail: bool | None = None
     """Once <eos> is placed, write the padding after it at once and crop it from later passes."""
     start_length: int | None = None
@@ -169,6 +169,12 @@ class SamplerSettings:
             flags |= {"any_order": True, "cache": "none", "fill_tail": False, "start_length": self.gen_length}
         if spec.family.is_masked_lm:
             flags["cache"] = "none"
+        if not (padding.is_known or flags.get("any_order")):
+            require(
+                not self.fill_tail and self.slots_at_start == self.gen_length,
+                "--fill_tail and --start_length need the model's padding, which is not recorded. Give --pad_num.",
+            )
+            flags |= {"fill_tail": False, "start_length": self.gen_length}
         chosen = replace(self, **(FAST if self.fast else {}) | flags)
         if chosen.decoder == "void" and chosen.slots_at_start < chosen.gen_length:
             chosen = replace(chosen, block_length=chosen.block_length or VOID_BLOCK_LENGTH)

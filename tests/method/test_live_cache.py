@@ -7,9 +7,12 @@ import pytest
 import torch
 from sampler_tools import PROMPTS, decode
 
-from helpers import families, load
-from rainbow_padding import Padding
+from helpers import LLADA, families, load
+from rainbow_padding import Padding, UserError
+from rainbow_padding.data.chat import ChatEncoder
 from rainbow_padding.method.sampler import predict
+from rainbow_padding.method.sampler.question import QuestionFinder
+from rainbow_padding.method.sampler.settings import SamplerSettings
 
 
 class Substituting:
@@ -98,6 +101,62 @@ def test_rows_that_grow_and_enter_blocks_at_their_own_pace_equal_rows_alone(fold
     assert [(row.canvas, row.tokens_processed) for row in together] == [
         (row.canvas, row.tokens_processed) for row in alone
     ]
+
+
+LONG_QUESTION = "A farmer has 12 hens.\n\nNote: each lays 3 eggs. " * 12 + "How many eggs?"
+EXAMPLES = "Question: Is 1 odd?\nAnswer: Yes.\n\nQuestion: Is 2 odd?\nAnswer: No"
+LAST_EXAMPLE = f"\n\nQuestion: {LONG_QUESTION}\nAnswer:"
+
+
+def chat(*contents):
+    return [{"role": ("user", "assistant")[i % 2], "content": text} for i, text in enumerate(contents)]
+
+
+def frozen_text(encoder, prompt):
+    return encoder.decode(prompt[: len(prompt) - QuestionFinder(encoder).question_length(prompt)])
+
+
+@families
+def test_only_what_comes_before_the_question_is_frozen(folder):
+    encoder = ChatEncoder(load(folder).spec)
+    assert "farmer" not in frozen_text(encoder, encoder.prompt(chat(LONG_QUESTION)))
+    assert frozen_text(encoder, encoder.prompt(chat("Hi", "Hello", LONG_QUESTION))).endswith("Hello")
+    assert frozen_text(encoder, encoder.prompt(chat(EXAMPLES + LAST_EXAMPLE))).endswith(EXAMPLES)
+    assert frozen_text(encoder, encoder.text(EXAMPLES + LAST_EXAMPLE)) == EXAMPLES
+    quoted_chat = encoder.decode(encoder.prompt(chat("farmer", "Hello", "Hi")), keep_special=True)
+    for text in (
+        LONG_QUESTION,
+        f"farmer {LONG_QUESTION}\nAnswer:",
+        "farmer\n```\na\n```\n\nb\n```",
+        f"farmer {quoted_chat}",
+        "Q: Who is the farmer?\nA: Ann\nB: Bob\n\nHint: he is tall.\nA:",
+    ):
+        assert frozen_text(encoder, encoder.text(text)) == ""
+        assert "farmer" not in frozen_text(encoder, encoder.prompt(chat(text)))
+
+
+@families
+def test_a_long_question_gets_the_uncached_text(folder):
+    model = load(folder)
+    prompts = [ChatEncoder(model.spec).prompt(chat(LONG_QUESTION[start:])) for start in (0, 40)]
+    assert min(map(len, prompts)) > 128
+
+    def log_probs(**flags):
+        return [p for answer in decode(model, prompts, gen_length=8, **flags) for p in answer.log_probs]
+
+    assert log_probs(cache="live") == pytest.approx(log_probs(), abs=1e-3)
+    assert log_probs(cache="live", live_length=128) != pytest.approx(log_probs(), abs=1e-3)
+
+
+def test_fast_does_no_filling_when_the_padding_is_unknown():
+    spec = load(LLADA).spec
+    unknown = SimpleNamespace(is_known=False, is_void=False)
+    settings = SamplerSettings(fast=True).for_model(spec, unknown)
+    assert (settings.fill_tail, settings.start_length, settings.threshold) == (False, 128, 0.9)
+    assert settings.for_model(spec, unknown) == settings
+    for flags in ({"fill_tail": True}, {"start_length": 32}):
+        with pytest.raises(UserError, match="--pad_num"):
+            SamplerSettings(**flags).for_model(spec, unknown)
 
 
 def test_fast_is_live_unless_a_flag_or_a_masked_lm_says_otherwise(masked_lm):

@@ -8,14 +8,20 @@ import torch.nn.functional as F
 
 from helpers import DREAM, LLADA, load
 from rainbow_padding import Padding, PaddingCollator
+from rainbow_padding.flags import override
 from rainbow_padding.method.losses import add_noise
 from rainbow_padding.method.randomness import keyed_bits, uniform
+from rainbow_padding.method.settings import SFTSettings
 from rainbow_padding.method.sft import denoising_loss, make_batch
 from rainbow_padding.models import denoiser
 
 ROWS = [
     {"input_ids": list(range(10 * i, 10 * i + 6 + 3 * (i % 5))), "prompt_length": 2 + i % 3} for i in range(8)
 ]
+
+
+def seeded(seed):
+    return override(SFTSettings(), {"seed": seed})
 
 
 def test_the_mixer_is_splitmix64():
@@ -48,7 +54,7 @@ def test_a_uniform_model_has_loss_log_v():
     model = load(LLADA)
     model.network.part("head").weight.zero_()
     rows = [{"input_ids": [7] * 12, "prompt_length": 1}] * 400
-    batch, _ = make_batch(rows, range(400), PaddingCollator(Padding(449)), model.spec.family, seed=0, step=0)
+    batch = make_batch(rows, range(400), 0, PaddingCollator(Padding(449)), model.spec.family, seeded(0))
     assert float(denoising_loss(model, batch)[0]) == pytest.approx(math.log(512), rel=0.08)
 
 
@@ -58,15 +64,15 @@ def test_each_familys_loss_against_a_row_by_row_loop(folder):
     tokens = model.spec.tokens
     keys = range(len(ROWS))
     collator = PaddingCollator(Padding(tokens.eos, tokens.free[:3]))
-    batch, _ = make_batch(ROWS, keys, collator, model.spec.family, seed=1, step=2)
-    p = add_noise(batch.visible, 1, 2, torch.tensor(keys))[1][:, 0]
+    batch = make_batch(ROWS, keys, 2, collator, model.spec.family, seeded(1))
+    p = add_noise(batch.attention_mask, 1, 2, torch.tensor(keys))[1][:, 0]
     sums = []
     lengths = []
     counts = []
     by_kind = {"content_loss": 0, "eos_loss": 0, "pad_loss": 0}
     for i, row in enumerate(ROWS):
-        x0 = batch.x0[i][batch.visible[i]]
-        masked = batch.masked[i][batch.visible[i]]
+        x0 = batch.x0[i][batch.attention_mask[i]]
+        masked = batch.masked[i][batch.attention_mask[i]]
         raw = model.head(model.network(x0.masked_fill(masked, tokens.mask)[None]))[0]
         ce = F.cross_entropy(raw.roll(1, 0) if folder == DREAM else raw, x0, reduction="none") * masked
         end = len(row["input_ids"])
@@ -88,9 +94,7 @@ def test_each_familys_loss_against_a_row_by_row_loop(folder):
 
 def test_chunks_and_gradient_checkpointing_leave_the_gradient_alone(monkeypatch):
     def gradient(model):
-        batch, _ = make_batch(
-            ROWS, range(8), PaddingCollator(Padding(449)), model.spec.family, seed=0, step=0
-        )
+        batch = make_batch(ROWS, range(8), 0, PaddingCollator(Padding(449)), model.spec.family, seeded(0))
         return torch.autograd.grad(denoising_loss(model, batch)[0], list(model.parameters()))
 
     model = load(LLADA).requires_grad_()
