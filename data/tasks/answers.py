@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Iterable
+from functools import cached_property
 
 from rainbow_padding.data.tasks.task import Item, Task
 
@@ -66,6 +67,16 @@ class MathsTask(ReasoningTask):
         if self.settings.bare_prompt:
             return f"{item.reasoning}\n{box}".strip()
         return skeleton(item.reasoning, box)
+
+    def key(self, item: Item) -> str:
+        """A test question is the same problem inside the instructions that files such as verl's add to it."""
+        key = super().key(item)
+        wrapped = (test_key for test_key in self._wrappable_keys if f" {test_key} " in f" {key} ")
+        return max(wrapped, key=len, default=key)
+
+    @cached_property
+    def _wrappable_keys(self) -> list[str]:
+        return [Task.key(self, item) for item in self._test] if self.settings.train_data else []
 
 
 def rewrite(text: str, rules: Iterable[tuple[str, str]]) -> str:

@@ -89,6 +89,10 @@ class Countdown(ReasoningTask):
         numbers, target = item.ground_truth
         return f"{sorted(numbers)} {target}"
 
+    def test_keys(self) -> set[str]:
+        """The generated test set stays out of training too, since a run may be scored without --data_dir."""
+        return super().test_keys() | {self.key(item) for item in generate(TEST_SIZE, "test")}
+
     def solution(self, item: Item) -> str:
         numbers, target = item.ground_truth
         terms = [(Fraction(number), str(number)) for number in numbers]
@@ -107,7 +111,7 @@ class Countdown(ReasoningTask):
         return {"correct": is_correct, "extracted": expression}
 
     def reward_parts(self, item: Item, text: str) -> dict[str, float]:
-        grade = self.grade(item, text)
+        grade = self.checked_grade(item, text)
         return {"correct": 0.9 * grade["correct"], "expression": 0.1 * (grade["extracted"] is not None)}
 
 

@@ -1,17 +1,10 @@
-"""Decide whether two LaTeX answers state the same value. Nothing is rounded, and SymPy gets only small input."""
+"""Decide whether two LaTeX answers state the same value: as math-verify does, but with nothing rounded."""
 
-import math
 import re
-import threading
-from dataclasses import replace
-from functools import lru_cache
-from itertools import accumulate
 from typing import NamedTuple
 
 from rainbow_padding.data.tasks.answers import rewrite, unwrap
-
-DIGITS = 1000
-"""math-verify takes a difference for zero if it vanishes to this many places. Its default of 15 loses 10^{-20}."""
+from rainbow_padding.data.tasks.verifier import verify
 
 _KNOWN_UNITS = re.compile(
     r"""\b(?:
@@ -52,10 +45,11 @@ _CLEAN_UP = (
     ("\N{SQUARE ROOT} ?([0-9]+)", r"\\sqrt{\1}"),
     ("\N{SUPERSCRIPT TWO}", "^2"),
     (r"\\approx", "="),
-    (r",? +(?:and|or)\b(?!.*(?:[<>]|\\[lg]e))", ",\1"),
+    (r",? +(?:or\b|and\b(?!.*(?:[<>]|\\[lg]e)))", ",\1"),
+    (r"([_^]) ?([0-9]+|[a-zA-Z])", r"\1{\2}"),
     # Digits with a space between them are a mixed number, thousands or a list.
     (r"(?<![0-9./])([0-9]+) ([0-9]+)/([0-9]+)", r"\1\\frac{\2}{\3}"),
-    (r"(?<=[0-9])(?<![_^][0-9]) +(?=[0-9])(?![0-9]{3}(?![0-9]))", ",\1"),
+    (r"(?<=[0-9]) +(?=[0-9])(?![0-9]{3}(?![0-9]))", ",\1"),
     (r"(\\[a-zA-Z]+) +(?=[a-zA-Z])", "\\1\1"),  # the space that ends a command
     (r" |^ ?=", ""),
     (r"^\{([^{}]*(?:\{[^{}]*\}[^{}]*)*)\}$", r"\1"),
@@ -63,18 +57,17 @@ _CLEAN_UP = (
     # 3e-05, as programs write it. With one digit, 3e-5 is a multiple of e less 5.
     (r"^(-?[0-9.]+)[eE](?:\+|(-))0?((?<=0)[0-9]|[0-9]{2})$", r"\1\\times10^{\2\3}"),
     (r"\\sqrt\x01?(\w)", r"\\sqrt{\1}"),
-    (r"([_^])\{(\w)\}", r"\1\2"),
     (r"^(-?)([0-9]+)/([0-9]+)$", r"\1\\frac{\2}{\3}"),
     (r"^\(([A-Z])\)$", r"\1"),
     ("\0", r"\\\\"),
     ("\1", " "),
 )
 _DECIMAL = re.compile(r"(?<![0-9])((?:[0-9]{1,3}(?:,[0-9]{3})+(?=\.[0-9]+$))|[0-9]+)\.([0-9]+)")
-_HARMLESS_COMMAND = re.compile(r"\\(?:frac|sqrt|pi|cdot|times|infty|cup|pm|(?:begin|end)\{[pb]matrix\}|\\)")
-_SMALL_POWER = re.compile(r"\^(?:([0-9])(?![0-9])|\{-?([0-9]{1,2})\})(?!\^)")
-_PLAIN_ALGEBRA = re.compile(r"[-+*/=<>,.()\[\]{}&0-9a-z ]+")
-_NOT_ALGEBRA = re.compile(r"[a-z]{3}|\* *\*|[0-9.]e[-+]?[0-9]")  # a word, or a power written as in code
-_HIGH_ROOT = re.compile(r"\\sqrt\[(?![0-9]\])")
+_HOPELESS = re.compile(
+    r"(?:\^|\*\*)[{(]?(?:(?:[5-9]|[0-9]{2,})\}?(?:\^|\*\*)|[0-9]{6})|[0-9]{6}!|[0-9][eE][0-9]{4}|\\sqrt\[[0-9]{4}"
+    r"|(?<![\\a-zA-Z{])[a-zA-Z]{10}"
+)
+"""Power towers, other huge numbers and prose would only use up math-verify's time."""
 
 
 class Statement(NamedTuple):
@@ -93,12 +86,12 @@ def is_equivalent(answer: str, gold: str) -> bool:
     expected = _read(gold)
     if given.unit and expected.unit and given.unit != expected.unit:
         return False
-    if len(given.name) == len(expected.name) == 1 and given.name != expected.name:  # x = 2 is not y = 2
-        return False
-    if _same_value(given.value, expected.value):
+    is_renamed = len(given.name) == len(expected.name) == 1 and given.name != expected.name
+    if not is_renamed and _same_value(given.value, expected.value):  # x = 2 is not y = 2
         return True
-    # What looked like a unit may be a variable, as the m of `x + 2 m` is.
-    return bool(given.unit or expected.unit) and _same_value(_clean(unwrap(answer)), _clean(unwrap(gold)))
+    # What was taken off may matter: a name in an equation, or the m of `x + 2 m`.
+    is_cut = given.name or expected.name or given.unit or expected.unit
+    return bool(is_cut) and _same_value(_clean(unwrap(answer)), _clean(unwrap(gold)))
 
 
 def _read(latex: str) -> Statement:
@@ -124,42 +117,16 @@ def _same_value(answer: str, gold: str) -> bool:
         return bool(gold)
     if re.fullmatch(r"-?[1-9][0-9]* -?[1-9][0-9]*", f"{answer} {gold}"):
         return False
-    if not (answer.startswith(("(", "[")) or gold.startswith(("(", "["))):  # a set is no pair or interval
-        answer, gold = (re.sub(r"^\\\{(.*)\\\}$", r"\1", side) for side in (answer, gold))
-    return _is_tame(answer) and _is_tame(gold) and _equal_as_maths(answer, gold)
-
-
-def _is_tame(latex: str) -> bool:
-    """Say whether SymPy can take it at once: short, shallow algebra with small powers and no words."""
-    depth = max(accumulate((char in "({[") - (char in ")}]") for char in latex), default=0)
-    growth = math.prod(max(int(short or long), 1) for short, long in _SMALL_POWER.findall(latex))
-    max_growth = 8 if re.search(r"[)}\]]\^", latex) else 120  # a bracket's power may be multiplied out
-    rest = _HARMLESS_COMMAND.sub(" ", _SMALL_POWER.sub(" ", latex))
-    is_algebra = _PLAIN_ALGEBRA.fullmatch(rest) and not _NOT_ALGEBRA.search(rest)
-    is_small = len(latex) <= 100 and depth <= 3 and growth <= max_growth and not _HIGH_ROOT.search(latex)
-    places = growth * max(map(len, re.findall("[0-9]+", latex)), default=0) + len(latex)
-    return bool(is_algebra and is_small and places < DIGITS)
+    has_set = any(side.startswith("\\{") for side in (answer, gold))
+    is_set_and_pair = has_set and any(side.startswith(("(", "[")) for side in (answer, gold))
+    has_base = re.search("[0-9]_", f"{answer} {gold}")
+    # math-verify takes a set for a pair, drops the base of 52_8, and reads `east` as a product that equals `seat`.
+    if is_set_and_pair or has_base or re.fullmatch("[a-zA-Z]{4,}", gold) or _HOPELESS.search(answer):
+        return False
+    return verify(_DECIMAL.sub(_as_exact, answer), _DECIMAL.sub(_as_exact, gold))
 
 
 def _as_exact(decimal: re.Match[str]) -> str:
     """Write a decimal with a power of ten. A fraction after a whole number would be read as a mixed number."""
     digits = int(decimal[1].replace(",", "") + decimal[2])
     return f"({digits}\\cdot10^{{-{len(decimal[2])}}})"
-
-
-@lru_cache(maxsize=65_536)
-def _equal_as_maths(answer: str, gold: str) -> bool:
-    from math_verify import LatexExtractionConfig, parse, verify
-
-    # Its time limit is a signal, which only the main thread can take.
-    seconds = 5 if threading.current_thread() is threading.main_thread() else None
-    config = LatexExtractionConfig()
-    # Its own units include letters, so it would read 2ab and 2t as 2.
-    config = replace(config, normalization_config=replace(config.normalization_config, units=False))
-    exact = (_DECIMAL.sub(_as_exact, latex) for latex in (gold, answer))  # it would round decimals
-    expected, given = (
-        parse(f"\\boxed{{{latex}}}", [config], "no_fallback", parsing_timeout=seconds) for latex in exact
-    )
-    return bool(
-        verify(expected, given, float_rounding=DIGITS, numeric_precision=DIGITS, timeout_seconds=seconds)
-    )

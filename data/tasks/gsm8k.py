@@ -13,10 +13,10 @@ from typing import Any, Literal
 
 from rainbow_padding.data.readers.cells import WrittenFloat, as_text
 from rainbow_padding.data.tasks.answers import MathsTask, answer_section, last_box, rewrite, unwrap
-from rainbow_padding.data.tasks.reading import read_items
-from rainbow_padding.data.tasks.task import Grade, Item
+from rainbow_padding.data.tasks.reading import QUESTION_COLUMNS, read_items
+from rainbow_padding.data.tasks.task import Grade, Item, without_thinking
 
-COLUMNS = [("question", "problem", "prompt"), ("answer", "ground_truth")]
+COLUMNS = [QUESTION_COLUMNS, ("answer", "ground_truth", "reward_model", "solution")]
 MAX_DIGITS = 40
 TAGS = ("<reasoning>", "</reasoning>", "<answer>", "</answer>")
 _TAG_LINES = ("<reasoning>\n", "\n</reasoning>\n", "\n<answer>\n", "\n</answer>")
@@ -35,7 +35,10 @@ _NUMBER = re.compile(
 )
 _OPERATOR_BEFORE = re.compile(r"\\(?:sqrt|frac)|[<>^]|\\(?:[lgn]eq?|pm)\b")
 _OPERATOR_AFTER = re.compile(r" ?(?:\^|\\(?:pi|sqrt)|(?:[-+*/]|\\(?:times|cdot|div|pm)|or) ?[0-9(\\])")
-_RESULT_LINE = re.compile(r"^(?:####|A:)(.*)", re.MULTILINE)
+_RESULT_LINE = re.compile(r"^A:(.*)", re.MULTILINE)
+_HASH_LINE = re.compile(r"(?<!#)####(?!#)(?=(.{0,200}))")
+_RESULT_LABEL = re.compile(r"(?i)^[ *:]*(?:[a-z, ]*(?:answer|result|total)(?: is)?|[a-z] ?=)?[ *:=€£]*")
+_NUMBERED_HEADING = re.compile(r"[ *]*[0-9]+[.):][ *]+[a-zA-Z].*[^.!\s]\s*")
 
 
 class GSM8K(MathsTask):
@@ -63,6 +66,7 @@ class GSM8K(MathsTask):
         return {"correct": answer == exact, "extracted": None if answer is None else float(answer)}
 
     def reward_parts(self, item: Item, text: str) -> dict[str, float]:
+        text = without_thinking(text)
         section = answer_section(text) or ""
         stated = _SEPARATOR.sub("", section.removeprefix("\\boxed{").removesuffix("}"))
         places = [text.find(tag) for tag in TAGS]
@@ -80,17 +84,33 @@ class GSM8K(MathsTask):
 
 
 def parse(text: str) -> Fraction | None:
-    """Return the last box's first number, else the last number of the answer section or a `####` or `A:` line."""
+    """Return the number of the last box, the answer section, the last `####` result or the last `A:` line."""
     box = _spelled_plainly((last_box(text) or "").rpartition("=")[2])
     if first := _NUMBER.search(box):
-        # 5 is not the value of 5^2, \sqrt{5} or `5 or 6`.
-        is_part = _OPERATOR_BEFORE.search(box, 0, first.start()) or _OPERATOR_AFTER.match(box, first.end())
-        return None if is_part else _value(first)
-    for place in (answer_section(text) or "", *_RESULT_LINE.findall(text)[-1:]):
+        return None if _is_part(first) else _value(first)
+    for place in (answer_section(text) or "", _hash_result(text), *_RESULT_LINE.findall(text)[-1:]):
         if numbers := list(_NUMBER.finditer(_spelled_plainly(place))):
             return _value(numbers[-1])
     alone = _NUMBER.fullmatch(_spelled_plainly(text).strip()) if len(text) <= 2 * MAX_DIGITS else None
     return _value(alone) if alone else None
+
+
+def _is_part(number: re.Match[str]) -> bool:
+    """Say whether the number is part of a formula: 5 is not the value of 5^2, \\sqrt{5} or `5 or 6`."""
+    text = number.string
+    return bool(_OPERATOR_BEFORE.search(text, 0, number.start()) or _OPERATOR_AFTER.match(text, number.end()))
+
+
+def _hash_result(text: str) -> str:
+    """Return the number that follows the last `####`. Markdown's `#### Step 2` and `#### 2. Add` are passed over."""
+    for line in reversed(_HASH_LINE.findall(text)[-100:]):
+        result = _spelled_plainly(_RESULT_LABEL.sub("", line))
+        number = _NUMBER.match(result)
+        if number and _is_part(number):  # as in `5 + 8 = 13`
+            number = _NUMBER.match(result.rpartition("=")[2].strip())
+        if number and not _is_part(number) and not _NUMBERED_HEADING.fullmatch(line):
+            return number[0]
+    return ""
 
 
 def _spelled_plainly(latex: str) -> str:

@@ -12,12 +12,12 @@ from rainbow_padding.console import counted, say
 from rainbow_padding.data.readers.cells import as_text
 from rainbow_padding.data.tasks.answers import MathsTask, answer_section, final_answer, last_box
 from rainbow_padding.data.tasks.equivalence import is_equivalent
-from rainbow_padding.data.tasks.reading import read_items
-from rainbow_padding.data.tasks.task import Grade, Item
+from rainbow_padding.data.tasks.reading import QUESTION_COLUMNS, read_items
+from rainbow_padding.data.tasks.task import Grade, Item, without_thinking
 
 SOURCES = {"train": ("math", "ankner/math-500"), "test": ("math500", "HuggingFaceH4/MATH-500")}
-SOLUTION_COLUMNS = ("solution", "answer", "ground_truth")
-COLUMNS = [("problem", "question"), ("answer", "solution", "ground_truth"), SOLUTION_COLUMNS]
+GOLD_COLUMNS = ("answer", "solution", "ground_truth", "reward_model")
+COLUMNS = [("problem", *QUESTION_COLUMNS), GOLD_COLUMNS, ("solution", *GOLD_COLUMNS)]
 MAX_ANSWER_LENGTH = 300
 
 
@@ -45,6 +45,7 @@ class Math500(MathsTask):
         return {"correct": is_equivalent(answer, item.ground_truth), "extracted": answer}
 
     def reward_parts(self, item: Item, text: str) -> dict[str, float]:
+        text = without_thinking(text)
         has_box = last_box(answer_section(text) or "") is not None
         return {
             "correct": 2.0 * self.grade(item, text)["correct"],

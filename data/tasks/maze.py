@@ -15,7 +15,7 @@ from itertools import islice, pairwise
 from string import ascii_lowercase
 from typing import Any, Literal, NamedTuple
 
-from rainbow_padding.data.tasks.reading import read_items
+from rainbow_padding.data.tasks.reading import QUESTION_COLUMNS, read_items
 from rainbow_padding.data.tasks.task import Grade, Item, Task
 
 ROOMS = ascii_lowercase[:20]
@@ -73,7 +73,7 @@ class Maze(Task):
     gen_length = 32
 
     def read(self, split: Literal["train", "test"]) -> Iterable[Item]:
-        if items := read_items(self.settings, split, [("question", "prompt")], self.item):
+        if items := read_items(self.settings, split, [QUESTION_COLUMNS], self.item):
             return items
         drawn = islice(mazes(random.Random(split)), TEST_SIZE if split == "test" else TRAINING_SIZE)
         return (self.item(maze.question) for maze in drawn)

@@ -4,14 +4,18 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from rainbow_padding.console import warn
-from rainbow_padding.data.readers.cells import is_blank
+from rainbow_padding.data.readers.cells import is_blank, parse_cell
+from rainbow_padding.data.readers.chats import ChatReader
 from rainbow_padding.data.readers.files import refuse
-from rainbow_padding.data.readers.report import Cells, ReadReport
+from rainbow_padding.data.readers.report import COLUMNS, Cells, ReadReport
 from rainbow_padding.data.readers.sources import Source, file_source, find_split, open_source
+from rainbow_padding.data.readers.turns import is_turns
+from rainbow_padding.data.settings import DataSettings
 from rainbow_padding.data.tasks.settings import TaskSettings
 from rainbow_padding.data.tasks.task import Item
 from rainbow_padding.errors import UserError, require
 
+QUESTION_COLUMNS = ("question", "problem", "prompt", "messages")
 Columns = Sequence[Sequence[str]]
 """Each cell that a task needs has a list of the names under which a file may hold it."""
 
@@ -34,10 +38,7 @@ def _find_source(settings: TaskSettings, split: str, folder: str | None, hub_id:
 
 
 def warn_of_generated_test(name: str) -> None:
-    warn(
-        f"Without --data_dir the {name} test set is generated: it is not d2's, "
-        "and d2's test puzzles are not kept out of training."
-    )
+    warn(f"Without --data_dir the {name} test set is generated, so it is not d2's.")
 
 
 def read_items(
@@ -54,20 +55,36 @@ def read_items(
         return []
     items = []
     report = ReadReport()
+    reader = ChatReader(DataSettings(), report, trains=False)
     for record in source.records([name for names in columns for name in names], refuse):
         try:
-            with report.row(record) as row:
-                items.append(build(*(cell(row, names) for names in columns)))
-        except ValueError as error:
-            raise UserError(f"{record.where}: {error}.") from None
+            with reader.open(record) as row:
+                first, *rest = (cell(row, names) for names in columns)
+                items.append(build(_last_question(first, reader) if is_turns(first) else first, *rest))
+        except (ValueError, UserError) as error:
+            raise UserError(f"{record.where}: {str(error).removesuffix('.')}.") from None
     require(items, f"{source.name} has no rows.")
     report.show(source.name)
     return items
+
+
+def _last_question(turns: Any, reader: ChatReader) -> str:
+    messages = reader.read(Cells({"prompt": turns}, COLUMNS, reader.report)).prompt
+    require(messages and messages[-1]["role"] == "user", "the prompt must end with a user's turn")
+    if len(messages) > 1:
+        reader.report.warn("Only a prompt's last user turn is used. --instruction sets the words around it")
+    return messages[-1]["content"]
 
 
 def cell(row: Cells, names: Sequence[str]) -> Any:
     """Take the first of `names` that has a value, even if it serves for another cell too."""
     for name in names:
         if not is_blank(row.fields.get(name)):
-            return row.take(name)
+            value = row.take(name)
+            if name == "reward_model":  # verl's is an object, which a table holds as text
+                value = parse_cell(value, name) if isinstance(value, str) else value
+                return cell(
+                    Cells(value if isinstance(value, dict) else {}, name, ReadReport()), ["ground_truth"]
+                )
+            return value
     raise ValueError(f"the row needs a value for {' or '.join(names)}. Its columns are {row.listing()}")

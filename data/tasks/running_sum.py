@@ -14,7 +14,7 @@ from collections.abc import Iterable, Iterator, Mapping
 from itertools import islice
 from typing import Any, Literal, NamedTuple
 
-from rainbow_padding.data.tasks.reading import read_items
+from rainbow_padding.data.tasks.reading import QUESTION_COLUMNS, read_items
 from rainbow_padding.data.tasks.task import VALIDATION_SIZE, Grade, Item, Split, Task
 
 MODULUS = 5
@@ -46,7 +46,7 @@ class RunningSum(Task):
     def read(self, split: Literal["train", "test"]) -> Iterable[Item]:
         if split == "test":
             return map(self.item, held_out_questions(split, TEST_SIZE))
-        items = read_items(self.settings, split, [("question", "prompt")], self.item)
+        items = read_items(self.settings, split, [QUESTION_COLUMNS], self.item)
         return items or map(self.item, islice(questions(split, random.Random(0)), TRAINING_SIZE))
 
     def hold_out(self, pool: list[Item]) -> tuple[list[Item], list[Item]]:

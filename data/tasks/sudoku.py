@@ -15,7 +15,7 @@ import numpy as np
 
 from rainbow_padding.data.tasks.answers import ReasoningTask, answer_section, last_box, skeleton
 from rainbow_padding.data.tasks.reading import read_items, warn_of_generated_test
-from rainbow_padding.data.tasks.task import VALIDATION_SIZE, Grade, Item, stable_hash
+from rainbow_padding.data.tasks.task import VALIDATION_SIZE, Grade, Item, stable_hash, without_thinking
 
 CELLS = 16
 BLANKS = 8
@@ -89,7 +89,7 @@ class Sudoku(ReasoningTask):
 
     def reward_parts(self, item: Item, text: str) -> dict[str, float]:
         puzzle = puzzle_of(item)
-        answer = parse(text)
+        answer = parse(without_thinking(text))
         right = max(_right_blanks(puzzle, answer, grid) for grid in solutions(puzzle))
         return {"cells": right / max(puzzle.count("0"), 1)}
 
@@ -99,7 +99,8 @@ class Sudoku(ReasoningTask):
         return super().summarize(grades) | {"cell_accuracy": right / max(blanks, 1)}
 
     def test_keys(self) -> set[str]:
-        return {puzzle_of(item) for item in self._test_rows}
+        """The generated test set stays out of training too, since a run may be scored without --data_dir."""
+        return {puzzle_of(item) for item in (*self._test_rows, *generate(TEST_SIZE, "test"))}
 
     def hold_out(self, pool: list[Item]) -> tuple[list[Item], list[Item]]:
         if not self.settings.split_by_grid:

@@ -10,6 +10,7 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import Any, Literal
 
+from rainbow_padding.console import counted, say
 from rainbow_padding.data.tasks.settings import PLACEHOLDER, TaskSettings
 from rainbow_padding.errors import UserError, require
 
@@ -131,7 +132,7 @@ class Task(ABC):
 
     def rewards(self, item: Item, text: str) -> dict[str, float]:
         """Return the components whose sum RL maximises. Raise a UserError if any raises or is not finite."""
-        text = cut_answer(text)
+        text = cut_answer(text, keep_thinking=True)  # a user's reward may judge the trace's form or length
         context = _context(item, text)
         source = self.name
         try:
@@ -155,6 +156,8 @@ class Task(ABC):
         size = min(VALIDATION_SIZE, math.ceil(len(distinct) / 10))
         chosen = heapq.nsmallest(size, distinct, key=stable_hash)
         test = self.test_keys()
+        if leaked := sum(key in test for key in keys):
+            say(f"Leaving {counted(leaked, 'test item')} out of the training data of {self.name}.")
         held_out = test.union(chosen)
         train = [item for key, item in zip(keys, pool, strict=True) if key not in held_out]
         return train, [distinct[key] for key in chosen if key not in test]
@@ -162,6 +165,14 @@ class Task(ABC):
     def test_keys(self) -> set[str]:
         """Return the keys of the problems that training and validation must not hold."""
         return {self.key(item) for item in self._test}
+
+    def leave_out_of_test(self, trained: "Task") -> int:
+        """Drop the test items that a run on `trained` may have learned or been chosen on, and count them."""
+        seen = {trained.key(item) for split in trained._train_and_validation for item in split}
+        total = len(self._test)
+        self._test[:] = [item for item in self._test if self.key(item) not in seen]
+        say(f"Scoring the {len(self._test):,} of {total:,} test items that were not in the run's data.")
+        return total - len(self._test)
 
     @cached_property
     def _test(self) -> list[Item]:
@@ -172,12 +183,19 @@ class Task(ABC):
         return self.hold_out(list(self.read("train")))
 
 
-def cut_answer(text: str) -> str:
-    """Return what every grader and reward sees of an answer: the text before the first end marker.
+def cut_answer(text: str, *, keep_thinking: bool = False) -> str:
+    """Return what every grader sees of an answer: the text before the first end marker, without its thinking.
 
     The sampler stops at an end token. But d2's files spell such tokens out, and so may a model.
     """
-    return _MARKER.sub("", _END_MARKER.split(text, maxsplit=1)[0])
+    text = _MARKER.sub("", _END_MARKER.split(text, maxsplit=1)[0])
+    return text if keep_thinking else without_thinking(text)
+
+
+def without_thinking(text: str, end: str = "</think>") -> str:
+    """Remove each thinking trace. The prompt may have opened it, and the canvas may have cut it off."""
+    text = re.sub(rf"(?s)<think>.*?(?:{re.escape(end)}\s*|\Z)", "", text)
+    return text.rpartition(end)[2].lstrip() if end in text else text
 
 
 def stable_hash(text: str) -> bytes:

@@ -1,14 +1,18 @@
 """Graders and rewards."""
 
 import itertools
+import os
 import random
 import re
+import resource
+import sys
+from concurrent.futures import ThreadPoolExecutor
 from fractions import Fraction
 
 import pytest
 
 from helpers import real_data
-from rainbow_padding.data.tasks import countdown, equivalence, sudoku
+from rainbow_padding.data.tasks import countdown, equivalence, sudoku, verifier
 from rainbow_padding.data.tasks.answers import last_box, skeleton
 from rainbow_padding.data.tasks.registry import load_task
 from rainbow_padding.data.tasks.settings import TaskSettings
@@ -77,6 +81,21 @@ def test_the_worked_solution_is_right_and_earns_every_reward(name, max_reward, b
         (r"\boxed{5 + 2}", None),
         (r"\boxed{5 \text{ or } 6}", None),
         ("The canvas ran out at 18", None),
+        ("So there are 13 jars. #### 13\n", 13),
+        ("5+8=13 #### $1,300", 1300),
+        ("#### 13\n\n#### Check\nIt holds.", 13),
+        ("#### 13\n#### Step 2: 5 + 9 = 14", 13),
+        ("#### 13 jars, since 5 and 8 were added", 13),
+        ("#### 13. That settles it.", 13),
+        ("#### **Final answer:** -13", -13),
+        ("#### The answer is 2.5", 2.5),
+        ("#### 5 + 8 = 13", 13),
+        ("####13####", 13),
+        ("#### 5 or 6", None),
+        ("#### Step 1\nAdd.\n#### Step 2\nWe get 13.", None),
+        ("#### 1. Add the jars\nSo.\n#### **2) Check**\nIt holds.", None),
+        ("##### 2\nText", None),
+        ("It is 5 + 8.\nA: 13", 13),
     ],
 )
 def test_gsm8k_answers(text, answer):
@@ -151,6 +170,22 @@ def test_gsm8k_gold_is_read_whole_or_refused():
         ("3e-20", r"3\times10^{-20}", True),
         ("0.00000000000000000003", r"3\cdot 10^{-20}", True),
         (r"\frac{10^{40}}{\sqrt2}", r"5\sqrt{2}\cdot 10^{39}", True),
+        (r"\cot(x)", r"\cot x", True),
+        (r"x\geq 3", r"x\ge 3", True),
+        ("1+2^n", "2^n+1", True),
+        (r"\frac{\ln 3}{2}", r"\frac{1}{2}\ln 3", True),
+        ("[-2,7]", r"-2\le x\le 7", True),
+        (r"\csc^2(t)", r"\cot^2(t)+1", True),
+        (r"y=-\frac{1}{3}x+\frac{5}{6}", "2x+6y-5=0", True),
+        (r"\log_2 8", "3", True),
+        (r"\binom{5}{2}", "10", True),
+        (r"7! \times 2!", r"10,\!080", True),
+        (r"x<1 \text{ or } x>2", r"x>2 \text{ or } x<1", True),
+        (r"\emptyset", r"\{\}", True),
+        (r"\tan x", r"\cot x", False),
+        ("x>3", r"x\ge 3", False),
+        ("y=2x+4", "2x-y+3=0", False),
+        ("2^{5000}+1", "2^{5000}", False),
         (r"5 \text{ million}", "5", False),
         (r"5\text{ km}", r"5\text{ cm}", False),
         (r"5 \text{ or more}", "5", False),
@@ -324,18 +359,57 @@ HOSTILE = {
     "expansion": "(a+b+c+d)^{99}",
     "root": "\\sqrt[999999999]{2}",
     "code": "print(23)",
+    "hashes": "#### " * 100_000,
+    "traces": "<think>" * 100_000,
 }
 
 
 @pytest.mark.parametrize("kind", HOSTILE)
-def test_hostile_text_is_wrong_and_never_reaches_sympy(kind, monkeypatch):
-    monkeypatch.setattr(equivalence, "_equal_as_maths", lambda *_: pytest.fail("SymPy was asked"))
+def test_hostile_text_is_wrong(kind, monkeypatch):
+    monkeypatch.setattr(verifier, "CPU_SECONDS", 1)
     for name in EXAMPLES:
         task, item = example(name)
         for text in (HOSTILE[kind], f"<answer>\\boxed{{{HOSTILE[kind]}}}</answer>"):
             assert not task.grade(item, text)["correct"]
     task, item = example("countdown")
     assert sum(task.rewards(item, f"\\boxed{{{HOSTILE[kind]}}}").values()) == 0
+
+
+def test_an_answer_past_the_time_limit_is_wrong_in_any_thread_and_the_next_is_graded(monkeypatch):
+    with monkeypatch.context() as patch, ThreadPoolExecutor(1) as threads:
+        patch.setattr(verifier, "CPU_SECONDS", 0.5)
+        assert not threads.submit(verifier.verify, "9^{9^{9}}", "2").result(timeout=60)
+    assert verifier.verify("1+17^n", "17^n+1")
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="only Linux limits a process's memory")
+def test_math_verify_runs_with_limited_memory():
+    assert verifier.verify("1+19^n", "19^n+1")
+    (worker,) = verifier._idle_workers[os.getpid()]
+    assert resource.prlimit(worker.pid, resource.RLIMIT_AS) == (2**31, 2**31)
+
+
+@pytest.mark.parametrize("name", EXAMPLES)
+def test_a_thinking_trace_is_not_the_answer(name):
+    task, item = example(name)
+    right = task.solution(item)
+    for text in (f"<think>{right}</think>I give up.", f"{right}</think>I give up.", f"<think>{right}"):
+        assert not task.checked_grade(item, text)["correct"]
+        assert task.rewards(item, text) == task.rewards(item, "I give up.")
+    text = f"<think>\\boxed{{0}} answer 0 <answer>0</answer></think>\n\n{right}"
+    assert task.checked_grade(item, text)["correct"]
+    assert task.rewards(item, text) == task.rewards(item, right)
+
+
+def test_a_users_reward_sees_the_thinking_trace():
+    task, item = example("gsm8k")
+    task.extra_rewards["length"] = lambda item, text: len(text)
+    assert task.rewards(item, "<think>ab</think>7<|eot_id|>rest")["length"] == 18
+
+
+def test_a_heading_earns_no_reward():
+    task, _ = example("gsm8k")
+    assert task.rewards(task.item("?", 2), "#### Step 1\nAdd.\n#### Step 2\nWe get 13.")["correct"] == 0
 
 
 def test_no_text_makes_a_reward_raise():

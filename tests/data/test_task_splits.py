@@ -1,6 +1,7 @@
 """Splits, sources and users' own tasks."""
 
 import datasets
+import pandas
 import pytest
 
 from helpers import read_jsonl, real_data, write_jsonl
@@ -66,7 +67,9 @@ def test_test_puzzles_leave_generated_data_in_any_order_of_numbers(tmp_path):
     write_jsonl(tmp_path / "countdown" / "test.jsonl", rows)
     task = task_of("countdown", data_dir=tmp_path)
     kept = task.items("train") + task.items("validation")
-    assert len(kept) == 2500
+    generated_test = {task.key(item) for item in countdown.generate(256, "test")}
+    rest = countdown.generate(3000, "train")[500:]
+    assert len(kept) == sum(task.key(item) not in generated_test for item in rest) > 2490
     assert not {item.question for item in kept} & {item.question for item in planted}
 
 
@@ -165,11 +168,12 @@ def test_cells_as_a_spreadsheet_writes_them(tmp_path, name, table, question, tru
 @pytest.mark.parametrize(
     ("name", "row", "cause"),
     [
-        ("gsm8k", {"prompt": [{"role": "user", "content": "1 + 1?"}], "answer": 2}, "must be text"),
+        ("gsm8k", {"prompt": [{"role": "system", "content": "1 + 1?"}], "answer": 2}, "a user's turn"),
+        ("gsm8k", {"prompt": "1 + 1?", "reward_model": {"style": "rule"}}, "needs a value for ground_truth"),
         ("gsm8k", {"question": " ", "answer": 2}, "needs a value for question"),
         ("math500", {"problem": "1 + 1?", "answer": float("nan")}, "needs a value for answer or solution"),
         ("math500", {"problem": "1 + 1?", "answer": ["2"]}, "must be text"),
-        ("running_sum", {"prompt": [{"role": "user", "content": "+1 +2"}]}, "not a running sum"),
+        ("running_sum", {"prompt": [{"role": "user", "content": "Hello"}]}, "not a running sum"),
         ("countdown", {"nums": [1, 2], "target": 1.5}, "not whole numbers"),
         ("sudoku", {"puzzle": "2.34341E+14", "solution": "1234341221434321"}, "16 digits"),
     ],
@@ -225,6 +229,59 @@ def test_the_columns_that_a_task_leaves_are_named(tmp_path, capsys):
     (item,) = task_of("math500", train_data=str(tmp_path / "mine.csv")).read("train")
     assert (item.question, item.ground_truth) == ("1 + 1?", "2")
     assert "columns question, level." in capsys.readouterr().out
+
+
+@pytest.mark.parametrize("name", ["gsm8k", "math500"])
+@pytest.mark.parametrize("suffix", ["parquet", "jsonl", "csv"])
+@pytest.mark.parametrize("layout", ["verl", "trl"])
+def test_prompts_that_are_lists_of_turns(tmp_path, capsys, name, suffix, layout):
+    rows = []
+    for n in range(3):
+        prompt = [{"role": "system", "content": "Be brief."}, {"role": "user", "content": f"{n} + 5?"}]
+        gold = {"reward_model": {"style": "rule", "ground_truth": str(n + 5)}}
+        rows.append({"prompt": prompt} | (gold if layout == "verl" else {"answer": str(n + 5)}))
+    path = tmp_path / f"rows.{suffix}"
+    table = pandas.DataFrame(rows)
+    if suffix == "jsonl":
+        write_jsonl(path, rows)
+    else:
+        getattr(table, f"to_{suffix}")(path, index=False)
+    items = task_of(name, train_data=str(path)).read("train")
+    assert [(item.question, float(item.ground_truth)) for item in items] == [
+        (f"{n} + 5?", n + 5) for n in range(3)
+    ]
+    assert "last user turn" in capsys.readouterr().err
+
+
+def test_a_test_question_inside_instructions_is_left_out_and_counted(tmp_path, capsys):
+    (tmp_path / "gsm8k").mkdir()
+    write_jsonl(tmp_path / "gsm8k" / "test.jsonl", [{"question": "What is 1 + 1?", "answer": 2}])
+    rows = [{"prompt": f"Solve. What is 1 + {n}? End with ####.", "answer": n + 1} for n in range(20)]
+    task = task_of("gsm8k", data_dir=tmp_path, train_data=str(write_jsonl(tmp_path / "rows.jsonl", rows)))
+    golds = {item.ground_truth for item in task.items("train") + task.items("validation")}
+    assert golds == set(range(1, 21)) - {2}
+    assert "1 test item out" in capsys.readouterr().out
+
+
+@pytest.mark.parametrize("name", ["sudoku", "countdown"])
+def test_no_scored_puzzle_was_trained_on_with_or_without_data_dir(tmp_path, name):
+    def save(split, items):
+        (tmp_path / name).mkdir(exist_ok=True)
+        if name == "sudoku":
+            rows = [{"puzzle": sudoku.puzzle_of(item), "solution": item.ground_truth} for item in items]
+        else:
+            rows = [{"nums": item.ground_truth[0], "target": item.ground_truth[1]} for item in items]
+        write_jsonl(tmp_path / name / f"{split}.jsonl", rows)
+
+    generated = task_of(name)
+    seen = generated.items("train")[:5] + generated.items("validation")[:2]
+    unseen = generated.items("test")[:3]
+    save("test", seen + unseen)
+    save("train", generated.items("test") + generated.items("train")[:100])
+    from_files = task_of(name, data_dir=tmp_path)
+    assert len(from_files.items("train") + from_files.items("validation")) == 95
+    assert from_files.leave_out_of_test(generated) == 7
+    assert from_files.items("test") == unseen
 
 
 class PartialCredit(Task):
