@@ -106,7 +106,7 @@ def encode(model: Denoiser, prompt: Prompt, answer: str) -> dict[str, Any]:
     encoder = ChatEncoder(model.spec)
     ids = read_prompts(_as_rows([prompt]), model.spec)[0].ids
     answer = answer.strip() if encoder.trims else answer  # as `sft` and the model's template do
-    return {"input_ids": ids + encoder.text(answer), "prompt_length": len(ids)}
+    return {"input_ids": ids + encoder.text(encoder.after_prompt(answer)), "prompt_length": len(ids)}
 
 
 def padding_for(model: Denoiser, pad_num: int | None = None, scheme: Any = None) -> Padding:
