@@ -66,10 +66,6 @@ def run_baseline(
     }
 
 
-ours = run_sampler
-theirs = run_baseline
-
-
 def trained(settings: BenchSettings) -> tuple[Measures, dict[str, Measures]]:
     """Each turn decodes another share of the prompts, so `seconds` is for one share and accuracy for all."""
     length = settings.gen_length
