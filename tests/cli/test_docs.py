@@ -149,3 +149,14 @@ def test_the_check_of_commands_notices_what_is_missing(tmp_path):
         "eval-paper --tasks",
         "gone",
     ]
+
+
+@pytest.mark.slow
+@pytest.mark.usefixtures("rainbow")
+def test_the_python_page_trains_and_evaluates():
+    blocks = re.findall(r"```python\n(.*?)```", (ROOT / "docs/python.md").read_text("utf-8"), re.DOTALL)
+    (code,) = [block for block in blocks if "rp.train(" in block]
+    names = {}
+    exec(code, names)
+    answers = names["results"].to_pandas()
+    assert answers.groupby(["run", "gen_length"]).size().tolist() == [50] * 4
