@@ -15,7 +15,7 @@ from rainbow_padding.eval.bench import cost_model, decoding, full_size, long_pro
 from rainbow_padding.eval.bench.settings import FULL_SIZE_PARTS, BenchSettings
 from rainbow_padding.eval.bench.timing import Measures
 from rainbow_padding.eval.report import plots
-from rainbow_padding.files import write_json
+from rainbow_padding.files import replacing, require_replaceable, write_json
 from rainbow_padding.flags import flatten
 from rainbow_padding.models.loading import choose_device
 
@@ -51,6 +51,7 @@ FORMATS = {
 
 
 def run(settings: BenchSettings) -> None:
+    require_replaceable(settings.output, "bench")
     check_sources(DataSettings(data=settings.data))
     device = choose_device(settings.device)
     needs_gpu = any(part in FULL_SIZE_PARTS for part in settings.parts)
@@ -66,7 +67,8 @@ def run(settings: BenchSettings) -> None:
         title, measure = PARTS[part]
         ratios, raw[part] = measure(settings)
         result |= {"raw": raw, **ratios}
-        write_json(settings.output, result)  # after each part, so that a kill loses little
+        with replacing(settings.output, "bench") as scratch:  # after each part, so that a kill loses little
+            write_json(scratch, result)
         _show(title, raw[part], ratios)
     picture = settings.output.with_name(f"{settings.output.stem}.png")
     _plot(picture, raw)

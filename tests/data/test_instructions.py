@@ -88,7 +88,7 @@ def test_a_run_keeps_its_wording_after_the_files_have_gone(rainbow):
     assert "Now" not in evaluate("usual", "--lora_path=run", "--instruction=")[0]
     other = "--lora_path=run", "--instruction=Okay {question}"
     assert "Okay Q" in evaluate("other", *other)[0]
-    assert "another --output_dir" in rainbow("eval-tasks", "--limit=1", "--output_dir=own", *other, status=2)
+    assert "held other answers" in rainbow("eval-tasks", "--limit=1", "--output_dir=own", *other)
 
 
 def test_a_run_from_before_the_flag_takes_no_wording(rainbow):

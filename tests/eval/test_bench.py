@@ -189,3 +189,12 @@ def test_the_parts_at_full_size_run_in_bfloat16_with_the_same_work_on_both_sides
     assert decode["exact"]["tokens"] == decode["official"]["tokens"] == 2 * 52
     assert decode["--fast"]["same_text"] == decode["Fast-dLLM"]["same_text"] == 1
     assert rl["d2's release"]["passes"] == 4 + 3 * 2 > rl["ours"]["passes"]
+
+
+def test_bench_replaces_only_an_earlier_benchs_file(rainbow, tmp_path, toy):
+    (tmp_path / "answers.json").write_text("[]")
+    assert "--output" in rainbow("bench", "--parts=cache", "--output=answers.json", status=2)
+    assert (tmp_path / "answers.json").read_text() == "[]"
+    for repeats in (1, 2):
+        rainbow("bench", "--parts=cache", f"--repeats={repeats}", "--output=bench.json")
+    assert json.loads((tmp_path / "bench.json").read_text())["settings"]["repeats"] == 2
