@@ -1,1 +1,1 @@
-"""Networks, their published files, adapters and special tokens."""
+"""This folder holds the networks, and reads their published files, adapters and special tokens."""

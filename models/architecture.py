@@ -1,17 +1,28 @@
-"""Read the sizes and options of a checkpoint from its config.json. Importing this file does not import torch."""
+"""Read a model's family, sizes and options from its config.json, or say why it cannot run here."""
 
+import shlex
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Literal
 
 from pydantic import BaseModel, Field, PositiveInt
+from transformers.models.auto.modeling_auto import MODEL_FOR_MASKED_LM_MAPPING_NAMES
 
 from rainbow_padding.console import warn
 from rainbow_padding.errors import UserError, require
-from rainbow_padding.models.families import FAMILIES, Family
+from rainbow_padding.models.families import FAMILIES, MASKED_LM, Family
 from rainbow_padding.models.schemas import PositiveNumber, validate
 
+BLOCK_DIFFUSION = {
+    "sdar": "SDAR or TraDo",
+    "sdar_moe": "SDAR-MoE",
+    "llada2_moe": "LLaDA2",
+    "fast_dllm_qwen": "Fast-dLLM v2",
+    "nemotron_labs_diffusion": "Nemotron-Labs-Diffusion",
+    "diffusion_gemma": "DiffusionGemma",
+}
+"""This maps the `model_type` of each block-diffusion model to its name."""
 _BOOKKEEPING_KEYS = frozenset({
     "_attn_implementation_autoset", "_name_or_path", "architectures", "auto_map", "dtype", "gradient_checkpointing",
     "model_type", "tie_weights_", "torch_dtype", "transformers_version", "use_cache",
@@ -90,6 +101,59 @@ class Architecture:
         used = [key for keys in family.config_keys.values() for key in keys]
         name_unknown_keys(config.keys() - {*used, *fixed, *family.inert_config, *_ROPE_KEYS}, path)
         return model
+
+
+def family_of(config: Mapping[str, Any], source: str) -> Family:
+    """Go by `model_type`, whatever `architectures` says. `source` is the model's folder or hub id."""
+    kind = str(config.get("model_type"))
+    refuse_unsupported(config, source)
+    if family := FAMILIES.get(kind.lower()):
+        if family.is_converted:
+            _require_converted(config, source)
+        return family
+    require(
+        kind in MODEL_FOR_MASKED_LM_MAPPING_NAMES,
+        f"{source} holds a {kind} model, by its config.json. Supported are LLaDA, iLLaDA, Dream, dllm's Qwen "
+        "models, Hugging Face masked LMs, and a Llama, Qwen2 or Qwen3 after `rainbow convert`.",
+    )
+    return MASKED_LM
+
+
+def refuse_unsupported(config: Mapping[str, Any], source: str) -> None:
+    """Refuse diffusion models that would otherwise fail on a missing key, or load and give wrong logits."""
+    kind = str(config.get("model_type")).lower()
+    name = BLOCK_DIFFUSION.get(kind)
+    # Only its name tells one of these from its full-canvas twin.
+    path = Path(source)
+    cached = [part for part in path.parts if part.startswith("models--")]
+    run = path.parent.name if path.name.startswith("checkpoint") else ""
+    names = f"{path.name} {cached} {run} {config.get('_name_or_path')}"
+    if kind.startswith("a2d-") and "bd3lm" in names.lower():
+        name = "one of dllm's bd3lm models, by its name"
+    if name:
+        raise UserError(
+            f"{source} is {name}: a block-diffusion model, in which a block cannot see those after it. Here every "
+            "slot sees the whole canvas, so its logits would be wrong. It has no long masked tail to overflow."
+        )
+    require(
+        not (kind in FAMILIES and config.get("num_experts")),
+        f"{source} is a mixture of {config.get('num_experts')} experts, as LLaDA-MoE is. "
+        "Only dense models are implemented.",
+    )
+
+
+def _require_converted(config: Mapping[str, Any], source: str) -> None:
+    require(
+        config.get("is_causal") is False,
+        f"{source} is a causal {config['model_type']} model. Make a diffusion model of it first:\n"
+        f"  rainbow convert --model_path {shlex.quote(source)} --output_dir FOLDER",
+    )
+    require(
+        config.get("shifted_logits") is True,
+        f"The config.json of {source} turns causal attention off, but does not say where a slot's logits are. If the "
+        'output before the slot predicts it, as after `rainbow convert`, add "shifted_logits": true. '
+        "A Qwen that is not shifted takes the model_type a2d-qwen2 or a2d-qwen3.",
+    )
 
 
 def name_unknown_keys(keys: Collection[str], path: Path) -> None:

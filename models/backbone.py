@@ -1,4 +1,4 @@
-"""The network behind LLaDA, Dream and the Llama- and Qwen-style models, with bidirectional attention.
+"""LLaDA, Dream and the Llama- and Qwen-style models are this one network, with bidirectional attention.
 
 Modules sit at their published paths, so checkpoints and PEFT adapters load and save with no renaming.
 
@@ -8,6 +8,7 @@ V vocabulary, G completions of one prompt.
 
 import math
 from collections.abc import Mapping
+from contextlib import nullcontext
 from typing import Any
 
 import torch
@@ -16,18 +17,18 @@ from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 from transformers import PreTrainedConfig
 
-from rainbow_padding.console import warn
 from rainbow_padding.models.architecture import Architecture, RopeScaling
 from rainbow_padding.models.cache import KVCache, LayerCache
+from rainbow_padding.models.cpu import SlotColumns
 from rainbow_padding.models.devices import cudnn_attention
 
 Rotation = tuple[Tensor, Tensor]
 COMPILED_VARIANTS = 64
-"""Of a block: with and without a mask, a cache, gradients and the adapter, and for sizes of 1. torch allows 8."""
+"""A block is compiled with and without a mask, a cache, gradients and so on. Beyond this many, torch warns."""
 
 
 class RoleMappedModule(nn.Module):
-    """A module whose parts are stored under a family's names and reached by role."""
+    """The parts of this module are stored under a family's names and reached by role."""
 
     def __init__(self, paths: Mapping[str, str], **parts: nn.Module) -> None:
         super().__init__()
@@ -50,7 +51,7 @@ class RoleMappedModule(nn.Module):
 
 
 class RMSNorm(nn.Module):
-    """Normalises in float32 and applies the weight after casting back, as every family does."""
+    """Normalise in float32 and apply the weight after casting back, as every family does."""
 
     def __init__(self, width: int, eps: float) -> None:
         super().__init__()
@@ -60,17 +61,13 @@ class RMSNorm(nn.Module):
     def forward(self, x: Tensor) -> Tensor:
         if x.dtype == self.weight.dtype == torch.float32:
             return torch.rms_norm(x, x.shape[-1:], self.weight, self.eps)
-        with _without_autocast(x):
+        # The kernel computes in float32 by itself, and CUDA's autocast would make float32 copies around it.
+        with torch.autocast(x.device.type, enabled=False):
             return self.weight * F.rms_norm(x, x.shape[-1:], eps=self.eps)
 
 
-def _without_autocast(x: Tensor) -> torch.autocast:
-    """For kernels that compute in float32 by themselves. CUDA's autocast would make float32 copies around them."""
-    return torch.autocast(x.device.type, enabled=False)
-
-
 def rotation(positions: Tensor, head_size: int, theta: float, scaling: RopeScaling | None = None) -> Rotation:
-    """Cosines and signed sines [B, T, 1, head_size] of the rotary embedding at `positions` [B, T]."""
+    """Return the cosines and signed sines [B, T, 1, head_size] of the rotary embedding at `positions` [B, T]."""
     exponents = torch.arange(0, head_size, 2, device=positions.device, dtype=torch.float32) / head_size
     frequencies = 1.0 / theta**exponents
     if scaling:
@@ -78,21 +75,23 @@ def rotation(positions: Tensor, head_size: int, theta: float, scaling: RopeScali
         kept = (turns - scaling.low_freq_factor) / (scaling.high_freq_factor - scaling.low_freq_factor)
         frequencies = torch.lerp(frequencies / scaling.factor, frequencies, kept.clamp(0, 1))
     angles = positions[..., None, None] * frequencies
-    cos, sin = angles.cos(), angles.sin()
+    cos = angles.cos()
+    sin = angles.sin()
     return torch.cat([cos, cos], dim=-1), torch.cat([-sin, sin], dim=-1)
 
 
-def rotate(x: Tensor, by: Rotation) -> Tensor:
+def rotate(x: Tensor, rope: Rotation) -> Tensor:
     """Rotate channel i with channel i + head_size / 2, in float32."""
-    cos, signed_sin = by
-    straight, crossed = x * cos, x.roll(x.shape[-1] // 2, dims=-1)
+    cos, signed_sin = rope
+    straight = x * cos
+    crossed = x.roll(x.shape[-1] // 2, dims=-1)
     if x.requires_grad or torch.compiler.is_compiling():
         return straight.addcmul_(crossed, signed_sin).to(x.dtype)
     return torch.addcmul(straight, crossed, signed_sin, out=crossed)  # it rounds as it writes
 
 
 def attention(q: Tensor, k: Tensor, v: Tensor, visible: Tensor | None) -> Tensor:
-    """[B, H, T, head_size]. Where there are fewer heads of keys and values, each serves a group of the queries'."""
+    """Return [B, H, T, head_size]. With fewer key-value heads, each serves a group of the query heads."""
     group = q.shape[1] // k.shape[1]
     if group == 1:
         return F.scaled_dot_product_attention(q, k, v, attn_mask=visible)
@@ -107,15 +106,12 @@ def attention(q: Tensor, k: Tensor, v: Tensor, visible: Tensor | None) -> Tensor
     return F.scaled_dot_product_attention(q, k, v, attn_mask=visible)
 
 
-def take(x: Tensor, columns: Tensor | None) -> Tensor:
-    """Each row's `columns` [B, R] of x [B, T, ...]; all of them for None."""
-    return x if columns is None else x[torch.arange(len(x), device=x.device)[:, None], columns]
-
-
 class Block(RoleMappedModule):
     def __init__(self, sizes: Architecture) -> None:
-        width, bias = sizes.width, sizes.family.qkv_bias
-        q_width, kv_width = sizes.heads * sizes.head_size, sizes.kv_heads * sizes.head_size
+        width = sizes.width
+        bias = sizes.family.qkv_bias
+        q_width = sizes.heads * sizes.head_size
+        kv_width = sizes.kv_heads * sizes.head_size
         qk_norms = ("q_norm", "k_norm") if sizes.family.qk_norm else ()
         super().__init__(
             sizes.family.block_modules,
@@ -130,32 +126,44 @@ class Block(RoleMappedModule):
             down=nn.Linear(sizes.mlp_width, width, bias=False),
             **{role: RMSNorm(sizes.head_size, sizes.norm_eps) for role in qk_norms},
         )
-        self.head_size, self.has_qk_norm = sizes.head_size, bool(qk_norms)
+        self.sizes = sizes
 
     def forward(
-        self, h: Tensor, rope: Rotation, visible: Tensor | None, cache: LayerCache | None, read: Tensor | None
+        self,
+        h: Tensor,
+        rope: Rotation,
+        visible: Tensor | None,
+        cache: LayerCache | None,
+        only: SlotColumns | None,
     ) -> Tensor:
-        """With `read` [B, R], the output has those columns alone. The others only supply keys and values."""
-        h = take(h, read) + self.attend(self.part("attention_norm")(h), rope, visible, cache, read)
+        h = self.add_attention(h, rope, visible, cache, only)
         x = self.part("mlp_norm")(h)
-        gate, up = F.silu(self.part("gate")(x)), self.part("up")(x)
+        gate = F.silu(self.part("gate")(x))
+        up = self.part("up")(x)
         update: Tensor = self.part("down")(gate * up if torch.is_grad_enabled() else gate.mul_(up))
         return h + update
 
-    def attend(
-        self, x: Tensor, rope: Rotation, visible: Tensor | None, cache: LayerCache | None, read: Tensor | None
+    def add_attention(
+        self,
+        h: Tensor,
+        rope: Rotation,
+        visible: Tensor | None,
+        cache: LayerCache | None,
+        only: SlotColumns | None,
     ) -> Tensor:
-        shape = (*x.shape[:2], -1, self.head_size)
-        q, k, v = (self.part(role)(x).view(shape) for role in "qkv")
-        if self.has_qk_norm:
-            q, k = self.part("q_norm")(q), self.part("k_norm")(k)
-        q, k, v = (y.transpose(1, 2) for y in (take(rotate(q, rope), read), rotate(k, rope), v))
-        if visible is not None and visible.shape[2] > 1 and read is not None:
-            visible = take(visible[:, 0].expand(len(read), -1, -1), read)[:, None]
+        x = self.part("attention_norm")(h)
+        q, k, v = (self.part(role)(x).unflatten(2, (-1, self.sizes.head_size)) for role in "qkv")
+        if self.sizes.family.qk_norm:
+            q = self.part("q_norm")(q)
+            k = self.part("k_norm")(k)
+        q, k = (rotate(heads, rope) for heads in (q, k))
+        if only is not None:
+            h, q, visible = only.select(h, q, visible)
+        q, k, v = (heads.transpose(1, 2) for heads in (q, k, v))
         if cache is not None:
             k, v = cache.update(k, v)
-        out: Tensor = self.part("out")(attention(q, k, v, visible).transpose(1, 2).flatten(2))
-        return out
+        update: Tensor = self.part("out")(attention(q, k, v, visible).transpose(1, 2).flatten(2))
+        return h + update
 
 
 class Backbone(RoleMappedModule):
@@ -168,7 +176,8 @@ class Backbone(RoleMappedModule):
             head=nn.Linear(sizes.width, sizes.rows, bias=False),
         )
         self.sizes = sizes
-        self.gradient_checkpointing = self.is_compiled = self._is_out_of_variants = False
+        self.gradient_checkpointing = False
+        self.is_compiled = False
         if sizes.is_tied:
             self.tie_head()
             # By these two and `get_input_embeddings`, PEFT makes the head follow the embedding's trained rows.
@@ -182,7 +191,7 @@ class Backbone(RoleMappedModule):
         return self.part("embedding")
 
     def compile_blocks(self) -> None:
-        """Each is traced at its first call, so with any adapter in place."""
+        """Compile each block. It is traced at its first call, and so with any adapter in place."""
         self.is_compiled = True
         for block in self.part("blocks").children():
             block.compile(dynamic=True)
@@ -193,11 +202,11 @@ class Backbone(RoleMappedModule):
         positions: Tensor | None = None,
         visible: Tensor | None = None,
         cache: KVCache | None = None,
-        read: Tensor | None = None,
+        only: SlotColumns | None = None,
     ) -> Tensor:
-        """Final hidden states [B, T, D], unshifted. `visible` is [B, S] per key or [B, T, S] per pair.
+        """Return the final hidden states [B, T, D], unshifted. `visible` is [B, S] per key or [B, T, S] per pair.
 
-        With `read` [B, R], they are [B, R, D], and the last block works on those columns alone.
+        With `only`, they are those of its columns, [B, R, D].
         """
         if positions is None:
             positions = torch.arange(tokens.shape[1], device=tokens.device)[None]
@@ -208,8 +217,8 @@ class Backbone(RoleMappedModule):
         repeats_its_shape = torch.is_inference_mode_enabled() and cache is None
         h = self.part("embedding")(tokens)
         for index, block in enumerate(self.part("blocks").children()):
-            stored, is_last = cache and cache.layers[index], index == self.sizes.layers - 1
-            inputs = h, rope, visible, stored, read if is_last else None
+            is_last = index == self.sizes.layers - 1
+            inputs = h, rope, visible, cache and cache.layers[index], only if is_last else None
             if self.gradient_checkpointing and torch.is_grad_enabled():
                 h = checkpoint(self._run, block, *inputs, allows_cudnn=False, use_reentrant=False)
             else:
@@ -219,19 +228,10 @@ class Backbone(RoleMappedModule):
 
     def _run(self, block: nn.Module, *inputs: Any, allows_cudnn: bool) -> Any:
         """The backward pass recomputes through here too, and so with the same kernels."""
-        with cudnn_attention(allowed=allows_cudnn):
-            return self._run_compiled(block, *inputs) if self.is_compiled else block(*inputs)
-
-    def _run_compiled(self, block: nn.Module, *inputs: Any) -> Any:
-        """At its limit torch goes on without compiling. It is made to stop once, so that this can be said."""
-        limits = {
-            "recompile_limit": COMPILED_VARIANTS,
-            "fail_on_recompile_limit_hit": not self._is_out_of_variants,
-        }
-        try:
-            with torch._dynamo.config.patch(limits):
-                return block(*inputs)
-        except torch._dynamo.exc.FailOnRecompileLimitHit:
-            warn(f"--compile has made {COMPILED_VARIANTS} variants of a block. Further ones run uncompiled.")
-            self._is_out_of_variants = True
-            return self._run_compiled(block, *inputs)
+        limit = (
+            torch._dynamo.config.patch(recompile_limit=COMPILED_VARIANTS)
+            if self.is_compiled
+            else nullcontext()
+        )
+        with cudnn_attention(allowed=allows_cudnn), limit:
+            return block(*inputs)

@@ -1,4 +1,4 @@
-"""Stored keys and values, so that a pass can run a few slots against the whole sequence."""
+"""Store keys and values, so that a pass can run a few slots against the whole sequence."""
 
 from collections import defaultdict
 
@@ -7,7 +7,7 @@ from torch import Tensor
 
 
 class LayerCache:
-    """One layer's keys and values [B, H, S, head_size], and where the next pass writes and reads."""
+    """This holds one layer's keys and values [B, H, S, head_size], and where the next pass writes and reads."""
 
     def __init__(self) -> None:
         self.stored: tuple[Tensor, ...] = ()
@@ -47,15 +47,18 @@ class KVCache:
         """
         columns = columns.clamp(max=length)
         for layer in self.layers.values():
-            layer.columns, layer.rows, layer.length = columns, rows, length
-            layer.stored = tuple(_at_least(old, len(columns), length + 1) for old in layer.stored)
+            layer.columns = columns
+            layer.rows = rows
+            layer.length = length
+            layer.stored = tuple(_grown_to(old, len(columns), length + 1) for old in layer.stored)
 
     def store(self, rows: Tensor, record: "KVCache", batch_size: int) -> None:
         """Replace `rows` by those of `record`, making room for `batch_size` rows."""
         for index, recorded in record.layers.items():
-            layer, length = self.layers[index], recorded.stored[0].shape[2]
+            layer = self.layers[index]
+            length = recorded.stored[0].shape[2]
             before = layer.stored or [new[:0, :, :0] for new in recorded.stored]
-            layer.stored = tuple(_at_least(old, batch_size, length + 1) for old in before)
+            layer.stored = tuple(_grown_to(old, batch_size, length + 1) for old in before)
             for old, new in zip(layer.stored, recorded.stored, strict=True):
                 old[rows, :, :length] = new
 
@@ -64,6 +67,7 @@ class KVCache:
             layer.stored = tuple(stored[rows] for stored in layer.stored)
 
 
-def _at_least(stored: Tensor, rows: int, length: int) -> Tensor:
-    more_rows, more_columns = max(0, rows - len(stored)), max(0, length - stored.shape[2])
+def _grown_to(stored: Tensor, rows: int, length: int) -> Tensor:
+    more_rows = max(0, rows - len(stored))
+    more_columns = max(0, length - stored.shape[2])
     return F.pad(stored, (0, 0, 0, more_columns, 0, 0, 0, more_rows)) if more_rows or more_columns else stored

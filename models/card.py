@@ -1,4 +1,4 @@
-"""Model cards: the README.md of a run or an export. Whatever a user wrote stands in them as code."""
+"""Write model cards: the README.md of a run or an export. Whatever a user wrote is shown as code."""
 
 import json
 import re
@@ -10,11 +10,11 @@ from rainbow_padding.files import atomic, digest
 from rainbow_padding.models.spec import ModelSpec
 
 CARD_FILE = "README.md"
-_SEAL = "\n<!-- Rewritten when the run resumes, unless you have edited it. "
+_DIGEST_COMMENT = "\n<!-- Rewritten when the run resumes, unless you have edited it. "
 
 
 def model_card(spec: ModelSpec, summary: str, facts: Mapping[str, str], paragraphs: Sequence[str]) -> str:
-    """The arguments are Markdown. Of `spec`, the card names no path."""
+    """Lay out a card from parts in Markdown. It names no path of `spec`."""
     on_hub = not Path(spec.source).is_dir()
     lines = [
         "---",
@@ -31,20 +31,21 @@ def model_card(spec: ModelSpec, summary: str, facts: Mapping[str, str], paragrap
 
 
 def write_unless_edited(folder: Path, card: str) -> None:
-    """A card ends in a digest of itself, so any other README is known to be the user's."""
+    """Write a card that ends in a digest of itself. A README without a fitting digest is the user's, and stays."""
     path = folder / CARD_FILE
     if path.exists():
         old = path.read_bytes().decode(errors="replace")
-        if old != _sealed(old.rpartition(_SEAL)[0]):
+        if old != _with_digest(old.rpartition(_DIGEST_COMMENT)[0]):
             return
     with atomic(path) as scratch:
-        scratch.write_bytes(_sealed(card).encode(errors="backslashreplace"))
+        scratch.write_bytes(_with_digest(card).encode(errors="backslashreplace"))
 
 
 def code(text: str) -> str:
-    """Text within a line."""
+    """Mark text within a line as code."""
     text = printable(text).replace("\n", " ")
-    ticks, space = _more_ticks_than(text, 1), " " if "`" in text else ""
+    ticks = _more_ticks_than(text, 1)
+    space = " " if "`" in text else ""
     return f"{ticks}{space}{text}{space}{ticks}"
 
 
@@ -53,9 +54,9 @@ def code_block(command: str) -> str:
     return f"{fence}sh\n{command}\n{fence}"
 
 
-def _more_ticks_than(text: str, least: int) -> str:
-    return "`" * max([least, *(len(ticks) + 1 for ticks in re.findall("`+", text))])
+def _more_ticks_than(text: str, minimum: int) -> str:
+    return "`" * max([minimum, *(len(ticks) + 1 for ticks in re.findall("`+", text))])
 
 
-def _sealed(card: str) -> str:
-    return f"{card}{_SEAL}{digest(card)} -->\n"
+def _with_digest(card: str) -> str:
+    return f"{card}{_DIGEST_COMMENT}{digest(card)} -->\n"

@@ -1,4 +1,4 @@
-"""A causal language model, as transformers runs it: the teacher of `build-chat`, and the judge of fluency."""
+"""Load a causal language model with transformers: the teacher of `build-chat`, and the judge of fluency."""
 
 from pathlib import Path
 from typing import Any
@@ -12,7 +12,7 @@ from rainbow_padding.models.sources import fetch, read_config
 
 
 def fetch_causal(source: str, flag: str) -> Path:
-    """Its folder, with the weights and the tokenizer."""
+    """Return the model's folder, with the weights and the tokenizer."""
     config = read_config(fetch(source, ["*.json"], flag))
     require(
         CLASSES.get(config.get("model_type", "")) in (config.get("architectures") or ()),
@@ -24,7 +24,7 @@ def fetch_causal(source: str, flag: str) -> Path:
 
 
 def load_causal(folder: Path, device: torch.device) -> Any:
-    """In float32 on a CPU, and elsewhere as it is stored."""
+    """Load it in float32 on a CPU, and elsewhere in the dtype that it is stored in."""
     dtype = torch.float32 if device.type == "cpu" else "auto"
     model: Any = AutoModelForCausalLM.from_pretrained(folder, dtype=dtype)
     return model.to(device)

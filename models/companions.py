@@ -1,4 +1,4 @@
-"""The files beside a model's weights, which a model that is made from it takes along."""
+"""Copy the files beside a model's weights to a model that is made from it."""
 
 import shutil
 from pathlib import Path

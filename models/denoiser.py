@@ -1,4 +1,4 @@
-"""The one model interface: tokens in, predictions for the slots asked for out."""
+"""Every model has this interface: it takes tokens, and predicts the slots that are asked for."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Iterator
@@ -9,16 +9,17 @@ from transformers import PreTrainedTokenizerBase
 
 from rainbow_padding.models.backbone import Backbone
 from rainbow_padding.models.cache import KVCache
+from rainbow_padding.models.cpu import SlotColumns
 from rainbow_padding.models.spec import ModelSpec
 
 LOGITS_PER_CHUNK = 2**25
 
 Places = tuple[Tensor, Tensor]
-"""The rows, in rising order, and the columns of N slots."""
+"""These are the rows, in rising order, and the columns of N slots."""
 
 
 class Denoiser(nn.Module, ABC):
-    """A network that predicts masked tokens.
+    """A denoiser predicts masked tokens.
 
     `hidden` and `head` are the two halves of `forward`. Callers that score many slots run the head in
     `chunks`, since logits for a whole batch would take gigabytes.
@@ -27,14 +28,15 @@ class Denoiser(nn.Module, ABC):
     embedding_path: str
     head_path: str
     lora_targets: tuple[str, ...]
-    """The modules that LoRA adapts by default."""
+    """LoRA adapts these modules by default."""
     shifted = False
     allows_inference_mode = True
     """Shards and 4-bit weights keep tensors from a pass, which training must be able to use."""
 
     def __init__(self, spec: ModelSpec, network: nn.Module) -> None:
         super().__init__()
-        self.spec, self.network = spec, network
+        self.spec = spec
+        self.network = network
         self.dtype = next(network.parameters()).dtype
 
     @property
@@ -47,12 +49,12 @@ class Denoiser(nn.Module, ABC):
 
     @property
     def embedding(self) -> Tensor:
-        """The base's own, until an adapter is added."""
+        """Return the base's embedding. Ask before an adapter is added."""
         return self.network.get_parameter(f"{self.embedding_path}.weight")
 
     @property
     def is_tied(self) -> bool:
-        """Whether the head's weight is the embedding. Ask before an adapter is added."""
+        """Say whether the head's weight is the embedding. Ask before an adapter is added."""
         return self.embedding is self.network.get_parameter(f"{self.head_path}.weight")
 
     def forward(
@@ -64,7 +66,7 @@ class Denoiser(nn.Module, ABC):
         visible: Tensor | None = None,
         cache: KVCache | None = None,
     ) -> Tensor:
-        """Float32 logits [N, V] for the N true entries of `slots` [B, T], row by row.
+        """Return float32 logits [N, V] for the N true entries of `slots` [B, T], row by row.
 
         `positions` [B, T] default to 0..T-1. `visible` says which keys may be seen: [B, S], or [B, T, S]
         for each query. Leave it out when all may, so that the fastest attention kernel runs.
@@ -81,7 +83,7 @@ class Denoiser(nn.Module, ABC):
         cache: KVCache | None = None,
         any_order: bool = False,
     ) -> Tensor:
-        """The states [N, D] that `head` turns into logits. Dream's shift happens here and nowhere else.
+        """Return the states [N, D] that `head` turns into logits. Dream's shift happens here and nowhere else.
 
         Dream predicts a slot from the column before it. Under `any_order` attention that column may not see
         what the slot's mask does, so the mask itself moves back by one position.
@@ -92,10 +94,9 @@ class Denoiser(nn.Module, ABC):
             positions = positions - (tokens == self.spec.tokens.mask).long()
         elif self.shifted:
             columns = (columns - 1).clamp(min=0)
+        visible = None if visible is None else visible.bool()
         with self._autocast():
-            return self.encode(
-                tokens, positions, None if visible is None else visible.bool(), cache, (rows, columns)
-            )
+            return self.encode(tokens, positions, visible, cache, (rows, columns))
 
     def head(self, hidden: Tensor) -> Tensor:
         with self._autocast():
@@ -103,7 +104,7 @@ class Denoiser(nn.Module, ABC):
         return logits.float()
 
     def blocks(self) -> list[nn.Module]:
-        """The repeated layers that can be sharded, quantised and counted. A masked LM shows none."""
+        """Return the repeated layers that can be sharded, quantised and counted. A masked LM shows none."""
         return []
 
     def chunks(self, count: int) -> Iterator[slice]:
@@ -118,9 +119,9 @@ class Denoiser(nn.Module, ABC):
         positions: Tensor | None,
         visible: Tensor | None,
         cache: KVCache | None,
-        at: Places,
+        places: Places,
     ) -> Tensor:
-        """The head's input [N, D]."""
+        """Return the head's input [N, D]."""
 
     @abstractmethod
     def enable_gradient_checkpointing(self) -> None: ...
@@ -131,14 +132,15 @@ class Denoiser(nn.Module, ABC):
 
 
 class DiffusionLM(Denoiser):
-    """Any family that the backbone runs."""
+    """This denoiser runs the backbone, for every family but masked LMs."""
 
     network: Backbone
 
     def __init__(self, spec: ModelSpec, network: Backbone) -> None:
         super().__init__(spec, network)
         family = spec.family
-        self.embedding_path, self.head_path = family.modules["embedding"], family.modules["head"]
+        self.embedding_path = family.modules["embedding"]
+        self.head_path = family.modules["head"]
         roles = ("q", "k", "v", "gate", "up", "down")
         self.lora_targets = tuple(family.block_modules[role].rpartition(".")[2] for role in roles)
         self.shifted = family.shifted
@@ -152,18 +154,11 @@ class DiffusionLM(Denoiser):
         positions: Tensor | None,
         visible: Tensor | None,
         cache: KVCache | None,
-        at: Places,
+        places: Places,
     ) -> Tensor:
-        # Running the last block on the slots alone gives nearly every pass a new shape. On a GPU, or compiled, that
-        # costs more than it saves.
-        read = None
-        if tokens.is_cpu and not self.network.is_compiled:
-            rows, columns = at[0].contiguous(), at[1]
-            place = torch.arange(len(rows)) - torch.searchsorted(rows, rows)  # within its row
-            width = int(place.max()) + 1 if len(rows) else 1
-            read, at = rows.new_zeros(len(tokens), width).index_put_((rows, place), columns), (rows, place)
-        states: Tensor = self.network(tokens, positions, visible, cache, read)
-        return states[at]
+        only = SlotColumns(*places, len(tokens)) if tokens.is_cpu and not self.network.is_compiled else None
+        states: Tensor = self.network(tokens, positions, visible, cache, only)
+        return states[only.places if only else places]
 
     def enable_gradient_checkpointing(self) -> None:
         self.network.gradient_checkpointing = True

@@ -1,4 +1,4 @@
-"""All that differs between kinds of model: their published files, and their authors' rules.
+"""A family holds all that differs between kinds of model: their published files, and their authors' rules.
 
 Code reads a family's fields and never its name. Importing this file does not import torch.
 """
@@ -18,32 +18,32 @@ class Family:
     is_masked_lm: bool = False
     """transformers runs it, not our backbone. It has no cache, and its head never learned to write <eos>."""
     modules: Mapping[str, str] = field(default_factory=dict)
-    """Role -> module path from the root."""
+    """This maps each role to its module's path from the root."""
     block_modules: Mapping[str, str] = field(default_factory=dict)
-    """Role -> module path inside a block."""
+    """This maps each role to its module's path inside a block."""
     config_keys: Mapping[str, tuple[str, ...]] = field(default_factory=dict)
-    """`Architecture` field -> keys of config.json; the first that is set wins."""
+    """This maps each field of `Architecture` to keys of config.json. The first that is set wins."""
     fixed_config: Mapping[str, object] = field(default_factory=dict)
-    """Switches of the published code that the backbone implements in one position only."""
+    """The backbone implements these switches of the published code with these values only."""
     inert_config: tuple[str, ...] = ()
-    """Keys that only training reads, or only an option that `fixed_config` turns off."""
+    """These keys are read only in training, or by an option that `fixed_config` turns off."""
     default_config: Mapping[str, object] = field(default_factory=dict)
-    """What the published code takes for a key that is absent."""
+    """The published code takes these values for keys that are absent."""
     is_stock: bool = False
     """Its network is one of transformers' own, and so reads head_dim, a tied head and Llama 3's rotary scaling."""
     is_converted: bool = False
     """`convert` made it from a causal model, which has never seen a mask."""
     tokenizer_class: str = "AutoTokenizer"
-    """In transformers."""
+    """transformers reads its tokenizer with this class."""
     template_options: Mapping[str, object] = field(default_factory=dict)
-    """Variables for its chat template."""
+    """Its chat template is given these variables."""
     lacks_system_turn: bool = False
-    """Its template refuses one, so that text goes before the user's."""
+    """Its template refuses a system turn, so that text goes before the user's."""
     mask_token: str | None = None
-    """Its spelling, for files that do not say which token is the mask."""
+    """This token is the mask if the files do not name one."""
     end_of_turn: str | None = None
     end_tokens: tuple[str, ...] = ()
-    """Those that end the answers of derived models, whose files do not say so."""
+    """These tokens end the answers of derived models, whose files do not say so."""
     qkv_bias: bool = False
     qk_norm: bool = False
     """Each head's query and key are normalised before they are rotated."""
@@ -53,25 +53,25 @@ class Family:
 
     # Training
     loss_weights: Literal["answer_length", "mask_count"] = "answer_length"
-    """What a masked token's 1/p is divided by: a key of `losses.LOSS_WEIGHTS`."""
+    """This key of `losses.LOSS_WEIGHTS` says what a masked token's 1/p is divided by."""
     group_size: int = 6
-    """Rows that share a canvas and a loss's denominator: the micro-batch of the authors' trainer."""
+    """This many rows share a canvas and a loss's denominator, as a micro-batch of the authors' trainer does."""
     paper_pad_ids: tuple[int, ...] = ()
     corpus_drive_id: str | None = None
-    """The Google Drive folder with the Rainbow Padding authors' corpus for this tokenizer."""
+    """This Google Drive folder holds the Rainbow Padding authors' corpus for this tokenizer."""
 
     # Decoding
     schedule: Literal["even", "linear_time"] = "even"
-    """How many slots each step reveals: a key of `schedule.SCHEDULES`."""
+    """This key of `schedule.SCHEDULES` says how many slots each step reveals."""
     default_order: str = "confidence"
     ranks_as_it_draws: bool = False
     """Slots are scored by the tempered and truncated distribution, not by the model's own."""
     void_limits: tuple[float, float] = (0.09, -0.45)
-    """c_max and g_min of VoidPadding's scripts, by which its decoder accepts a canvas."""
+    """VoidPadding's decoder accepts a canvas by these two limits, c_max and g_min in its scripts."""
 
     # Evaluation
     likelihood_masks: Literal["count", "rate"] = "count"
-    """How a Monte-Carlo copy is masked: a key of `likelihood.MASKS`."""
+    """This key of `likelihood.MASKS` says how a Monte-Carlo copy is masked."""
     likelihood_adds_eos: bool = False
     """An <eos> that is never masked follows the scored answer."""
     tuned_likelihood: bool = True
@@ -242,7 +242,7 @@ ILLADA = replace(
 )
 
 CONVERTED_CONFIG = {"is_causal": False, "shifted_logits": True}
-"""What `convert` adds to a causal model's config.json. transformers reads the first key too."""
+"""`convert` adds these keys to a causal model's config.json. transformers reads the first key too."""
 _LLAMA_3 = replace(
     _LLAMA,
     default_config={"rope_theta": 10_000.0},
@@ -265,4 +265,4 @@ CONVERTED = tuple(
 MASKED_LM = Family(name="masked_lm", is_masked_lm=True)
 
 FAMILIES = {family.name: family for family in (LLADA, DREAM, A2D_QWEN2, A2D_QWEN3, ILLADA, *CONVERTED)}
-"""Those that the backbone runs, by the `model_type` of config.json."""
+"""The backbone runs these families. They are keyed by the `model_type` of config.json."""

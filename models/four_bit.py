@@ -1,4 +1,4 @@
-"""4-bit base weights: bitsandbytes' NF4 with double quantisation, as in QLoRA and d2."""
+"""Keep base weights in 4 bits: bitsandbytes' NF4 with double quantisation, as in QLoRA and d2."""
 
 import logging
 import sys
@@ -16,11 +16,11 @@ from rainbow_padding.models.denoiser import Denoiser
 
 BLOCK = 64
 BITS_PER_WEIGHT = 4 + 8 / BLOCK + 32 / (BLOCK * 256)
-"""With a scale for each block, and the scales' own scales."""
+"""This counts a scale for each block, and the scales' own scales."""
 
 
 def import_bitsandbytes() -> Any:
-    """On some CPUs, importing it downloads and runs a kernel from the hub, or warns that it could not.
+    """Import bitsandbytes, which on certain CPUs would download a kernel from the hub, or warn that it could not.
 
     That kernel is not used here, so the package that would fetch it is hidden for the length of the import.
     """
@@ -32,7 +32,8 @@ def import_bitsandbytes() -> Any:
 @contextmanager
 def hidden_package(package: str) -> Iterator[None]:
     modules: dict[str, Any] = sys.modules
-    imported, modules[package] = modules.get(package), None  # Python's way to say "not installed"
+    imported = modules.get(package)
+    modules[package] = None  # Python's way to say "not installed"
     try:
         yield
     finally:
@@ -50,7 +51,7 @@ def require_bitsandbytes() -> None:
 
 
 class FourBitLinear(nn.Linear):
-    """A frozen linear layer whose `weight` holds packed 4-bit codes.
+    """The `weight` of this frozen linear layer holds packed 4-bit codes.
 
     bitsandbytes' own layer repacks its weight at the first CPU pass in evaluation mode and then has no gradient,
     but RL decodes and learns with the same layers.
@@ -64,7 +65,8 @@ class FourBitLinear(nn.Linear):
         codes, self.scales = library.functional.quantize_4bit(
             F.pad(weight, (0, self.filler)), blocksize=BLOCK, compress_statistics=True, quant_type="nf4"
         )
-        self.weight, self.matmul = nn.Parameter(codes, requires_grad=False), library.matmul_4bit
+        self.weight = nn.Parameter(codes, requires_grad=False)
+        self.matmul = library.matmul_4bit
 
     def forward(self, input: Tensor) -> Tensor:
         if self.filler:
@@ -74,7 +76,7 @@ class FourBitLinear(nn.Linear):
 
 
 def packable(model: Denoiser) -> dict[str, str]:
-    """Weight name -> path, of the linear layers in blocks. The embedding and the head keep their precision."""
+    """Map the weight names of the blocks' linear layers to their paths. Other weights keep their precision."""
     linear = {layer for block in model.blocks() for layer in block.modules() if isinstance(layer, nn.Linear)}
     return {f"{path}.weight": path for path, layer in model.network.named_modules() if layer in linear}
 

@@ -73,14 +73,6 @@ def check_base(spec: ModelSpec) -> None:
         warn(f"{spec.adapter} was trained on other base weights than those of {spec.source}.")
 
 
-def describe_base(spec: ModelSpec, embedding: Tensor) -> dict[str, Any]:
-    return base_record(spec) | {"_earlier": earlier_identities([embedding.cpu()], len(embedding))}
-
-
-def is_same_base(recorded: Mapping[str, Any], base: Mapping[str, Any]) -> bool:
-    return recorded.get("identity") in (None, base["identity"], *base["_earlier"])
-
-
 def _tensors(spec: ModelSpec) -> Iterator[tuple[str, Tensor]]:
     for path in fetch_shards(spec.source):
         yield from read_shard(path)

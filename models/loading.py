@@ -16,9 +16,9 @@ from rainbow_padding.files import write_json
 from rainbow_padding.models import four_bit, sharding
 from rainbow_padding.models.backbone import Backbone
 from rainbow_padding.models.denoiser import Denoiser, DiffusionLM
+from rainbow_padding.models.devices import choose_device as choose_device
 from rainbow_padding.models.identity import check_base
-from rainbow_padding.models.lora.adapters import is_mergeable, load_adapter, merge_token_rows
-from rainbow_padding.models.lora.drift import drift_if_merged
+from rainbow_padding.models.lora.adapters import drift_if_merged, is_mergeable, load_adapter, merge_token_rows
 from rainbow_padding.models.lora.files import read_config, variants
 from rainbow_padding.models.masked_lm import build_masked_lm, load_masked_lm
 from rainbow_padding.models.record import trained_in_4bit
@@ -28,14 +28,13 @@ from rainbow_padding.models.spec import ModelSpec
 
 LARGE_MODEL_PARAMETERS = 10**9
 MERGEABLE_DRIFT = 0.2
-"""In bfloat16, that of an update of about 1% of the weights. Most of it then moves a weight, so the error is noise,
-and no more than any bfloat16 pass has. A smaller update would be rounded back to the base."""
+"""An update of about 1% of the weights has this drift in bfloat16. A smaller one would be rounded away."""
 
 Weights = dict[str, Tensor]
 
 
 def load_model(spec: ModelSpec, settings: ModelSettings, *, merge: bool = True) -> Denoiser:
-    """The base with its adapter, ready to decode.
+    """Load the base with its adapter, ready to decode.
 
     With `merge`, an adapter is folded into the weights, which is faster, unless their precision would lose it.
     """
@@ -77,12 +76,13 @@ def _can_fold(model: Denoiser, adapter: PeftModel) -> bool:
 
 
 def load_base(spec: ModelSpec, settings: ModelSettings) -> Denoiser:
-    """The frozen base model alone. Under FSDP it waits on the CPU, mapped from its files, for `distribute`."""
+    """Load the frozen base model alone. Under FSDP it waits on the CPU, mapped from its files, for `distribute`."""
     check_loadable(spec, settings)
     check_base(spec)
     if spec.adapter and trained_in_4bit(spec.run) and not settings.load_in_4bit:
         warn(f"{spec.adapter} was trained on 4-bit weights, and these are unquantised. See --load_in_4bit.")
-    device, model = choose_device("cpu" if sharding.shard_count() > 1 else settings.device), skeleton(spec)
+    device = choose_device("cpu" if sharding.shard_count() > 1 else settings.device)
+    model = skeleton(spec)
     if device.type == "mps":
         warn("Apple's GPU is untested. If a command fails or seems wrong, compare with --device cpu.")
     dtype = choose_dtype(model, settings.dtype)
@@ -101,7 +101,8 @@ def load_base(spec: ModelSpec, settings: ModelSettings) -> Denoiser:
     model.network.load_state_dict(weights, assign=True, strict=False)  # `read_shards` has checked the names
     if model.network.sizes.is_tied:
         model.network.tie_head()
-    model.dtype, model.allows_inference_mode = dtype, not packed
+    model.dtype = dtype
+    model.allows_inference_mode = not packed
     if settings.compile:
         model.network.compile_blocks()
     return model.requires_grad_(False).eval()
@@ -117,8 +118,8 @@ def distribute(model: Denoiser, settings: ModelSettings) -> Denoiser:
 def check_loadable(spec: ModelSpec, settings: ModelSettings) -> None:
     """Refuse what cannot be combined. It needs no weights."""
     is_sharded = sharding.shard_count() > 1
-    wishes = {"--compile": settings.compile, "--load_in_4bit": settings.load_in_4bit, "FSDP": is_sharded}
-    for name, is_on in wishes.items():
+    features = {"--compile": settings.compile, "--load_in_4bit": settings.load_in_4bit, "FSDP": is_sharded}
+    for name, is_on in features.items():
         require(not (is_on and spec.family.is_masked_lm), f"{name} does not work on a masked LM.")
     if not settings.load_in_4bit:
         return
@@ -134,32 +135,11 @@ def check_loadable(spec: ModelSpec, settings: ModelSettings) -> None:
 
 
 def skeleton(spec: ModelSpec) -> Denoiser:
-    """The model on the meta device: every name and shape, and no memory."""
+    """Build the model on the meta device, where it has every name and shape, and takes no memory."""
     with torch.device("meta"):
         if spec.architecture:
             return DiffusionLM(spec, Backbone(spec.architecture))
         return build_masked_lm(spec)
-
-
-def choose_device(name: str) -> torch.device:
-    """A bare `cuda` is the current GPU, which joining a process group sets to this process's own."""
-    if name == "auto":
-        name = "cuda" if torch.cuda.is_available() else "cpu"
-    if name == "mps":
-        require(
-            torch.backends.mps.is_available(), "--device mps needs a Mac with Apple's GPU. Try --device cpu."
-        )
-        return torch.device(name)
-    kind, _, index = name.partition(":")
-    require(
-        name == "cpu" or (kind == "cuda" and (index or "0").isdecimal()),
-        f"--device {name} is not cpu, cuda or mps.",
-    )
-    require(
-        kind == "cpu" or int(index or 0) < torch.cuda.device_count(),
-        f"--device {name} was asked for, but torch finds {torch.cuda.device_count()} GPUs. Try --device cpu.",
-    )
-    return torch.device(name)
 
 
 def is_large(model: Denoiser) -> bool:
@@ -170,10 +150,6 @@ def choose_dtype(model: Denoiser, name: str) -> torch.dtype:
     if name == "auto":
         return torch.bfloat16 if is_large(model) else torch.float32
     return {"float32": torch.float32, "bfloat16": torch.bfloat16}[name]
-
-
-def warn_of_other_base(spec: ModelSpec, embedding: Tensor) -> None:
-    """`load_base` has made this check."""
 
 
 def read_shards(model: Denoiser, label: str) -> Iterator[tuple[Path, str, Tensor]]:

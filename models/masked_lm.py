@@ -1,5 +1,6 @@
-"""Hugging Face masked LMs as denoisers: real weights that a CPU can train."""
+"""Use Hugging Face masked LMs as denoisers. They are real weights that a CPU can train."""
 
+import re
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -17,9 +18,12 @@ from rainbow_padding.models.cache import KVCache
 from rainbow_padding.models.denoiser import Denoiser, Places
 from rainbow_padding.models.spec import ModelSpec
 
+_IN_BLOCK = re.compile(r".*\.\d+\.(.+)")
+"""This finds `attention.query` in `encoder.layer.3.attention.query`."""
+
 
 class MaskedLM(Denoiser):
-    """A Hugging Face masked LM, such as DistilBERT or ModernBERT."""
+    """This denoiser runs a Hugging Face masked LM, such as DistilBERT or ModernBERT."""
 
     network: Any
 
@@ -32,10 +36,8 @@ class MaskedLM(Denoiser):
         )
         self.embedding_path = paths[network.get_input_embeddings()]
         self.head_path = paths[network.get_output_embeddings()]
-        in_blocks = [
-            path for module, path in paths.items() if isinstance(module, nn.Linear) and _in_list(path)
-        ]
-        self.lora_targets = tuple(sorted({_name_in_block(path) for path in in_blocks}))
+        linear = [path for module, path in paths.items() if isinstance(module, nn.Linear)]
+        self.lora_targets = tuple(sorted({match[1] for path in linear if (match := _IN_BLOCK.match(path))}))
         tables = [module for module, path in paths.items() if path.endswith(".position_embeddings")]
         skipped = getattr(tables[0], "padding_idx", None) if tables else None
         self.first_position = 0 if skipped is None else skipped + 1  # RoBERTa and its kin count from there
@@ -46,13 +48,14 @@ class MaskedLM(Denoiser):
         positions: Tensor | None,
         visible: Tensor | None,
         cache: KVCache | None,
-        at: Places,
+        places: Places,
     ) -> Tensor:
         require(
             cache is None and (visible is None or visible.ndim == 2),
             f"{self.spec.name} is a masked LM: key-value caches and any-order attention do not work on it.",
         )
-        captured, positions = [], None if positions is None else positions + self.first_position
+        captured = []
+        positions = None if positions is None else positions + self.first_position
 
         def capture(_: nn.Module, inputs: tuple[Tensor, ...]) -> Tensor:
             # Each architecture reaches its output layer in its own way. Take that layer's input, and leave it
@@ -62,7 +65,7 @@ class MaskedLM(Denoiser):
 
         with self.network.get_submodule(self.head_path).register_forward_pre_hook(capture):
             self.network(input_ids=tokens, attention_mask=visible, position_ids=positions)
-        return captured[0][at]
+        return captured[0][places]
 
     def enable_gradient_checkpointing(self) -> None:
         require(
@@ -80,7 +83,7 @@ def build_masked_lm(spec: ModelSpec) -> MaskedLM:
 
 
 def _config(spec: ModelSpec) -> PreTrainedConfig:
-    """With dropout off, as in LLaDA and Dream: it would make a run depend on how its steps are split."""
+    """Read the config with dropout off, which would make a run depend on how its steps are split."""
     config: PreTrainedConfig = AutoConfig.from_pretrained(spec.folder, trust_remote_code=False)
     config.update(
         {name: 0.0 for name, rate in vars(config).items() if "dropout" in name and isinstance(rate, float)}
@@ -99,7 +102,8 @@ def _reading(what: object) -> Iterator[None]:
 
 
 def load_masked_lm(spec: ModelSpec, folder: Path, dtype: torch.dtype, device: torch.device) -> MaskedLM:
-    config, path = _config(spec), spec.folder / "config.json"
+    config = _config(spec)
+    path = spec.folder / "config.json"
     # transformers keeps a key that it does not know as an attribute.
     name_unknown_keys(read_json(path).keys() & vars(config).keys() - vars(type(config)()).keys(), path)
     with _reading(f"the safetensors files in {folder}"):
@@ -114,19 +118,10 @@ def load_masked_lm(spec: ModelSpec, folder: Path, dtype: torch.dtype, device: to
     model = MaskedLM(spec, network.to(device))
     tokens = torch.tensor([[spec.tokens.mask, spec.tokens.eos]], device=device)
     with torch.no_grad():
-        ours, theirs = model(tokens, tokens >= 0), network(input_ids=tokens).logits[0].float()
+        logits = model(tokens, tokens >= 0)
+        stock_logits = network(input_ids=tokens).logits[0].float()
     require(
-        dtype != torch.float32 or torch.allclose(ours, theirs, atol=1e-2),
+        dtype != torch.float32 or torch.allclose(logits, stock_logits, atol=1e-2),
         f"{spec.name} changes its logits after the output layer, which is not supported.",
     )
     return model
-
-
-def _in_list(path: str) -> bool:
-    return any(name.isdigit() for name in path.split("."))
-
-
-def _name_in_block(path: str) -> str:
-    """`encoder.layer.3.attention.query` -> `attention.query`."""
-    names = path.split(".")
-    return ".".join(names[max(i for i, name in enumerate(names) if name.isdigit()) + 1 :])

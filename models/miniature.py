@@ -1,4 +1,4 @@
-"""The embedded model's shape and tokenizer, and how it is written in LLaDA's published layout."""
+"""Define the embedded model's shape and tokenizer, and write it in LLaDA's published layout."""
 
 from collections.abc import Iterable, Mapping
 from pathlib import Path
@@ -21,7 +21,9 @@ SIZES = {
     "rms_norm_eps": 1e-5,
     "rope_theta": 10000.0,
 }
-BOS, EOS, MASK = "<|startoftext|>", "<|endoftext|>", "<|mdm_mask|>"
+BOS = "<|startoftext|>"
+EOS = "<|endoftext|>"
+MASK = "<|mdm_mask|>"
 RESERVED = [f"<|reserved_token_{number}|>" for number in range(24)]
 TURN_MARKERS = ["<|start_header_id|>", "<|end_header_id|>", LLADA.end_of_turn]
 CHAT_TEMPLATE = (

@@ -5,7 +5,6 @@ from typing import Annotated, Any
 
 from pydantic import (
     BaseModel,
-    ConfigDict,
     Field,
     FiniteFloat,
     NonNegativeInt,
@@ -31,12 +30,6 @@ def validate(schema: Any, value: object, path: Path, *keys: str) -> Any:
         raise UserError(f"{path} sets {key} to {fault['input']!r}: {fault['msg']}.") from None
 
 
-class _Base(BaseModel):
-    model_config = ConfigDict(protected_namespaces=())
-    model_type: str | None = None
-    model_path: str | None = None
-
-
 class _Padding(BaseModel):
     eos: NonNegativeInt | None = None
     pad_ids: list[NonNegativeInt]
@@ -54,7 +47,7 @@ class RunRecord(BaseModel):
     id: str = ""
     command: str = ""
     settings: dict[str, Any] = {}
-    base: _Base = _Base()
+    base: dict[str, str | None] = {}
     start: str | None = None
     padding: _Padding = _Padding(pad_ids=[])
     more_stops: list[NonNegativeInt] = []

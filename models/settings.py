@@ -1,4 +1,4 @@
-"""Flags that choose a model and its adapter. Importing this file does not import torch."""
+"""These flags choose a model and its adapter. Importing this file does not import torch."""
 
 from dataclasses import dataclass
 from pathlib import Path
@@ -9,9 +9,9 @@ from rainbow_padding.errors import require, require_at_least
 ModelType = Literal["tiny_base", "tiny_maze", "llada_base", "llada_instruct", "dream_base", "dream_instruct"]
 
 EMBEDDED: ModelType = "tiny_base"
-"""The default model."""
+"""This is the default model."""
 EMBEDDED_TASKS: dict[str | None, str] = {EMBEDDED: "running_sum", "tiny_maze": "maze"}
-"""The miniatures that ship in this folder, and the task that each was made for."""
+"""This maps each miniature that ships in this folder to the task that it was made for."""
 MODEL_SOURCES: dict[str, str] = {
     **{str(name): str(Path(__file__).resolve().parent / str(name)) for name in EMBEDDED_TASKS},
     "llada_base": "GSAI-ML/LLaDA-8B-Base",
@@ -27,45 +27,47 @@ RELATIVES: dict[str, ModelType] = {
     "apple/DiffuCoder-7B-Instruct": "dream_instruct",
     "apple/DiffuCoder-7B-cpGRPO": "dream_instruct",
 }
-"""Other weights, by hub id, that take the defaults of a model type."""
+"""The models at these hub ids take the defaults of a model type."""
 PUBLISHED_ADAPTER = "quasar529/rainbow-padding-llada"
-"""The Rainbow Padding authors' own, on llada_base."""
+"""The authors of Rainbow Padding published this adapter for llada_base."""
 D2_STAGE_1 = "GuanghanWang/d2_anyorder_causal_llada_intellectsft"
 D2_STAGE_2 = f"{D2_STAGE_1}_gsm8k"
 D2_ANY_ORDER_CHECKPOINTS = (D2_STAGE_1, D2_STAGE_2)
-"""They have no run.json to say what they are."""
+"""These any-order models have no run.json that says so."""
 D2_BLOCK_LENGTH = 32
 D2_TOKENIZER = MODEL_SOURCES["llada_instruct"]
-"""What d2 loads for a checkpoint that has none."""
+"""d2 loads this tokenizer for a checkpoint that has none."""
 
 
 def model_type_at(source: str | None) -> str | None:
-    """The known model that has this name or hub id."""
-    return next((name for name, home in MODEL_SOURCES.items() if source in (name, home)), None)
+    """Return the known model that has this name or hub id."""
+    return next((name for name, location in MODEL_SOURCES.items() if source in (name, location)), None)
 
 
 def is_copy_of(hub_id: str, folder: Path) -> bool:
-    """It lies in the hub's cache under that id, or has the very name of the repository."""
+    """Say whether `folder` lies in the hub's cache under that id, or has the name of the repository."""
     owner, name = hub_id.split("/")
     return folder.name == name or f"models--{owner}--{name}" in folder.parts
 
 
 def relative_at(model_path: str | None) -> str | None:
-    """The model type whose defaults suit the model at this hub id or folder."""
-    return next((kind for one, kind in RELATIVES.items() if is_copy_of(one, Path(model_path or ""))), None)
+    """Return the model type whose defaults suit the model at this hub id or folder."""
+    return next(
+        (kind for hub_id, kind in RELATIVES.items() if is_copy_of(hub_id, Path(model_path or ""))), None
+    )
 
 
 def is_d2_checkpoint(model_path: str | None) -> bool:
-    return any(is_copy_of(one, Path(model_path or "")) for one in D2_ANY_ORDER_CHECKPOINTS)
+    return any(is_copy_of(hub_id, Path(model_path or "")) for hub_id in D2_ANY_ORDER_CHECKPOINTS)
 
 
 def is_template_text(value: str) -> bool:
-    """Whether --chat_template is Jinja itself, rather than a path."""
+    """Say whether --chat_template is Jinja itself, rather than a path."""
     return "{{" in value or "{%" in value
 
 
 def absolute(source: str) -> str:
-    """A local path as a run records it, so that it resumes from any folder. A hub id stays as it is."""
+    """Resolve a local path, so that a run that records it resumes from any folder. A hub id stays as it is."""
     path = Path(source).expanduser()
     return str(path.resolve()) if path.exists() else source
 
@@ -109,7 +111,7 @@ class ModelSettings:
         )
 
     def tokenizer_flags(self) -> dict[str, Any]:
-        """Those that override the model's files, as a run records them."""
+        """Return the flags that override the model's files, as a run records them."""
         template = self.chat_template
         return {
             "tokenizer_path": self.tokenizer_path and absolute(self.tokenizer_path),
@@ -142,5 +144,5 @@ class AdapterSettings:
         require(0 <= self.lora_dropout < 1, f"--lora_dropout must be in [0, 1), not {self.lora_dropout}.")
 
     def unused(self) -> dict[str, str]:
-        of_lora = ("lora_rank", "lora_alpha", "lora_dropout", "train_pad_rows")
-        return dict.fromkeys(of_lora, "with --full_finetune") if self.full_finetune else {}
+        lora_flags = ("lora_rank", "lora_alpha", "lora_dropout", "train_pad_rows")
+        return dict.fromkeys(lora_flags, "with --full_finetune") if self.full_finetune else {}

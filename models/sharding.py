@@ -1,4 +1,4 @@
-"""FSDP2: each process keeps a part of the blocks' frozen weights, and all gather a block when it runs.
+"""Shard with FSDP2: each process keeps a part of the blocks' frozen weights, and all gather a block when it runs.
 
 Trainable weights, the embedding and the head stay whole in every process. So gradients, checkpoints and the
 head's chunks are just as without sharding, and only passes through the blocks need every process.
@@ -27,13 +27,13 @@ NOTHING = -1
 
 @dataclass
 class _Group:
-    """There is one, as there is one process group."""
+    """This is the state of the one process group."""
 
     count: int = 1
     models: WeakValueDictionary[int, Denoiser] = field(default_factory=WeakValueDictionary)
-    """By a number that is the same in every process."""
+    """Each sharded model has a number that is the same in every process."""
     numbers: Iterator[int] = field(default_factory=itertools.count)
-    is_serving: bool = False
+    in_dummy_forward: bool = False
 
 
 _group = _Group()
@@ -51,7 +51,7 @@ def configure(processes: int) -> None:
 
 
 def shard_count() -> int:
-    """How many processes share the weights."""
+    """Return how many processes share the weights."""
     return _group.count
 
 
@@ -67,7 +67,9 @@ def shard(model: Denoiser, device: torch.device) -> None:
     """
     from torch.distributed.fsdp import fully_shard  # slow to import, and seldom needed
 
-    network, mesh, number = model.network, _mesh(device.type), next(_group.numbers)
+    network = model.network
+    mesh = _mesh(device.type)
+    number = next(_group.numbers)
     whole = set(network.parameters())
     for block in model.blocks():
         block.to(device)
@@ -79,11 +81,12 @@ def shard(model: Denoiser, device: torch.device) -> None:
 
     def before_pass(*_: object) -> None:
         # A pass without gradients is the more urgent, since it can be run in any state of the adapter.
-        if not _group.is_serving:
+        if not _group.in_dummy_forward:
             _run_dummy_forwards_until(2 * number + (not torch.is_grad_enabled()))
 
     network.register_forward_pre_hook(before_pass, prepend=True)
-    _group.models[number], model.allows_inference_mode = model, False
+    _group.models[number] = model
+    model.allows_inference_mode = False
 
 
 def join_pending_forwards() -> None:
@@ -99,7 +102,7 @@ def _run_dummy_forwards_until(wanted: int) -> None:
 
 
 def _vote(wanted: int) -> int:
-    """The most urgent pass that any process wants."""
+    """Return the most urgent pass that any process wants."""
     vote = torch.tensor(wanted, device="cuda" if "nccl" in dist.get_backend() else "cpu")
     dist.all_reduce(vote, dist.ReduceOp.MAX)
     return int(vote)
@@ -107,14 +110,14 @@ def _vote(wanted: int) -> int:
 
 def _dummy_forward(model: Denoiser, *, with_gradients: bool) -> None:
     tokens = torch.zeros(1, 1, dtype=torch.long, device=model.device)
-    _group.is_serving = True
+    _group.in_dummy_forward = True
     try:
         with torch.set_grad_enabled(with_gradients):
             states = model.hidden(tokens, tokens == 0)
             if states.requires_grad:
                 states.backward(torch.zeros_like(states))
     finally:
-        _group.is_serving = False
+        _group.in_dummy_forward = False
 
 
 @cache

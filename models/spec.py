@@ -9,9 +9,8 @@ from transformers import PreTrainedTokenizerBase
 
 from rainbow_padding.console import say, warn
 from rainbow_padding.errors import require
-from rainbow_padding.models.architecture import Architecture
+from rainbow_padding.models.architecture import Architecture, family_of
 from rainbow_padding.models.families import FAMILIES, MASKED_LM, Family
-from rainbow_padding.models.known import family_of
 from rainbow_padding.models.record import (
     ADAPTER_CONFIG,
     any_order_block_length,

@@ -1,6 +1,5 @@
-"""A model's tokenizer and chat template: from its base, or from an adapter or a flag that overrides the base's."""
+"""Read a model's tokenizer and chat template from its base, or from an adapter or a flag that overrides the base's."""
 
-import json
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
@@ -13,22 +12,23 @@ import transformers
 from transformers import PreTrainedTokenizerBase
 
 from rainbow_padding.errors import UserError, in_brief, require
-from rainbow_padding.files import read_json
+from rainbow_padding.files import read_json, write_json
 from rainbow_padding.models.families import Family
 from rainbow_padding.models.settings import is_template_text
 
-CONFIG_FILE, TEMPLATE_FILE = "tokenizer_config.json", "chat_template.jinja"
+CONFIG_FILE = "tokenizer_config.json"
+TEMPLATE_FILE = "chat_template.jinja"
 VOCABULARY_FILES = ("tokenizer.json", "vocab.*", "merges.txt", "*.model")
 TOKENIZER_FILES = (*VOCABULARY_FILES, CONFIG_FILE, "added_tokens.json", "special_tokens_map.json")
-_MOST_UNMERGED = 256 + 64
-"""Tokens that no merge makes: the bytes, and a few that were written in by hand."""
+_MAX_UNMERGED_TOKENS = 256 + 64
+"""No merge makes the bytes, or the few tokens that were written in by hand."""
 
 PLAIN_TEMPLATE = (
     "{{ cls_token or bos_token or '' }}"
     "{% for m in messages %}{{ m['role'] | capitalize }}: {{ m['content'] | trim }}\n\n{% endfor %}"
     "{% if add_generation_prompt %}{{ 'Assistant:\n' }}{% endif %}"
 )
-"""For models that have no template. It avoids [SEP], which is a masked LM's <eos>."""
+"""Models that have no template get this one. It avoids [SEP], which is a masked LM's <eos>."""
 
 
 @dataclass(frozen=True)
@@ -39,46 +39,42 @@ class Template:
 
 @dataclass(frozen=True)
 class TokenizerSource:
-    """Where a tokenizer and its template came from."""
+    """This says where a tokenizer and its template came from."""
 
     template_origin: str = "the model's files"
-    """As messages name it."""
+    """Messages name the template's source in these words."""
     overrides: Mapping[str, bytes] = field(default_factory=dict)
-    """File name -> contents, of all that is not the base's own. Held here, since the originals may go."""
+    """This holds the contents of each file that overrides the base's, by name, since the originals may go."""
 
     @property
     def has_vocabulary(self) -> bool:
         return _has_vocabulary(self.overrides)
 
     def save(self, folder: Path) -> None:
-        """Beside an adapter, these files override its base's, so that it needs no flags."""
+        """Write the overriding files. Beside an adapter, they let it load with no flags."""
         for name, contents in self.overrides.items():
             (folder / name).write_bytes(contents)
 
 
 def choose_tokenizer(
-    base: Path, over: Sequence[Path], chat_template: str | None, family: Family
+    base: Path, overriding: Sequence[Path], chat_template: str | None, family: Family
 ) -> tuple[PreTrainedTokenizerBase, TokenizerSource]:
-    """Each folder of `over` overrides those before it, as far as it has files. `chat_template` overrides all."""
+    """Each folder overrides those before it, as far as it has files. `chat_template` overrides them all."""
     files: dict[str, bytes] = {}
-    for folder in over:
-        own = _read_files(folder)
-        if own and not _has_vocabulary(own):
-            own = (files or _read_files(base)) | own
-        files = own or files
+    for folder in overriding:
+        if newer := _read_files(folder):
+            files = newer if _has_vocabulary(newer) else (files or _read_files(base)) | newer
     if files and files == _read_files(base):
         files = {}
-    tokenizer = _load_copy(files, [base, *over], family) if files else read_tokenizer(base, family)
+    tokenizer = _load_copy(files, [base, *overriding], family) if files else read_tokenizer(base, family)
 
-    if chat_template:
-        given: Template | None = _given_template(chat_template)
-    else:
-        given = next(filter(None, map(_template_in, reversed(over))), None)
-    own_template = None if given and files else _template_in(base)
-    if given and given.text != (own_template and own_template.text):
+    stored = filter(None, map(_template_in, reversed(overriding)))
+    given = _given_template(chat_template) if chat_template else next(stored, None)
+    base_template = None if given and files else _template_in(base)
+    if given and given.text != (base_template and base_template.text):
         _check_shows_messages(tokenizer, given)
         files[TEMPLATE_FILE] = given.text.encode()
-    template = given or own_template
+    template = given or base_template
     tokenizer.chat_template = template.text if template else None
     return tokenizer, TokenizerSource(template.origin if template else str(base), files)
 
@@ -96,16 +92,15 @@ def has_tokenizer_files(folder: Path) -> bool:
 
 
 def write_template(folder: Path, template: str) -> None:
-    """In both places: transformers 4.46, which the published code needs, reads only the tokenizer's config."""
+    """Write it to its file, and to the config: the published code needs transformers 4.46, which reads only that."""
     (folder / TEMPLATE_FILE).write_text(template, encoding="utf-8")
     config = read_json(folder / CONFIG_FILE) if (folder / CONFIG_FILE).exists() else {}
-    text = json.dumps(config | {"chat_template": template}, indent=2)
-    (folder / CONFIG_FILE).write_text(text, encoding="utf-8")
+    write_json(folder / CONFIG_FILE, config | {"chat_template": template})
 
 
 def _paths(folder: Path) -> dict[str, Path]:
-    found = (path for pattern in TOKENIZER_FILES for path in folder.glob(pattern))
-    return {path.name: path for path in sorted(found) if path.is_file()}
+    paths = (path for pattern in TOKENIZER_FILES for path in folder.glob(pattern))
+    return {path.name: path for path in sorted(paths) if path.is_file()}
 
 
 def _read_files(folder: Path) -> dict[str, bytes]:
@@ -141,14 +136,13 @@ def _load(folder: Path, origins: Sequence[Path], family: Family) -> PreTrainedTo
             if path.suffix == ".json":
                 read_json(path)  # names the one that is cut short
         raise UserError(f"The tokenizer files cannot be read ({in_brief(error)}): {listed}. {fix}") from None
-    has_words = len(tokenizer) > len(tokenizer.added_tokens_decoder) + 1
-    require(has_words, f"The tokenizer files hold no vocabulary: {listed}. {fix}")
+    words = len(tokenizer) - len(tokenizer.added_tokens_decoder)
+    require(words > 1, f"The tokenizer files hold no vocabulary: {listed}. {fix}")
     if "merges.txt" in paths and "tokenizer.json" not in paths and not family.is_masked_lm:
         # Cut at the end of a line it still loads, and text is then split into other tokens.
         merges = len((folder / "merges.txt").read_bytes().splitlines())
-        words = len(tokenizer) - len(tokenizer.added_tokens_decoder)
         require(
-            merges + _MOST_UNMERGED >= words,
+            merges + _MAX_UNMERGED_TOKENS >= words,
             f"{paths['merges.txt']} is cut short: it has {merges:,} lines for {words:,} tokens. {fix}",
         )
     return tokenizer
@@ -183,7 +177,7 @@ def _read_template(path: Path) -> str:
             raise UserError(f"{path} is not UTF-8 text. Save it as that.") from None
     template: Any = read_json(path).get("chat_template") or ""
     if isinstance(template, list):
-        template = {one.get("name"): one.get("template") for one in template if isinstance(one, dict)}
+        template = {entry.get("name"): entry.get("template") for entry in template if isinstance(entry, dict)}
     if isinstance(template, dict):
         template = template.get("default")
     require(
@@ -195,7 +189,8 @@ def _read_template(path: Path) -> str:
 
 def _check_shows_messages(tokenizer: Any, template: Template) -> None:
     """Jinja writes nothing for a name that it does not know, such as another library's key for the content."""
-    probe = rendered = "1729"
+    probe = "1729"
+    rendered = probe
     with suppress(Exception):  # it may refuse this chat and accept the user's
         chat = [{"role": "user", "content": probe}]
         rendered = tokenizer.apply_chat_template(chat, chat_template=template.text, tokenize=False)

@@ -14,7 +14,10 @@ LLAMA_3_ROPE = {
 }  # fmt: skip
 STOCK = {"a2d-qwen3": "qwen3", "a2d-qwen2": "qwen2", "illada": "llama"}
 CLASSES = {"llama": "LlamaForCausalLM", "qwen2": "Qwen2ForCausalLM", "qwen3": "Qwen3ForCausalLM"}
-MASK, EOS, END_OF_TURN, WORDS = 479, 456, 458, 480
+MASK = 479
+EOS = 456
+END_OF_TURN = 458
+WORDS = 480
 
 
 def write_causal(folder, kind, *, rows=512, shard_size="100KB", **options):

@@ -1,1 +1,1 @@
-"""Adapters. All use of PEFT's internals is in this folder."""
+"""This folder handles adapters. All use of PEFT's internals is here."""

@@ -1,11 +1,14 @@
-"""Put PEFT adapters into a model."""
+"""Put PEFT adapters into a model, and measure what merging them would lose."""
 
+import math
 import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+import torch
 from peft import LoraConfig, PeftModel, get_peft_model_state_dict, set_peft_model_state_dict
 from peft.import_utils import is_bnb_4bit_available, is_bnb_available
 from peft.tuners.lora import Linear as LoraLinear
@@ -19,6 +22,8 @@ from rainbow_padding.models.denoiser import Denoiser
 from rainbow_padding.models.four_bit import hidden_package
 from rainbow_padding.models.lora.files import KEY_PREFIX, read_adapter, variants
 
+SAMPLED_ROWS = 64
+
 
 class _AccumulatingLinear(LoraLinear):
     """On a CPU, the product with B is scaled and added as it is computed. PEFT passes over the output twice more."""
@@ -27,7 +32,8 @@ class _AccumulatingLinear(LoraLinear):
         if not x.is_cpu or self.disable_adapters or self.merged or self.active_adapters != ["default"]:
             return super().forward(x, *args, **kwargs)
         rows = x.flatten(0, -2)  # so that the output is no view, which autograd would copy
-        base, low = self.base_layer(rows), self.lora_A["default"](self.lora_dropout["default"](rows))
+        base = self.base_layer(rows)
+        low = self.lora_A["default"](self.lora_dropout["default"](rows))
         B: Any = self.lora_B["default"].weight
         add = base.addmm_ if base.dtype == B.dtype else base.addmm  # autocast passes over in-place operations
         out: Tensor = add(low, B.T, alpha=self.scaling["default"])
@@ -80,9 +86,8 @@ def inject(model: Denoiser, config: LoraConfig) -> PeftModel:
         if weight.requires_grad or ".modules_to_save." in name:
             weight.data = weight.data.float()
     for layer in adapter.modules():
-        if isinstance(
-            layer, LoraLayer
-        ):  # PEFT would copy each input to float32, and autocast would copy it back
+        if isinstance(layer, LoraLayer):
+            # PEFT would copy each input to float32, and autocast would copy it back.
             layer.cast_input_dtype_enabled = False
         if type(layer) is LoraLinear and not (layer.lora_variant or config.lora_bias):
             layer.__class__ = _AccumulatingLinear
@@ -90,13 +95,46 @@ def inject(model: Denoiser, config: LoraConfig) -> PeftModel:
 
 
 def is_mergeable(model: Denoiser, adapter: PeftModel) -> bool:
-    """Whether folding it into the weights keeps the logits. A weight that is tied to another would change both."""
+    """Say whether merging keeps the logits. It does not where a weight is tied to another, which would change too."""
     parameters = [weight for _, weight in model.network.named_parameters(remove_duplicate=False)]
     merged = [layer.get_base_layer().weight for layer in adapter.modules() if isinstance(layer, LoraLayer)]
     is_tied = any(sum(weight is other for other in parameters) > 1 for weight in merged)
     config = adapter.peft_config["default"]
     assert isinstance(config, LoraConfig)
     return not is_tied and {*variants(config)} <= {"use_dora", "init_lora_weights"}
+
+
+@dataclass
+class Drift:
+    """The drift is |stored - exact| / |exact - base|, over the tensors that an adapter changes."""
+
+    squared_update: float = 0.0
+    squared_error: float = 0.0
+
+    @property
+    def value(self) -> float:
+        return math.sqrt(self.squared_error / self.squared_update) if self.squared_update else 0.0
+
+    def add(self, base: Tensor, exact: Tensor, stored: Tensor) -> None:
+        self.squared_update += float(torch.dist(exact, base.float())) ** 2
+        self.squared_error += float(torch.dist(exact, stored.float())) ** 2
+
+
+@torch.no_grad()
+def drift_if_merged(adapter: PeftModel) -> float:
+    """Estimate a loaded adapter's drift from evenly spaced rows. It is infinite if an update is not B @ A."""
+    drift = Drift()
+    for layer in adapter.modules():
+        if not isinstance(layer, LoraLayer):
+            continue
+        if "default" not in layer.lora_A or layer.lora_variant:
+            return math.inf
+        A, B = (side["default"].get_parameter("weight") for side in (layer.lora_A, layer.lora_B))
+        rows = slice(None, None, math.ceil(len(B) / SAMPLED_ROWS))
+        base = layer.get_base_layer().get_parameter("weight")[rows]
+        exact = torch.addmm(base.float(), B[rows], A, alpha=layer.scaling["default"])
+        drift.add(base, exact, exact.to(base.dtype))
+    return drift.value
 
 
 def merge_token_rows(model: Denoiser) -> None:
@@ -107,14 +145,14 @@ def merge_token_rows(model: Denoiser) -> None:
 
 
 def adapter_state(adapter: PeftModel) -> dict[str, Tensor]:
-    """The adapter's tensors under the keys of its file."""
+    """Return the adapter's tensors under the keys of its file."""
     state: dict[str, Tensor] = get_peft_model_state_dict(adapter, save_embedding_layers=False)
     return state
 
 
 @contextmanager
 def _without_bitsandbytes() -> Iterator[None]:
-    """PEFT imports it whenever it is installed, which takes seconds, to look for layers that are never used here."""
+    """Hide bitsandbytes from PEFT, which would spend seconds importing it to look for layers that are not used."""
     checks = (is_bnb_available, is_bnb_4bit_available)
     try:
         with hidden_package("bitsandbytes"):

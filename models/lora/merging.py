@@ -13,8 +13,7 @@ from rainbow_padding.files import read_json, write_json
 from rainbow_padding.models.denoiser import Denoiser
 from rainbow_padding.models.identity import check_base
 from rainbow_padding.models.loading import Weights, load_base, skeleton, write_shards
-from rainbow_padding.models.lora.adapters import load_adapter
-from rainbow_padding.models.lora.drift import Drift
+from rainbow_padding.models.lora.adapters import Drift, load_adapter
 from rainbow_padding.models.lora.files import KEY_PREFIX, base_tensors, read_adapter, require_plain
 from rainbow_padding.models.lora.parent import Parent
 from rainbow_padding.models.settings import ModelSettings
@@ -23,12 +22,12 @@ from rainbow_padding.models.spec import ModelSpec
 
 @dataclass
 class Merger:
-    """Merges in float32 and then rounds to `dtype`, keeping count of what the rounding costs."""
+    """Merge in float32 and then round to `dtype`, keeping count of what the rounding costs."""
 
     spec: ModelSpec
     dtype: torch.dtype | None
     """None keeps the precision that the base is stored in."""
-    _drift: Drift = field(default_factory=Drift)
+    drift: Drift = field(default_factory=Drift)
 
     def __post_init__(self) -> None:
         """Read the adapter on its own, so that a misfit shows before gigabytes are fetched."""
@@ -47,10 +46,6 @@ class Merger:
         stored = {key.removeprefix(KEY_PREFIX): tensor for key, tensor in weights.items()}
         self._saved = stored | base_tensors(weights)
 
-    @property
-    def drift(self) -> float:
-        return self._drift.value
-
     def write(self, folder: Path) -> None:
         (self._write_masked_lm if self.spec.family.is_masked_lm else self._write_shards)(folder)
 
@@ -59,7 +54,7 @@ class Merger:
         exact = self._exact(name, base)
         stored = exact.to(self.dtype)
         if exact is not base:
-            self._drift.add(base, exact, stored)
+            self.drift.add(base, exact, stored)
         require(stored.isfinite().all(), f"{name} is not finite once merged. The weights may be damaged.")
         return stored
 
@@ -77,14 +72,15 @@ class Merger:
 
     def _write_shards(self, folder: Path) -> None:
         model = skeleton(self.spec)
-        embedding, head = f"{model.embedding_path}.weight", f"{model.head_path}.weight"
+        embedding = f"{model.embedding_path}.weight"
+        head = f"{model.head_path}.weight"
         unties = self._unties(model)
 
         def merged(name: str, base: Tensor) -> Weights:
             weights = {name: self.merge(name, base)}
-            return (
-                weights | {head: self.merge(head, base).clone()} if unties and name == embedding else weights
-            )
+            if unties and name == embedding:
+                weights[head] = self.merge(head, base).clone()
+            return weights
 
         check_base(self.spec)
         self._share_copies(model)
@@ -95,7 +91,7 @@ class Merger:
             )
 
     def _unties(self, model: Denoiser) -> bool:
-        """Whether the adapter changes just one of a tied embedding and head."""
+        """Say whether the adapter changes just one of a tied embedding and head."""
         apart = model.head_path in self._scale or self._full_rank & {model.head_path, model.embedding_path}
         return model.is_tied and bool(apart)
 

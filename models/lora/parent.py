@@ -1,4 +1,4 @@
-"""A run on top of a run: the parent adapter stays frozen, and is folded into every adapter that is saved."""
+"""Build a run on top of a run: the parent adapter stays frozen, and is folded into every adapter that is saved."""
 
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass, field
@@ -22,7 +22,7 @@ from rainbow_padding.models.lora.files import KEY_PREFIX, base_tensors, read_ada
 
 @dataclass(frozen=True)
 class LowRank:
-    """The update B @ A, with its scale folded into B. As a forward hook, it adds itself to a linear layer."""
+    """This is the update B @ A, with its scale folded into B. As a forward hook, it adds itself to a linear layer."""
 
     A: Tensor
     B: Tensor
@@ -36,13 +36,13 @@ class LowRank:
 
 @dataclass(frozen=True)
 class Parent:
-    """What an adapter changes, by module path."""
+    """This holds what an adapter changes, by module path."""
 
     low_rank: dict[str, LowRank]
     rows: dict[str, dict[int, Tensor]]
     full_rank: dict[str, dict[str, Tensor]]
     carried: dict[str, Tensor] = field(default_factory=dict)
-    """By tensor name: the other tensors of the base that it replaces, such as trained biases."""
+    """It also replaces these tensors of the base, such as trained biases. They are keyed by tensor name."""
 
     @classmethod
     def freeze(cls, model: Denoiser, folder: Path) -> "Parent":
@@ -66,7 +66,7 @@ class Parent:
 
     @classmethod
     def read(cls, model: Denoiser) -> "Parent":
-        """The changes that the PEFT layers now in `model` make."""
+        """Collect the changes that the PEFT layers now in `model` make."""
         changes = cls({}, {}, {})
         module: Any
         for path, module in model.network.named_modules():
@@ -92,7 +92,7 @@ class Parent:
         return changes
 
     def move(self, device: torch.device) -> None:
-        """In place, since the model's hooks hold these very tensors."""
+        """Move the tensors in place, since the model's hooks hold these very tensors."""
         factors = [side for update in self.low_rank.values() for side in (update.A, update.B)]
         groups: list[dict[Any, Tensor]] = [*self.rows.values(), *self.full_rank.values()]
         for tensor in [*factors, *(tensor for group in groups for tensor in group.values())]:
@@ -107,7 +107,7 @@ class Parent:
             )
 
     def stack(self, model: Denoiser) -> tuple[LoraConfig, dict[str, Tensor]]:
-        """One adapter that equals this parent plus the adapter now in `model`."""
+        """Return one adapter that equals this parent plus the adapter now in `model`."""
         child = self.read(model)
         full_rank = {path: dict(state) for path, state in (self.full_rank | child.full_rank).items()}
         low_rank = dict(self.low_rank)
@@ -126,7 +126,7 @@ class Parent:
             weights |= {f"{path}.lora_A.weight": update.A, f"{path}.lora_B.weight": update.B}
         for path, values in rows.items():
             weights[f"{path}.token_adapter.trainable_tokens_delta"] = torch.stack([*values.values()])
-        weights |= _placed(_outside(full_rank, self.carried), low_rank, rows)
+        weights |= _with_peft_names(_outside(full_rank, self.carried), low_rank, rows)
         ranks = {path: len(update.A) for path, update in low_rank.items()}
         usual = max(ranks.values(), default=1)
         unusual = {path: rank for path, rank in ranks.items() if rank != usual}
@@ -142,10 +142,10 @@ class Parent:
         return config, {KEY_PREFIX + key: value for key, value in weights.items()}
 
 
-def _placed(
+def _with_peft_names(
     tensors: Mapping[str, Tensor], low_rank: Collection[str], rows: Collection[str]
 ) -> dict[str, Tensor]:
-    """Tensors of the base, under the names that they have once PEFT has wrapped the modules at these paths."""
+    """Give tensors of the base the names that they have once PEFT has wrapped the modules at these paths."""
     inner = dict.fromkeys(low_rank, ".base_layer") | dict.fromkeys(rows, ".token_adapter.base_layer")
     parts = {name: name.rpartition(".") for name in tensors}
     return {f"{path}{inner.get(path, '')}.{kind}": tensors[name] for name, (path, _, kind) in parts.items()}

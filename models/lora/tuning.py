@@ -27,14 +27,14 @@ NEARLY_EQUAL = 0.3
 
 @dataclass(frozen=True)
 class Tuning:
-    """The trainable part of a model. `adapter.disable_adapter()` gives the model as it started."""
+    """This is the trainable part of a model. `adapter.disable_adapter()` gives the model as it started."""
 
     model: Denoiser
     adapter: PeftModel
     config: LoraConfig
     parent: Parent | None
     carried: dict[str, Tensor] = field(default_factory=dict)
-    """A warm start's tensors that do not train, such as its copy of the embedding."""
+    """These tensors of a warm start do not train, such as its copy of the embedding."""
 
     @property
     def trains_rows(self) -> bool:
@@ -49,7 +49,8 @@ class Tuning:
         if self.parent:
             config, weights = self.parent.stack(self.model)
         else:
-            config, weights = copy.deepcopy(self.config), self.carried | adapter_state(self.adapter)
+            config = copy.deepcopy(self.config)
+            weights = self.carried | adapter_state(self.adapter)
         spec = self.model.spec
         config.base_model_name_or_path = spec.model_type if spec.is_embedded else spec.source
         config.inference_mode = True
@@ -82,7 +83,8 @@ def tune(
         paths = [path for path in paths if f"{path}.weight" not in base_tensors(weights)]
         alike = [path for path in paths if nearly_equal(_weight(model, path), pad_ids)]
         # A masked LM has never written <eos>, and a converted model has never read a mask.
-        family, tokens = model.spec.family, model.spec.tokens
+        family = model.spec.family
+        tokens = model.spec.tokens
         is_untaught = (family.is_masked_lm or family.is_converted) and not frozen
         if paths and {"on": True, "off": False, "auto": bool(alike) or is_untaught}[settings.train_pad_rows]:
             ids = [*([tokens.mask] if family.is_converted else []), tokens.eos, *pad_ids]
@@ -105,11 +107,14 @@ def tune(
 
 
 def nearly_equal(weight: Tensor, ids: Sequence[int]) -> bool:
-    """Whether two of these rows are so close that a model cannot learn a cycle from them."""
+    """Say whether two of these rows are so close that a model cannot learn a cycle from them."""
     if len(ids) < 2 or weight.is_meta:
         return False
-    these, ordinary = weight[list(ids)], weight[:: max(1, len(weight) // 256)]
-    apart, usual = (torch.pdist(rows.cpu().float()) for rows in (these, ordinary))  # Apple's GPU has no pdist
+    chosen = weight[list(ids)]
+    ordinary = weight[:: max(1, len(weight) // 256)]
+    apart, usual = (
+        torch.pdist(rows.cpu().float()) for rows in (chosen, ordinary)
+    )  # Apple's GPU has no pdist
     return bool(apart.min() < NEARLY_EQUAL * usual.median())
 
 
@@ -155,7 +160,7 @@ def _weight(model: Denoiser, path: str) -> Tensor:
 
 
 def _row_modules(model: Denoiser) -> list[str]:
-    """The modules with a row per token. PEFT makes a tied head follow its embedding."""
+    """List the modules with a row per token. PEFT makes a tied head follow its embedding."""
     return [model.embedding_path] if model.is_tied else [model.embedding_path, model.head_path]
 
 

@@ -1,4 +1,4 @@
-"""The `convert` command: a causal Llama or Qwen as a folder that `sft` tunes as a diffusion model.
+"""The `convert` command writes a causal Llama or Qwen as a folder that `sft` tunes as a diffusion model.
 
 No weight changes. config.json turns causal attention off, and keeps the output before a slot as its prediction, so
 the model starts from what it knows of next tokens.
@@ -15,10 +15,9 @@ from rainbow_padding.commands.settings import ConvertSettings
 from rainbow_padding.console import say
 from rainbow_padding.errors import require
 from rainbow_padding.files import atomic, require_vacant, write_json
-from rainbow_padding.models.architecture import Architecture
+from rainbow_padding.models.architecture import Architecture, refuse_unsupported
 from rainbow_padding.models.companions import copy_companions
 from rainbow_padding.models.families import CONVERTED, CONVERTED_CONFIG
-from rainbow_padding.models.known import refuse_unsupported
 from rainbow_padding.models.loading import Weights, skeleton, write_shards
 from rainbow_padding.models.settings import ModelSettings, absolute
 from rainbow_padding.models.sources import SMALL_FILES, fetch, read_config
@@ -27,7 +26,7 @@ from rainbow_padding.models.special_tokens import FEWEST_FREE, SpecialTokens, fr
 from rainbow_padding.models.tokenizer import read_tokenizer
 
 ADDED_ROWS = 64
-"""Room for long cycles of pads. It also keeps the rows a multiple of 64, which GPUs multiply fastest."""
+"""Added rows make room for long cycles of pads. A multiple of 64 is what GPUs multiply fastest."""
 
 
 def run(settings: ConvertSettings) -> None:
@@ -75,7 +74,8 @@ def convert(source: str, target: Path) -> ModelSpec:
 def _read_causal_config(folder: Path, source: str) -> dict[str, Any]:
     config = read_config(folder)
     refuse_unsupported(config, source)
-    kind, kinds = config.get("model_type"), [family.name for family in CONVERTED]
+    kind = config.get("model_type")
+    kinds = [family.name for family in CONVERTED]
     require(
         kind in kinds,
         f"{source} holds a {kind} model, and `convert` takes {', '.join(kinds)}. "
@@ -90,6 +90,6 @@ def _read_causal_config(folder: Path, source: str) -> dict[str, Any]:
 
 
 def _with_mean_rows(weight: Tensor, count: int) -> Tensor:
-    """In a head, the mean row gets the mean logit, and so is never the prediction."""
+    """Append copies of the mean row. In a head it gets the mean logit, and so is never the prediction."""
     total = sum((rows.float().sum(dim=0) for rows in weight.split(4096)), torch.zeros(weight.shape[1]))
     return torch.cat([weight, (total / len(weight)).to(weight.dtype).expand(count, -1)])

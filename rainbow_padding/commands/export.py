@@ -1,4 +1,4 @@
-"""The `export` command: one model that needs no adapter, in its base's published layout."""
+"""The `export` command writes one model that needs no adapter, in its base's published layout."""
 
 import copy
 from collections.abc import Iterator
@@ -34,11 +34,12 @@ NOTABLE_DRIFT = 0.05
 TASK_FLAGS = (
     "bare_prompt", *INSTRUCTION_FLAGS, "split_by_grid", "gen_length", "steps", "block_length", "alg", "ban_pads",
 )  # fmt: skip
-"""What `eval-tasks` takes from an RL run, besides its task and its paths."""
+"""`eval-tasks` takes these flags from an RL run, besides its task and its paths."""
 
 
 def run(settings: ExportSettings) -> None:
-    target, repository = settings.output_dir.expanduser(), settings.push_to_hub
+    target = settings.output_dir.expanduser()
+    repository = settings.push_to_hub
     require_vacant(target)
     flags = flatten(settings)
     spec = read_spec(override(ModelSettings(), {name: flags[name] for name in MODEL_FLAGS}))
@@ -56,8 +57,8 @@ def run(settings: ExportSettings) -> None:
         merger.write(folder)
         _describe(folder, merger, padding)
     say(f"Wrote {target} in {_dtype(merger)}. Use it with --model_path {target}")
-    say(f"Drift: the rounding error is {merger.drift:.1%} of the adapter's update.")
-    if merger.drift > NOTABLE_DRIFT:
+    say(f"Drift: the rounding error is {merger.drift.value:.1%} of the adapter's update.")
+    if merger.drift.value > NOTABLE_DRIFT:
         warn("To keep the update whole, export and load with --dtype float32, or go on using the adapter.")
     if repository:
         with _hub(f"The export is whole. Try again with: hf upload {repository} {target} .") as hub:
@@ -73,7 +74,7 @@ def _warn_if_unfinished(spec: ModelSpec) -> None:
 
 
 def _write_tokenizer(spec: ModelSpec, folder: Path, padding: Padding) -> None:
-    """What the base's own files do not say, so that other programs prompt and stop as training did."""
+    """Write what the base's files do not say, so that other programs prompt and stop as training did."""
     spec.tokenizer_source.save(folder)
     template: Any = spec.tokenizer.chat_template
     if spec.family.is_masked_lm:
@@ -88,8 +89,9 @@ def _write_tokenizer(spec: ModelSpec, folder: Path, padding: Padding) -> None:
 
 
 def _describe(folder: Path, merger: Merger, padding: Padding) -> None:
-    """The export may be published, so nothing here names a path on this machine."""
-    spec, config = merger.spec, read_json(folder / "config.json")
+    """Write config.json, run.json and the card. The export may be published, so they name no local path."""
+    spec = merger.spec
+    config = read_json(folder / "config.json")
     key = "dtype" if "dtype" in config else "torch_dtype"
     config[key] = _dtype(merger)
     if spec.family.is_masked_lm:
@@ -100,12 +102,11 @@ def _describe(folder: Path, merger: Merger, padding: Padding) -> None:
         "command": "export",
         "padding": asdict(padding),
         "more_stops": spec.tokens.more_stops,
-        "export": {"base": spec.name, "dtype": _dtype(merger), "drift": merger.drift},
+        "export": {"base": spec.name, "dtype": _dtype(merger), "drift": merger.drift.value},
     }
     if task_flags := _task_flags(spec):
         record["settings"] = task_flags
-    if "decoding" in spec.run:
-        record["decoding"] = spec.run["decoding"]
+    record |= {name: spec.run[name] for name in ("decoding", "enable_thinking") if name in spec.run}
     if spec.any_order_block_length:
         record["any_order"] = {"block_length": spec.any_order_block_length}
     write_json(folder / RUN_FILE, record)
@@ -131,7 +132,7 @@ def _model_card(merger: Merger, padding: Padding) -> str:
         "Tuned with": code(f"rainbow {spec.run['command']}") if "base" in spec.run else "a PEFT adapter",
         "Padding": code(padding.describe()),
         "Attention": "any-order causal" if spec.any_order_block_length else "bidirectional",
-        "Precision": f"{_dtype(merger)}; the rounding error is {merger.drift:.1%} of the adapter's update",
+        "Precision": f"{_dtype(merger)}; the rounding error is {merger.drift.value:.1%} of the adapter's update",
     }
     usage = [
         code_block('rainbow generate --model_path THIS_MODEL --prompt "Hello"'),

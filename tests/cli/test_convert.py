@@ -31,8 +31,8 @@ pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")
 TEXT = TOKENS.clamp(max=WORDS - 1)
 
 
-def close(found, expected):
-    torch.testing.assert_close(found, expected, atol=1e-3, rtol=0)
+def close(actual, expected):
+    torch.testing.assert_close(actual, expected, atol=1e-3, rtol=0)
 
 
 @pytest.mark.parametrize(
@@ -46,12 +46,14 @@ def close(found, expected):
 def test_under_a_causal_mask_it_predicts_the_next_token_as_before(
     rainbow, tmp_path, kind, rows, options, rows_after
 ):
-    causal, converted = write_causal(tmp_path / "causal", kind, rows=rows, **options), tmp_path / "converted"
+    causal = write_causal(tmp_path / "causal", kind, rows=rows, **options)
+    converted = tmp_path / "converted"
     assert "Warning" not in rainbow("convert", "--model_path", causal, "--output_dir", converted)
-    model, slots = load(converted), torch.arange(10)[None] > 0
-    ours = model(TEXT, slots, visible=torch.ones(1, 10, 10).tril())
-    close(ours[:, :rows], stock_model(causal)(TEXT).logits[0, :-1].detach())
-    assert ours.argmax(dim=1).max() < rows
+    model = load(converted)
+    slots = torch.arange(10)[None] > 0
+    actual = model(TEXT, slots, visible=torch.ones(1, 10, 10).tril())
+    close(actual[:, :rows], stock_model(causal)(TEXT).logits[0, :-1].detach())
+    assert actual.argmax(dim=1).max() < rows
 
     tokens = model.spec.tokens
     assert (model.spec.rows, tokens.mask, tokens.free) == (
@@ -81,12 +83,13 @@ def test_reserved_tokens_serve_before_any_row_is_added(rainbow, tmp_path):
         for number, name in enumerate([*unused, "vision_end"]):
             path.write_text(path.read_text().replace(f"<|{name}|>", f"<|reserved_special_token_{number}|>"))
     rainbow("convert", "--model_path", causal, "--output_dir=converted")
-    found = load("converted").spec
-    assert (found.rows, found.tokens.mask, found.tokens.free) == (WORDS, 459, (*range(460, 467),))
+    actual = load("converted").spec
+    assert (actual.rows, actual.tokens.mask, actual.tokens.free) == (WORDS, 459, (*range(460, 467),))
 
 
 def test_sft_asks_for_it_and_then_trains_the_mask_and_the_pads(rainbow, tmp_path):
-    causal, converted = write_causal(tmp_path / "causal", "llama", rows=WORDS), tmp_path / "converted"
+    causal = write_causal(tmp_path / "causal", "llama", rows=WORDS)
+    converted = tmp_path / "converted"
     assert "rainbow convert --model_path" in rainbow(
         *arguments("sft", tmp_path, "run", model_path=causal), status=2
     )
@@ -97,7 +100,8 @@ def test_sft_asks_for_it_and_then_trains_the_mask_and_the_pads(rainbow, tmp_path
     rainbow(*arguments("sft", tmp_path, "run", model_path=converted, max_steps=2, pad_num=2))
     assert "nonsense" not in rainbow("export", "--lora_path=run", "--output_dir=out")
 
-    before, after = load(converted), load("out")
+    before = load(converted)
+    after = load("out")
     changed = (before.embedding != after.embedding).any(dim=1).nonzero()[:, 0].tolist()
     assert changed == [END_OF_TURN, WORDS, WORDS + 1, WORDS + 2] and after.is_tied
     for stock in (PeftModel.from_pretrained(stock_model(converted), "run"), stock_model(tmp_path / "out")):
@@ -105,13 +109,13 @@ def test_sft_asks_for_it_and_then_trains_the_mask_and_the_pads(rainbow, tmp_path
 
 
 @pytest.mark.parametrize(
-    ("change", "said"),
+    ("change", "message"),
     [
         ({"model_type": "mistral"}, "takes llama, qwen2, qwen3"),
         ({"attention_bias": True}, "sets attention_bias"),
         ({"layer_types": ["sliding_attention"] * 2}, "sets layer_types"),
         ({"rope_parameters": {"rope_type": "yarn", "factor": 4.0}}, "sets rope_parameters"),
-        ({"rope_scaling": {"rope_type": "llama3"}}, "sets rope_scaling.factor"),
+        ({"rope_scaling": {"rope_type": "llama3"}}, "has no rope_scaling.factor"),
         ({"quantization_config": {"bits": 4}}, "sets quantization_config"),
         ({"is_causal": False}, "nothing to convert"),
         ({"num_hidden_layers": 1}, "does not fit its config.json"),
@@ -119,9 +123,9 @@ def test_sft_asks_for_it_and_then_trains_the_mask_and_the_pads(rainbow, tmp_path
     ],
     ids=lambda value: value if isinstance(value, str) else "",
 )
-def test_what_the_backbone_lacks_is_refused_and_leaves_nothing(rainbow, tmp_path, change, said):
+def test_what_the_backbone_lacks_is_refused_and_leaves_nothing(rainbow, tmp_path, change, message):
     edit_json(write_causal(tmp_path / "causal", "llama") / "config.json", **change)
-    assert said in rainbow("convert", "--model_path=causal", "--output_dir=converted", status=2)
+    assert message in rainbow("convert", "--model_path=causal", "--output_dir=converted", status=2)
     assert [path.name for path in tmp_path.iterdir()] == ["causal"]
 
 
@@ -130,13 +134,14 @@ def test_a_mirror_that_cannot_list_a_tree_is_read_file_by_file(monkeypatch):
         response = httpx.Response(404, request=httpx.Request("GET", "https://hub.invalid"))
         raise LocalEntryNotFoundError("no snapshot") from HfHubHTTPError("404", response=response)
 
-    asked, names = [], ["config.json", "onnx/config.json", "model.safetensors"]
+    requested = []
+    names = ["config.json", "onnx/config.json", "model.safetensors"]
     files = SimpleNamespace(siblings=[SimpleNamespace(rfilename=name) for name in names])
     monkeypatch.setattr(sources, "snapshot_download", no_tree)
     monkeypatch.setattr(sources, "model_info", lambda _: files)
-    monkeypatch.setattr(sources, "hf_hub_download", lambda _, name: asked.append(name) or DREAM / name)
+    monkeypatch.setattr(sources, "hf_hub_download", lambda _, name: requested.append(name) or DREAM / name)
     assert json.loads((sources.fetch("owner/name", ["*.json"], "--model_path") / "config.json").read_text())
-    assert asked == ["config.json"]
+    assert requested == ["config.json"]
 
 
 def test_llama_3s_template_gets_a_fixed_date_so_that_a_run_resumes_tomorrow(rainbow, tmp_path):

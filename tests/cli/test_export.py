@@ -59,8 +59,8 @@ def test_a_masked_lm_is_exported(rainbow, tmp_path, masked_lm, flags):
         weight.data += 0.05 * weight.requires_grad * torch.randn(weight.shape)
     tuning.save(tmp_path)
     rainbow("export", "--lora_path=.", "--output_dir=out")
-    found, expected = (all_logits(one, TOKENS % 60) for one in (load(tmp_path / "out"), model))
-    torch.testing.assert_close(found, expected, atol=1e-3, rtol=0)
+    actual, expected = (all_logits(model, TOKENS % 60) for model in (load(tmp_path / "out"), model))
+    torch.testing.assert_close(actual, expected, atol=1e-3, rtol=0)
 
 
 def test_the_reported_drift_is_that_of_the_files(rainbow, tmp_path):
@@ -158,7 +158,12 @@ def test_d2s_checkpoints_decode_with_any_order_attention_unasked(rainbow, tmp_pa
         return read_jsonl("answer.jsonl")[0]["output_ids"]
 
     shutil.copytree(LLADA, download := Path(D2_STAGE_2).name)
-    asked = answer(f"--model_path={LLADA}", "--any_order")
-    assert answer(cached_d2) == answer(f"--model_path={download}") == asked != answer(f"--model_path={LLADA}")
+    requested = answer(f"--model_path={LLADA}", "--any_order")
+    assert (
+        answer(cached_d2)
+        == answer(f"--model_path={download}")
+        == requested
+        != answer(f"--model_path={LLADA}")
+    )
     rainbow("diagnose", cached_d2, "--limit=1", "--gen_lengths=32,64", "--output_dir=out")
     assert read(tmp_path / "out/diagnose.json")["runs"][0]["canvases"][0]["settings"]["any_order"]

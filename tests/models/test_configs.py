@@ -50,8 +50,8 @@ def test_two_values_of_rope_theta_are_refused_until_they_agree(dream):
         load(dream)
     edit_json(dream / "config.json", rope_theta=1e6)
     expected = load_file(FAULTS / "rope_parameters/expected.safetensors")
-    found = all_logits(load(dream), expected["input_ids"])
-    torch.testing.assert_close(found, expected["logits"].flatten(0, -2), atol=1e-3, rtol=0)
+    actual = all_logits(load(dream), expected["input_ids"])
+    torch.testing.assert_close(actual, expected["logits"].flatten(0, -2), atol=1e-3, rtol=0)
 
 
 @pytest.mark.parametrize(
@@ -101,10 +101,8 @@ def test_an_unknown_key_or_tensor_is_named(masked_lm, tmp_path, capsys, seed):
     draw = random.Random(f"{seed} {masked_lm.name[0]}")
     folder = shutil.copytree([LLADA, DREAM, masked_lm][seed % 3], tmp_path / "model")
     adapter = folder / "adapter" if (folder / "adapter").exists() else None
-    part, word = (
-        adapter if adapter and seed % 2 else folder,
-        "".join(draw.choices(string.ascii_lowercase, k=9)),
-    )
+    part = adapter if adapter and seed % 2 else folder
+    word = "".join(draw.choices(string.ascii_lowercase, k=9))
     if seed < 6:
         (config,) = part.glob("adapter_config.json" if part == adapter else "config.json")
         edit_json(config, **{word: draw.choice([True, False, None, 0.5, "on", [1], {"a": 2}])})
@@ -117,7 +115,7 @@ def test_an_unknown_key_or_tensor_is_named(masked_lm, tmp_path, capsys, seed):
         save_file(tensors | {".".join(names): tensors[like].clone()}, shard, metadata={"format": "pt"})
     try:
         load(folder, adapter)
-        said = capsys.readouterr().err
+        message = capsys.readouterr().err
     except UserError as error:
-        said = str(error)
-    assert word in said
+        message = str(error)
+    assert word in message

@@ -14,9 +14,8 @@ from trials.small_runs import arguments
 from helpers import DREAM, LLADA, families, load
 from rainbow_padding import UserError
 from rainbow_padding.models import backbone
-from rainbow_padding.models.loading import choose_device
-from rainbow_padding.models.lora.adapters import load_adapter
-from rainbow_padding.models.lora.drift import drift_if_merged
+from rainbow_padding.models.devices import choose_device
+from rainbow_padding.models.lora.adapters import drift_if_merged, load_adapter
 
 
 def scaled_adapter(base, folder, share):
@@ -39,7 +38,8 @@ def test_an_update_of_sft_size_is_merged_into_bfloat16_at_no_loss(folder, tmp_pa
     apart, merged = (load(folder, adapter, merge, dtype="bfloat16") for merge in (False, True))
     assert is_merged(merged) and not is_merged(apart)
     tokens = torch.arange(400).view(8, 50)
-    exact, base = all_logits(load(folder, adapter), tokens), all_logits(load(folder), tokens)
+    exact = all_logits(load(folder, adapter), tokens)
+    base = all_logits(load(folder), tokens)
     errors = [torch.dist(all_logits(model, tokens), exact) for model in (merged, apart)]
     assert errors[0] < 1.25 * errors[1] and errors[0] < torch.dist(base, exact)
 
@@ -78,13 +78,12 @@ def test_apples_gpu_is_taken_only_when_asked_for(monkeypatch):
         choose_device("mps")
 
 
-def test_compiling_says_when_it_reaches_its_limit(monkeypatch, capsys, request):
+def test_compiled_blocks_keep_the_logits_beyond_the_limit_of_variants(monkeypatch, request):
     request.addfinalizer(torch.compiler.reset)
     monkeypatch.setattr(torch, "compile", partial(torch.compile, backend="eager"))
     monkeypatch.setattr(backbone, "COMPILED_VARIANTS", 1)
-    model, plain = load(DREAM, compile=True), load(DREAM)
-    torch.testing.assert_close(all_logits(model), all_logits(plain), atol=1e-4, rtol=0)
-    assert "uncompiled" not in capsys.readouterr().err
-    masked = (one(TOKENS, TOKENS >= 0, visible=TOKENS != 9) for one in (model, plain))
+    compiled = load(DREAM, compile=True)
+    plain = load(DREAM)
+    torch.testing.assert_close(all_logits(compiled), all_logits(plain), atol=1e-4, rtol=0)
+    masked = (model(TOKENS, TOKENS >= 0, visible=TOKENS != 9) for model in (compiled, plain))
     torch.testing.assert_close(*masked, atol=1e-4, rtol=0)
-    assert capsys.readouterr().err.count("run uncompiled") == 1

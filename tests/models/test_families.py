@@ -10,6 +10,7 @@ import pytest
 from helpers import DREAM, ROOT, load
 from rainbow_padding import Padding, PaddingCollator, generate
 from rainbow_padding.method.likelihood import Likelihood, Pair
+from rainbow_padding.method.settings import SFTSettings
 from rainbow_padding.method.sft import denoising_loss, make_batch
 from rainbow_padding.models.families import FAMILIES
 
@@ -18,7 +19,7 @@ ROWS = [{"input_ids": list(range(20, 26 + n)), "prompt_length": 2} for n in rang
 
 def loss(model):
     collator = PaddingCollator(Padding(model.spec.tokens.eos))
-    batch, _ = make_batch(ROWS, range(8), collator, model.spec.family, seed=0, step=0)
+    batch = make_batch(ROWS, range(8), 0, collator, model.spec.family, SFTSettings())
     return float(denoising_loss(model, batch)[0])
 
 
@@ -45,10 +46,11 @@ def test_another_name_with_dreams_values_gives_dreams_results(tmp_path, monkeypa
     folder = shutil.copytree(DREAM, tmp_path / "mine")
     config = json.loads((folder / "config.json").read_text())
     (folder / "config.json").write_text(json.dumps(config | {"model_type": "mine"}))
-    mine, dreams = replace(FAMILIES["dream"], name="mine"), result(load(DREAM))
-    monkeypatch.setitem(FAMILIES, "mine", mine)
+    family = replace(FAMILIES["dream"], name="mine")
+    dreams = result(load(DREAM))
+    monkeypatch.setitem(FAMILIES, "mine", family)
     assert result(load(folder)) == dreams
-    monkeypatch.setitem(FAMILIES, "mine", replace(mine, **{rule: getattr(FAMILIES["llada"], rule)}))
+    monkeypatch.setitem(FAMILIES, "mine", replace(family, **{rule: getattr(FAMILIES["llada"], rule)}))
     assert result(load(folder)) != dreams
 
 

@@ -26,7 +26,9 @@ devices = pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=p
 def test_logits_and_gradients_are_those_of_the_decoded_weights(folder, device):
     packed = load(folder, folder / "adapter", merge=True, load_in_4bit=True, device=device)
     plain = load(folder, folder / "adapter", device=device)
-    layers = {path: one for path, one in packed.named_modules() if isinstance(one, four_bit.FourBitLinear)}
+    layers = {
+        path: layer for path, layer in packed.named_modules() if isinstance(layer, four_bit.FourBitLinear)
+    }
     assert len(layers) == 3 * 7
     for path, layer in layers.items():
         weight = plain.get_submodule(path).weight
@@ -37,7 +39,8 @@ def test_logits_and_gradients_are_those_of_the_decoded_weights(folder, device):
         weight.copy_(decoded)
     with torch.no_grad():
         torch.testing.assert_close(all_logits(packed), all_logits(plain), atol=2e-3, rtol=0)
-    tokens, gradients = torch.arange(5, device=device)[None], []
+    tokens = torch.arange(5, device=device)[None]
+    gradients = []
     for model in (packed, plain):  # in evaluation mode and after decoding, as in RL
         adapter = [weight.requires_grad_() for name, weight in model.named_parameters() if "lora_" in name]
         gradients.append(torch.autograd.grad(model(tokens, tokens >= 0).logsumexp(dim=1).mean(), adapter))

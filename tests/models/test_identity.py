@@ -33,7 +33,8 @@ def edit(path, **changes):
 
 
 def test_paths_shards_and_file_formats_play_no_part(tmp_path):
-    base, adapter = copy_of_base(tmp_path / "base"), shutil.copytree(LLADA / "adapter", tmp_path / "adapter")
+    base = copy_of_base(tmp_path / "base")
+    adapter = shutil.copytree(LLADA / "adapter", tmp_path / "adapter")
     torch.save(load_file(adapter / "adapter_model.safetensors"), adapter / "adapter_model.bin")
     (adapter / "adapter_model.safetensors").unlink()
     targets = json.loads((adapter / "adapter_config.json").read_text())["target_modules"]
@@ -43,8 +44,10 @@ def test_paths_shards_and_file_formats_play_no_part(tmp_path):
 
 def test_every_tensor_both_configs_and_the_template_play_a_part(tmp_path, monkeypatch):
     monkeypatch.setattr(identity, "VALUES_PER_TENSOR", 256)  # so that these small tensors are sampled too
-    base, adapter = copy_of_base(tmp_path / "base"), shutil.copytree(LLADA / "adapter", tmp_path / "adapter")
-    spec, seen = read_spec(ModelSettings(model_path=str(base))), set()
+    base = copy_of_base(tmp_path / "base")
+    adapter = shutil.copytree(LLADA / "adapter", tmp_path / "adapter")
+    spec = read_spec(ModelSettings(model_path=str(base)))
+    seen = set()
     for name, tensor in WEIGHTS.items():
         save_file(WEIGHTS | {name: tensor * 1.001}, base / "model.safetensors")
         seen.add(identity.base_identity(spec))

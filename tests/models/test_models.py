@@ -20,10 +20,10 @@ from rainbow_padding.models.settings import AdapterSettings
 def test_adapters_are_saved_under_the_published_names(folder, tmp_path):
     targets = json.loads((folder / "adapter" / "adapter_config.json").read_text())["target_modules"]
     tuned(folder, tmp_path / "a", lora_targets=tuple(targets), lora_rank=4, train_pad_rows="off")
-    ours, official = (
+    actual, official = (
         load_file(path / "adapter_model.safetensors") for path in (tmp_path / "a", folder / "adapter")
     )
-    assert {key: value.shape for key, value in ours.items()} == {
+    assert {key: value.shape for key, value in actual.items()} == {
         key: value.shape for key, value in official.items()
     }
 
@@ -52,9 +52,9 @@ def test_a_saved_adapter_stands_alone_even_on_top_of_another(folder, first, seco
 
 def test_stock_peft_loads_our_adapter_into_stock_transformers(tmp_path):
     tuned(DREAM, tmp_path / "parent", **KINDS["rows"])
-    ours = tuned(DREAM, tmp_path / "child", tmp_path / "parent", **KINDS["lora"]).model
-    theirs = PeftModel.from_pretrained(stock_qwen(), tmp_path / "child")
-    torch.testing.assert_close(all_logits(ours), stock_logits(theirs), atol=1e-3, rtol=0)
+    actual = tuned(DREAM, tmp_path / "child", tmp_path / "parent", **KINDS["lora"]).model
+    stock = PeftModel.from_pretrained(stock_qwen(), tmp_path / "child")
+    torch.testing.assert_close(all_logits(actual), stock_logits(stock), atol=1e-3, rtol=0)
 
 
 def test_pad_rows_are_trained_when_they_cannot_be_told_apart():
@@ -85,7 +85,8 @@ def test_bfloat16_stays_close_to_float32(folder, device):
 
 
 def test_a_masked_lm_gives_its_own_logits_and_batches_exactly(masked_lm, tmp_path):
-    model, tokens = load(masked_lm), TOKENS % 60
+    model = load(masked_lm)
+    tokens = TOKENS % 60
     expected = AutoModelForMaskedLM.from_pretrained(masked_lm)(tokens).logits[0]
     torch.testing.assert_close(all_logits(model, tokens), expected)
     prompts = [[20, 21], [22, 23, 24, 25, 26]]

@@ -39,8 +39,8 @@ VARIANTS = {
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning", "ignore::peft.utils.PeftWarning")
 
 
-def close(found, expected):
-    torch.testing.assert_close(found, expected, atol=1e-3, rtol=0)
+def close(actual, expected):
+    torch.testing.assert_close(actual, expected, atol=1e-3, rtol=0)
 
 
 def made_by_peft(network, folder, copies=False, **options):
@@ -102,8 +102,8 @@ def test_an_adapter_gives_pefts_logits_on_every_path_or_is_refused(kind, tmp_pat
 )
 def test_stored_adapters_give_their_stored_logits(name, base):
     expected = load_file(FAULTS / name / "expected.safetensors")
-    found = all_logits(load(base, FAULTS / name, merge=True), expected["input_ids"])
-    close(found, expected["logits"].flatten(0, -2))
+    actual = all_logits(load(base, FAULTS / name, merge=True), expected["input_ids"])
+    close(actual, expected["logits"].flatten(0, -2))
 
 
 def test_a_run_keeps_its_parents_trained_biases(rainbow):
@@ -132,7 +132,9 @@ def test_a_wrappers_names_are_taken_off(folder, old, new, tmp_path):
 
 
 def test_the_patterns_of_a_wrapped_network_keep_their_meaning(tmp_path):
-    qwen, wrapper, adapter = stock_qwen(), torch.nn.Module(), tmp_path / "adapter"
+    qwen = stock_qwen()
+    wrapper = torch.nn.Module()
+    adapter = tmp_path / "adapter"
     wrapper.model = qwen
     made_by_peft(
         wrapper,
@@ -143,13 +145,17 @@ def test_the_patterns_of_a_wrapped_network_keep_their_meaning(tmp_path):
         modules_to_save=["model.lm_head"],
     )
     runs = [trained_on(adapter, tmp_path / role, **{role: True}) for role in ("parent", "warm_start")]
-    for model in (*(load(DREAM, one) for one in (adapter, *runs)), export(DREAM, adapter, tmp_path / "out")):
+    for model in (
+        *(load(DREAM, folder) for folder in (adapter, *runs)),
+        export(DREAM, adapter, tmp_path / "out"),
+    ):
         close(all_logits(model), stock_logits(qwen))
 
 
 @pytest.mark.parametrize("changed", ["lora_on_head", "saved_embedding", "saved_head"])
 def test_a_change_to_one_of_two_tied_weights_leaves_the_other(masked_lm, changed, tmp_path):
-    model, tokens = load(masked_lm), TOKENS % 60
+    model = load(masked_lm)
+    tokens = TOKENS % 60
     options = {
         "lora_on_head": {"target_modules": [model.head_path]},
         "saved_embedding": {
@@ -159,9 +165,9 @@ def test_a_change_to_one_of_two_tied_weights_leaves_the_other(masked_lm, changed
         "saved_head": {"target_modules": model.lora_targets[:1], "modules_to_save": [model.head_path]},
     }[changed]
     adapter = tmp_path / "adapter"
-    theirs = made_by_peft(AutoModelForMaskedLM.from_pretrained(masked_lm), adapter, **options)
-    for ours in (load(masked_lm, adapter, merge=True), export(masked_lm, adapter, tmp_path / "out")):
-        close(all_logits(ours, tokens), theirs(input_ids=tokens).logits[0].detach())
+    stock = made_by_peft(AutoModelForMaskedLM.from_pretrained(masked_lm), adapter, **options)
+    for actual in (load(masked_lm, adapter, merge=True), export(masked_lm, adapter, tmp_path / "out")):
+        close(all_logits(actual, tokens), stock(input_ids=tokens).logits[0].detach())
 
 
 @pytest.mark.parametrize(

@@ -13,7 +13,9 @@ TARGETS = ("q_proj", "k_proj", "v_proj", "ff_proj", "gate_proj", "up_proj", "ff_
 
 
 def llada_tensors():
-    V, d, f = 126464, 4096, 12288
+    V = 126464
+    d = 4096
+    f = 12288
     outer = {"wte": (V, d), "ln_f": (d,), "ff_out": (V, d)}
     block = {"attn_norm": (d,), "ff_norm": (d,), "ff_proj": (f, d), "up_proj": (f, d), "ff_out": (d, f)}
     block |= dict.fromkeys(("q_proj", "k_proj", "v_proj", "attn_out"), (d, d))
@@ -22,7 +24,10 @@ def llada_tensors():
 
 
 def dream_tensors():
-    V, d, f, k = 152064, 3584, 18944, 512
+    V = 152064
+    d = 3584
+    f = 18944
+    k = 512
     outer = {"model.embed_tokens.weight": (V, d), "model.norm.weight": (d,), "lm_head.weight": (V, d)}
     block = {"input_layernorm.weight": (d,), "post_attention_layernorm.weight": (d,)}
     block |= {"mlp.gate_proj.weight": (f, d), "mlp.up_proj.weight": (f, d), "mlp.down_proj.weight": (d, f)}

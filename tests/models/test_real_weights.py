@@ -19,17 +19,17 @@ pytestmark = pytest.mark.skipif(
 
 def test_converted_smollm2_under_a_causal_mask_is_the_original(rainbow):
     assert "Warning:" not in rainbow("convert", "--model_path", SMOLLM2, "--output_dir=converted")
-    model, chat = load("converted"), [{"role": "user", "content": "Why is the sky blue, and 2 + 2 = 4?"}]
+    model = load("converted")
+    chat = [{"role": "user", "content": "Why is the sky blue, and 2 + 2 = 4?"}]
     ids = ChatEncoder(model.spec).prompt(chat)
     original = AutoTokenizer.from_pretrained(SMOLLM2).apply_chat_template(chat, add_generation_prompt=True)
     assert ids == original["input_ids"]
-    tokens, T = torch.tensor([ids]), len(ids)
-    ours = model(tokens, torch.arange(T)[None] > 0, visible=torch.ones(1, T, T).tril())
-    theirs = (
-        AutoModelForCausalLM.from_pretrained(SMOLLM2, dtype=torch.float32)(tokens).logits[0, :-1].detach()
-    )
-    print(f"The largest difference is {(ours[:, :49152] - theirs).abs().max():.1e}.")
-    torch.testing.assert_close(ours[:, :49152], theirs, atol=1e-3, rtol=0)
+    tokens = torch.tensor([ids])
+    T = len(ids)
+    actual = model(tokens, torch.arange(T)[None] > 0, visible=torch.ones(1, T, T).tril())
+    stock = AutoModelForCausalLM.from_pretrained(SMOLLM2, dtype=torch.float32)(tokens).logits[0, :-1].detach()
+    print(f"The largest difference is {(actual[:, :49152] - stock).abs().max():.1e}.")
+    torch.testing.assert_close(actual[:, :49152], stock, atol=1e-3, rtol=0)
 
 
 def test_build_chats_prompt_keeps_smollm2s_attention_sink_under_full_attention(tmp_path):

@@ -61,21 +61,24 @@ def run_sharded(lines, device):
 @pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=[pytest.mark.cuda, two_gpus])])
 @pytest.mark.slow
 def test_sharded_commands_match_one_process(rainbow, tmp_path, device):
-    one, two = tmp_path / "one", tmp_path / "two"
-    one.mkdir(), two.mkdir()
+    single = tmp_path / "one"
+    two = tmp_path / "two"
+    single.mkdir(), two.mkdir()
     ranks = two_ranks(two, run_sharded, commands(two, device), device, **FSDP)
-    for line in commands(one, device):
+    for line in commands(single, device):
         rainbow(*line)
     for rank in ranks:
         rank.finish()
     assert json.loads((two / "sft/run.json").read_text())["hardware"]["shards"] == 2
     task = f"--task={small_runs.__file__}:Vowels"
-    for folder in (one, two):  # in the middle of a round, on another number of processes
+    for folder in (single, two):  # in the middle of a round, on another number of processes
         rainbow("rl", "--resume_dir", folder / "rl", task, "--max_steps=4", f"--device={device}")
     for name in ("sft", "rl", "espo"):
-        assert_same_run(one / name, two / name, 1e-4)
-    assert read_jsonl(one / "answers.jsonl") == read_jsonl(two / "answers.jsonl")
-    first, second = (json.loads(next(run.glob("eval/*generations.json")).read_text()) for run in (one, two))
+        assert_same_run(single / name, two / name, 1e-4)
+    assert read_jsonl(single / "answers.jsonl") == read_jsonl(two / "answers.jsonl")
+    first, second = (
+        json.loads(next(run.glob("eval/*generations.json")).read_text()) for run in (single, two)
+    )
     assert first["generations"] == second["generations"]
 
 
@@ -103,9 +106,9 @@ def test_two_nodes_launched_by_accelerate(rainbow, tmp_path):
 @pytest.mark.parametrize("name", ["ddp", "fsdp", "ddp_nodes", "fsdp_nodes"])
 def test_accelerate_reads_each_configuration(name):
     given = launch_command_parser().parse_args([f"--config_file={LAUNCH / name}.yaml", "main.py"])
-    found = _validate_launch_command(given)[0]
-    assert (found.use_fsdp, found.multi_gpu) == ("fsdp" in name, "ddp" in name)
-    assert found.num_machines == 1 + ("nodes" in name)
+    actual = _validate_launch_command(given)[0]
+    assert (actual.use_fsdp, actual.multi_gpu) == ("fsdp" in name, "ddp" in name)
+    assert actual.num_machines == 1 + ("nodes" in name)
 
 
 def test_the_slurm_script_starts_and_then_resumes(tmp_path):
@@ -128,9 +131,9 @@ def test_the_slurm_script_starts_and_then_resumes(tmp_path):
         words = subprocess.check_output(line, cwd=tmp_path, env=environment, text=True).splitlines()
         return launch_command_parser().parse_args(words[1:])
 
-    found = submit()
-    assert (found.machine_rank, found.num_processes, found.main_process_ip) == (1, 8, "127.0.0.1")
-    assert found.training_script_args == ["sft", "--output_dir", "my run"]
+    actual = submit()
+    assert (actual.machine_rank, actual.num_processes, actual.main_process_ip) == (1, 8, "127.0.0.1")
+    assert actual.training_script_args == ["sft", "--output_dir", "my run"]
     (tmp_path / "my run").mkdir()
     (tmp_path / "my run/run.json").touch()
     assert submit().training_script_args[-2:] == ["--resume_dir", "my run"]

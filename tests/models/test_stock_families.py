@@ -51,8 +51,8 @@ def qwen3(folders, tmp_path):
     return shutil.copytree(folders["a2d-qwen3"], tmp_path / "qwen3")
 
 
-def close(found, expected):
-    torch.testing.assert_close(found, expected, atol=1e-3, rtol=0)
+def close(actual, expected):
+    torch.testing.assert_close(actual, expected, atol=1e-3, rtol=0)
 
 
 def spec_of(folder, **flags):
@@ -73,10 +73,10 @@ def moved(folder, target, parent=None, **flags):
 
 def test_a_ragged_batch_has_the_logits_of_each_row_alone(folder, capsys):
     visible = torch.arange(10) < torch.tensor([[10], [4], [7]])
-    ours = load(folder)(TOKENS.expand(3, -1), visible, visible=visible)
+    actual = load(folder)(TOKENS.expand(3, -1), visible, visible=visible)
     assert "Warning" not in capsys.readouterr().err
     network = stock_model(folder)
-    close(ours, torch.cat([bidirectional_logits(network, TOKENS[:, :n]) for n in (10, 4, 7)]))
+    close(actual, torch.cat([bidirectional_logits(network, TOKENS[:, :n]) for n in (10, 4, 7)]))
 
 
 @pytest.mark.parametrize(
@@ -92,7 +92,8 @@ def test_an_untied_head_and_llama_3s_rotary_scaling(options, tmp_path):
     [*(("a2d-qwen3", kind) for kind in ADAPTERS), ("a2d-qwen2", "rows"), ("illada", "rows")],
 )
 def test_an_adapter_and_its_export_load_in_the_stock_class(folders, family, kind, tmp_path, rainbow):
-    folder, adapter = folders[family], tmp_path / "adapter"
+    folder = folders[family]
+    adapter = tmp_path / "adapter"
     trained = moved(folder, adapter, **ADAPTERS[kind])
     assert not torch.allclose(trained, all_logits(load(folder)), atol=1e-2)
     close(trained, bidirectional_logits(PeftModel.from_pretrained(stock_model(folder), adapter), TOKENS))
@@ -125,7 +126,8 @@ def test_a_tied_head_is_refused_lora_together_with_trained_rows(qwen3, parent, c
 
 def test_a_tied_weight_may_be_stored_under_either_name_or_both_if_they_agree(tmp_path):
     folder = write_family(tmp_path, "a2d-qwen2", shard_size="1GB")
-    path, expected = folder / "model.safetensors", all_logits(load(folder))
+    path = folder / "model.safetensors"
+    expected = all_logits(load(folder))
     rest = {name: tensor.clone() for name, tensor in load_file(path).items()}
     weight = rest.pop("model.embed_tokens.weight")
     for names in (["lm_head"], ["lm_head", "model.embed_tokens"]):
@@ -166,9 +168,10 @@ def test_a_system_turn_that_illada_refuses_opens_the_users(folders, capsys):
 
 
 def test_a_cache_that_is_exact_keeps_the_text(folder):
-    model, prompts = load(folder), [[5, 6, 7, 8, 9], [10, 11]]
+    model = load(folder)
+    prompts = [[5, 6, 7, 8, 9], [10, 11]]
     plain, live = (generate(model, prompts, gen_length=8, cache=cache) for cache in ("none", "live"))
-    assert [one.canvas for one in live] == [one.canvas for one in plain]
+    assert [answer.canvas for answer in live] == [answer.canvas for answer in plain]
     together = generate(model, prompts, gen_length=8, block_length=4, any_order=True)
     assert (
         together[1].canvas
@@ -202,7 +205,7 @@ def test_every_kind_of_training_runs_and_fsdp_changes_nothing(qwen3, rainbow, tm
 
 
 @pytest.mark.parametrize(
-    ("config", "said"),
+    ("config", "message"),
     [
         ({"model_type": "llada", "num_experts": 64, "hidden_size": 2048}, "LLaDA-MoE"),
         ({"model_type": "sdar"}, "SDAR or TraDo: a block-diffusion model"),
@@ -214,9 +217,9 @@ def test_every_kind_of_training_runs_and_fsdp_changes_nothing(qwen3, rainbow, tm
     ],
     ids=lambda value: value if isinstance(value, str) else "",
 )
-def test_a_model_that_cannot_run_here_is_told_what_it_is(config, said, tmp_path):
+def test_a_model_that_cannot_run_here_is_told_what_it_is(config, message, tmp_path):
     (tmp_path / "config.json").write_text(json.dumps(config))
-    with pytest.raises(UserError, match=said):
+    with pytest.raises(UserError, match=message):
         spec_of(tmp_path)
 
 

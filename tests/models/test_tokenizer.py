@@ -53,8 +53,8 @@ def test_an_adapters_own_template_serves_in_decoding_training_and_export(rainbow
     shutil.rmtree(adapter)
     rainbow("--resume_dir=run", "--max_steps=2")
     assert prompt(spec("out")) == prompt(spec(adapter="run")) == "[user] Hi\n[assistant] "
-    theirs = Qwen2Tokenizer.from_pretrained("out").apply_chat_template(HI, add_generation_prompt=True)
-    assert theirs["input_ids"] == ChatEncoder(spec("out")).prompt(HI)
+    stock = Qwen2Tokenizer.from_pretrained("out").apply_chat_template(HI, add_generation_prompt=True)
+    assert stock["input_ids"] == ChatEncoder(spec("out")).prompt(HI)
 
 
 @pytest.mark.parametrize("name", ["chat_template.jinja", "chat_template.json", "tokenizer_config.json"])
@@ -62,9 +62,9 @@ def test_a_template_alone_overrides_the_bases(tmp_path, name):
     adapter = shutil.copytree(LLADA / "adapter", tmp_path / "adapter")
     named = [{"name": "tools", "template": "?"}, {"name": "default", "template": TEMPLATE}]
     (adapter / name).write_text(TEMPLATE if "jinja" in name else json.dumps({"chat_template": named}))
-    for found in (spec(LLADA, adapter), spec(LLADA, chat_template=adapter / name)):
-        assert prompt(found) == "<Hi>A:"
-        assert found.tokenizer.bos_token == "<|startoftext|>"
+    for actual in (spec(LLADA, adapter), spec(LLADA, chat_template=adapter / name)):
+        assert prompt(actual) == "<Hi>A:"
+        assert actual.tokenizer.bos_token == "<|startoftext|>"
 
 
 def test_a_run_keeps_the_three_flags_after_their_files_have_gone(rainbow, tmp_path):
@@ -87,8 +87,8 @@ def test_a_run_keeps_the_three_flags_after_their_files_have_gone(rainbow, tmp_pa
     rainbow("--resume_dir=run", "--max_steps=2")
     torch.testing.assert_close(*(load_file(f"{run}/adapter_model.safetensors") for run in ("run", "whole")))
     rainbow("export", "--lora_path=run", "--output_dir=out")
-    for found in (spec(adapter="run"), spec(model, "run/checkpoints/step-000001"), spec("out")):
-        assert (prompt(found), found.tokens.stops) == ("<Hi>A:", (449, 77, 476))
+    for actual in (spec(adapter="run"), spec(model, "run/checkpoints/step-000001"), spec("out")):
+        assert (prompt(actual), actual.tokens.stops) == ("<Hi>A:", (449, 77, 476))
 
 
 def test_the_flags_reach_the_api_and_lm_eval_and_stop_an_answer(tmp_path):
@@ -107,7 +107,7 @@ def test_the_flags_reach_the_api_and_lm_eval_and_stop_an_answer(tmp_path):
 def test_what_is_overridden_is_part_of_the_identity():
     flags = [{}, {"chat_template": TEMPLATE}, {"chat_template": TEMPLATE + " "}, {"stop_tokens": ("77",)}]
     flags.append({"tokenizer_path": LLADA / "base-tokenizer"})
-    assert len({model_identity(spec(LLADA, **some)) for some in flags}) == len(flags)
+    assert len({model_identity(spec(LLADA, **case)) for case in flags}) == len(flags)
     unchanged = spec(LLADA, tokenizer_path=LLADA, chat_template=LLADA, stop_tokens=("449",))
     assert model_identity(unchanged) == model_identity(spec(LLADA))
 
@@ -139,8 +139,8 @@ def test_a_model_without_a_template_gets_a_warning_and_its_export_the_plain_one(
     edit_json(copy(DREAM, tmp_path) / "tokenizer_config.json", chat_template=None)
     assert one_still_step(rainbow, "--model_path=model").count("--chat_template") == 1
     rainbow("export", "--lora_path=run", "--output_dir=out")
-    theirs = Qwen2Tokenizer.from_pretrained("out")
-    assert theirs.apply_chat_template(HI, add_generation_prompt=True, tokenize=False).endswith(
+    stock = Qwen2Tokenizer.from_pretrained("out")
+    assert stock.apply_chat_template(HI, add_generation_prompt=True, tokenize=False).endswith(
         "User: Hi\n\nAssistant:\n"
     )
 
@@ -166,7 +166,8 @@ def test_diffucoders_pad_is_a_stop(tmp_path):
 
 
 def test_diagnose_sees_a_masked_lm_that_writes_only_its_own_eos(rainbow, masked_lm, tmp_path):
-    folder, network = copy(masked_lm, tmp_path), load(masked_lm).network
+    folder = copy(masked_lm, tmp_path)
+    network = load(masked_lm).network
     network.get_output_embeddings().bias.data[0] = 100
     network.save_pretrained(folder)
     edit_json(folder / "tokenizer_config.json", eos_token="[PAD]")
@@ -206,7 +207,7 @@ def test_a_template_for_single_turns_prepares_and_a_like_one_is_warned_of(rainbo
     assert "another chat template" in rainbow(*prepare, "--data=rows", f"--chat_template={like}")
     assert "another chat template" not in rainbow(*prepare, "--data=rows", f"--chat_template={TEMPLATE}")
     edit_json(Path("rows/prepared.json"), max_length=None)
-    assert "prepared.json is damaged" in rainbow(*prepare, "--data=rows", status=2)
+    assert "prepared.json sets max_length" in rainbow(*prepare, "--data=rows", status=2)
 
 
 def test_rl_does_not_resume_on_a_base_whose_template_was_edited(rainbow, tmp_path):
@@ -220,13 +221,14 @@ def test_rl_does_not_resume_on_a_base_whose_template_was_edited(rainbow, tmp_pat
 def test_a_masked_lms_export_has_its_pads_eos_and_template(rainbow, masked_lm):
     one_still_step(rainbow, f"--model_path={masked_lm}", "--pad_num=2")
     rainbow("export", "--lora_path=run", "--output_dir=out")
-    theirs, ours = AutoTokenizer.from_pretrained("out"), spec(adapter="run")
-    assert theirs.decode([20, 3, 5, 6], skip_special_tokens=True) == theirs.decode([20])
-    assert theirs.eos_token_id == ours.tokens.eos == 3
-    assert theirs.apply_chat_template(HI, add_generation_prompt=True)["input_ids"] == ChatEncoder(
-        ours
+    stock = AutoTokenizer.from_pretrained("out")
+    actual = spec(adapter="run")
+    assert stock.decode([20, 3, 5, 6], skip_special_tokens=True) == stock.decode([20])
+    assert stock.eos_token_id == actual.tokens.eos == 3
+    assert stock.apply_chat_template(HI, add_generation_prompt=True)["input_ids"] == ChatEncoder(
+        actual
     ).prompt(HI)
-    assert spec("out").tokens == ours.tokens
+    assert spec("out").tokens == actual.tokens
 
 
 def test_d2s_checkpoint_takes_lladas_tokenizer(tmp_path, monkeypatch):
