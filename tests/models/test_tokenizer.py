@@ -197,14 +197,14 @@ def test_merges_that_were_cut_are_refused(rainbow, tmp_path):
     assert "merges.txt is cut short" in rainbow("generate", "--model_path=model", "--prompt=Hi", status=2)
 
 
-def test_a_template_for_single_turns_prepares_and_a_like_one_is_warned_of(rainbow):
+def test_a_template_for_single_turns_prepares_and_a_like_one_is_refused(rainbow):
     Path("rows.jsonl").write_text('{"system": "S", "prompt": "Q", "response": "A"}')
     prepare = "prepare", f"--model_path={LLADA}"
     single = "{% if messages[2] %}{{ raise_exception('one turn') }}{% endif %}" + TEMPLATE
     rainbow(*prepare, "--data=rows.jsonl", f"--chat_template={single}")
     rainbow(*prepare, "--data=rows.jsonl", f"--chat_template={TEMPLATE}", "--output_dir=rows")
     like = "{% if messages[0].role == 'system' %}!{% endif %}" + TEMPLATE
-    assert "another chat template" in rainbow(*prepare, "--data=rows", f"--chat_template={like}")
+    assert "another chat template" in rainbow(*prepare, "--data=rows", f"--chat_template={like}", status=2)
     assert "another chat template" not in rainbow(*prepare, "--data=rows", f"--chat_template={TEMPLATE}")
     edit_json(Path("rows/prepared.json"), max_length=None)
     assert "prepared.json sets max_length" in rainbow(*prepare, "--data=rows", status=2)
