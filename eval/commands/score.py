@@ -20,7 +20,7 @@ from rainbow_padding.eval.core.protocol import ForeignTask
 from rainbow_padding.eval.report.tables import Entry, Numbers, Table, number
 from rainbow_padding.eval.task_names import open_task
 from rainbow_padding.extensions import python_file
-from rainbow_padding.files import read_json, write_jsonl
+from rainbow_padding.files import read_json, replacing, require_replaceable, write_jsonl
 
 SUFFIX = "_generations.json"
 QUESTION = ("question", "problem", "puzzle", "prompt")
@@ -37,9 +37,9 @@ _WORKED = re.compile(r"\s(?:####|A:) ")
 
 def run(settings: ScoreSettings) -> None:
     groups = find_groups(settings.input.expanduser(), settings.task)
+    job = ["score", settings.input.resolve()]
     if settings.output:
-        inputs = {path.resolve() for paths in groups.values() for path in paths}
-        require(settings.output.resolve() not in inputs, "--output is an input file, and would replace it.")
+        require_replaceable(settings.output, job)
     rows = []
     summaries = []
     for (label, name), paths in groups.items():
@@ -53,7 +53,8 @@ def run(settings: ScoreSettings) -> None:
         summaries.append((label, len(graded), task.summarize(graded)))
     summary_table("file", summaries).show()
     if settings.output:
-        write_jsonl(settings.output, rows)
+        with replacing(settings.output, job) as scratch:
+            write_jsonl(scratch, rows)
         say(f"Wrote {counted(len(rows), 'row')} to {settings.output}.")
 
 
@@ -98,7 +99,8 @@ def grade_file(task: Task, path: Path, settings: ScoreSettings) -> Iterator[Grad
 
     @cache
     def test_items() -> dict[str, Item]:
-        return {item.question.strip(): item for item in task.items("test")} if task.settings.data_dir else {}
+        say("A row has no ground truth, so it is looked up in the test set. --data_dir names a local one.")
+        return {item.question.strip(): item for item in task.items("test")}
 
     report = ReadReport()
     with progress("Scoring", len(records)) as advance:
@@ -117,16 +119,16 @@ def grade_file(task: Task, path: Path, settings: ScoreSettings) -> Iterator[Grad
                 raise UserError(f"{record.where}: {error}. Is --task {task.name} right?") from None
             if is_blank(text):
                 report.warn("A row with no text to grade counts as wrong")
-            if item is None:
-                # d2 writes null for GSM8K's negative answers.
-                require(task.name == "gsm8k", f"{record.where}: the ground truth is missing. Add --data_dir.")
-                report.warn("Without --data_dir to look it up in, a row with no ground truth counts as wrong")
-            grade = task.checked_grade(item or Item(question, float("nan")), text)
+            if item is None:  # d2 writes null for GSM8K's negative answers
+                raise UserError(
+                    f"{record.where} has no ground truth, and is not in the test set. See --data_dir."
+                )
+            grade = task.checked_grade(item, text)
             yield {
                 "id": getattr(item, "id", place) if row_id is None else row_id,
                 "question": question,
                 "generations": text,
-                "ground_truth": item and item.ground_truth,
+                "ground_truth": item.ground_truth,
                 **grade,
             }
             advance()

@@ -25,7 +25,7 @@ class ScoreSettings(HarnessTaskSettings):
     output: Path | None = None
     """Write a JSON line per item here, in the order of the input, with `correct` and the parsed answer."""
     data_dir: Path | None = None
-    """Look up the items that have no ground truth in these local test sets."""
+    """Look up the items that have no ground truth in these local test sets. Default: on the hub."""
     generation_column: str | None = None
     """This column has the model's text. Default: generations, or the only one with a name such as response."""
     ground_truth_column: str | None = None

@@ -29,7 +29,7 @@ from rainbow_padding.eval.report.tables import Table, save_tables
 from rainbow_padding.eval.settings import D2_TASKS
 from rainbow_padding.eval.task_names import open_task
 from rainbow_padding.extensions import identity
-from rainbow_padding.files import checksum, in_natural_order, read_json, require_writable, write_json
+from rainbow_padding.files import checksum, in_natural_order, read_json, write_json
 from rainbow_padding.flags import flatten, override, precedence
 from rainbow_padding.method.processes import Processes
 from rainbow_padding.method.sampler.cost import decoding_shortcuts
@@ -61,8 +61,10 @@ def run(settings: EvalTasksSettings) -> None:
     # This reads every split, so a missing file or too long a prompt shows before the first hour of decoding.
     work = sum((evaluation.work(model, len(candidates)) for evaluation in evaluations), Work())
     folder = settings.output_dir.expanduser()
-    require_writable(folder, "--output_dir")
-    with planned(work, decoding_shortcuts(settings.sampler, "--limit", "fewer --steps")):
+    with (
+        processes.owning(folder),
+        planned(work, decoding_shortcuts(settings.sampler, "--limit", "fewer --steps")),
+    ):
         results = [evaluation.run(candidates) for evaluation in evaluations]
         scores = _score_table(results, settings.split)
         scores.show()
@@ -78,6 +80,8 @@ class TaskEvaluation:
 
     task: Task
     sampler: SamplerSettings
+    left_out: int
+    """This many test items are not scored, since the run was trained on them."""
     settings: EvalTasksSettings
     processes: Processes
 
@@ -105,7 +109,7 @@ class TaskEvaluation:
             best = ranks.index(max(ranks))
             result.update(candidates=scored, validation=scored[best])
         if self.settings.split == "test":
-            result["test"] = self.score(candidates[best], "test")
+            result["test"] = self.score(candidates[best], "test") | {"left_out": self.left_out}
         result.update(model=result[self.settings.split]["model"], protocol=protocol_of(self.task))
         self.processes.on_first(lambda: self._publish(result, best))
         return result
@@ -233,15 +237,15 @@ def default_tasks(spec: ModelSpec) -> Sequence[str]:
     return [trained_on] if trained_on else [spec.own_task] if spec.own_task else D2_TASKS
 
 
-def set_up_task(name: str, spec: ModelSpec, settings: EvalTasksSettings) -> tuple[Task, SamplerSettings]:
-    """Return a task and how to decode it. Flags win over an RL run on this task, which wins over d2's settings."""
+def set_up_task(name: str, spec: ModelSpec, settings: EvalTasksSettings) -> tuple[Task, SamplerSettings, int]:
+    """Return the first fields of `TaskEvaluation`. Flags win over an RL run, which wins over d2's settings."""
     if not is_trainable(name):
         task = open_task(name, settings.data_dir, settings, limit=settings.limit)
         require(
             has_accuracy(task) or not settings.checkpoints,
             f"--checkpoints chooses by accuracy, which {name} does not have. Give one as --lora_path.",
         )
-        return task, decoding_for(task, settings.sampler, {}, spec)
+        return task, decoding_for(task, settings.sampler, {}, spec), 0
     recorded = spec.run.get("settings", {})
     if identity(name) != identity(recorded.get("task") or ""):
         recorded = {}
@@ -255,12 +259,12 @@ def set_up_task(name: str, spec: ModelSpec, settings: EvalTasksSettings) -> tupl
         displaces["bare_prompt"] = INSTRUCTION_FLAGS
     flags = precedence(given=given, run=run, recipe={}, displaces=displaces)
     task = load_task(override(TaskSettings(task=name), flags))
+    left_out = 0
     if name in ("countdown", "sudoku") and settings.data_dir and recorded.get("data_dir", "unknown") is None:
-        warn(
-            f"This run was trained without --data_dir, so nothing kept these {name} test puzzles out of its "
-            "training data, and its score may be too high. For a clean score, train with --data_dir."
-        )
-    return task, decoding_for(task, settings.sampler, recorded, spec)
+        # Without the files, training could not keep their puzzles out.
+        data_flags = _values_of(recorded, ["train_data", "split_by_grid"])
+        left_out = task.leave_out_of_test(load_task(TaskSettings(task=name, **data_flags)))
+    return task, decoding_for(task, settings.sampler, recorded, spec), left_out
 
 
 def decoding_for(

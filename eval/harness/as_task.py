@@ -85,16 +85,13 @@ class HarnessTask(ForeignTask):
         task = self._task
         source = self._splits.get(split)
         require(
-            split == "test" or source,
-            f"{self.name} has no {split} split. Name one as validation_split in a YAML of your own.",
+            split == "test" or (source and self._has_two_splits),
+            f"{self.name} has no {split} split beside its test set. Name one as validation_split in your YAML.",
         )
-        if split == "validation":
-            if not self._has_two_splits:
-                warn(f"The validation split of {self.name} is also its test set.")
-                return self.items("test")
-            if not (task.fewshot_cfg.split or task.fewshot_cfg.samples or task.has_training_docs()):
-                # The examples come from this split. Told so, lm-eval keeps a question out of its own examples.
-                task.fewshot_cfg.split = source
+        has_examples = task.fewshot_cfg.split or task.fewshot_cfg.samples or task.has_training_docs()
+        if split == "validation" and not has_examples:
+            # The examples come from this split. Told so, lm-eval keeps a question out of its own examples.
+            task.fewshot_cfg.split = source
         task.set_config("test_split", source)
         build_requests(task, self._config, lambda chat, **_: json.dumps(chat))
         require(

@@ -47,7 +47,9 @@ def read_config(flags: EvalFlags) -> EvaluatorConfig:
         require(not unknown, f"{path} has unknown keys: {', '.join(sorted(map(str, unknown)))}")
         from_file = _typed(from_file, f"{path}: ")
         given = {**flags.defaults, **from_file, **_typed(arguments, "--")}
-        config = EvaluatorConfig.from_cli(Namespace(**given))
+        for name in from_file.keys() & DICT_KEYS:  # lm-eval would drop the file's model for one more argument
+            given[name] = from_file[name] | given[name]
+        config = EvaluatorConfig.from_cli(Namespace(**{"apply_chat_template": True} | given))
     except (ValueError, TypeError, OverflowError, OSError) as error:
         raise UserError(f"{in_brief(error).removesuffix('.')}.") from None
     if "stop" in config.gen_kwargs:  # lm-eval's help calls it so
@@ -56,9 +58,6 @@ def read_config(flags: EvalFlags) -> EvaluatorConfig:
         config.gen_kwargs["until"] = config.gen_kwargs.pop("stop")
     _check(config)
     setup_logging((config.verbosity or "ERROR").upper())
-    for name in DICT_KEYS:
-        if lost := [key for key in from_file.get(name, ()) if key not in given[name]]:
-            warn(f"--{name} replaces all of {name} in {path}, so these are not used: {', '.join(lost)}.")
     for name in sorted(given.keys() & WITHOUT_EFFECT):
         warn(f"--{name} has no effect.")
     config.tasks = [name for word in np.ravel(config.tasks) for name in str(word).split(",") if name]

@@ -1,6 +1,5 @@
 """One evaluation by lm-eval: build and check every prompt, then let lm-eval ask the model and grade."""
 
-import random
 import time
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
@@ -10,7 +9,6 @@ from pathlib import Path
 from statistics import fmean
 from typing import Any
 
-import numpy as np
 from lm_eval.config.evaluate_config import EvaluatorConfig
 from lm_eval.evaluator import evaluate
 
@@ -41,8 +39,6 @@ class Evaluation:
     ) -> None:
         self.model = model
         self.config = config
-        random.seed(config.seed[0])  # some tasks shuffle their choices as they load
-        np.random.seed(config.seed[1])
         self.loaded = TaskLoader(config, data_dir).load()
         self.tasks = self.loaded["tasks"]
         self.groups = {

@@ -18,7 +18,7 @@ from lm_eval.api.model import LM
 from lm_eval.api.registry import register_model
 
 from rainbow_padding.cost import Work, metered, skip
-from rainbow_padding.data.tasks.task import cut_answer
+from rainbow_padding.data.tasks.task import cut_answer, without_thinking
 from rainbow_padding.errors import UserError, require
 from rainbow_padding.eval.core.answers import Answer, AnswerStore, NamedAnswers
 from rainbow_padding.eval.core.model import Model
@@ -30,6 +30,7 @@ from rainbow_padding.files import digest
 from rainbow_padding.flags import override
 from rainbow_padding.method.likelihood import Likelihood, Pair
 from rainbow_padding.method.processes import Processes
+from rainbow_padding.method.sampler.loop import Generation
 from rainbow_padding.method.sampler.settings import SamplerSettings, rows_per_batch
 
 Arguments = Mapping[str, Any]
@@ -113,7 +114,7 @@ class HarnessModel(LM):  # type: ignore[misc]
         all_answers = [[dict(self._answers[query]) for query in queries] for queries in by_request]
         for request, answers in zip(requests, all_answers, strict=True):
             if request.request_type == "generate_until":
-                answers[0]["text"] = before_stop(cut_answer(answers[0]["text"]), request.args[1])
+                answers[0]["text"] = before_stop(answers[0]["text"], request.args[1])
         return all_answers
 
     def answer(self, queries: Sequence[Query]) -> None:
@@ -125,9 +126,21 @@ class HarnessModel(LM):  # type: ignore[misc]
                 prompts = [query.prompt for query in alike]
                 keys = [query.key for query in alike]
                 generations = self.store.generate(self.model, settings, prompts, "Evaluating", samples=keys)
-                self._answers.update(zip(alike, map(answer_row, generations), strict=True))
+                self._answers.update(zip(alike, map(self._answer_row, generations), strict=True))
             else:
                 self._answers.update(self._likelihoods(settings, alike))
+
+    def _answer_row(self, generation: Generation) -> Answer:
+        """Cut off the thinking. Its end is looked for among the tokens first, since the text has no special ones."""
+        end = self.settings.think_end_token
+        end_id = int(end) if end.isdecimal() else self.spec.tokenizer.added_tokens_encoder.get(end)
+        text = generation.text
+        if places := [place for place, token in enumerate(generation.output_ids) if token == end_id]:
+            text = self.query_maker.encoder.decode(generation.output_ids[places[-1] + 1 :]).lstrip()
+        text = cut_answer(text, keep_thinking=True)
+        return answer_row(generation) | {
+            "text": without_thinking(text, "</think>" if end.isdecimal() else end)
+        }
 
     def _likelihoods(self, settings: LikelihoodSettings, queries: list[Query]) -> dict[Query, Answer]:
         query_of = {digest([query.prompt, query.answer, query.repeat], 32): query for query in queries}

@@ -21,7 +21,7 @@ from rainbow_padding.eval.harness.evaluation import HarnessResults
 from rainbow_padding.eval.harness.model import HarnessModel
 from rainbow_padding.eval.harness.settings import MODEL_NAMES
 from rainbow_padding.eval.report.tables import Entry, Numbers, number, percent
-from rainbow_padding.files import PARTIAL_SUFFIX, atomic, require_writable
+from rainbow_padding.files import PARTIAL_SUFFIX, atomic
 from rainbow_padding.method.train.metrics import wandb_run
 
 _PERCENTAGES = ("acc", "exact_match", "math_verify", "pass@")
@@ -39,9 +39,7 @@ def model_name(model: HarnessModel) -> str:
 
 
 def open_tracker(model: HarnessModel, config: EvaluatorConfig) -> EvaluationTracker:
-    """Return lm-eval's writer of files. It tries the folder and the hub before the work that they would lose."""
-    if config.output_path:
-        require_writable(output_folder(config.output_path), "--output_path")
+    """Return lm-eval's writer of files. It tries the hub's options before the work that they would lose."""
     hub_options = config.hf_hub_log_args and {"token": get_token()} | config.hf_hub_log_args
     with _blaming("--hf_hub_log_args"):
         tracker = EvaluationTracker(output_path=config.output_path, **hub_options)

@@ -55,7 +55,7 @@ class QueryMaker:
         self.given = given
         self.task_defaults: dict[str, Mapping[str, Any]] = {}
         """A task may have its own `LikelihoodSettings`, which are here under its name."""
-        self.encoder = ChatEncoder(model.spec)
+        self.encoder = ChatEncoder(model.spec, settings.enable_thinking)
         self.max_length = min(settings.max_length or model.spec.context, model.spec.context)
         tokenizer: Any = model.spec.tokenizer
         candidates = (tokenizer.bos_token_id, tokenizer.cls_token_id, model.spec.tokens.eos)

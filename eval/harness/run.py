@@ -7,7 +7,7 @@ from functools import partial
 
 from lm_eval.config.evaluate_config import EvaluatorConfig
 
-from rainbow_padding.console import say, warn
+from rainbow_padding.console import say
 from rainbow_padding.cost import MORE_PROCESSES, Shortcuts, planned
 from rainbow_padding.errors import require
 from rainbow_padding.eval.core.answers import ANSWERS, AnswerStore
@@ -19,6 +19,7 @@ from rainbow_padding.eval.harness.requests import LikelihoodSettings, Query, tot
 from rainbow_padding.eval.harness.settings import EvalFlags, HarnessSettings
 from rainbow_padding.eval.report.tables import Table
 from rainbow_padding.eval.settings import EMBEDDED_TASK
+from rainbow_padding.files import require_writable
 from rainbow_padding.flags import from_values
 from rainbow_padding.method.sampler.cost import LARGER_BATCH
 from rainbow_padding.models.settings import relative_at
@@ -32,10 +33,8 @@ def run(flags: EvalFlags) -> None:
     model.spec.announce()
     require(config.tasks or model.spec.own_task == EMBEDDED_TASK, "Give --tasks, such as --tasks gsm8k.")
     config.tasks = config.tasks or [EMBEDDED_TASK]
-    if config.apply_chat_template is None:
-        config.apply_chat_template = config.tasks == [EMBEDDED_TASK]
-        if is_chat_tuned(model.spec) and not config.apply_chat_template:
-            warn("This model was tuned on chats, but gets plain prompts. Add --apply_chat_template.")
+    if config.apply_chat_template is None and (is_chat_tuned(model.spec) or config.tasks == [EMBEDDED_TASK]):
+        config.apply_chat_template = True
     builders = [partial(Evaluation, model, config, flags.data_dir)]
     with keeping_answers(model, config):
         for results in run_evaluations(model, config, builders, "--tasks"):
@@ -52,16 +51,24 @@ def run(flags: EvalFlags) -> None:
 
 @contextmanager
 def keeping_answers(model: HarnessModel, config: EvaluatorConfig) -> Iterator[None]:
-    """Keep the answers in use_cache, or else in the output folder, or else only until the work is done."""
-    is_temporary = not (model.settings.use_cache or config.output_path)
-    if is_temporary:
+    """Keep the answers in use_cache, or else in the output folder, or else only until the work is done.
+
+    No other job may write to the output folder meanwhile.
+    """
+    if config.output_path:
+        folder = output.output_folder(config.output_path)
+        model.store.folder = model.store.folder or folder / ANSWERS
+        model.processes.on_first(partial(require_writable, folder, "--output_path"))
+        with model.processes.owning(folder):
+            yield
+    elif model.settings.use_cache:
+        yield
+    else:
         job = [config.tasks, config.limit, config.samples, config.num_fewshot, config.apply_chat_template]
         model.store = AnswerStore.temporary(None, job, model.processes)
-    elif not model.settings.use_cache:
-        model.store = AnswerStore(output.output_folder(config.output_path) / ANSWERS, model.processes)
-    yield
-    if is_temporary and model.processes.rank == 0:
-        model.store.discard()
+        yield
+        if model.processes.rank == 0:
+            model.store.discard()
 
 
 def run_evaluations(
@@ -108,7 +115,7 @@ def is_chat_tuned(spec: ModelSpec) -> bool:
     has_turns = spec.family.end_of_turn_means_instruct and spec.tokens.end_of_turn is not None
     return (
         bool(spec.adapter)
-        or spec.run.get("command") in ("sft", "export")
+        or spec.run.get("command") in ("sft", "any-order-sft", "rl", "export")
         or (has_turns and not spec.is_embedded)
         or "instruct" in (relative_at(spec.model_path) or spec.name).lower()
     )

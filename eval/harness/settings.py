@@ -26,7 +26,7 @@ WITHOUT_EFFECT = ("max_batch_size", "cache_requests", "check_integrity")
 _OUR_HELP = dict.fromkeys(WITHOUT_EFFECT, "Has no effect") | {
     "model": f"{' or '.join(MODEL_NAMES)}, which are the same model (the default)",
     "tasks": "Task names, patterns or YAML files; see `lm-eval ls tasks`. The embedded model's is running_sum",
-    "apply_chat_template": "Put prompts in the model's chat template; takes true or false",
+    "apply_chat_template": "Use the model's chat template: true or false (default: if the model is tuned)",
     "batch_size": "Sequences in a pass (default: 8, or by tokens on a GPU). Results do not depend on it",
     "device": "cpu, cuda or cuda:N (default: this process's GPU, if there is one)",
     "use_cache": "A folder that keeps answers for later evaluations, by model, adapter and settings",
@@ -51,6 +51,10 @@ class HarnessSettings:
     """Check whether greedy decoding writes each scored answer. Default: when a metric reads that."""
     add_bos_token: bool = False
     """Start prompts that have no chat template with the tokenizer's first token, as Dream's scripts do."""
+    enable_thinking: bool | None = None
+    """Pass this switch to the chat template. Default: as the model was tuned."""
+    think_end_token: str = "</think>"
+    """Grade only what follows this text, or the token with this id."""
     max_length: int | None = None
     """Refuse a prompt and answer longer than this. Default: the model's context. Nothing is ever cut."""
     mask_id: int | None = None
@@ -68,6 +72,7 @@ class HarnessSettings:
         require_at_least(1, mc_num=self.mc_num)
         require(self.mc_num <= LARGEST, f"--mc_num must be at most {LARGEST:,}.")
         require_at_least(8, max_length=self.max_length)
+        require(self.think_end_token, "--think_end_token cannot be empty.")
 
 
 def combine(*sources: Mapping[str, Any]) -> dict[str, Any]:

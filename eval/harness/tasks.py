@@ -3,6 +3,7 @@
 import difflib
 import io
 import logging
+import os
 import random
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, redirect_stderr
@@ -13,6 +14,7 @@ from typing import Any
 
 import datasets
 import lm_eval.tasks
+import numpy as np
 from datasets import Dataset, DatasetDict
 from datasets.exceptions import DatasetNotFoundError
 from lm_eval.config.evaluate_config import EvaluatorConfig
@@ -25,8 +27,8 @@ from rainbow_padding.console import warn
 from rainbow_padding.data.tasks.running_sum import held_out_questions, is_correct, write_answer
 from rainbow_padding.errors import UserError, explain, in_brief, require
 from rainbow_padding.eval.core.protocol import TaskProtocol
-from rainbow_padding.eval.harness import humaneval, local_data, minerva
-from rainbow_padding.eval.settings import EMBEDDED_CANVASES
+from rainbow_padding.eval.harness import humaneval, local_data, minerva, programs
+from rainbow_padding.eval.settings import EMBEDDED_CANVASES, EMBEDDED_TASK
 
 RUNNING_SUM_QUESTIONS = 500
 _STOCK = Path(lm_eval.tasks.__file__).parent
@@ -51,15 +53,21 @@ class TaskLoader:
             self.data_dir = self.data_dir.expanduser()
             require(self.data_dir.is_dir(), f"--data_dir {self.data_dir}: there is no such folder.")
             datasets.disable_progress_bars()
+        if self.config.confirm_run_unsafe_code or "HF_ALLOW_CODE_EVAL" in os.environ:
+            programs.replace_code_eval()
         with explained(self.config.tasks):
             manager = self._index(self.config.tasks)
             chosen = [match for name in self.config.tasks for match in _match(name, manager)]
         chosen = list(dict.fromkeys(chosen))
+        built = []
         with explained(chosen, may_be_local=any(name.startswith(_LOCAL_TASKS) for name in chosen)):
             for name in chosen:
                 if not self._adapt(name, manager.task_index):
                     raise UserError(f"{name} needs {self.left_out[0]}, which is missing.")
-            loaded: dict[str, Any] = manager.load(chosen)
+                _seed(self.config)
+                task = manager._load_spec(name)
+                built += task if isinstance(task, list) else [task]  # a tag gives several
+            loaded: dict[str, Any] = manager.load(built)
         require(loaded["tasks"], f"{', '.join(chosen)} holds no task.")
         sources = [task.get_config("custom_dataset") for task in loaded["tasks"].values()]
         if self.data_dir and (count := sum(source is not local_data.load for source in sources)):
@@ -110,6 +118,10 @@ class TaskLoader:
             self.config.confirm_run_unsafe_code or not entry.cfg.get("unsafe_code"),
             f"{name} runs code that the model wrote. Add --confirm_run_unsafe_code to allow that.",
         )
+        require(
+            not name.startswith("longproc_pseudo_to_code"),
+            f"{name} would run the model's C++ with no limits. Leave it out of --tasks.",
+        )
         if entry.yaml_path is None:
             return True
         family = entry.yaml_path.parent
@@ -118,6 +130,11 @@ class TaskLoader:
             config = humaneval.configure(entry.cfg)
         elif family == _STOCK / "minerva_math":
             config = minerva.configure(load_yaml(entry.yaml_path))
+        elif family == _STOCK / "cruxeval":
+            config = load_yaml(entry.yaml_path)
+            config["metric_list"] = [
+                metric | {"metric": programs.pass_own_tests} for metric in config["metric_list"]
+            ]
         elif local_folder:
             config = load_yaml(entry.yaml_path)
         else:
@@ -144,25 +161,31 @@ def build_requests(task: Any, config: EvaluatorConfig, chat_template: Callable[.
         shots = task.get_config("num_fewshot")
         examples = len(task.sampler.df) if hasattr(task, "sampler") else shots
         require(shots <= examples, f"{name} has {examples} examples, too few for --num_fewshot {shots}.")
+        is_chat = protocol_of(task, config, [])["chat_template"]
+        _seed(config)
         task.set_fewshot_seed(config.seed[3])
         task.build_all_requests(
             limit=get_sample_size(task, config.limit),
             samples=places,
             system_instruction=config.system_instruction,
-            apply_chat_template=config.apply_chat_template,
-            fewshot_as_multiturn=config.apply_chat_template and config.fewshot_as_multiturn,
-            chat_template=chat_template if config.apply_chat_template else None,
+            apply_chat_template=is_chat,
+            fewshot_as_multiturn=is_chat and config.fewshot_as_multiturn,
+            chat_template=chat_template if is_chat else None,
         )
 
 
 def protocol_of(task: Any, config: EvaluatorConfig, metrics: Sequence[str]) -> TaskProtocol:
+    """Say how a task is asked. Unless `config` decides, only the embedded model's task has the chat template."""
     shots = task.get_config("num_fewshot")
+    is_chat = (
+        task.task_name == EMBEDDED_TASK if config.apply_chat_template is None else config.apply_chat_template
+    )
     return TaskProtocol(
         prompt=f"lm-eval {task.task_name}",
         grader=f"lm-eval {version('lm_eval')} {' and '.join(metrics)}" if metrics else None,
         shots=shots,
-        fewshot_as_multiturn=bool(shots and config.apply_chat_template and config.fewshot_as_multiturn),
-        chat_template=config.apply_chat_template,
+        fewshot_as_multiturn=bool(shots and is_chat and config.fewshot_as_multiturn),
+        chat_template=is_chat,
     )
 
 
@@ -190,6 +213,12 @@ def explained(
         ) from None
 
 
+def _seed(config: EvaluatorConfig) -> None:
+    """Some tasks shuffle their choices with the global generators. No other task may move those draws."""
+    random.seed(config.seed[0])
+    np.random.seed(config.seed[1])
+
+
 def _advice(error: Exception, names: Sequence[str], may_be_local: bool) -> str:
     text = str(error)
     if isinstance(error, ImportError):
@@ -199,10 +228,7 @@ def _advice(error: Exception, names: Sequence[str], may_be_local: bool) -> str:
         module = (getattr(error.__cause__, "name", None) or error.name or "").partition(".")[0]
         return f"Install it, probably with: pip install {module}" if module else "Install what it names."
     if "code_eval" in text:
-        return (
-            "It needs the metric code_eval, which the package `evaluate` fetches from the hub. "
-            "Run it once with a network, and set HF_ALLOW_CODE_EVAL=1."
-        )
+        return "It runs code that the model wrote. Add --confirm_run_unsafe_code to allow that."
     local = ", or give local files with --data_dir" if may_be_local else ""
     if getattr(getattr(error, "response", None), "status_code", None) == 429:
         return f"The hub limits requests. Wait five minutes, or `hf auth login` for a higher limit{local}."

@@ -162,11 +162,18 @@ def test_a_4_bit_run_is_evaluated_so_or_warned_of(
 
 
 @pytest.mark.parametrize("trained_with", [None, "data"])
-def test_test_puzzles_that_training_did_not_know_of_are_warned_of(rainbow, tmp_path, trained_with):
+def test_test_puzzles_that_a_run_was_trained_on_are_left_out(rainbow, tmp_path, trained_with):
+    task = load_task(TaskSettings(task="sudoku"))
+    seen, unseen = (task.items(split)[0] for split in ("train", "test"))
+    rows = "".join(f"{sudoku.puzzle_of(item)},{item.ground_truth}\n" for item in (seen, unseen))
     (tmp_path / "data/sudoku").mkdir(parents=True)
-    (tmp_path / "data/sudoku/test.csv").write_text("Puzzle,Solution\n0234341221434320,1234341221434321\n")
-    command = adapter_trained_with(tmp_path / "run", task="sudoku", data_dir=trained_with)
-    assert ("trained without --data_dir" in rainbow(*command, "--data_dir=data")) == (trained_with is None)
+    (tmp_path / "data/sudoku/test.csv").write_text(f"Puzzle,Solution\n{rows}")
+    rainbow(*adapter_trained_with(tmp_path / "run", task="sudoku", data_dir=trained_with), "--data_dir=data")
+    (path,) = tmp_path.glob("out/*_generations.json")
+    questions = {row["question"] for row in json.loads(path.read_text())["generations"]}
+    assert questions == ({seen.question, unseen.question} if trained_with else {unseen.question})
+    (path,) = tmp_path.glob("out/*_results.json")
+    assert json.loads(path.read_text())["test"]["left_out"] == 2 - len(questions)
 
 
 @pytest.mark.parametrize(
@@ -193,7 +200,7 @@ def test_an_exported_rl_run_remembers_its_task_but_no_path(rainbow, tmp_path, ha
     rainbow("export", f"--model_path={LLADA}", "--lora_path=run", "--output_dir=merged")
     assert str(tmp_path) not in (tmp_path / "merged/run.json").read_text()
     printed = rainbow("eval-tasks", "--model_path=merged", "--data_dir=data", "--output_dir=out")
-    assert ("trained without --data_dir" in printed) != had_test_set
+    assert ("not in the run's data" in printed) != had_test_set
     saved = json.loads((tmp_path / "out/sudoku_merged_6_2_3_0_generations.json").read_text())
     assert saved["settings"]["alg"] == "margin" and "Sudoku" not in saved["generations"][0]["prompt_input"]
 

@@ -5,6 +5,7 @@ import os
 import re
 import resource
 import runpy
+import shutil
 import subprocess
 import sys
 from types import SimpleNamespace
@@ -23,6 +24,7 @@ from rainbow_padding.eval.core import answers, model
 from rainbow_padding.eval.harness import output, paper
 from rainbow_padding.eval.harness.settings import AUTHORS_SWITCH
 from rainbow_padding.eval.harness.tasks import TaskLoader
+from rainbow_padding.files import locked
 from rainbow_padding.models import settings
 
 
@@ -116,6 +118,35 @@ def test_a_larger_limit_decodes_only_the_new_prompts(rainbow, line):
     flags = f"{line} --gen_length=4 --output_path=out".split()
     assert "Reusing" not in rainbow(*flags, "--limit=2")
     assert "Reusing 2 of 3 answers from out/answers" in rainbow(*flags, "--limit=3")
+
+
+@pytest.mark.parametrize(
+    ("flags", "expected"),
+    [
+        ([], [True, False]),
+        (["--lora_path", LLADA / "adapter"], [True, True]),
+        (["--lora_path", LLADA / "adapter", "--apply_chat_template", "false"], [False, False]),
+    ],
+)
+def test_a_second_task_takes_no_chat_template_away(rainbow, data, tmp_path, flags, expected):
+    base = shutil.copytree(LLADA, tmp_path / "base")
+    shutil.copytree(LLADA / "base-tokenizer", base, dirs_exist_ok=True)
+    line = "eval --tasks running_sum,gsm8k --model_path base --num_fewshot 0 --limit 1 --gen_length 2 --log_samples"
+    rainbow(*line.split(), "--data_dir", data, "--output_path=out", *flags)
+    results, samples = read_output(tmp_path / "out")
+    for name, is_chat in zip(("running_sum", "gsm8k"), expected, strict=True):
+        prompt = samples[name][0]["arguments"]["gen_args_0"]["arg_0"]
+        assert (">user<" in prompt) == results["protocol"][name]["chat_template"] == is_chat
+
+
+@pytest.mark.parametrize(
+    "line",
+    ["eval --output_path", "eval-paper --model_type=tiny_base --output_path", "eval-tasks --output_dir"],
+)
+def test_a_folder_that_another_job_writes_to_is_refused(rainbow, tmp_path, line):
+    with locked(tmp_path / "out"):
+        assert "Another job" in rainbow(*line.split(), "out", "--limit=1", status=2)
+    assert [path.name for path in (tmp_path / "out").glob("[!.]*")] == []
 
 
 @pytest.mark.parametrize("switch", [[], ["--apply_chat_template", "false"]])

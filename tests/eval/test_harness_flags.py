@@ -75,17 +75,42 @@ def test_a_bad_value_in_a_config_file_is_named(evaluate, line):
 
 
 def test_what_has_no_effect_is_named(evaluate):
-    Path("config.yaml").write_text("model_args: top_k=3")
     with Path("plain.yaml").open("a") as file:
         file.write("generation_kwargs: {until: [], num_beams: 4}\n")
     printed = evaluate(
-        "--config config.yaml --check_integrity --data_dir . --wandb_config_args a=1 --live_length 4 "
+        "--check_integrity --data_dir . --wandb_config_args a=1 --live_length 4 "
         "--model_args steps=2,threshold=0.9,show_speed=True,cache=live"
     )
     warnings = "\n".join(line for line in printed.splitlines() if line.startswith("Warning"))
-    for name in ("top_k", "num_beams", "check_integrity", "data_dir", "wandb_config", "steps", "show_speed"):
+    for name in ("num_beams", "check_integrity", "data_dir", "wandb_config", "steps", "show_speed"):
         assert name in warnings
     assert "live_length" not in warnings
+
+
+def test_model_args_on_the_command_line_join_those_of_a_config_file(evaluate):
+    Path("config.yaml").write_text(f"model_args: lora_path={LLADA / 'adapter'},steps=4")
+    evaluate("--config config.yaml --model_args steps=2 --output_path out")
+    results, _ = read_output(Path("out"))
+    assert (results["config"]["adapter"], results["settings"]["plain"]["steps"]) == (
+        str(LLADA / "adapter"),
+        2,
+    )
+
+
+def test_a_task_that_shuffles_gets_the_same_prompts_beside_another(evaluate):
+    Path("shuffled.py").write_text(
+        "import random, datasets\n"
+        "def load(**_): return {'test': datasets.Dataset.from_dict({'q': [str(random.random())]})}\n"
+        "def text(doc): return f'{doc} {random.random()}'\n"
+    )
+    for name in "ab":
+        Path(f"{name}.yaml").write_text(
+            f"task: {name}\ncustom_dataset: !function shuffled.load\ndoc_to_text: !function shuffled.text\n"
+            "test_split: test\ndoc_to_target: q"
+        )
+    evaluate("--tasks b.yaml --log_samples --output_path alone")
+    evaluate("--tasks a.yaml b.yaml --log_samples --output_path both")
+    assert read_output(Path("alone"))[1]["b"] == read_output(Path("both"))[1]["b"]
 
 
 def test_fast_dllm_s_switch_is_a_cache_and_no_folder(evaluate):
@@ -141,7 +166,11 @@ def too_many_requests():
     ("task", "error", "advice"),
     [
         ("ifeval", ModuleNotFoundError(name="langdetect"), r"pip install 'lm-eval\[ifeval\]'"),
-        ("ifeval", FileNotFoundError("Module 'code_eval' doesn't exist on the Hub"), "HF_ALLOW_CODE_EVAL=1"),
+        (
+            "ifeval",
+            FileNotFoundError("Module 'code_eval' doesn't exist on the Hub"),
+            "--confirm_run_unsafe_code",
+        ),
         ("ifeval", ConnectionError(), r"`hf auth login`\.$"),
         ("gsm8k", too_many_requests(), "limits requests.*--data_dir"),
     ],
@@ -152,6 +181,6 @@ def test_a_task_that_cannot_load_says_what_it_lacks(monkeypatch, task, error, ad
 
     manager = TaskLoader._manager
     monkeypatch.setattr(TaskLoader, "_manager", lambda self, _: manager(self, [tasks._STOCK / task]))
-    monkeypatch.setattr(tasks.TaskManager, "load", fail)
+    monkeypatch.setattr(tasks.TaskManager, "_load_spec", fail)
     with pytest.raises(UserError, match=advice):
         load_tasks([task])

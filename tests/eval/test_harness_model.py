@@ -4,7 +4,7 @@ import shutil
 from dataclasses import replace
 
 import pytest
-from benchmark_tools import harness_model
+from benchmark_tools import Scripted, harness_model
 from lm_eval.api.instance import Instance
 from lm_eval.api.model import CachingLM
 from lm_eval.api.registry import get_model
@@ -102,6 +102,32 @@ def test_repeats_of_a_request_are_different_samples():
     twin = request("generate_until", "Hi", {})
     first, second, other = model.generate_until([repeated, repeated, twin])
     assert first == other != second
+
+
+@pytest.mark.parametrize(
+    ("end", "answer"),
+    [
+        (None, "<think>\nTake 3.\n\nAdd 4.\n</think>\n\nIt is 7.\n\nMore"),
+        ("[END]", "Take 3.\n\nAdd 4.[END] It is 7.\n\nMore"),
+        ("<role>", "Take 3.\n\nAdd 4.<role>It is 7."),
+        (476, "Take 3.\n\nAdd 4.<role>It is 7."),
+    ],
+)
+def test_stop_strings_do_not_match_inside_thinking(end, answer):
+    denoiser = Scripted()
+    model = harness_model(denoiser, gen_length=64, steps=1, think_end_token=end)
+    encoder = model.query_maker.encoder
+    denoiser.script[tuple(encoder.text("Hi"))] = denoiser.spec.tokenizer.encode(
+        answer, add_special_tokens=False
+    )
+    assert model.generate_until([request("generate_until", "Hi", {"until": ["\n\n"]})]) == ["It is 7."]
+
+
+@pytest.mark.parametrize(("switch", "ending"), [("True", "<think>"), ("False", "A:")])
+def test_enable_thinking_reaches_the_template(switch, ending):
+    template = "{{ messages[0].content }}A:{% if enable_thinking %}<think>{% endif %}"
+    model = HarnessModel(model_path=LLADA, chat_template=template, enable_thinking=switch)
+    assert model.apply_chat_template(CHAT).endswith(ending)
 
 
 def test_every_sampler_setting_is_a_model_arg():

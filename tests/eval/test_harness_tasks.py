@@ -8,6 +8,7 @@ import time
 from dataclasses import replace
 from pathlib import Path
 
+import datasets
 import psutil
 import pytest
 from benchmark_tools import HUMANEVAL_STYLES, load_tasks, loaded_model, scripted, write_benchmarks
@@ -18,7 +19,10 @@ from rainbow_padding.errors import UserError
 from rainbow_padding.eval.core.answers import AnswerStore
 from rainbow_padding.eval.core.evaluate import Decoding, evaluate
 from rainbow_padding.eval.core.questions import read_questions
-from rainbow_padding.eval.harness.humaneval import LIMITS, finishes, pass_at_k
+from rainbow_padding.eval.harness import tasks
+from rainbow_padding.eval.harness.humaneval import any_function
+from rainbow_padding.eval.harness.programs import LIMITS, finishes, pass_at_k
+from rainbow_padding.eval.harness.tasks import TaskLoader
 from rainbow_padding.eval.settings import QuestionSettings
 from rainbow_padding.method.sampler.settings import SamplerSettings
 from rainbow_padding.models.settings import ModelSettings
@@ -72,6 +76,77 @@ def test_humaneval_reads_bare_and_fenced_code(data, style):
     scores = results["results"]["humaneval_instruct"]
     assert scores["pass@1,flexible-extract"] == 1
     assert scores["pass@1,create_test"] == style.startswith("body")
+
+
+SQUARE = {"prompt": 'def square(n):\n    """Multiply n by itself."""\n', "entry_point": "square"}
+
+
+@pytest.mark.parametrize(
+    ("answer", "is_right"),
+    [
+        ("    return times(n, n)\n\ndef times(a, b):\n    return a * b\n\nThat's all.", True),
+        (
+            "```\ndef square(n):\n    return n\n```\nNo, rather:\n```\ndef square(n):\n    return n * n\n```",
+            True,
+        ),
+        (
+            "```\ndef square(n):\n    return n * n\n```\nNo, rather:\n```\ndef square(n):\n    return n\n```",
+            False,
+        ),
+        ("1. Write:\n   ```python\n   def square(n):\n       return n * n\n   ```", True),
+        (
+            "```\nfrom __future__ import annotations\nPOWER = 2\n```\n```\ndef square(n): return n**POWER\n```",
+            True,
+        ),
+        (
+            "import functools\n@functools.cache\ndef square(n):\n    return n * n\nx = square(2)\nprint(x)\nexit()",
+            True,
+        ),
+        ("def square(n):\n    return n * n\nwhile True:\n    print(square(3))", True),
+        (
+            "def square(n):\n    return n * n\n```\nUse it so:\n```\nfrom answer import square\nreturn 4\n```",
+            True,
+        ),
+        ("square = lambda n: n * n", True),
+        ("I cannot. \0" + "(" * 500, False),
+        ("x = " + "1 + " * 900 + "1", False),
+        ("", False),
+    ],
+)
+def test_the_flexible_reading_takes_all_code_but_trial_calls(answer, is_right):
+    assert finishes(f"{any_function(SQUARE, answer)}\nassert square(3) == 9") == is_right
+
+
+@pytest.mark.parametrize(
+    ("task", "right", "wrong"),
+    [
+        ("mbpp", "def f(x): return x", "def f(x): return len(bytes(2**31)) and x"),
+        ("cruxeval_output", "1", "min(1, len(bytes(2**31)))"),
+    ],
+)
+def test_other_code_tasks_have_the_same_limits(monkeypatch, task, right, wrong):
+    doc = {
+        "text": "Return x.",
+        "test_list": ["assert f(1) == 1"] * 3,
+        "code": "f = abs",
+        "input": "1",
+        "output": "1",
+    }
+    documents = datasets.Dataset.from_list([doc])
+    monkeypatch.setattr(datasets, "load_dataset", lambda *_, **__: datasets.DatasetDict(test=documents))
+    monkeypatch.setattr(
+        TaskLoader, "_index", lambda self, _: self._manager([tasks._STOCK / task.split("_")[0]])
+    )
+    for answer, expected in ((right, 1), (wrong, 0)):
+        results, _ = scripted(task, None, lambda _, answer=answer: answer, num_fewshot=0)
+        (sample,) = results["samples"][task]
+        assert [sample[metric] for metric in sample["metrics"]] == [expected]
+
+
+def test_a_code_task_whose_runner_cannot_be_limited_is_refused(monkeypatch):
+    monkeypatch.setattr(TaskLoader, "_index", lambda self, _: self._manager([tasks._STOCK / "longproc"]))
+    with pytest.raises(UserError, match="with no limits"):
+        load_tasks(["*pseudo_to_code*"], confirm_run_unsafe_code=True)
 
 
 def test_a_memory_hog_or_an_early_exit_fails_its_own_problem(data):
@@ -128,7 +203,7 @@ def test_a_program_ends_with_its_parent_and_by_its_own_clock(tmp_path, fate, wal
     )
     code = "import runpy, sys; names = runpy.run_path(sys.argv[1]); "
     code += f"names['finishes']({program!r}, names['Limits'](wall_seconds={wall_seconds}))"
-    line = [sys.executable, "-c", code, ROOT / "eval/harness/humaneval.py"]
+    line = [sys.executable, "-c", code, ROOT / "eval/harness/programs.py"]
     parent = psutil.Popen(line, env=os.environ | {"TMPDIR": str(tmp_path)})
     try:
         pids = list(map(int, report.read_text().split()))

@@ -1,6 +1,7 @@
 """The `score` command."""
 
 import json
+import shutil
 import subprocess
 import sys
 
@@ -18,7 +19,7 @@ MISSED_BY_D2 = {
         "the first box is read, not the last": [216],
     },
     "math500": {
-        "the same value in another form": [53, 62, 118, 257],
+        "the same value in another form": [53, 57, 62, 118, 257],
         "C for (C)": [2, 59],
         "the same roots in another order": [77],
         "the gold's unit is in an mbox": [88],
@@ -75,8 +76,7 @@ def test_a_folder_pools_ranks_in_order_and_keeps_evaluations_apart(rainbow, tmp_
 
 def test_a_lost_ground_truth_is_looked_up(rainbow, tmp_path):
     source = d2_file(tmp_path / "gsm8k.json", r"\boxed{-4}", "no answer", truth=None)
-    assert "no ground truth counts as wrong" in rainbow("score", "--input", source)
-    assert [row["correct"] for row in scored(rainbow, tmp_path, source)] == [False, False]
+    assert "--data_dir" in rainbow("score", "--input", source, status=2)
     (tmp_path / "gsm8k").mkdir()
     write_jsonl(tmp_path / "gsm8k" / "test.jsonl", [{"question": "2 + 2?", "answer": "#### -4"}])
     assert [row["correct"] for row in scored(rainbow, tmp_path, source, "--data_dir=.")] == [True, False]
@@ -89,6 +89,33 @@ def test_a_spreadsheet_export(rainbow, tmp_path):
     assert "no text to grade" in rainbow("score", "--input=countdown.csv")
 
 
+def test_only_its_own_earlier_output_is_replaced(rainbow, tmp_path):
+    first = d2_file(tmp_path / "gsm8k_a.json", r"\boxed{3}")
+    assert not scored(rainbow, tmp_path, first)[0]["correct"]
+    assert scored(rainbow, tmp_path, d2_file(first, r"\boxed{4}"))[0]["correct"]
+    (tmp_path / "notes.txt").write_text("Keep me.")
+    for source, output in ((first, "notes.txt"), (d2_file(tmp_path / "gsm8k_b.json", "5"), "out.jsonl")):
+        before = (tmp_path / output).read_text()
+        assert "Choose another --output" in rainbow("score", "--input", source, "--output", output, status=2)
+        assert (tmp_path / output).read_text() == before
+
+
+@pytest.mark.parametrize(
+    ("file", "flags"),
+    [
+        ("hashes", "--task=gsm8k"),
+        ("forms", "--task=math500"),
+        ("code", "--task=humaneval --data_dir=. --confirm_run_unsafe_code"),
+        ("thinking", "--task=my_sums --include_path=task"),
+    ],
+)
+def test_answers_as_models_write_them(rainbow, tmp_path, monkeypatch, file, flags):
+    shutil.copytree(FAULTS / "score", tmp_path, dirs_exist_ok=True)
+    monkeypatch.setattr("datasets.config.HF_DATASETS_CACHE", tmp_path / "datasets")
+    rows = scored(rainbow, tmp_path, f"{file}.jsonl", *flags.split())
+    assert [row["correct"] for row in rows] == [row["want"] for row in read_jsonl(f"{file}.jsonl")]
+
+
 def test_mistakes(rainbow, tmp_path):
     source = d2_file(tmp_path / "mine.json", "4")
     write_jsonl(tmp_path / "gsm8k.jsonl", [{"question": "?", "ground_truth": 1}])
@@ -96,7 +123,7 @@ def test_mistakes(rainbow, tmp_path):
         (["--input=mine.json"], "Add --task"),
         (["--input=mine.json", "--task=chess"], "no task 'chess'"),
         (["--input=mine.json", "--task=sudoku", "--output=out.jsonl"], "row 1"),
-        (["--input=mine.json", "--task=gsm8k", "--output", source], "would replace it"),
+        (["--input=mine.json", "--task=gsm8k", "--output", source], "Choose another --output"),
         (["--input=gsm8k.jsonl"], "--generation_column"),
         (["--input=absent"], "does not exist"),
         (["--input=."], "_generations.json"),
