@@ -1,1 +1,0 @@
-"""What sweeps, diagnoses and studies share: the models, the questions, the answers and their intervals."""

@@ -1,1 +1,0 @@
-from rainbow_padding.method.train.tuning_run import train_or_resume as train_or_resume
