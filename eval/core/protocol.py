@@ -1,11 +1,10 @@
 """How a task was asked and graded, as results record it."""
 
 from abc import abstractmethod
-from collections.abc import Sequence
 from typing import TypedDict
 
 from rainbow_padding.data.tasks.settings import BUILT_IN
-from rainbow_padding.data.tasks.task import Grade, Item, Task
+from rainbow_padding.data.tasks.task import Task
 from rainbow_padding.eval.settings import D2_TASKS
 from rainbow_padding.extensions import identity
 from rainbow_padding.files import digest
@@ -31,12 +30,6 @@ class ForeignTask(Task):
     @property
     @abstractmethod
     def protocol(self) -> TaskProtocol: ...
-
-    @abstractmethod
-    def grading_key(self, items: Sequence[Item]) -> list[object]: ...
-
-    @abstractmethod
-    def score_of(self, grade: Grade) -> float | None: ...
 
 
 def has_accuracy(task: Task) -> bool:
