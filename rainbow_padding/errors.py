@@ -7,7 +7,7 @@ _SCRATCH = re.compile(r"(?<![^/\s])\.([^/]+?)\.\d+\.partial\b")
 """This is the hidden name under which `files.atomic` writes."""
 _OUT_OF_MEMORY = re.compile("out of memory|can't allocate memory")
 _NO_ROOM = re.compile("no space left on device|disk quota exceeded|file too large")
-_NCCL = re.compile(r"nccl ?\w*error|nccl communicator")
+_NCCL = re.compile(r"nccl ?\w*error|nccl communicator|nccl timeout")
 _LOST_PEER = re.compile("closed by peer|connection reset by peer|broken pipe|remote process exited")
 
 

@@ -12,7 +12,7 @@ from rainbow_padding.cost import Work, planned
 from rainbow_padding.eval.core.answers import ANSWERS, AnswerStore
 from rainbow_padding.eval.core.evaluate import Decoding, block_length, evaluate, work_of
 from rainbow_padding.eval.core.fluency import PerplexityModel
-from rainbow_padding.eval.core.model import Model, read_models
+from rainbow_padding.eval.core.model import Model, read_models, short_names
 from rainbow_padding.eval.core.protocol import describe_protocol
 from rainbow_padding.eval.core.questions import Questions, choose_canvases, read_questions
 from rainbow_padding.eval.core.results import Cell, Results, compare
@@ -57,8 +57,9 @@ class Sweep:
     @classmethod
     def plan(cls, settings: SweepSettings) -> "Sweep":
         models = read_models(settings.models)
-        questions = [read_questions(settings.questions, model.spec) for model in models]
-        lengths = choose_canvases(settings.gen_lengths, [model.spec for model in models], questions)
+        specs = [model.spec for model in models]
+        questions = [read_questions(settings.questions, spec, specs) for spec in specs]
+        lengths = choose_canvases(settings.gen_lengths, specs, questions)
         for model in models:
             model.resolve(settings.decoding)
         source = settings.questions.perplexity_model
@@ -118,7 +119,7 @@ def grid(settings: SweepSettings, lengths: Sequence[int]) -> Iterator[Decoding]:
             words.append(counted(blocks, "block"))
         if order:
             sampler = replace(sampler, alg=order)
-            words.append(order)
+            words.append(short_names(orders)[orders.index(order)])  # a report names no local folder
         yield Decoding(sampler, ", ".join(words))
 
 
@@ -126,6 +127,8 @@ def publish(folder: Path, result: Result, cells: Sequence[Cell], title: str, rem
     """Print the tables of sweep.json, and write the figure and the page."""
     summaries = result["cells"]
     subject = f"{result['task']}, {counted(summaries[0]['n'], 'prompt')}"
+    if left_out := summaries[0]["left_out"]:
+        subject += f", without {left_out} that a run was trained on"
     protocol = describe_protocol(result["protocol"])
     scores = score_table(summaries)
     scores.show(f"{subject} (± one standard error)")

@@ -3,7 +3,7 @@
 import re
 from collections import Counter
 from collections.abc import Sequence
-from dataclasses import dataclass, fields
+from dataclasses import dataclass, fields, replace
 from pathlib import Path
 from typing import Any
 
@@ -11,8 +11,9 @@ from rainbow_padding.console import say, warn
 from rainbow_padding.data.chat import ChatEncoder
 from rainbow_padding.data.readers.prompts import read_exchanges
 from rainbow_padding.data.tasks import running_sum
-from rainbow_padding.data.tasks.settings import BUILT_IN
-from rainbow_padding.data.tasks.task import Grade, Item, Task
+from rainbow_padding.data.tasks.registry import load_task
+from rainbow_padding.data.tasks.settings import BUILT_IN, TaskSettings
+from rainbow_padding.data.tasks.task import Grade, Item, Split, Task
 from rainbow_padding.errors import UserError, require
 from rainbow_padding.eval.core.protocol import ForeignTask, TaskProtocol, has_accuracy, protocol_of, zero_shot
 from rainbow_padding.eval.settings import (
@@ -62,6 +63,16 @@ class Questions:
     name: str
     entries: list[Question]
     task: Task | None = None
+    left_out: int = 0
+    """This many test items are missing, since a model was trained on them."""
+
+    @classmethod
+    def of_split(
+        cls, task: Task, split: Split, limit: int | None, spec: ModelSpec, compared: Sequence[ModelSpec] = ()
+    ) -> "Questions":
+        """Return a split's first items. Test puzzles that this model or a `compared` one trained on are left out."""
+        left_out = leave_out_trained(task, compared or [spec]) if split == "test" else 0
+        return replace(cls.of_task(task, task.items(split)[:limit], spec), left_out=left_out)
 
     @classmethod
     def of_task(cls, task: Task, items: Sequence[Item], spec: ModelSpec) -> "Questions":
@@ -134,7 +145,9 @@ class Questions:
         return {} if question.reference is None else {"overlap": overlap(text, question.reference)}
 
 
-def read_questions(settings: QuestionSettings, spec: ModelSpec) -> Questions:
+def read_questions(
+    settings: QuestionSettings, spec: ModelSpec, compared: Sequence[ModelSpec] = ()
+) -> Questions:
     """Return what the flags ask this model. `task_names.py` says what each task's name means."""
     if settings.input:
         require(
@@ -159,7 +172,7 @@ def read_questions(settings: QuestionSettings, spec: ModelSpec) -> Questions:
         fewshot_as_multiturn=settings.fewshot_as_multiturn,
     )
     if name != EMBEDDED_TASK:
-        return Questions.of_task(task, task.items(settings.split)[: settings.limit], spec)
+        return Questions.of_split(task, settings.split, settings.limit, spec, compared)
     # The embedded task is generated, so --limit may ask for more than the task's own split holds.
     count = settings.limit or EMBEDDED_PROMPTS
     texts = running_sum.held_out_questions(settings.split, count)
@@ -168,6 +181,19 @@ def read_questions(settings: QuestionSettings, spec: ModelSpec) -> Questions:
         f"--limit {count} is more than the {len(texts):,} {settings.split} prompts on hand.",
     )
     return Questions.of_task(task, [task.item(text, None) for text in texts], spec)
+
+
+def leave_out_trained(task: Task, specs: Sequence[ModelSpec]) -> int:
+    """Drop and count the test puzzles of --data_dir that any of these RL runs met, since it lacked those files."""
+    name = task.settings.task
+    if name not in ("countdown", "sudoku") or not task.settings.data_dir:
+        return 0
+    trained_on = set()
+    for recorded in (spec.run.get("settings", {}) for spec in specs):
+        if recorded.get("task") == name and recorded.get("data_dir", "unknown") is None:
+            flags = {flag: recorded[flag] for flag in ("train_data", "split_by_grid") if flag in recorded}
+            trained_on.add(TaskSettings(task=name, **flags))
+    return sum(task.leave_out_of_test(load_task(settings)) for settings in trained_on)
 
 
 def choose_canvases(

@@ -57,6 +57,7 @@ class Cell:
         accuracy = self.mean("correct")
         summary = self.description | {
             "n": len(self.rows),
+            "left_out": self.questions.left_out,
             "accuracy": accuracy,
             "accuracy_stderr": None if accuracy is None else standard_error(self.column("correct")),
             "score": self.mean("score"),

@@ -8,7 +8,7 @@ from dataclasses import replace
 import pytest
 
 import rainbow_padding as rp
-from helpers import LLADA, read_jsonl, write_jsonl
+from helpers import LLADA, ROOT, read_jsonl, write_jsonl
 from rainbow_padding.cli import COMMANDS
 from rainbow_padding.commands.chat import answer
 from rainbow_padding.flags import parse
@@ -114,3 +114,8 @@ def test_chat_forgets_what_lies_beyond_the_usable_context():
             ),
         )
         assert len(answer(sampler, [], turns, 0)) == kept
+
+
+def test_the_version_is_past_the_first_release_and_heads_the_changelog():
+    newest = re.search(r"^## (\S+)", (ROOT / "CHANGELOG.md").read_text(), re.M)[1]
+    assert newest == rp.VERSION != "0.1.0"

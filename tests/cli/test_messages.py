@@ -55,3 +55,8 @@ def test_an_error_of_nccl_keeps_its_cause(kind, cause, advice):
     message = explain(DistBackendError(text))
     assert cause in message and advice in message
     assert "disk is full" not in message and "has stopped" not in message
+
+
+def test_a_timeout_of_nccl_is_explained():
+    """The wording is that of torch's NCCLUtils.hpp."""
+    assert "NCCL_DEBUG=INFO" in explain(DistBackendError("NCCL timeout in: NCCLUtils.cpp:272"))

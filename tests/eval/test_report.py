@@ -44,7 +44,9 @@ def test_text_stays_text_everywhere_on_the_page(tmp_path):
 def test_a_sweep_writes_one_self_contained_page(rainbow, tmp_path):
     (tmp_path / "prompts.txt").write_text(f"{MARKUP}\n", encoding="utf-8")
     flags = ("--model_path", LLADA, "--input=prompts.txt", "--output_dir=out", "--gen_lengths", 4, 8)
-    printed = rainbow("sweep", *flags, "--runs", LLADA, LLADA / "adapter", "--labels", MARKUP, "_b")
+    (tmp_path / "order.py").write_text("def first(slots):\n    return -slots.place.float()\n")
+    runs = "--runs", LLADA, LLADA / "adapter", "--labels", MARKUP, "_b"
+    printed = rainbow("sweep", *flags, *runs, f"--algs={tmp_path}/order.py:first")
     assert "Accuracy" not in printed and "Empty %" in printed
     page = Page(tmp_path / "out" / "report.html")
     picture = base64.b64encode((tmp_path / "out" / "sweep.png").read_bytes()).decode()
@@ -56,7 +58,9 @@ def test_a_sweep_writes_one_self_contained_page(rainbow, tmp_path):
         names = {path.stem.removeprefix("report_") for path in (tmp_path / "out").glob(f"*.{suffix}")}
         assert names == {"scores", "runs", "changes", "answers", "models", "sampler"}
     for path in (tmp_path / "out").glob("report*"):
-        assert str(LLADA.parent) not in path.read_text(encoding="utf-8").replace("\\", "")
+        text = path.read_text(encoding="utf-8").replace("\\", "")
+        assert str(LLADA.parent) not in text and str(tmp_path) not in text
+    assert "order.py:first" in page.text
     assert "holds sweep.json" in rainbow("diagnose", *flags, status=2)
 
 

@@ -38,9 +38,7 @@ COMMANDS = {
 @pytest.fixture(autouse=True)
 def prompts(rainbow, fresh_cache, tmp_path, monkeypatch):
     """Each is asked twice, and gets two answers."""
-    for module in ("sweep", "diagnose.command"):
-        monkeypatch.setattr(f"rainbow_padding.eval.commands.{module}.publish", lambda *_: None)
-    monkeypatch.setattr("rainbow_padding.eval.commands.diagnose.command.verdict_line", lambda _: "")
+    monkeypatch.setattr("rainbow_padding.eval.commands.sweep.publish", lambda *_: None)
     return write_jsonl(tmp_path / "prompts.jsonl", [{"input_ids": [20 + n % 5] * 3} for n in range(10)])
 
 
@@ -57,6 +55,8 @@ def spent(monkeypatch):
 
     def add_until_killed(path, name, answer):
         append(path, name, answer)
+        if "text" not in answer:  # diagnose also stores its probes
+            return
         spent.update(answers=1, kept_passes=answer["forward_passes"])
         if spent["answers"] == spent["limit"]:
             raise KeyboardInterrupt

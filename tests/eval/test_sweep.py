@@ -192,6 +192,28 @@ def test_a_second_sweep_in_a_folder_is_refused(rainbow):
         assert "Another job" in rainbow("sweep", *TASK, "--gen_lengths=4", "--output_dir=out", status=2)
 
 
+@pytest.mark.parametrize("had_the_files", [False, True])
+def test_no_run_of_a_comparison_is_asked_a_puzzle_that_one_was_trained_on(rainbow, had_the_files):
+    puzzles = [{"nums": [n, 2, 3], "target": n + 5} for n in range(10, 50)]
+    Path("data/countdown").mkdir(parents=True)
+    write_jsonl(Path("data/countdown/test.jsonl"), puzzles[:5])
+    write_jsonl(Path("train.jsonl"), puzzles[:2] + puzzles[5:])
+    shutil.copytree(LLADA / "adapter", "run")
+    recorded = {
+        "task": "countdown",
+        "train_data": "train.jsonl",
+        "data_dir": "data" if had_the_files else None,
+    }
+    Path("run/run.json").write_text(json.dumps({"format_version": 2, "settings": recorded}))
+    flags = "--task=countdown", "--data_dir=data", "--gen_lengths=4", "--output_dir=out"
+    rainbow("sweep", "--model_path", LLADA, "--runs", LLADA, "run", *flags)
+    left_out = 0 if had_the_files else 2
+    for cell in json.loads(Path("out/sweep.json").read_text())["cells"]:
+        assert [item["gold"][1] for item in items_of(cell)] == [15, 16, 17, 18, 19][left_out:]
+        assert cell["left_out"] == left_out
+    assert ("without 2 that a run was trained on" in Path("out/report.html").read_text()) != had_the_files
+
+
 def test_fast_reports_the_canvas_really_used(result, monkeypatch):
     monkeypatch.setattr(tail, "needs_longer_canvas", lambda batch, *_: batch.size < 8)
     monkeypatch.setattr(tail, "is_full_without_end", lambda *_: False)

@@ -6,7 +6,7 @@ from functools import wraps
 from pathlib import Path
 from runpy import run_path
 
-from rainbow_padding.eval.bench.pretend.device import install
+from rainbow_padding.eval.bench.pretend.device import install, recording  # noqa: F401
 from rainbow_padding.models import loading
 from trials.forks import Fork
 
