@@ -112,6 +112,12 @@ class ExportSettings:
     """These tokens or ids end its answers, besides those that its files name."""
     dtype: Literal["auto", "float32", "bfloat16"] = "auto"
     """Write the weights in this precision. auto: that of the base's files. bfloat16 loses small updates."""
+    max_drift: float = 0.05
+    """Refuse if the rounding error is more than this share of the adapter's update."""
+    allow_other_base: bool = False
+    """Merge into other base weights than the adapter was trained on. The export records it."""
+    load_in_4bit: bool | None = None
+    """Merge into the base as 4 bits hold it. Default: as the adapter was trained."""
     push_to_hub: str | None = None
     """Also upload it to this repository (owner/name). A new repository is private."""
     padding: PaddingSettings = field(default_factory=PaddingSettings)
