@@ -74,7 +74,7 @@ class TracingSettings(DecodingSettings):
     entropy_bound: Suppress[float | None] = None
     defer_pads: Suppress[bool] = False
     cache: Suppress[Cache | None] = None
-    live_length: Suppress[int] = SamplerSettings.live_length
+    live_length: Suppress[int | None] = None
     void_limits: Suppress[tuple[float, float] | None] = None
     fill_tail: Suppress[bool | None] = None
     start_length: Suppress[int | None] = None

@@ -260,10 +260,15 @@ def set_up_task(name: str, spec: ModelSpec, settings: EvalTasksSettings) -> tupl
     flags = precedence(given=given, run=run, recipe={}, displaces=displaces)
     task = load_task(override(TaskSettings(task=name), flags))
     left_out = 0
-    if name in ("countdown", "sudoku") and settings.data_dir and recorded.get("data_dir", "unknown") is None:
-        # Without the files, training could not keep their puzzles out.
-        data_flags = _values_of(recorded, ["train_data", "split_by_grid"])
-        left_out = task.leave_out_of_test(load_task(TaskSettings(task=name, **data_flags)))
+    if name in ("countdown", "sudoku") and settings.data_dir and "data_dir" in recorded:
+        trained = override(
+            TaskSettings(task=name), _values_of(recorded, ["data_dir", "train_data", "split_by_grid"])
+        )
+        # Training kept out only the test puzzles that it had.
+        if not trained.data_dir or (
+            trained.data_dir.is_dir() and trained.data_dir != settings.data_dir.resolve()
+        ):
+            left_out = task.leave_out_of_test(load_task(trained))
     return task, decoding_for(task, settings.sampler, recorded, spec), left_out
 
 

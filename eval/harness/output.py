@@ -1,7 +1,9 @@
 """Where the results of `eval` and `eval-paper` go: lm-eval's files, the hub, its loggers and the terminal."""
 
 import copy
+import json
 import logging
+import re
 import sys
 from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
@@ -13,6 +15,7 @@ from typing import Any
 from huggingface_hub import get_token
 from lm_eval.config.evaluate_config import EvaluatorConfig
 from lm_eval.loggers import EvaluationTracker, TrackioLogger, WandbLogger
+from lm_eval.utils import handle_non_serializable
 
 from rainbow_padding.console import say, warn
 from rainbow_padding.errors import UserError, explain, in_brief, require
@@ -25,6 +28,8 @@ from rainbow_padding.files import PARTIAL_SUFFIX, atomic
 from rainbow_padding.method.train.metrics import wandb_run
 
 _PERCENTAGES = ("acc", "exact_match", "math_verify", "pass@")
+_LOCAL_FOLDER = re.compile(r'(?<=[ \[]")/[^"]*/')
+"""In JSON, this is all of an absolute path but its last name. The hub's copy of the results goes without it."""
 
 
 def output_folder(output_path: str) -> Path:
@@ -75,6 +80,7 @@ def save(tracker: EvaluationTracker, results: HarnessResults, samples: Mapping[s
                     file.replace(partial_file)
         say(f"Wrote {target}.")
     if tracker.push_results_to_hub or tracker.push_samples_to_hub:
+        results = json.loads(_LOCAL_FOLDER.sub("", json.dumps(results, default=handle_non_serializable)))
         with _failing_as("sent to the hub"), TemporaryDirectory() as scratch:
             track(Path(scratch), tracker.api).recreate_metadata_card()
 

@@ -119,8 +119,8 @@ class TaskLoader:
             f"{name} runs code that the model wrote. Add --confirm_run_unsafe_code to allow that.",
         )
         require(
-            not name.startswith("longproc_pseudo_to_code"),
-            f"{name} would run the model's C++ with no limits. Leave it out of --tasks.",
+            not name.startswith(("longproc_pseudo_to_code", "longproc_countdown")),
+            f"The grader of {name} would run the model's code with no limits. Leave it out.",
         )
         if entry.yaml_path is None:
             return True

@@ -7,9 +7,9 @@ from pathlib import Path
 
 import pytest
 
-from helpers import DREAM, LLADA, edit_json, load, read_jsonl
+from helpers import DREAM, LLADA, edit_json, load, read_jsonl, write_jsonl
 from rainbow_padding.data.chat import ChatEncoder
-from rainbow_padding.data.tasks import sudoku
+from rainbow_padding.data.tasks import countdown, sudoku
 from rainbow_padding.data.tasks.registry import load_task
 from rainbow_padding.data.tasks.settings import TaskSettings
 from rainbow_padding.eval.commands import tasks as evaluate
@@ -27,6 +27,7 @@ SPEC = read_spec(ModelSettings())
 @pytest.fixture(autouse=True)
 def small_pool(monkeypatch):
     monkeypatch.setattr(sudoku, "GENERATED_SIZE", 100)
+    monkeypatch.setattr(countdown, "GENERATED_SIZE", 100)
 
 
 @pytest.mark.parametrize(
@@ -127,6 +128,17 @@ def test_only_the_best_on_validation_sees_the_test_set(rainbow, tmp_path, decode
     assert [row["correct"] for row in read_jsonl(tmp_path / "rows.jsonl")] == [True, True, False, False]
 
 
+def test_partial_credit_counts_as_its_share(rainbow):
+    Path("quarter.py").write_text(
+        "from rainbow_padding.data.tasks.task import Item, Task\n"
+        "class Quarter(Task):\n"
+        "    def read(self, split): return [Item('Sum mod 5: +1', 1)]\n"
+        "    def grade(self, item, text): return {'correct': 0.25}\n"
+    )
+    assert "25.0%" in rainbow("eval-tasks", "--task=quarter.py", *SMALL)
+    assert "25.0%" in rainbow("score", "--task=quarter.py", "--input=out")
+
+
 def test_mistakes_cost_no_decoding(rainbow, tmp_path, decoded):
     (tmp_path / "empty").mkdir()
     for flags, message in [
@@ -161,17 +173,23 @@ def test_a_4_bit_run_is_evaluated_so_or_warned_of(
     assert ("unquantised" in printed) != in_4bit
 
 
-@pytest.mark.parametrize("trained_with", [None, "data"])
-def test_test_puzzles_that_a_run_was_trained_on_are_left_out(rainbow, tmp_path, trained_with):
-    task = load_task(TaskSettings(task="sudoku"))
+@pytest.mark.parametrize("name", ["sudoku", "countdown"])
+@pytest.mark.parametrize("trained_with", [None, "data", "other"])
+def test_test_puzzles_that_a_run_was_trained_on_are_left_out(rainbow, tmp_path, name, trained_with):
+    task = load_task(TaskSettings(task=name))
     seen, unseen = (task.items(split)[0] for split in ("train", "test"))
-    rows = "".join(f"{sudoku.puzzle_of(item)},{item.ground_truth}\n" for item in (seen, unseen))
-    (tmp_path / "data/sudoku").mkdir(parents=True)
-    (tmp_path / "data/sudoku/test.csv").write_text(f"Puzzle,Solution\n{rows}")
-    rainbow(*adapter_trained_with(tmp_path / "run", task="sudoku", data_dir=trained_with), "--data_dir=data")
+    for folder, items in {"data": [seen, unseen], "other": [unseen]}.items():
+        if name == "sudoku":
+            rows = [{"Puzzle": sudoku.puzzle_of(item), "Solution": item.ground_truth} for item in items]
+        else:
+            rows = [{"nums": item.ground_truth[0], "target": item.ground_truth[1]} for item in items]
+        (tmp_path / folder / name).mkdir(parents=True)
+        write_jsonl(tmp_path / folder / name / "test.jsonl", rows)
+    data_dir = trained_with and str(tmp_path / trained_with)
+    rainbow(*adapter_trained_with(tmp_path / "run", task=name, data_dir=data_dir), "--data_dir=data")
     (path,) = tmp_path.glob("out/*_generations.json")
     questions = {row["question"] for row in json.loads(path.read_text())["generations"]}
-    assert questions == ({seen.question, unseen.question} if trained_with else {unseen.question})
+    assert questions == ({seen.question, unseen.question} if trained_with == "data" else {unseen.question})
     (path,) = tmp_path.glob("out/*_results.json")
     assert json.loads(path.read_text())["test"]["left_out"] == 2 - len(questions)
 

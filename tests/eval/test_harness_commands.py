@@ -8,6 +8,7 @@ import runpy
 import shutil
 import subprocess
 import sys
+from pathlib import Path
 from types import SimpleNamespace
 
 import pytest
@@ -266,6 +267,26 @@ def test_a_failed_upload_is_an_error_after_the_files_are_saved(tmp_path):
     (path,) = tmp_path.iterdir()
     assert path.name.startswith("scores_")
     assert json.loads(path.read_text())["results"] == {}
+
+
+def test_tables_and_uploads_have_no_local_path(rainbow, data, tmp_path, monkeypatch):
+    uploads = []
+    hub = SimpleNamespace(
+        create_repo=lambda **_: None,
+        upload_file=lambda path_or_fileobj, **_: uploads.append(Path(path_or_fileobj).read_text()),
+    )
+    monkeypatch.setattr(EvaluationTracker, "_api", lambda *_: hub)
+    monkeypatch.setattr(EvaluationTracker, "recreate_metadata_card", lambda _: None)
+    flags = f"--model_path {LLADA} --lora_path {LLADA / 'adapter'} --data_dir {data} --limit 1 --gen_length 2"
+    for line in (
+        "eval --tasks gsm8k --num_fewshot 0 --hf_hub_log_args push_results_to_hub=True hub_results_org=me",
+        "eval-paper --benchmarks gsm8k --num_fewshot 0",
+        "eval-tasks --task gsm8k --bare_prompt",
+    ):
+        rainbow(*line.split(), *flags.split())
+    tables = [path.read_text() for pattern in ("*.csv", "*.tex") for path in tmp_path.rglob(pattern)]
+    assert len(tables) == 6 and json.loads(*uploads)["config"]["adapter"] == "adapter"
+    assert not any(str(folder) in text for text in tables + uploads for folder in (ROOT, data))
 
 
 def test_the_work_is_stated_before_the_weights_load(rainbow, data, monkeypatch):

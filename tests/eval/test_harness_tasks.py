@@ -143,10 +143,11 @@ def test_other_code_tasks_have_the_same_limits(monkeypatch, task, right, wrong):
         assert [sample[metric] for metric in sample["metrics"]] == [expected]
 
 
-def test_a_code_task_whose_runner_cannot_be_limited_is_refused(monkeypatch):
+@pytest.mark.parametrize("name", ["*pseudo_to_code*", "longproc_countdown_2k"])
+def test_a_code_task_whose_runner_cannot_be_limited_is_refused(monkeypatch, name):
     monkeypatch.setattr(TaskLoader, "_index", lambda self, _: self._manager([tasks._STOCK / "longproc"]))
     with pytest.raises(UserError, match="with no limits"):
-        load_tasks(["*pseudo_to_code*"], confirm_run_unsafe_code=True)
+        load_tasks([name], confirm_run_unsafe_code=True)
 
 
 def test_a_memory_hog_or_an_early_exit_fails_its_own_problem(data):
