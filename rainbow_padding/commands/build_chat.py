@@ -19,7 +19,7 @@ from rainbow_padding.data.settings import DataSettings
 from rainbow_padding.errors import require
 from rainbow_padding.eval.core.answers import ANSWERS, AnswerStore, NamedAnswers
 from rainbow_padding.eval.core.model import Model
-from rainbow_padding.files import digest, read_json, write_json, write_jsonl
+from rainbow_padding.files import digest, locked, read_json, write_json, write_jsonl
 from rainbow_padding.flags import from_values, non_default_flags, precedence
 from rainbow_padding.method import sft
 from rainbow_padding.method.settings import SFTSettings, read_sft_flags
@@ -76,22 +76,21 @@ def run(settings: BuildChatSettings) -> None:
         f"It takes about {duration(estimate_seconds(recipe, device))} here, if the model is of SmolLM2's size."
     )
 
-    say("\n[1/3] Converting")
-    model = Model.read(convert_once(absolute(settings.model_path), folder, sft_flags.get("chat_template")))
-    prompts = short_prompts(reading, model.spec)
+    with locked(folder):
+        say("\n[1/3] Converting")
+        base = convert_once(absolute(settings.model_path), folder, sft_flags.get("chat_template"))
+        model = Model.read(base)
+        prompts = short_prompts(reading, model.spec)
 
-    say("\n[2/3] The causal model answers")
-    data = write_answers(prompts, settings.model_path, model, folder, device)
+        say("\n[2/3] The causal model answers")
+        data = write_answers(prompts, settings.model_path, model, folder, device)
 
-    say("\n[3/3] Tuning")
-    gc.collect()
-    recipe |= non_default_flags(model.settings) | {
-        "data": [str(data)],
-        "seed": settings.seed,
-        "output_dir": folder / "run",
-    }
-    trained = train_or_resume(sft.run, from_values(SFTSettings, recipe), "The build")
-    write_json(trained / RUN_FILE, {"decoding": DECODING} | read_json(trained / RUN_FILE))
+        say("\n[3/3] Tuning")
+        gc.collect()
+        recipe |= non_default_flags(model.settings)
+        recipe |= {"data": [str(data)], "seed": settings.seed, "output_dir": folder / "run"}
+        trained = train_or_resume(sft.run, from_values(SFTSettings, recipe), "The build")
+        write_json(trained / RUN_FILE, {"decoding": DECODING} | read_json(trained / RUN_FILE))
     say(f"\nTalk to it:\n  rainbow chat --lora_path {shlex.quote(str(trained))}")
 
 
@@ -120,7 +119,7 @@ def convert_once(source: str, folder: Path, chat_template: str | None) -> ModelS
 
 def short_template(spec: ModelSpec) -> str | None:
     """Return a template with no system turn, or None if the model's template adds none."""
-    if not ChatEncoder(spec).render(EMPTY_CHAT).startswith("<|im_start|>system"):
+    if not ChatEncoder(spec).render(EMPTY_CHAT).removeprefix(SINK).startswith("<|im_start|>system"):
         return None
     return SINK + CHATML if SINK in spec.tokenizer.get_vocab() else CHATML
 

@@ -14,6 +14,7 @@ from rainbow_padding.commands.settings import BuildChatSettings
 from rainbow_padding.data.chat import ChatEncoder
 from rainbow_padding.data.corpus import load as corpus
 from rainbow_padding.data.padding import Padding
+from rainbow_padding.files import locked
 from rainbow_padding.flags import as_arguments, override
 from rainbow_padding.method import teacher
 from rainbow_padding.method.sampler.loop import Sampler
@@ -35,6 +36,13 @@ from rainbow_padding.method.sampler.settings import FAST, SamplerSettings
 )  # fmt: skip
 def test_only_a_whole_first_sentence_is_kept(text, has_ended, expected):
     assert teacher.first_sentence(text, has_ended=has_ended) == expected
+
+
+def test_a_second_build_in_one_folder_is_refused_before_it_writes(rainbow, tmp_path):
+    causal = write_causal(tmp_path / "causal", "llama")
+    with locked(tmp_path / "chat"):
+        assert "Another job" in rainbow("build-chat", "--model_path", causal, "--output_dir=chat", status=2)
+    assert not list(tmp_path.glob("chat/[!.]*"))
 
 
 def test_it_tunes_on_the_causal_models_answers_resumes_and_sets_the_decoding(rainbow, tmp_path, monkeypatch):

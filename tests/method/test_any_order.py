@@ -147,6 +147,7 @@ def test_a_run_learns_and_remembers_that_it_is_any_order(rainbow, flags, tmp_pat
     assert last < first
 
     def answer(*more):
+        (tmp_path / "out.jsonl").unlink(missing_ok=True)
         rainbow("generate", "--lora_path=run", "--prompt=Go", "--gen_length=8", "--output=out.jsonl", *more)
         return read_jsonl(tmp_path / "out.jsonl")
 

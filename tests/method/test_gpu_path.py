@@ -1,19 +1,20 @@
 """The GPU path, on the pretend device. It raises wherever tensors of two devices meet."""
 
 import json
+from dataclasses import asdict
 from pathlib import Path
 from unittest.mock import patch
 
 import pytest
 import torch
 from adapter_tools import KINDS, all_logits, tuned
-from trials.pretend import on_pretend_device
+from trials.pretend import on_pretend_device, recording
 from trials.small_runs import arguments, assert_same_run
 
 from helpers import DREAM, LLADA, load, read_jsonl
-from rainbow_padding import generate
+from rainbow_padding import Padding, generate
 from rainbow_padding.cli import main
-from rainbow_padding.eval.bench.pretend.device import install, recording
+from rainbow_padding.eval.bench.pretend.device import install
 from rainbow_padding.method.likelihood import Likelihood, Pair
 from rainbow_padding.method.losses import cross_entropy
 from rainbow_padding.method.sampler.loop import Sampler
@@ -52,7 +53,8 @@ def train(command, folder, output, **flags):
 def test_decoding_and_likelihoods_give_what_the_cpu_gives(tmp_path):
     def results(folder, device):
         model = load(folder, folder / "adapter", merge=True, device=device)
-        answers = [generate(model, PROMPTS, gen_length=4, **flags) for flags in DECODERS[folder]]
+        model.spec = model.spec.with_padding(asdict(Padding(model.spec.tokens.eos)))
+        answers = [generate(model, PROMPTS, gen_length=4, seed=0, **flags) for flags in DECODERS[folder]]
         pairs = [Pair(tuple(prompt), (20, 21)) for prompt in PROMPTS]
         scores = [score.log_likelihood for _, score in Likelihood(model, 2, cfg_scale=0.5).stream(pairs)]
         return [answer.canvas for batch in answers for answer in batch], scores

@@ -3,6 +3,7 @@
 import errno
 import json
 import os
+import re
 import shutil
 import signal
 import time
@@ -14,9 +15,10 @@ import torch
 from filelock import FileLock
 from safetensors.torch import load_file
 from stock_models import write_causal
+from torch.distributed.launcher import LaunchConfig
 from trials.forks import command, on_two_ranks, two_ranks
 
-from helpers import DREAM, LLADA, read_jsonl, write_jsonl
+from helpers import DREAM, LLADA, ROOT, read_jsonl, write_jsonl
 from rainbow_padding import Padding
 from rainbow_padding.cli import main
 from rainbow_padding.flags import parse
@@ -377,6 +379,15 @@ def test_a_signal_saves_at_once_while_the_first_process_waits_for_another(
         rank.finish(128 + signal.SIGTERM, patience=30)
     assert "from step 1" in rainbow("--resume_dir=run")
     assert_same_run(tmp_path / "run", tmp_path / "unbroken", 1e-4)
+
+
+def test_the_slurm_script_lets_the_launcher_wait_for_the_checkpoint(monkeypatch):
+    script = (ROOT / "docs/launch/slurm.sh").read_text()
+    for name, value in re.findall(r"^export (\w+)=(\w+)$", script, re.MULTILINE):
+        monkeypatch.setenv(name, value)
+    seconds_before_the_limit = int(re.search(r"--signal=TERM@(\d+)", script)[1])
+    launcher = LaunchConfig(min_nodes=1, max_nodes=1, nproc_per_node=1)
+    assert 30 < launcher.shutdown_timeout < seconds_before_the_limit
 
 
 def test_edited_code_resumes_only_with_a_flag_and_the_run_records_it(rainbow, flags, tmp_path):
