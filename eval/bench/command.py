@@ -11,17 +11,17 @@ from rainbow_padding.console import say, show_table
 from rainbow_padding.data.corpus.load import check_sources
 from rainbow_padding.data.settings import DataSettings
 from rainbow_padding.errors import require
-from rainbow_padding.eval.bench import cost_model, decoding, full_size, long_prompt, reinforcement, training
+from rainbow_padding.eval.bench import cost_model, decoding, long_prompt, reinforcement, training
 from rainbow_padding.eval.bench.settings import FULL_SIZE_PARTS, BenchSettings
-from rainbow_padding.eval.bench.timing import Measures
+from rainbow_padding.eval.bench.timing import Measures, Part
 from rainbow_padding.eval.report import plots
 from rainbow_padding.files import replacing, require_replaceable, write_json
 from rainbow_padding.flags import flatten
-from rainbow_padding.models.loading import choose_device
+from rainbow_padding.models.devices import choose_device
 
 FORMAT_VERSION = 1
 DTYPES = "float32; at 8B size, bfloat16"
-PARTS: dict[str, tuple[str, Callable[[BenchSettings], tuple[Measures, dict[str, Measures]]]]] = {
+PARTS: dict[str, tuple[str, Callable[[BenchSettings], Part]]] = {
     "decode": ("Decoding, trained miniature", decoding.trained),
     "cache": ("Caches, random model", decoding.cached),
     "memory": ("Memory of a training step", training.memory),
@@ -30,9 +30,9 @@ PARTS: dict[str, tuple[str, Callable[[BenchSettings], tuple[Measures, dict[str, 
     "stepmerge": ("A round of d2-StepMerge, random model", reinforcement.stepmerge),
     "stepmerge_trained": ("A round of d2-StepMerge, trained miniature", reinforcement.stepmerge_trained),
     "long_prompt": ("Decoding at GSM8K's shape, random model", long_prompt.measure),
-    "sft_8b": ("SFT, random 8B model", full_size.sft),
-    "decode_8b": ("Decoding at GSM8K's shape, random 8B model", full_size.decode),
-    "stepmerge_8b": ("A round of d2-StepMerge, random 8B model", full_size.stepmerge),
+    "sft_8b": ("SFT, random 8B model", training.sft_8b),
+    "decode_8b": ("Decoding at GSM8K's shape, random 8B model", long_prompt.measure_8b),
+    "stepmerge_8b": ("A round of d2-StepMerge, random 8B model", reinforcement.stepmerge_8b),
     "cost_model": ("LLaDA-8B on one H100: an estimate, not a measurement", cost_model.h100),
 }
 FORMATS = {

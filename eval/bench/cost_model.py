@@ -10,14 +10,13 @@ import math
 import subprocess
 import sys
 from collections.abc import Callable
-from dataclasses import replace
 from functools import partial
 
 import torch
 
 from rainbow_padding.eval.bench.pretend.device import Kernel, Trace, install, place_hollow, recording
 from rainbow_padding.eval.bench.settings import BenchSettings
-from rainbow_padding.eval.bench.timing import Measures
+from rainbow_padding.eval.bench.timing import LAYERS, VOCABULARY, WIDTH, Measures, Part, llada_spec
 from rainbow_padding.method.rl.estimators import StepMerge
 from rainbow_padding.method.rl.settings import RLSettings
 from rainbow_padding.method.sampler.loop import Sampler
@@ -30,10 +29,7 @@ from rainbow_padding.models.denoiser import Denoiser
 from rainbow_padding.models.loading import prepare_for_decoding, skeleton
 from rainbow_padding.models.lora.tuning import Tuning, tune
 from rainbow_padding.models.settings import AdapterSettings, ModelSettings
-from rainbow_padding.models.spec import read_spec
 
-LLADA_8B = {"width": 4096, "heads": 32, "kv_heads": 32, "mlp_width": 12288, "rows": 126_464}
-LAYERS = 32
 H100_FREE_BYTES = 84 * 10**9
 
 MATMUL_FLOPS = 750e12
@@ -133,7 +129,7 @@ def estimate(layers: int = LAYERS) -> dict[str, Measures]:
     return rows
 
 
-def h100(_: BenchSettings) -> tuple[Measures, dict[str, Measures]]:
+def h100(_: BenchSettings) -> Part:
     """Run the estimate in a child process, which leaves this one without a pretend device."""
     done = subprocess.run([sys.executable, "-m", __name__], stdout=subprocess.PIPE, text=True, check=True)
     rows = json.loads(done.stdout.splitlines()[-1])
@@ -168,11 +164,8 @@ def _bytes_moved(kernel: Kernel) -> int:
 
 
 def _tuned(adapter: AdapterSettings, layers: int) -> Tuning:
-    """Tune a bfloat16 model on the meta device. The embedded model supplies the family and the special tokens."""
-    spec = read_spec(ModelSettings())
-    assert spec.architecture
-    sizes = replace(spec.architecture, layers=layers, **LLADA_8B)  # type: ignore[arg-type]
-    model = skeleton(replace(spec, model_type=None, model_path="8B", architecture=sizes, rows=sizes.rows))
+    """Tune a bfloat16 model on the meta device."""
+    model = skeleton(llada_spec(WIDTH, layers, VOCABULARY))
     model.bfloat16().requires_grad_(False).dtype = torch.bfloat16
     return tune(model, adapter, seed=0)
 

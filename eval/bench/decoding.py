@@ -16,10 +16,10 @@ from torch import Tensor
 from rainbow_padding.data.chat import ChatEncoder
 from rainbow_padding.data.tasks import running_sum
 from rainbow_padding.errors import require
-from rainbow_padding.eval.bench.baselines import fast_dllm, official
-from rainbow_padding.eval.bench.plain import PlainLLaDA
+from rainbow_padding.eval.bench import timing
+from rainbow_padding.eval.bench.baselines import PlainLLaDA, fast_dllm, official
 from rainbow_padding.eval.bench.settings import BenchSettings
-from rainbow_padding.eval.bench.timing import Measures, random_llada, random_prompts, speedup, take_turns
+from rainbow_padding.eval.bench.timing import Measures, Part, random_prompts, speedup, take_turns
 from rainbow_padding.eval.core.model import Model
 from rainbow_padding.flags import override
 from rainbow_padding.method import sft
@@ -27,7 +27,6 @@ from rainbow_padding.method.sampler.loop import Prompts, Sampler
 from rainbow_padding.method.sampler.settings import FAST, SamplerSettings
 from rainbow_padding.method.settings import SFTSettings
 from rainbow_padding.models.denoiser import Denoiser
-from rainbow_padding.models.loading import choose_device
 from rainbow_padding.models.settings import EMBEDDED, ModelSettings
 
 BATCH_SIZE = 32
@@ -51,7 +50,8 @@ def run_baseline(
     model: PlainLLaDA, sampler: Callable[..., Tensor], prompts: Prompts, **flags: Any
 ) -> Measures:
     """Return what `run_sampler` does. A batch holds prompts of one length, so a baseline never pays for padding."""
-    model.reset_counts()
+    model.passes = 0
+    model.tokens_processed = 0
     answers = {}
     for length in sorted({len(prompt) for prompt in prompts}):
         indices = [index for index, prompt in enumerate(prompts) if len(prompt) == length]
@@ -66,7 +66,7 @@ def run_baseline(
     }
 
 
-def trained(settings: BenchSettings) -> tuple[Measures, dict[str, Measures]]:
+def trained(settings: BenchSettings) -> Part:
     """Each turn decodes another share of the prompts, so `seconds` is for one share and accuracy for all."""
     length = settings.gen_length
     require(length % 8 == 0, "--gen_length must be a multiple of 8, since Fast-dLLM needs whole blocks.")
@@ -104,7 +104,7 @@ def trained(settings: BenchSettings) -> tuple[Measures, dict[str, Measures]]:
         turns[name].append(decoders[name]([prompts[index] for index in shares[len(turns[name])].tolist()]))
         return {}
 
-    rows = take_turns({name: partial(next_share, name) for name in decoders}, settings.repeats, "Timing")
+    rows = take_turns({name: partial(next_share, name) for name in decoders}, settings.repeats)
     answers = {name: [answer for turn in turns[name] for answer in turn["answers"]] for name in turns}
     for name, row in rows.items():
         for work in ("passes", "tokens"):
@@ -123,9 +123,9 @@ def trained(settings: BenchSettings) -> tuple[Measures, dict[str, Measures]]:
     }, rows
 
 
-def cached(settings: BenchSettings) -> tuple[Measures, dict[str, Measures]]:
+def cached(settings: BenchSettings) -> Part:
     """Both sides run the same passes on the same tokens, so that only the cost of a pass differs."""
-    model = random_llada(choose_device(settings.device))
+    model = timing.random_llada(settings.device)
     prompts = random_prompts(1, RANDOM_PROMPT_LENGTH)
     baseline = partial(run_baseline, PlainLLaDA(model), **RANDOM_SHAPE)
     baseline_names = {"none": "official", "prefix": "Fast-dLLM, prefix", "dual": "Fast-dLLM, dual"}
@@ -135,7 +135,7 @@ def cached(settings: BenchSettings) -> tuple[Measures, dict[str, Measures]]:
     for cache in baseline_names:
         sampler = override(SamplerSettings(), {"cache": cache, **RANDOM_SHAPE})
         contenders[f"--cache {cache}"] = partial(run_sampler, model, sampler, prompts)
-    rows = take_turns(contenders, settings.repeats, "Timing")
+    rows = take_turns(contenders, settings.repeats)
     answers = {name: row.pop("answers") for name, row in rows.items()}
     for cache, name in baseline_names.items():
         rows[f"--cache {cache}"]["same_text"] = float(answers[f"--cache {cache}"] == answers[name])

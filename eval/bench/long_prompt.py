@@ -16,14 +16,13 @@ from torch import Tensor
 
 from rainbow_padding.data.chat import ChatEncoder
 from rainbow_padding.data.padding import Padding, PaddingSettings
-from rainbow_padding.eval.bench.baselines import fast_dllm
+from rainbow_padding.eval.bench import timing
+from rainbow_padding.eval.bench.baselines import Past, PlainLLaDA, fast_dllm, official
 from rainbow_padding.eval.bench.decoding import FAST_DLLM, run_baseline, run_sampler
-from rainbow_padding.eval.bench.plain import Past, PlainLLaDA
 from rainbow_padding.eval.bench.settings import BenchSettings
-from rainbow_padding.eval.bench.timing import Measures, random_llada, random_prompts, speedup, take_turns
+from rainbow_padding.eval.bench.timing import Measures, Part, random_prompts, speedup, take_turns
 from rainbow_padding.method.sampler.settings import SamplerSettings
 from rainbow_padding.models.denoiser import Denoiser, DiffusionLM
-from rainbow_padding.models.loading import choose_device
 
 PROMPT_LENGTH = 1000
 ANSWER_LENGTH = 280
@@ -34,6 +33,7 @@ EXAMPLE = f"{QUESTION} {'7' * 110}\n\n"
 """A digit is a token. GSM8K's questions have about 60 tokens, and the sampler has to find the last one's start."""
 SURE = 0.99
 UNSURE = 0.3
+OFFICIAL_STEPS = 64
 
 
 class Script:
@@ -90,11 +90,30 @@ class _ScriptedBaseline(PlainLLaDA):
         return self.script.overwrite(logits[0], columns, x[0], columns)[None], present
 
 
-def measure(settings: BenchSettings) -> tuple[Measures, dict[str, Measures]]:
-    rows = time_decoders(random_llada(choose_device(settings.device)), settings.repeats)
+def measure(settings: BenchSettings) -> Part:
+    rows = time_decoders(timing.random_llada(settings.device), settings.repeats)
     return {
         "long_prompt_tokens_vs_fast_dllm": rows["Fast-dLLM"]["tokens"] / rows["--fast"]["tokens"],
         "long_prompt_vs_fast_dllm": speedup(rows, "--fast", "Fast-dLLM"),
+    }, rows
+
+
+def measure_8b(settings: BenchSettings) -> Part:
+    """Time the scripted answer with each side's shortcuts, and some steps with none."""
+    model = timing.random_8b(settings.device)
+    prompts = random_prompts(1, PROMPT_LENGTH)
+    sizes: Measures = {"gen_length": CANVAS, "block_length": CANVAS, "steps": OFFICIAL_STEPS}
+    contenders = {
+        "official": partial(run_baseline, PlainLLaDA(model), official, prompts, **sizes),
+        "exact": partial(run_sampler, model, SamplerSettings(**sizes), prompts),
+    }
+    rows = take_turns(contenders, settings.repeats)
+    for row in rows.values():
+        del row["answers"]
+    rows |= time_decoders(model, settings.repeats)
+    return {
+        "exact_8b_vs_official": speedup(rows, "exact", "official"),
+        "fast_8b_vs_fast_dllm": speedup(rows, "--fast", "Fast-dLLM"),
     }, rows
 
 
@@ -107,7 +126,7 @@ def time_decoders(model: Denoiser, repeats: int) -> dict[str, Measures]:
         "Fast-dLLM": partial(run_baseline, _ScriptedBaseline(model, script), fast_dllm, prompts, **flags),
         "--fast": partial(run_sampler, _ScriptedModel(model, script), fast, prompts),
     }
-    rows = take_turns(contenders, repeats, "Timing")
+    rows = take_turns(contenders, repeats)
     for row in rows.values():
         row["same_text"] = float(row.pop("answers") == [script.text[PROMPT_LENGTH:]])
     return rows

@@ -1,27 +1,26 @@
-"""RL on the random model, for one group of six completions, beside what d2's release does."""
+"""Time RL, for one group of six completions, beside what d2's release does."""
 
 import zlib
 from collections.abc import Iterator
+from dataclasses import replace
 from functools import partial
 
 import torch
 
 from rainbow_padding.data.chat import ChatEncoder
 from rainbow_padding.data.padding import Padding
-from rainbow_padding.data.tasks.settings import TaskSettings
 from rainbow_padding.data.tasks.task import Grade, Item, Task
-from rainbow_padding.eval.bench import baselines
+from rainbow_padding.eval.bench import baselines, timing
+from rainbow_padding.eval.bench.baselines import PlainLLaDA
 from rainbow_padding.eval.bench.decoding import run_baseline, run_sampler, trained_model
-from rainbow_padding.eval.bench.plain import PlainLLaDA
 from rainbow_padding.eval.bench.settings import BenchSettings
-from rainbow_padding.eval.bench.timing import Measures, random_llada, random_prompts, speedup, take_turns
+from rainbow_padding.eval.bench.timing import Measures, Part, random_prompts, speedup, take_turns
 from rainbow_padding.flags import override
 from rainbow_padding.method.processes import Processes
 from rainbow_padding.method.rl.objective import GRPO, encode
 from rainbow_padding.method.rl.settings import RLSettings
 from rainbow_padding.method.sampler.settings import SamplerSettings
 from rainbow_padding.method.train.optimizer import Optimizer
-from rainbow_padding.models.loading import choose_device
 from rainbow_padding.models.lora.tuning import Tuning, tune
 from rainbow_padding.models.settings import AdapterSettings
 
@@ -39,39 +38,41 @@ ADAPTER = AdapterSettings(lora_rank=8, lora_dropout=0, lora_targets=("q_proj", "
 """These are the release's targets, at its ratio of rank to width."""
 
 
-def any_order(settings: BenchSettings) -> tuple[Measures, dict[str, Measures]]:
-    model = random_llada(choose_device(settings.device))
+def any_order(settings: BenchSettings) -> Part:
+    model = timing.random_llada(settings.device)
     prompts = random_prompts(1, PROMPT_LENGTH) * G
     shape = {"gen_length": CANVAS, "block_length": BLOCK_LENGTH, "temperature": TEMPERATURE}
     sampler = override(SamplerSettings(), shape | {"steps": CANVAS // 2, "any_order": True})
-    contenders = {
-        "d2's release": partial(
-            run_baseline, PlainLLaDA(model), baselines.any_order_rollouts, prompts, **shape
-        ),
-        "ours": partial(run_sampler, model, sampler, prompts),
-    }
-    rows = take_turns(contenders, settings.repeats, "Timing")
+    release = partial(run_baseline, PlainLLaDA(model), baselines.any_order_rollouts, prompts, **shape)
+    contenders = {"d2's release": release, "ours": partial(run_sampler, model, sampler, prompts)}
+    rows = take_turns(contenders, settings.repeats)
     for row in rows.values():
         row["mean_length"] = sum(map(len, row.pop("answers"))) / G
     return {"any_order_vs_d2": speedup(rows, "ours", "d2's release")}, rows
 
 
-def stepmerge(settings: BenchSettings) -> tuple[Measures, dict[str, Measures]]:
+def stepmerge(settings: BenchSettings) -> Part:
     """The random model never ends an answer. The variant that masks the prompt is timed once."""
-    tuning = tune(random_llada(choose_device(settings.device)), ADAPTER, seed=0)
-    task = Checksum(TaskSettings())
+    tuning = tune(timing.random_llada(settings.device), ADAPTER, seed=0)
+    task = Checksum()
     rows = time_rounds(tuning, task, settings)
     rate = baselines.PROMPT_MASK_RATE
     masked = partial(_our_round, tuning, task, Processes(settings.device), rate)
-    rows |= take_turns({f"ours, --prompt_mask_rate {rate}": masked}, 1, "Timing")
+    rows |= take_turns({f"ours, --prompt_mask_rate {rate}": masked}, 1)
     return {"stepmerge_vs_d2": speedup(rows, "ours", "d2's release")}, rows
 
 
-def stepmerge_trained(settings: BenchSettings) -> tuple[Measures, dict[str, Measures]]:
+def stepmerge_trained(settings: BenchSettings) -> Part:
     """Time the same round on the trained miniature, whose answers end."""
     tuning = tune(trained_model(settings), ADAPTER, seed=0)
-    rows = time_rounds(tuning, _RunningSum(TaskSettings()), settings)
+    rows = time_rounds(tuning, _RunningSum(), settings)
     return {"stepmerge_trained_vs_d2": speedup(rows, "ours", "d2's release")}, rows
+
+
+def stepmerge_8b(settings: BenchSettings) -> Part:
+    adapter = replace(ADAPTER, lora_rank=timing.WIDTH // 32)
+    rows = time_rounds(tune(timing.random_8b(settings.device), adapter, seed=0), Checksum(), settings)
+    return {"stepmerge_8b_vs_d2": speedup(rows, "ours", "d2's release")}, rows
 
 
 def time_rounds(tuning: Tuning, task: Task, settings: BenchSettings) -> dict[str, Measures]:
@@ -79,7 +80,7 @@ def time_rounds(tuning: Tuning, task: Task, settings: BenchSettings) -> dict[str
         "d2's release": partial(_d2_round, tuning, task),
         "ours": partial(_our_round, tuning, task, Processes(settings.device), 0.0),
     }
-    return take_turns(contenders, settings.repeats, "Timing")
+    return take_turns(contenders, settings.repeats)
 
 
 class Checksum(Task):
@@ -124,9 +125,8 @@ def _d2_round(tuning: Tuning, task: Task) -> Measures:
     prompts = torch.tensor([encode(task, encoder, item, training=True)] * G, device=tuning.model.device)
     step = torch.zeros(G, L, dtype=torch.long, device=prompts.device)
     x = baselines.official(model, prompts, L, T, BLOCK_LENGTH, TEMPERATURE, step)
-    R = torch.tensor(
-        [task.rewards(item, encoder.decode(row))["checksum"] for row in x.tolist()], device=x.device
-    )
+    rewards = [task.rewards(item, encoder.decode(row))["checksum"] for row in x.tolist()]
+    R = torch.tensor(rewards, device=x.device)
     trained = [weight for weight in tuning.model.parameters() if weight.requires_grad]
     optimizer = torch.optim.AdamW(trained, lr=RLSettings().training.learning_rate, fused=True)
     baselines.stepmerge_updates(model, optimizer, torch.cat([prompts, x], dim=1), step * N // T, R, N, MU)

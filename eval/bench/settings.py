@@ -6,7 +6,7 @@ from typing import Literal, get_args
 
 from rainbow_padding.errors import require, require_at_least
 
-Part = Literal[
+PartName = Literal[
     "decode", "cache", "memory", "canvas", "any_order", "stepmerge", "stepmerge_trained", "long_prompt",
     "cost_model", "sft_8b", "decode_8b", "stepmerge_8b",
 ]  # fmt: skip
@@ -19,7 +19,7 @@ class BenchSettings:
 
     output: Path = Path("results/bench.json")
     """Write the ratios and the raw timings here. A plot is written beside it."""
-    parts: tuple[Part, ...] = tuple(part for part in get_args(Part) if part not in FULL_SIZE_PARTS)
+    parts: tuple[PartName, ...] = tuple(part for part in get_args(PartName) if part not in FULL_SIZE_PARTS)
     """Measure these parts. Those at 8B size need an 80 GB GPU."""
     repeats: int = 3
     """Time each contender this many times, in turns. The median counts."""

@@ -14,15 +14,14 @@ from helpers import LLADA, load, reference_cases, write_jsonl
 from rainbow_padding.eval.bench import (
     baselines,
     decoding,
-    full_size,
     long_prompt,
     reinforcement,
     timing,
     training,
 )
-from rainbow_padding.eval.bench.baselines import fast_dllm, official
-from rainbow_padding.eval.bench.plain import PlainLLaDA
-from rainbow_padding.eval.bench.settings import BenchSettings
+from rainbow_padding.eval.bench.baselines import PlainLLaDA, fast_dllm, official
+from rainbow_padding.eval.bench.command import PARTS
+from rainbow_padding.eval.bench.settings import FULL_SIZE_PARTS, BenchSettings
 
 
 def is_plain(case):
@@ -84,8 +83,7 @@ def clock(monkeypatch):
 def toy(monkeypatch):
     """Small models and canvases, in place of those that are large enough to time."""
     small = partial(timing.random_llada, width=64, layers=1)
-    for module in (decoding, reinforcement):
-        monkeypatch.setattr(module, "random_llada", small)
+    monkeypatch.setattr(timing, "random_llada", small)
     monkeypatch.setattr(decoding, "RANDOM_PROMPT_LENGTH", 8)
     monkeypatch.setattr(decoding, "RANDOM_SHAPE", {"gen_length": 16, "steps": 16, "block_length": 8})
     for name, value in {"PROMPT_LENGTH": 8, "CANVAS": 16, "BLOCK_LENGTH": 8}.items():
@@ -94,7 +92,7 @@ def toy(monkeypatch):
 
 
 def test_contenders_take_turns_and_the_median_counts(clock):
-    rows = timing.take_turns({"a": dict, "b": dict}, 3, "Timing")
+    rows = timing.take_turns({"a": dict, "b": dict}, 3)
     assert [(row["timings"], row["seconds"]) for row in rows.values()] == [([1, 3, 5], 3), ([2, 4, 6], 4)]
 
 
@@ -115,7 +113,7 @@ def test_any_order_rollouts_fill_the_canvas_on_both_sides(toy, clock):
 
 
 def test_both_sides_of_the_memory_comparison_compute_the_same_loss(toy, monkeypatch):
-    monkeypatch.setattr(training, "LLADA_VOCABULARY", 2048)
+    monkeypatch.setattr(timing, "VOCABULARY", 2048)
     monkeypatch.setattr(training, "ROW_LENGTH", 96)
     ratios, rows = training.memory(toy)
     assert (
@@ -158,7 +156,7 @@ def test_bench_compares_the_right_contenders(rainbow, tmp_path, monkeypatch, clo
 
 
 def test_at_gsm8ks_shape_fast_writes_the_script_on_under_half_of_fast_dllms_tokens():
-    rows = long_prompt.time_decoders(timing.random_llada(torch.device("cpu"), width=8, layers=1, rows=400), 1)
+    rows = long_prompt.time_decoders(timing.random_llada("cpu", width=8, layers=1, rows=400), 1)
     assert [row["same_text"] for row in rows.values()] == [1, 1]
     # Each of 32 blocks runs all 2,024 tokens once, and then its own 32.
     baseline = rows["Fast-dLLM"]
@@ -170,21 +168,22 @@ def test_at_gsm8ks_shape_fast_writes_the_script_on_under_half_of_fast_dllms_toke
 def test_the_parts_at_full_size_run_in_bfloat16_with_the_same_work_on_both_sides(rainbow, monkeypatch):
     assert "need a GPU" in rainbow("bench", "--parts=sft_8b", "--device=cpu", status=2)
     toys = {
-        full_size: {
-            "WIDTH": 32,
-            "LAYERS": 1,
-            "VOCABULARY": 400,
-            "SFT_LENGTHS": (12, 20),
+        timing: {"WIDTH": 32, "LAYERS": 1, "VOCABULARY": 400},
+        training: {"LENGTHS_AT_8B": (12, 20)},
+        long_prompt: {
+            "PROMPT_LENGTH": 20,
+            "ANSWER_LENGTH": 9,
+            "CANVAS": 32,
+            "BLOCK_LENGTH": 16,
             "OFFICIAL_STEPS": 2,
         },
-        long_prompt: {"PROMPT_LENGTH": 20, "ANSWER_LENGTH": 9, "CANVAS": 32, "BLOCK_LENGTH": 16},
         reinforcement: {"L": 8, "T": 4, "N": 2, "MU": 1, "BLOCK_LENGTH": 4, "PROMPT_LENGTH": 16},
     }
     for module, values in toys.items():
         for name, value in values.items():
             monkeypatch.setattr(module, name, value)
     settings = BenchSettings(device="cpu", repeats=1)
-    sft, decode, rl = (part(settings)[1] for part in (full_size.sft, full_size.decode, full_size.stepmerge))
+    sft, decode, rl = (PARTS[name][1](settings)[1] for name in FULL_SIZE_PARTS)
     assert sft["ours"]["loss"] == pytest.approx(sft["full logits"]["loss"], rel=0.02)
     assert decode["exact"]["tokens"] == decode["official"]["tokens"] == 2 * 52
     assert decode["--fast"]["same_text"] == decode["Fast-dLLM"]["same_text"] == 1

@@ -3,10 +3,10 @@
 import pytest
 import torch
 import torch.nn.functional as F
-from trials.pretend import on_pretend_device
+from trials.pretend import on_pretend_device, recording
 
 from rainbow_padding.eval.bench import cost_model
-from rainbow_padding.eval.bench.pretend.device import Kernel, Layout, Trace, install, recording
+from rainbow_padding.eval.bench.pretend.device import Kernel, Layout, Trace, install
 
 
 @on_pretend_device

@@ -1,4 +1,4 @@
-"""The pretend device computes on the CPU, refuses what a GPU would, and records what a GPU would launch.
+"""The pretend device computes on the CPU, and records what a GPU would launch.
 
 It is torch's spare backend, set up through private interfaces. That cannot be undone, so `install` belongs in a
 process of its own. Real kernels and their rounding, the allocator, NCCL and torch.compile are beyond it.
@@ -16,7 +16,7 @@ from torch import Tensor, nn
 from torch.utils import backend_registration
 from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
 
-from rainbow_padding.eval.bench.pretend import kernels, rules, tensors
+from rainbow_padding.eval.bench.pretend import kernels, tensors
 from rainbow_padding.eval.bench.pretend.tensors import NAME, blank, is_hollow, is_on_device, memory, on_host
 
 aten = torch.ops.aten
@@ -26,6 +26,15 @@ _LAUNCH_NOTHING = {
     "empty", "empty_like", "empty_strided", "new_empty", "new_empty_strided", "is_same_size", "lift_fresh",
     "_local_scalar_dense", "resize_", "set_", "_unsafe_view",
 }  # fmt: skip
+_READ_VALUES = {
+    "_local_scalar_dense", "allclose", "bincount", "equal", "masked_select", "nonzero", "_unique2",
+    "unique_consecutive", "unique_dim",
+}  # fmt: skip
+COPIES = {"_to_copy", "copy_"}
+INDEXING = {"index", "index_put", "index_put_", "_index_put_impl_", "_unsafe_index_put"}
+
+Check = Callable[[Any, Any, list[Tensor], list[Tensor]], None]
+"""A check sees each call's operator, arguments, input tensors and output tensors, and may raise as a GPU would."""
 
 
 class Layout(NamedTuple):
@@ -89,12 +98,12 @@ class _Backend(backend_registration._DummyBackendModule):
 
 
 class _Dispatcher(TorchDispatchMode):
-    """The dispatcher checks each call, runs it on the host's side of its tensors, and records it."""
+    """The dispatcher runs each call on the host's side of its tensors, and records it."""
 
     def __init__(self) -> None:
         super().__init__()  # type: ignore[no-untyped-call]
         self.trace = Trace()
-        self.like_apple = False
+        self.check: Check | None = None
         self.has_hollow_weights = False
         self.operators = torch.library.Library("aten", "IMPL")
         self.fallbacks = torch.library.Library("_", "IMPL")
@@ -123,12 +132,11 @@ class _Dispatcher(TorchDispatchMode):
         if name == "copy_":
             ends_on_device = is_on_device(args[0])
 
-        rules.check_devices(op, args, inputs)
-        self.trace.events += [None] * rules.count_syncs(op, args, kwargs, ends_on_device)
+        self.trace.events += [None] * _count_syncs(op, args, kwargs, ends_on_device)
         result = self._compute(op, args, kwargs, inputs, ends_on_device)
         outputs = [*_tensors_in(result)]
-        if self.like_apple:
-            rules.check_apple(name, outputs)
+        if self.check:
+            self.check(op, args, inputs, outputs)
         if not (op.is_view or name in _LAUNCH_NOTHING or torch.Tag.inplace_view in op.tags):
             read = tuple(map(Layout.of, inputs))
             written = tuple(map(Layout.of, outputs))
@@ -178,12 +186,12 @@ def install() -> torch.device:
 
 
 @contextmanager
-def recording(*, like_apple: bool = False) -> Iterator[Trace]:
-    """Switch the device on. With `like_apple`, it also refuses what Apple's GPU lacks."""
+def recording(check: Check | None = None) -> Iterator[Trace]:
+    """Switch the device on, and yield the trace of what it launches."""
     trace = Trace()
     dispatcher = _dispatcher()
     dispatcher.trace = trace
-    dispatcher.like_apple = like_apple
+    dispatcher.check = check
     memory.peak = memory.in_use
     with torch.autograd.set_multithreading_enabled(False), dispatcher:
         yield trace
@@ -219,6 +227,22 @@ def _dispatcher() -> _Dispatcher:
 def _is_composite(op: Any) -> bool:
     composite = torch._C.DispatchKey.CompositeImplicitAutograd
     return op not in kernels.FUSED and op.has_kernel_for_dispatch_key(composite)
+
+
+def _count_syncs(op: Any, args: Any, kwargs: Any, ends_on_device: bool) -> int:
+    """Count how often the host waits for the device before it can go on from `op`."""
+    name = op.overloadpacket.__name__
+    if name in COPIES:
+        source = args[name == "copy_"]
+        is_queued = ends_on_device and (kwargs.get("non_blocking") or True in args[2:3])
+        crosses = source.numel() and not source.is_meta and is_on_device(source) != ends_on_device
+        return int(bool(crosses and not is_queued))
+    if name in INDEXING:
+        indices = [index for index in args[1] if index is not None]
+        is_fill = len(args) > 2 and args[2].numel() == 1 and len(indices) == 1  # it runs as masked_fill_
+        return sum(index.is_cpu or (index.dtype == torch.bool and not is_fill) for index in indices)
+    is_unsized = op is aten.repeat_interleave.Tensor and kwargs.get("output_size") is None
+    return int(name in _READ_VALUES or is_unsized)
 
 
 def _creates_much(op: Any, args: Any, inputs: list[Tensor]) -> bool:
