@@ -24,8 +24,11 @@ from rainbow_padding.eval.settings import (
     QuestionSettings,
 )
 from rainbow_padding.eval.task_names import open_task
+from rainbow_padding.flags import override
 from rainbow_padding.method.sampler.loop import Prompts, check_prompts
 from rainbow_padding.models.spec import ModelSpec
+
+_SOURCE_FLAGS = ("data_dir", "train_data", "split_by_grid")
 
 
 @dataclass(frozen=True)
@@ -184,15 +187,18 @@ def read_questions(
 
 
 def leave_out_trained(task: Task, specs: Sequence[ModelSpec]) -> int:
-    """Drop and count the test puzzles of --data_dir that any of these RL runs met, since it lacked those files."""
+    """Drop and count the test puzzles that any of these RL runs met. Training kept out only those that it had."""
     name = task.settings.task
     if name not in ("countdown", "sudoku") or not task.settings.data_dir:
         return 0
     trained_on = set()
     for recorded in (spec.run.get("settings", {}) for spec in specs):
-        if recorded.get("task") == name and recorded.get("data_dir", "unknown") is None:
-            flags = {flag: recorded[flag] for flag in ("train_data", "split_by_grid") if flag in recorded}
-            trained_on.add(TaskSettings(task=name, **flags))
+        if recorded.get("task") == name and "data_dir" in recorded:  # an export records no folder
+            flags = {flag: recorded[flag] for flag in _SOURCE_FLAGS if flag in recorded}
+            trained = override(TaskSettings(task=name), flags)
+            folder = trained.data_dir
+            if not folder or (folder.is_dir() and folder.resolve() != task.settings.data_dir.resolve()):
+                trained_on.add(trained)
     return sum(task.leave_out_of_test(load_task(settings)) for settings in trained_on)
 
 

@@ -169,7 +169,8 @@ def _bars(rows: Sequence[Result], measure: str) -> tuple[list[float], list[list[
 
 def _axis_limits(rows: Sequence[Result], measure: str) -> tuple[float, float]:
     highest = MEASURES[measure][1] * max(row[measure]["high"] or row[measure]["mean"] for row in rows)
-    top = 100 if measure in ("accuracy", "empty_share") else max(1, 1.08 * highest)
+    is_share = measure in ("accuracy", "overlap", "empty_share") or (measure == "score" and highest <= 100)
+    top = 100 if is_share else max(1, 1.08 * highest)
     return -0.03 * top, 1.03 * top
 
 

@@ -102,3 +102,13 @@ def test_the_titles_of_four_measures_under_two_decodings_stay_apart(tmp_path, mo
     titles = [box for box in titles if box.width > 1]
     assert len(titles) == 8 and all(box.count_overlaps(titles) == 1 for box in titles)
     assert [axes.get_ylabel() for axes in canvas.axes[::4]] == ["confidence", "entropy"]
+
+
+@pytest.mark.parametrize("measure", ["accuracy", "overlap", "score"])
+def test_the_axis_of_a_share_ends_at_100_percent(tmp_path, monkeypatch, measure):
+    drawn = []
+    monkeypatch.setattr(plots, "_save_pdf", lambda canvas, _: drawn.append(canvas))
+    score = {measure: {"mean": 0.5, "low": 0.0, "high": 1.0}}
+    rows = [{"arm": "a", "decoding": "", "gen_length": length} | score for length in (8, 16)]
+    plots.error_bar_chart(tmp_path / "chart.png", rows, [measure])
+    assert drawn[0].axes[0].get_ylim() == pytest.approx((-3, 103))

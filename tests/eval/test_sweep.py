@@ -192,17 +192,19 @@ def test_a_second_sweep_in_a_folder_is_refused(rainbow):
         assert "Another job" in rainbow("sweep", *TASK, "--gen_lengths=4", "--output_dir=out", status=2)
 
 
-@pytest.mark.parametrize("had_the_files", [False, True])
-def test_no_run_of_a_comparison_is_asked_a_puzzle_that_one_was_trained_on(rainbow, had_the_files):
+@pytest.mark.parametrize("trained_with", [None, "other", "data"])
+def test_no_run_of_a_comparison_is_asked_a_puzzle_that_one_was_trained_on(rainbow, trained_with):
+    had_the_files = trained_with == "data"
     puzzles = [{"nums": [n, 2, 3], "target": n + 5} for n in range(10, 50)]
-    Path("data/countdown").mkdir(parents=True)
-    write_jsonl(Path("data/countdown/test.jsonl"), puzzles[:5])
+    for folder, test_set in (("data", puzzles[:5]), ("other", puzzles[-5:])):
+        Path(folder, "countdown").mkdir(parents=True)
+        write_jsonl(Path(folder, "countdown/test.jsonl"), test_set)
     write_jsonl(Path("train.jsonl"), puzzles[:2] + puzzles[5:])
     shutil.copytree(LLADA / "adapter", "run")
     recorded = {
         "task": "countdown",
         "train_data": "train.jsonl",
-        "data_dir": "data" if had_the_files else None,
+        "data_dir": trained_with,
     }
     Path("run/run.json").write_text(json.dumps({"format_version": 2, "settings": recorded}))
     flags = "--task=countdown", "--data_dir=data", "--gen_lengths=4", "--output_dir=out"
