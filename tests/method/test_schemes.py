@@ -115,10 +115,10 @@ def test_rl_scores_the_banned_policy_that_drew_the_rollouts(folder):
         (None, {}, ("rainbow", 7), ("eos", 0)),
         (("void", 1), {}, ("void", 1), ("void", 1)),
         (("void", 1), {"pad_num": 1}, ("rainbow", 1), ("void", 1)),
-        (("void", 1), {"scheme": "rainbow"}, ("rainbow", 7), ("rainbow", 7)),
+        (("void", 1), {"scheme": "rainbow"}, ("rainbow", 7), None),
         (("random", 7), {"pad_num": 7}, ("rainbow", 7), ("random", 7)),
-        (("rainbow", 3), {"scheme": "random"}, ("random", 3), ("random", 3)),
-        (("eos", 0), {"scheme": "rainbow"}, ("rainbow", 7), ("rainbow", 7)),
+        (("rainbow", 3), {"scheme": "random"}, ("random", 3), None),
+        (("eos", 0), {"scheme": "rainbow"}, ("rainbow", 7), None),
     ],
 )
 def test_flags_and_a_runs_record_choose_the_scheme(recorded, flags, training, decoding):
@@ -127,8 +127,14 @@ def test_flags_and_a_runs_record_choose_the_scheme(recorded, flags, training, de
         spec = replace(
             spec, run={"padding": {"scheme": recorded[0], "pad_ids": spec.tokens.free[: recorded[1]]}}
         )
-    chosen = [choose(spec, PaddingSettings(**flags)) for choose in (Padding.for_model, Padding.for_decoding)]
-    assert [(padding.scheme, len(padding.pad_ids)) for padding in chosen] == [training, decoding]
+    padding = Padding.for_model(spec, PaddingSettings(**flags))
+    assert (padding.scheme, len(padding.pad_ids)) == training
+    if decoding is None:  # more training may change the scheme, but decoding may not
+        with pytest.raises(UserError, match="--scheme contradicts the run"):
+            Padding.for_decoding(spec, PaddingSettings(**flags))
+    else:
+        padding = Padding.for_decoding(spec, PaddingSettings(**flags))
+        assert (padding.scheme, len(padding.pad_ids)) == decoding
 
 
 @pytest.mark.parametrize(
