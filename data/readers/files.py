@@ -2,6 +2,7 @@
 
 import gzip
 import io
+import json
 import math
 import re
 import shutil
@@ -31,7 +32,7 @@ SUFFIXES = (*JSON_SUFFIXES, *CSV_SUFFIXES, *ARROW_SUFFIXES)
 FORMATS = "JSON Lines, JSON, CSV, TSV, Parquet or Arrow"
 MAX_JSON_BYTES = 1_000_000_000
 
-_ENCODINGS = ["utf_8", "utf_16", "utf_32", "cp1252"]
+_ENCODINGS = ["utf_8", "cp1252"]
 _ARROW_FORMATS = {b"PAR1": "parquet", b"ARRO": "file", b"\xff\xff\xff\xff": "stream"}
 _ARCHIVES = (b"PK\x03\x04", b"\xd0\xcf\x11\xe0", b"\x28\xb5\x2f\xfd", b"\xfd7zX", b"BZh9")
 _WRAPPERS = ("data", "rows", "records", "items", "examples", "instances", "train")
@@ -136,28 +137,33 @@ def _open(path: Path) -> Iterator[Any]:
             refuse(str(path), f"this is a damaged or unfinished gzip file ({error}). Copy it again")
 
 
-@contextmanager
-def _as_text(file: Any, path: Path) -> Iterator[TextIO]:
-    """Decode the file as a stream, in the encoding of its first line that is not ASCII."""
-    lines = iter(partial(file.readline, _SAMPLE_BYTES), b"")
-    sample = bytearray(next(filterfalse(bytes.isascii, lines), b""))
-    while (len(sample) % 4 or not sample[-2:].isascii()) and (byte := file.read(1)):  # to a character's end
+def _encoding(file: Any, path: Path) -> str:
+    """Return the encoding that the first bytes show, or else that of the first line that is not ASCII."""
+    if (encoding := json.detect_encoding(file.peek(4))) != "utf-8":  # UTF-16 and UTF-32, with a BOM or not
+        return encoding
+    sample = bytearray(
+        next(filterfalse(bytes.isascii, iter(partial(file.readline, _SAMPLE_BYTES), b"")), b"")
+    )
+    while not sample[-1:].isascii() and (byte := file.read(1)):  # to a character's end
         sample += byte
     # The whole sample must decode, but one byte is too little to rank by, so valid UTF-8 wins however odd it looks.
     match = from_bytes(
         sample, steps=1, chunk_size=1, threshold=math.inf, cp_isolation=_ENCODINGS, preemptive_behaviour=False
     ).best()
-    not_text = f"{path} is not text in UTF-8, Windows-1252 or UTF-16 with a BOM. Save it as UTF-8."
-    if match is None:
-        raise UserError(not_text)
+    # No Western word is all accents.
+    if match is None or (match.encoding == "cp1252" and re.search("[¡-ÿ]{5}", str(match))):
+        raise UserError(f"{path} is not text in UTF-8, UTF-16 or Windows-1252. Save it as UTF-8.")
     if match.encoding == "cp1252":
-        require(not re.search("[¡-ÿ]{5}", str(match)), not_text)  # no Western word is all accents
         warn(f"{path} is not UTF-8, and is read as Windows-1252.")
+    return match.encoding
+
+
+@contextmanager
+def _as_text(file: Any, path: Path) -> Iterator[TextIO]:
+    encoding = _encoding(file, path)
     file.seek(0)
-    with io.TextIOWrapper(file, match.encoding) as text:
+    with io.TextIOWrapper(file, encoding) as text:
         try:
-            require("\0" not in text.read(2), not_text)
-            text.seek(0)
             yield text
         except UnicodeDecodeError as error:
             position = file.tell() - len(error.object) + error.start

@@ -65,7 +65,7 @@ def read(path, content=None, columns=COLUMNS):
 
 
 @pytest.mark.parametrize("name", WRITERS)
-@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "cp1252"])
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "cp1252"])
 def test_a_file_reads_the_same_however_it_was_saved(tmp_path, name, encoding):
     text = "\n" + WRITERS[name](ROWS) + "\n\n"
     assert read(tmp_path / name, text.encode(encoding)) == ROWS
@@ -79,7 +79,7 @@ cells = st.text("ab1 ,;\t|\"'\n\\{[é雨🌈\u2028\u200b\x1b\x07Ã©", max_size=
 @given(
     st.lists(st.tuples(cells, cells), min_size=1, max_size=8),
     st.sampled_from(list(WRITERS)),
-    st.sampled_from(["utf-8", "utf-8-sig", "utf-16", "utf-32"]),
+    st.sampled_from(["utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32"]),
     st.sampled_from(["\n", "\r\n", "\r"]),
 )
 def test_any_rows_survive_any_format(tmp_path_factory, pairs, name, encoding, line_end):
@@ -190,8 +190,6 @@ FAULTS = {
     "mixed late": ("a.json", f"[{GOOD * 999}".encode() + b"\xe9]", "line 1000: .*mixes encodings"),
     "binary": ("a.csv", bytes(range(255, 0, -1)), "is not text"),
     "cyrillic": ("a.csv", "prompt,response\n привет , здравствуйте".encode("cp1251"), "Save it as UTF-8"),
-    "no mark": ("a.jsonl", GOOD.encode("utf-16-le"), "UTF-16 with a BOM"),
-    "no mark, ASCII": ("a.csv", "prompt\nHi".encode("utf-16-be"), "UTF-16 with a BOM"),
     "gzip": ("a.jsonl.gz", gzip.compress(GOOD.encode())[:-6], "unfinished gzip"),
     "excel": ("a.xlsx", b"PK\x03\x04", "spreadsheet"),
     "pointer": ("a.parquet", "version 1\noid sha256:0", "Git LFS"),
