@@ -22,7 +22,7 @@ from rainbow_padding.files import PARTIAL_SUFFIX, cache_folder, digest, remove
 from rainbow_padding.models.spec import ModelSpec
 
 EMBEDDED_ROWS = 20_000
-_CACHE_VERSION = 5
+_CACHE_VERSION = 6
 """Raise this when the same input comes to give other rows."""
 
 

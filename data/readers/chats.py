@@ -150,6 +150,11 @@ class ChatReader:
         if is_turns(row.fields[column]):
             return self.turns.read(row.take(column), column)
         context = [name for name in columns.CONTEXT if name in row.left]
+        if column == "instruction" and not self.settings.prompt_column:
+            asked = row.filled(("question", "problem", "query"))
+            if asked and not _overlap(row.fields[column], row.fields[asked]):
+                self.report.note(f"The prompt is the instruction and then the {asked}")
+                context.append(asked)
         beside = [name for name in context if name not in (column, response_column)]
         chats = [name for name in beside if has_chat_roles(row.left[name])]
         earlier = self._history(as_list(row.take("history"), "history"))
@@ -274,6 +279,10 @@ def _restates(value: Any, turns: list[Turn]) -> bool:
     if isinstance(value, dict):
         value = value.get("content", value.get("value", value))
     return any(as_json(value).strip() in turn.content for turn in turns)
+
+
+def _overlap(first: Any, second: Any) -> bool:
+    return as_json(first).strip() in as_json(second) or as_json(second).strip() in as_json(first)
 
 
 def _opens_with_user(turns: list[Turn]) -> bool:
