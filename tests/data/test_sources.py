@@ -3,6 +3,7 @@
 import json
 
 import pytest
+from lm_eval.config.evaluate_config import EvaluatorConfig
 
 from helpers import LLADA, write_jsonl
 from rainbow_padding.data.readers.sources import find_split, local_files
@@ -81,5 +82,5 @@ def test_every_command_reads_the_same_test_set(rainbow, tmp_path, wanted, others
     assert [row["question"] for row in json.loads(saved.read_text())["generations"]] == [wanted]
     assert ("leaving out test_socratic.jsonl" in printed) == ("socratic" in others)
 
-    task = TaskLoader(data_dir=folder.parent, num_fewshot=0).load(["gsm8k"])["tasks"]["gsm8k"]
+    task = TaskLoader(EvaluatorConfig(tasks=["gsm8k"], num_fewshot=0), folder.parent).load()["tasks"]["gsm8k"]
     assert [document["question"] for document in task.eval_docs] == [wanted]
