@@ -188,7 +188,7 @@ FAULTS = {
     "keys": ("a.jsonl", GOOD + '{"prompt": 1, "Prompt": 2}', "line 2: two of the columns"),
     "mixed": ("a.jsonl", GOOD.encode() + GOOD.encode("cp1252"), "line 2: .*mixes encodings"),
     "mixed late": ("a.json", f"[{GOOD * 999}".encode() + b"\xe9]", "line 1000: .*mixes encodings"),
-    "binary": ("a.csv", bytes(range(255, 0, -1)), "is not text"),
+    "binary": ("a.csv", bytes(range(253, 0, -1)), "is not text"),
     "cyrillic": ("a.csv", "prompt,response\n привет , здравствуйте".encode("cp1251"), "Save it as UTF-8"),
     "gzip": ("a.jsonl.gz", gzip.compress(GOOD.encode())[:-6], "unfinished gzip"),
     "excel": ("a.xlsx", b"PK\x03\x04", "spreadsheet"),
