@@ -22,7 +22,9 @@ from rainbow_padding.data.tasks.task import Task
 from rainbow_padding.errors import UserError, require
 from rainbow_padding.extensions import require_typed
 
-PAPER_BENCHMARKS = ("gsm8k", "math500", "humaneval")
+PAPER_BENCHMARKS = {"gsm8k": "gsm8k", "math500": "minerva_math500", "humaneval": "humaneval_instruct"}
+"""lm-eval has these names for the paper's generative benchmarks."""
+STOCK = Path(str(getattr(find_spec("lm_eval"), "origin", ""))).with_name("tasks")
 _NAME_IN_YAML = re.compile(rb"""^["']?(task|group)["']?:[ \t]*["']?([^\s"'#]+)""", re.MULTILINE)
 
 
@@ -38,35 +40,19 @@ class HarnessTaskSettings:
     def check_names(self, names: Sequence[str]) -> None:
         """Refuse a name that is no task. This is quick, since it neither imports lm-eval nor runs a file."""
         others = [name for name in names if not is_trainable(name) and name not in PAPER_BENCHMARKS]
-        if self.include_path:
+        include = self.include_path and self.include_path.expanduser()
+        if include:
             require_typed("--include_path")  # a YAML file can name Python functions
-            require(
-                self.include_path.expanduser().is_dir(),
-                f"--include_path {self.include_path} is not a folder.",
-            )
-            require(
-                others,
-                "--include_path needs --task with one of its tasks, under a name that is not built in.",
-            )
+            require(include.is_dir(), f"--include_path {include} is not a folder.")
+            require(others, "--include_path needs --task with one of its tasks, whose name is not built in.")
         for name in others:
-            self.find_yaml(name)
-
-    def find_yaml(self, name: str) -> Path:
-        """Return a task's file. As in lm-eval, a task under --include_path wins over a stock one."""
-        user_tasks = _names_in(self.include_path.expanduser()) if self.include_path else {}
-        known = user_tasks if name in user_tasks else _stock_names() | user_tasks
-        if name not in known:
-            near = difflib.get_close_matches(name, {*BUILT_IN, *known})
-            raise UserError(
-                f"There is no task {name!r}. Close: {', '.join(near) or 'none'}. Choose from {', '.join(BUILT_IN)}, "
-                "humaneval and lm-eval's generative tasks, or write your own FILE.py (docs/tasks.md). "
-                "`eval` also takes lm-eval's tags and patterns."
-            )
-        kind, path = known[name]
-        require(
-            kind == "task", f"{name} is a group of tasks. Name one of them, or use `eval --tasks {name}`."
-        )
-        return path
+            if not find_yaml(name, include):
+                near = difflib.get_close_matches(name, {*BUILT_IN, *_stock_tasks(), *_tasks_in(include)})
+                raise UserError(
+                    f"There is no task {name!r}. Close: {', '.join(near) or 'none'}. Choose from "
+                    f"{', '.join(BUILT_IN)}, humaneval and lm-eval's generative tasks, or write your own FILE.py "
+                    f"(docs/tasks.md). For a group, a tag or a pattern of lm-eval's, use `eval --tasks {name}`."
+                )
 
 
 def open_task(
@@ -85,18 +71,21 @@ def open_task(
     return HarnessTask(name, data_dir, harness, **prompting)
 
 
+def find_yaml(name: str, include_path: Path | None) -> Path | None:
+    """Return the file of a single task. As in lm-eval, one under `include_path` wins over a stock one."""
+    return _tasks_in(include_path).get(name) or _stock_tasks().get(name)
+
+
 @cache
-def _stock_names() -> dict[str, tuple[str, Path]]:
-    package = find_spec("lm_eval")
-    assert package and package.origin
-    return _names_in(Path(package.origin).with_name("tasks"))
+def _stock_tasks() -> dict[str, Path]:
+    return _tasks_in(STOCK)
 
 
-def _names_in(folder: Path) -> dict[str, tuple[str, Path]]:
-    """Map each name to `task` or `group`, and its file. Parsing lm-eval's 14,000 files would be far slower."""
-    names: dict[str, tuple[str, Path]] = {}
-    for path in sorted(folder.rglob("*.yaml"), key=str):
+def _tasks_in(folder: Path | None) -> dict[str, Path]:
+    """Map each task's name to its file. Parsing lm-eval's 14,000 files would be far slower than this search."""
+    tasks: dict[str, Path] = {}
+    for path in sorted(folder.rglob("*.yaml"), key=str) if folder else ():
         declared = dict(_NAME_IN_YAML.findall(path.read_bytes()))
-        if kind := next((kind for kind in (b"group", b"task") if kind in declared), None):
-            names.setdefault(declared[kind].decode(errors="replace"), (kind.decode(), path))
-    return names
+        if declared.keys() == {b"task"}:
+            tasks.setdefault(declared[b"task"].decode(errors="replace"), path)
+    return tasks

@@ -36,7 +36,7 @@ _WORKED = re.compile(r"\s(?:####|A:) ")
 
 
 def run(settings: ScoreSettings) -> None:
-    groups = find_groups(settings.input.expanduser(), settings.task)
+    groups = find_groups(settings.input, settings.task)
     job = ["score", settings.input.resolve()]
     if settings.output:
         require_replaceable(settings.output, job)
@@ -64,9 +64,8 @@ def find_groups(path: Path, task: str | None) -> dict[tuple[str, str], list[Path
     files = [path]
     if path.is_dir():
         files = sorted(path.glob(f"[!.]*{SUFFIX}"), key=label_and_rank)
-        files = [
-            file for file in files if not task or python_file(task) or task_of_file(file) in (None, task)
-        ]
+        if task and not python_file(task):
+            files = [file for file in files if task_of_file(file) in (None, task)]
         require(files, f"{path} has no {task or ''}*{SUFFIX} files. Give another folder, or a file.")
     groups: dict[tuple[str, str], list[Path]] = {}
     for file in files:
@@ -107,30 +106,28 @@ def grade_file(task: Task, path: Path, settings: ScoreSettings) -> Iterator[Grad
         for place, record in enumerate(records):
             try:
                 with report.row(record) as row:
-                    text = _generation(row, graded, record.where)
+                    text = _generation(row, graded)
                     question = str(cell(row, QUESTION))
                     row_id = row.take("id")
                     truth = row.take(*truths)
+                # d2 writes null for GSM8K's negative answers.
                 is_missing = is_blank(truth) and not knows_truth
                 item = test_items().get(question.strip()) if is_missing else task.item(question, truth)
-            except UserError:
-                raise
+                if item is None:
+                    raise UserError("it has no ground truth, and is not in the test set. See --data_dir")
             except ValueError as error:
-                raise UserError(f"{record.where}: {error}. Is --task {task.name} right?") from None
+                hint = "" if isinstance(error, UserError) else f" Is --task {task.name} right?"
+                raise UserError(f"{record.where}: {str(error).removesuffix('.')}.{hint}") from None
             if is_blank(text):
                 report.warn("A row with no text to grade counts as wrong")
-            if item is None:  # d2 writes null for GSM8K's negative answers
-                raise UserError(
-                    f"{record.where} has no ground truth, and is not in the test set. See --data_dir."
-                )
-            grade = task.checked_grade(item, text)
-            yield {
-                "id": getattr(item, "id", place) if row_id is None else row_id,
+            row_id = getattr(item, "id", place) if row_id is None else row_id
+            facts = {
+                "id": row_id,
                 "question": question,
                 "generations": text,
                 "ground_truth": item.ground_truth,
-                **grade,
             }
+            yield facts | task.checked_grade(item, text)
             advance()
     report.show(path)
 
@@ -152,14 +149,10 @@ def choose_columns(
     graded = named("generation_column") or _generation_columns(records, others)
     hint = "`solution` may be the reference. " if "solution" in present else ""
     require(graded, f"{listing}. {hint}Name the one with the model's text: --generation_column NAME.")
-    if not truths:
-        truths = [name for name in TRUTH if name in present and name not in graded]
-        if truths != ["solution"]:  # its result has a column of its own
-            truths = [name for name in truths if name != "solution"]
-    require(
-        truths or not needs_truth,
-        f"{listing}. Name the one with the right answer: --ground_truth_column NAME.",
-    )
+    usual = [name for name in TRUTH if name in present and name not in graded]
+    # A worked solution counts only if its result has no column of its own.
+    truths = truths or [name for name in usual if name != "solution"] or usual
+    require(truths or not needs_truth, f"{listing}. Name the gold answer's: --ground_truth_column NAME.")
     require(truths != graded, f"The column {graded[0]} cannot be graded against itself.")
     return graded, truths
 
@@ -187,20 +180,18 @@ def _has_another_solution(row: Mapping[str, Any]) -> bool:
     return bool(_WORKED.search(truth)) and truth != str(row.get("solution")).strip()
 
 
-def _generation(row: Cells, names: Sequence[str], where: str) -> str:
-    texts = {}
+def _generation(row: Cells, names: Sequence[str]) -> str:
+    """Take the model's text from those of `names` that the row has. They must agree."""
+    texts = set()
     for name in filter(row.fields.__contains__, names):
         value = row.take(name)
-        if isinstance(value, list) and len(value) == 1:
-            (value,) = value
-        require(not isinstance(value, list | dict), f"{where}: {name} must hold one generation, as text.")
-        texts[name] = as_text(value, name)
-    require(texts, f"{where}: the row needs a value for {' or '.join(names)}.")
-    require(
-        len(set(texts.values())) == 1,
-        f"{where}: the model's text could be in {' or '.join(texts)}. Choose with --generation_column NAME.",
-    )
-    return texts.popitem()[1]
+        value = value[0] if isinstance(value, list) and len(value) == 1 else value
+        require(not isinstance(value, list | dict), f"{name} must hold one generation, as text.")
+        texts.add(as_text(value, name))
+    columns = " or ".join(names)
+    require(texts, f"the row needs a value for {columns}.")
+    require(len(texts) == 1, f"the model's text could be in {columns}. Choose with --generation_column NAME.")
+    return texts.pop()
 
 
 def summary_table(
@@ -211,9 +202,8 @@ def summary_table(
     for label, count, summary in summaries:
         row: dict[str, Entry] = {heading: label, "items": number(count, style=",")}
         for measure, value in summary.items():
-            row[measure] = (
-                number(value, style=".4g") if "," in measure else Numbers({" %": 100 * value}, "{}%")
-            )
+            is_share = "," not in measure
+            row[measure] = Numbers({" %": 100 * value}, "{}%") if is_share else number(value, style=".4g")
         rows.append(row)
     return Table.of(rows, name=name)
 

@@ -33,9 +33,7 @@ class ScoreSettings(HarnessTaskSettings):
 
     def __post_init__(self) -> None:
         self.check_names([] if self.task is None else [self.task])
-        require(
-            not (self.output and self.output.is_dir()), f"--output {self.output} is a folder. Name a file."
-        )
+        require(not (self.output and self.output.is_dir()), "--output is a folder. Name a file.")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -91,7 +89,6 @@ class EvalTasksSettings(HarnessTaskSettings):
     sampler: TaskSamplerSettings = field(default_factory=TaskSamplerSettings)
 
     def __post_init__(self) -> None:
-        require(not isinstance(self.task, str), f"task must be a tuple of names: ({self.task!r},).")
         names = (name for word in self.task for name in word.split(",") if name)
         object.__setattr__(self, "task", tuple(dict.fromkeys(names)))
         self.check_names(self.task)
@@ -102,11 +99,7 @@ class EvalTasksSettings(HarnessTaskSettings):
             )
         require_at_least(1, limit=self.limit)
         require(not (self.checkpoints and self.model.lora_path), "Give either --checkpoints or --lora_path.")
-        require(
-            not self.train_data or len(self.task) <= 1, "--train_data belongs to one task. Give one --task."
-        )
         require(not (self.instruction and self.bare_prompt), "Give either --instruction or --bare_prompt.")
-        require(not self.output_dir.is_file(), f"--output_dir {self.output_dir} is a file. Name a folder.")
 
     def unused(self) -> dict[str, str]:
         if self.checkpoints or self.split == "validation":

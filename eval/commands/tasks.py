@@ -3,7 +3,7 @@
 import re
 from collections.abc import Iterable, Mapping, Sequence
 from contextlib import suppress
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
@@ -40,6 +40,7 @@ from rainbow_padding.models.settings import ModelSettings
 from rainbow_padding.models.spec import ModelSpec
 
 FORMAT_VERSION = 1
+_D2_NAMES = {"prompt": "question", "text": "generations", "gold": "ground_truth"}
 
 
 def run(settings: EvalTasksSettings) -> None:
@@ -54,62 +55,64 @@ def run(settings: EvalTasksSettings) -> None:
         if in_4bit:
             say("The base is loaded in 4 bits, as in training. --load_in_4bit false turns that off.")
     names = settings.task or default_tasks(spec)
-    require(
-        not settings.instruction or len(names) == 1, "--instruction belongs to one task. Give one --task."
-    )
-    evaluations = [TaskEvaluation(*set_up_task(name, spec, settings), settings, processes) for name in names]
+    for flag in ("instruction", "train_data"):
+        require(
+            len(names) == 1 or not getattr(settings, flag), f"--{flag} belongs to one task. Give one --task."
+        )
+    evaluations = [TaskEvaluation(name, spec, candidates, settings, processes) for name in names]
     # This reads every split, so a missing file or too long a prompt shows before the first hour of decoding.
-    work = sum((evaluation.work(model, len(candidates)) for evaluation in evaluations), Work())
-    folder = settings.output_dir.expanduser()
-    with (
-        processes.owning(folder),
-        planned(work, decoding_shortcuts(settings.sampler, "--limit", "fewer --steps")),
-    ):
-        results = [evaluation.run(candidates) for evaluation in evaluations]
+    work = sum((evaluation.work(model) for evaluation in evaluations), Work())
+    shortcuts = decoding_shortcuts(settings.sampler, "--limit", "fewer --steps")
+    with processes.owning(settings.output_dir), planned(work, shortcuts):
+        results = [evaluation.run() for evaluation in evaluations]
         scores = _score_table(results, settings.split)
         scores.show()
-        processes.on_first(lambda: save_tables(folder / "summary", [scores]))
+        processes.on_first(lambda: save_tables(settings.output_dir / "summary", [scores]))
     for result in results:
         say(f"{result['task']}. {describe_protocol(result['protocol'])}")
     say(f"Generations, results and tables are in {settings.output_dir}.")
 
 
-@dataclass(frozen=True)
 class TaskEvaluation:
-    """One task, and the way in which every candidate model decodes it."""
+    """One task, and the way in which every candidate model decodes it. `spec` is that of the last candidate."""
 
-    task: Task
-    sampler: SamplerSettings
-    left_out: int
-    """This many test items are not scored, since the run was trained on them."""
-    settings: EvalTasksSettings
-    processes: Processes
+    def __init__(
+        self,
+        name: str,
+        spec: ModelSpec,
+        candidates: Sequence[ModelSettings],
+        settings: EvalTasksSettings,
+        processes: Processes,
+    ) -> None:
+        self.task, self.sampler, self.left_out = set_up_task(name, spec, settings)
+        self.candidates = candidates
+        self.settings = settings
+        self.processes = processes
+        self.validates = len(candidates) > 1 or settings.split == "validation"
 
-    def work(self, model: Model, candidate_count: int) -> Work:
+    def work(self, model: Model) -> Work:
         """Return the most that `run` can cost, if every candidate is like `model`."""
-        counts: dict[Split, int] = {
-            "validation": candidate_count if self._validates(candidate_count) else 0,
-            "test": int(self.settings.split == "test"),
-        }
-        total = Work()
-        for split, count in counts.items():
-            if count:
-                total += work_of(model, self._questions(model, split), [Decoding(self.sampler)]) * count
-        return total
+        decodings = [Decoding(self.sampler)]
+        work = Work()
+        if self.validates:
+            work += work_of(model, self._questions(model, "validation"), decodings) * len(self.candidates)
+        if self.settings.split == "test":
+            work += work_of(model, self._questions(model, "test"), decodings)
+        return work
 
-    def run(self, candidates: Sequence[ModelSettings]) -> dict[str, Any]:
+    def run(self) -> dict[str, Any]:
         """Score the best candidate on the test set, or stop after validation. Write and return the result."""
         result: dict[str, Any] = {"format_version": FORMAT_VERSION, "task": self.task.name}
         best = 0
-        if self._validates(len(candidates)):
-            scored = [self.score(candidate, "validation") for candidate in candidates]
+        if self.validates:
+            scored = [self.score(candidate, "validation") for candidate in self.candidates]
             # Sudoku's cells break a tie, and then the earlier checkpoint wins.
             summaries = [entry["scores"] for entry in scored]
             ranks = [(scores.get("accuracy", 0), scores.get("cell_accuracy", 0)) for scores in summaries]
             best = ranks.index(max(ranks))
             result.update(candidates=scored, validation=scored[best])
         if self.settings.split == "test":
-            result["test"] = self.score(candidates[best], "test") | {"left_out": self.left_out}
+            result["test"] = self.score(self.candidates[best], "test") | {"left_out": self.left_out}
         result.update(model=result[self.settings.split]["model"], protocol=protocol_of(self.task))
         self.processes.on_first(lambda: self._publish(result, best))
         return result
@@ -119,16 +122,10 @@ class TaskEvaluation:
         model = Model.read(flags, self.settings.padding)
         model.label = label_of(model.spec)
         questions = self._questions(model, split)
-        store = AnswerStore(self.settings.output_dir.expanduser() / ANSWERS, self.processes)
+        store = AnswerStore(self.settings.output_dir / ANSWERS, self.processes)
         (cell,) = evaluate(model, questions, [Decoding(self.sampler, f"{self.task.name} {split}")], store)
         rows = [
-            {"question": row["prompt"], "prompt_input": question.rendered, "generations": row["text"]}
-            | {"ground_truth": row["gold"]}
-            | {
-                name: value
-                for name, value in row.items()
-                if name not in ("prompt", "text", "gold", "overlap")
-            }
+            {"prompt_input": question.rendered} | {_D2_NAMES.get(name, name): row[name] for name in row}
             for question, row in zip(questions.entries, cell.rows, strict=True)
         ]
         content = {
@@ -150,16 +147,16 @@ class TaskEvaluation:
         lengths = length_statistics(cell.rows)
         if (share := lengths["out_of_canvas_share"]) > 0.5:
             warn(f"{share:.0%} of the answers in {path.name} ran out of canvas. See --gen_length.")
-        source = {"model": model.label, "path": str(model.spec.adapter or model.spec.source)}
-        return source | {
+        source = str(model.spec.adapter or model.spec.source)
+        scores = self.task.summarize(cell.grades)
+        return {
+            "model": model.label,
+            "path": source,
             "n": len(rows),
-            "scores": self.task.summarize(cell.grades),
+            "scores": scores,
             **lengths,
             "file": str(path),
         }
-
-    def _validates(self, candidate_count: int) -> bool:
-        return candidate_count > 1 or self.settings.split == "validation"
 
     def _questions(self, model: Model, split: Split) -> Questions:
         questions = Questions.of_task(self.task, self.task.items(split)[: self.settings.limit], model.spec)
@@ -169,7 +166,7 @@ class TaskEvaluation:
     def _stem(self, label: str, split: Split) -> str:
         """Return how the paths of a model's files begin. It is d2's pattern: task, model, canvas, steps, block."""
         name = f"{self.task.name}_{label}_{self.sampler.gen_length}_{self.sampler.steps}_{self.sampler.block_length}"
-        folder = self.settings.output_dir.expanduser() / ("" if split == "test" else split)
+        folder = self.settings.output_dir / ("" if split == "test" else split)
         return str(folder / re.sub(r"[^\w.-]+", "-", name))
 
     def _publish(self, result: Mapping[str, Any], best: int) -> None:
@@ -195,9 +192,7 @@ def write_generations(path: Path, content: Mapping[str, Any]) -> None:
             continue
         with suppress(UserError, LookupError, TypeError):  # a file that cannot be read is kept too
             rows = read_json(other)["generations"]
-            if other == path and answers.issuperset(
-                (row["prompt_input"], row["generations"]) for row in rows
-            ):
+            if other == path and answers >= {(row["prompt_input"], row["generations"]) for row in rows}:
                 continue
         kept = other.parent / "earlier" / checksum(other)[:8] / other.name
         kept.parent.mkdir(parents=True, exist_ok=True)
@@ -215,7 +210,6 @@ def find_candidates(folder: Path | None, model: ModelSettings) -> list[ModelSett
     """Return the adapters or whole models in a folder, with step-20 before step-100, or else `model`."""
     if folder is None:
         return [model]
-    folder = folder.expanduser()
     require(folder.is_dir(), f"--checkpoints {folder}: there is no such folder.")
     inside = (folder / CHECKPOINTS if (folder / CHECKPOINTS).is_dir() else folder).glob("[!.]*")
     candidates = []
@@ -238,7 +232,7 @@ def default_tasks(spec: ModelSpec) -> Sequence[str]:
 
 
 def set_up_task(name: str, spec: ModelSpec, settings: EvalTasksSettings) -> tuple[Task, SamplerSettings, int]:
-    """Return the first fields of `TaskEvaluation`. Flags win over an RL run, which wins over d2's settings."""
+    """Return the task, its decoding and the count of items left out. Flags win over an RL run, and that over d2."""
     if not is_trainable(name):
         task = open_task(name, settings.data_dir, settings, limit=settings.limit)
         require(

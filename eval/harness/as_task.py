@@ -21,16 +21,12 @@ from rainbow_padding.data.tasks.settings import TaskSettings
 from rainbow_padding.data.tasks.task import Grade, Item, Split, cut_answer
 from rainbow_padding.errors import require
 from rainbow_padding.eval.core.protocol import ForeignTask, TaskProtocol
-from rainbow_padding.eval.harness.benchmarks import BENCHMARKS
-from rainbow_padding.eval.harness.other_harnesses import LENGTH_NAMES
+from rainbow_padding.eval.harness.config import LENGTH_NAMES
 from rainbow_padding.eval.harness.tasks import TaskLoader, before_stop, build_requests, explained, protocol_of
-from rainbow_padding.eval.task_names import PAPER_BENCHMARKS, HarnessTaskSettings
+from rainbow_padding.eval.task_names import PAPER_BENCHMARKS, HarnessTaskSettings, find_yaml
 
 _ACCURACY = re.compile(r"(^|_)(acc|accuracy|em|exact|exact_match|math_verify|pass@1|pass_at_1)($|_)")
 _ID_COLUMNS = ("id", "task_id", "unique_id")
-_PAPER_METRICS = {benchmark.task: benchmark.metrics[0] for benchmark in BENCHMARKS.values()}
-_PREFERRED_METRIC = "math_verify,flexible-extract"
-"""Other tasks use either half if they have it, since a chat model seldom keeps to a strict format."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -48,15 +44,16 @@ class HarnessTask(ForeignTask):
         super().__init__(TaskSettings(data_dir=data_dir))
         logging.getLogger("lm_eval").setLevel(logging.ERROR)
         self.name = name
-        yaml_path = None if name in PAPER_BENCHMARKS else settings.find_yaml(name)
-        if yaml_path:  # before any download
-            with explained([name]):
-                self._require_generative(load_yaml(yaml_path, resolve_func=False).get("output_type"))
-        lm_eval_name = name if yaml_path else BENCHMARKS[name].task
-        self._config = EvaluatorConfig(tasks=[lm_eval_name], apply_chat_template=True, **flags)
+        include = settings.include_path and settings.include_path.expanduser()
+        lm_eval_name = PAPER_BENCHMARKS.get(name, name)
+        with explained([name]):  # before any download
+            stated = load_yaml(find_yaml(lm_eval_name, include), resolve_func=False)
+        self._require_generative(stated.get("output_type"))
+        self._config = EvaluatorConfig(
+            tasks=[lm_eval_name], include_path=include, apply_chat_template=True, **flags
+        )
         self._config.confirm_run_unsafe_code = settings.confirm_run_unsafe_code
-        loader = TaskLoader(self._config, data_dir, yaml_path and yaml_path.parent)
-        self._task = loader.load()["tasks"][lm_eval_name]
+        self._task = TaskLoader(self._config, data_dir).load()["tasks"][lm_eval_name]
         self._require_generative(self._task.OUTPUT_TYPE)
         self._documents: dict[Split, list[Item]] = {}
         self._splits = {split: self._task.get_config(f"{split}_split") for split in ("test", "validation")}
@@ -64,12 +61,12 @@ class HarnessTask(ForeignTask):
         options = self._task.get_config("generation_kwargs") or {}
         self.gen_length = next((int(options[key]) for key in LENGTH_NAMES if key in options), self.gen_length)
 
-        metric, filter_name = _PAPER_METRICS.get(lm_eval_name, _PREFERRED_METRIC).split(",")
-        filters = self._task._filters
-        self._filter = next((ensemble for ensemble in filters if ensemble.name == filter_name), filters[0])
+        # A chat model seldom keeps to a strict format, so the flexible filter and metric come first.
+        filters = {ensemble.name: ensemble for ensemble in self._task._filters}
+        self._filter = filters.get("flexible-extract", self._task._filters[0])
         # This trial also shows a broken grader before decoding.
         _, computed = self._measure(self.items("test")[0], "0")
-        candidates = [metric, *self._task.aggregation(), *computed]
+        candidates = ["math_verify", *self._task.aggregation(), *computed]
         self._metric = next((key for key in candidates if computed.get(key) is not None), "")
         self._aggregation = self._task.aggregation().get(self._metric, mean)
         self.has_accuracy = bool(_ACCURACY.search(self._metric)) and self._aggregation is mean
@@ -147,12 +144,6 @@ class HarnessTask(ForeignTask):
         values = [grade[self._metric] for grade in grades if grade.get(self._metric) is not None]
         with explained([self.name]):
             return {f"{self._metric},{self._filter.name}": float(self._aggregation(values))} if values else {}
-
-    def grading_key(self, items: Sequence[Item]) -> list[object]:
-        return [self.protocol, items]
-
-    def score_of(self, grade: Grade) -> Any:
-        return grade["score"]
 
     def _require_generative(self, output_type: str | None) -> None:
         require(

@@ -68,9 +68,7 @@ def _statements(source: str) -> Iterator[str]:
         for count in range(min(len(chunks), _MAX_CHUNKS), 0, -1):
             with suppress(SyntaxError, ValueError, RecursionError, MemoryError):
                 module = ast.parse("".join(chunks[:count]))
-                compile(
-                    module, "answer", "exec"
-                )  # a `return` outside a function parses, but does not compile
+                compile(module, "answer", "exec")  # a stray `return` parses, but does not compile
                 yield from [ast.unparse(statement) for statement in module.body]
                 break
         del chunks[:count]

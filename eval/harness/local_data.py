@@ -17,9 +17,8 @@ _LABELS = ("task_id", "unique_id", "subject", "ind", "canonical_solution")
 
 
 def _as_text(value: Any) -> Any:
-    return (
-        value if isinstance(value, list | dict) else str("" if value is None else value).replace("\r\n", "\n")
-    )
+    text = "" if value is None else str(value).replace("\r\n", "\n")
+    return value if isinstance(value, list | dict) else text
 
 
 def _as_index(value: Any) -> int:
@@ -31,23 +30,14 @@ def _column(kind: Any, convert: Any, description: str, **constraints: Any) -> An
     return Annotated[kind, Field(description=description, **constraints), BeforeValidator(convert)]
 
 
-def _as_list(value: Any) -> Any:
-    try:
-        return as_list(value, "choices")
-    except UserError:  # pydantic refuses it, and the message then names the row
-        return value
-
-
 def _choices(kind: Any, description: str) -> Any:
-    return _column(list[kind], _as_list, description, min_length=4, max_length=4)
+    return _column(list[kind], lambda value: as_list(value, ""), description, min_length=4, max_length=4)
 
 
 _ANY_TEXT = _column(str, _as_text, "text")
 _TEXT = _column(str, _as_text, "text that is not empty", pattern=r"\S")
 _BOXED = _column(str, _as_text, r"text with its answer in \boxed{...}", pattern=r"\\boxed[{ ]")
-_NAME = _column(
-    str, lambda value: str(value or "").strip(), "the name of a function", pattern=r"^[^\W\d]\w*$"
-)
+_NAME = _column(str, lambda name: str(name or "").strip(), "a function's name", pattern=r"^[^\W\d]\w*$")
 _INDEX = _column(int, _as_index, "a choice from 0 to 3, or from A to D")
 _LABEL = _column(str, lambda value: str(_as_index(value)), "a choice from 0 to 3, or from A to D")
 _CHOICES = _choices(_ANY_TEXT, "a list of 4 choices")
@@ -91,9 +81,7 @@ def configure(stock: Mapping[str, Any], data_dir: Path, shots: int) -> dict[str,
     folder = folder_of(stock, data_dir)
     files = {split: list(map(str, find_split(folder, split))) for split in needed}
     for split, paths in files.items():
-        require(
-            paths, f"{folder / split}.jsonl is missing. docs/evaluation.md shows the layout of --data_dir."
-        )
+        require(paths, f"{folder / split}.jsonl is missing. docs/evaluation.md shows the layout.")
     roles = ("training_split", "validation_split", "test_split", "fewshot_split")
     return (
         dict(stock)
@@ -120,9 +108,6 @@ def _row(record: Record, schema: type[BaseModel]) -> dict[str, Any]:
         return labels | schema.model_validate(record.fields).model_dump()
     except ValidationError as error:
         name = str(error.errors()[0]["loc"][0])
-        problem = (
-            f"not {record.fields[name]!r:.60}" if name in record.fields else "but the row has no such column"
-        )
-        raise UserError(
-            f"{record.where}: {name!r} must be {schema.model_fields[name].description}, {problem}."
-        ) from None
+        expected = schema.model_fields[name].description
+        problem = f"not {record.fields[name]!r:.60}" if name in record.fields else "but the row lacks it"
+        raise UserError(f"{record.where}: {name!r} must be {expected}, {problem}.") from None

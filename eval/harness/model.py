@@ -11,7 +11,6 @@ from pathlib import Path
 from typing import Any, Self
 
 import lm_eval.models  # noqa: F401 (a model registered before this import would hide lm-eval's own)
-import torch
 from lm_eval._cli.utils import key_val_to_dict
 from lm_eval.api.instance import Instance
 from lm_eval.api.model import LM
@@ -23,11 +22,18 @@ from rainbow_padding.errors import UserError, require
 from rainbow_padding.eval.core.answers import Answer, AnswerStore, NamedAnswers
 from rainbow_padding.eval.core.model import Model
 from rainbow_padding.eval.core.results import answer_row
-from rainbow_padding.eval.harness.requests import LikelihoodSettings, Query, QueryMaker, work_by_prompt
-from rainbow_padding.eval.harness.settings import MODEL_NAMES, HarnessSettings, combine
+from rainbow_padding.eval.harness.config import combine
+from rainbow_padding.eval.harness.requests import (
+    LikelihoodSettings,
+    Query,
+    QueryMaker,
+    total_work,
+    work_by_prompt,
+)
+from rainbow_padding.eval.harness.settings import MODEL_NAMES, HarnessSettings
 from rainbow_padding.eval.harness.tasks import before_stop
 from rainbow_padding.files import digest
-from rainbow_padding.flags import override
+from rainbow_padding.flags import from_values
 from rainbow_padding.method.likelihood import Likelihood, Pair
 from rainbow_padding.method.processes import Processes
 from rainbow_padding.method.sampler.loop import Generation
@@ -43,7 +49,7 @@ class HarnessModel(LM):  # type: ignore[misc]
     def __init__(self, **model_args: Any):
         super().__init__()
         self.given = combine(model_args)
-        self.settings = override(HarnessSettings(), self.given)
+        self.settings = from_values(HarnessSettings, self.given)
         self.processes = Processes(self.settings.model.device)
         self.model = Model.read(self.settings.model, self.settings.padding)
         self.spec = self.model.spec
@@ -86,15 +92,8 @@ class HarnessModel(LM):  # type: ignore[misc]
         return self.query_maker.encoder.render(chat_history[:-1], prefill=chat_history[-1]["content"])
 
     def get_model_info(self) -> dict[str, Any]:
-        device = self.model.device
-        return {
-            "model_source": self.spec.source,
-            "model_family": self.spec.family.name,
-            "adapter": self.spec.adapter and str(self.spec.adapter),
-            "scheme": self.model.padding.scheme,
-            "pad_ids": list(self.model.padding.pad_ids),
-            "device": torch.cuda.get_device_name(device) if device.type == "cuda" else "cpu",
-            "dtype": self.model.dtype,
+        return self.model.describe() | {
+            "pad_ids": self.model.padding.pad_ids,
             "processes": self.processes.count,
         }
 
@@ -137,14 +136,12 @@ class HarnessModel(LM):  # type: ignore[misc]
         text = generation.text
         if places := [place for place, token in enumerate(generation.output_ids) if token == end_id]:
             text = self.query_maker.encoder.decode(generation.output_ids[places[-1] + 1 :]).lstrip()
-        text = cut_answer(text, keep_thinking=True)
-        return answer_row(generation) | {
-            "text": without_thinking(text, "</think>" if end.isdecimal() else end)
-        }
+        text = without_thinking(cut_answer(text, keep_thinking=True), "</think>" if end.isdecimal() else end)
+        return answer_row(generation) | {"text": text}
 
     def _likelihoods(self, settings: LikelihoodSettings, queries: list[Query]) -> dict[Query, Answer]:
         query_of = {digest([query.prompt, query.answer, query.repeat], 32): query for query in queries}
-        planned_work = sum(work_by_prompt(queries).values(), Work())
+        planned_work = total_work(queries)
 
         def estimate(missing: list[str]) -> NamedAnswers:
             work = work_by_prompt(query_of[name] for name in missing)

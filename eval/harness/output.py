@@ -20,9 +20,9 @@ from lm_eval.utils import handle_non_serializable
 from rainbow_padding.console import say, warn
 from rainbow_padding.errors import UserError, explain, in_brief, require
 from rainbow_padding.eval.core.protocol import describe_prompt
-from rainbow_padding.eval.harness.evaluation import HarnessResults
 from rainbow_padding.eval.harness.model import HarnessModel
 from rainbow_padding.eval.harness.settings import MODEL_NAMES
+from rainbow_padding.eval.harness.tasks import explained
 from rainbow_padding.eval.report.tables import Entry, Numbers, number, percent
 from rainbow_padding.files import PARTIAL_SUFFIX, atomic
 from rainbow_padding.method.train.metrics import wandb_run
@@ -30,12 +30,13 @@ from rainbow_padding.method.train.metrics import wandb_run
 _PERCENTAGES = ("acc", "exact_match", "math_verify", "pass@")
 _LOCAL_FOLDER = re.compile(r'(?<=[ \[]")/[^"]*/')
 """In JSON, this is all of an absolute path but its last name. The hub's copy of the results goes without it."""
+Results = dict[str, Any]
+"""These are lm-eval's results and samples, with each task's `statistics`, `settings` and `protocol`."""
 
 
-def output_folder(output_path: str) -> Path:
+def folder_of(output_path: Path) -> Path:
     """Return the folder of --output_path, which may also name a JSON file."""
-    path = Path(output_path)
-    return path.parent if path.suffix == ".json" else path
+    return output_path.parent if output_path.suffix == ".json" else output_path
 
 
 def model_name(model: HarnessModel) -> str:
@@ -46,7 +47,7 @@ def model_name(model: HarnessModel) -> str:
 def open_tracker(model: HarnessModel, config: EvaluatorConfig) -> EvaluationTracker:
     """Return lm-eval's writer of files. It tries the hub's options before the work that they would lose."""
     hub_options = config.hf_hub_log_args and {"token": get_token()} | config.hf_hub_log_args
-    with _blaming("--hf_hub_log_args"):
+    with explained(["--hf_hub_log_args"]):
         tracker = EvaluationTracker(output_path=config.output_path, **hub_options)
     tracker.general_config_tracker.log_experiment_args(
         model_source=MODEL_NAMES[0],
@@ -58,7 +59,7 @@ def open_tracker(model: HarnessModel, config: EvaluatorConfig) -> EvaluationTrac
     return tracker
 
 
-def save(tracker: EvaluationTracker, results: HarnessResults, samples: Mapping[str, list[Any]]) -> None:
+def save(tracker: EvaluationTracker, results: Results, samples: Mapping[str, list[Any]]) -> None:
     """Write each file whole or not at all, and the results last. The tracker would leave a file cut, and go on."""
 
     def track(output_path: Path, api: object) -> Any:
@@ -71,7 +72,7 @@ def save(tracker: EvaluationTracker, results: HarnessResults, samples: Mapping[s
         return redirected
 
     if tracker.output_path:
-        folder = output_folder(tracker.output_path)
+        folder = folder_of(Path(tracker.output_path))
         with _failing_as(f"saved under {folder}"), TemporaryDirectory(PARTIAL_SUFFIX, ".", folder) as scratch:
             track(Path(scratch, Path(tracker.output_path).relative_to(folder)), api=None)
             for file in (*Path(scratch).rglob("*.jsonl"), *Path(scratch).rglob("*.json")):
@@ -94,19 +95,19 @@ def open_loggers(model: HarnessModel, config: EvaluatorConfig, stack: ExitStack)
         entity = options.pop("entity", model.settings.wandb_entity)
         step = options.pop("step", None)
         require(isinstance(step, int | None), f"--wandb_args: step takes a whole number, not {step!r}.")
-        with _blaming("--wandb_args"):
+        with explained(["--wandb_args"]):
             if stack.enter_context(wandb_run(project, entity, **options)):
                 loggers.append(WandbLogger({"step": step}))
     elif config.wandb_config_args:
         warn("--wandb_config_args has no effect without --wandb_args or --wandb_log.")
     if config.trackio_args:
-        with _blaming("--trackio_args, which needs `pip install trackio`"):
+        with explained(["--trackio_args"]):
             loggers.append(TrackioLogger(config.trackio_args))
         stack.callback(loggers[-1].finish)
     return loggers
 
 
-def log(logger: Any, results: HarnessResults, samples: Mapping[str, list[Any]], log_samples: bool) -> None:
+def log(logger: Any, results: Results, samples: Mapping[str, list[Any]], log_samples: bool) -> None:
     """Send scores and statistics to one of lm-eval's loggers."""
     scores = {name: row | results["statistics"].get(name, {}) for name, row in results["results"].items()}
     # The loggers look metrics up by their names in the task's config, which for a function is its source.
@@ -120,7 +121,7 @@ def log(logger: Any, results: HarnessResults, samples: Mapping[str, list[Any]], 
         logger.log_eval_samples(samples)
 
 
-def table_row(results: HarnessResults, name: str, metric: str) -> dict[str, Entry]:
+def table_row(results: Results, name: str, metric: str) -> dict[str, Entry]:
     """Return one metric of a task or a group, with what its answers were like, by column."""
     scores = results["results"][name]
     statistics = results["statistics"].get(name, {})
@@ -145,7 +146,7 @@ def table_row(results: HarnessResults, name: str, metric: str) -> dict[str, Entr
     }
 
 
-def show_settings(all_results: Sequence[HarnessResults]) -> None:
+def show_settings(all_results: Sequence[Results]) -> None:
     """Print how each task was asked and answered. Tasks that are alike share a line."""
     tasks_by_line = defaultdict(list)
     for results in all_results:
@@ -162,17 +163,6 @@ def show_settings(all_results: Sequence[HarnessResults]) -> None:
         f"Device: {config['device']}, {config['dtype']}, {config['processes']} process(es). lm-eval "
         f"{all_results[0]['lm_eval_version']}. Accuracies are in percent, ± one standard error."
     )
-
-
-@contextmanager
-def _blaming(flag: str) -> Iterator[None]:
-    """A flag's options go to another library unchecked, which can fail on them in any way."""
-    try:
-        yield
-    except UserError:
-        raise
-    except Exception as error:
-        raise UserError(f"{flag}: {in_brief(error)}") from None
 
 
 @contextmanager

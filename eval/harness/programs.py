@@ -12,7 +12,6 @@ import sys
 import tempfile
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
-from dataclasses import dataclass
 from functools import cache, lru_cache
 from pathlib import Path
 from types import SimpleNamespace
@@ -20,16 +19,17 @@ from typing import Any
 
 _FINISHED = 86
 """This exit status is not 0, so that a program that exits before its tests does not pass."""
-
+_LIMITS = {"CPU": 3, "AS": 2**30, "FSIZE": 2**22, "CORE": 0}
+"""Three seconds are the stock limit, but in processor time, so that a busy machine fails no correct program.
+The others are bytes: of memory, and of what is printed and each file that is written."""
 _PROGRAM_FILE = ".program"
 _SUPERVISOR = f"""
 import os, resource, select, signal, sys, threading
 
-seconds, *limits = sys.argv[1:]
-del sys.argv[1:]
+seconds = float(sys.argv.pop())
 if not (program := os.fork()):
     os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
-    for name, limit in zip(("CPU", "AS", "FSIZE", "CORE"), map(int, limits)):
+    for name, limit in {_LIMITS}.items():
         try:
             resource.setrlimit(getattr(resource, "RLIMIT_" + name), (limit, limit))
         except ValueError:  # the limit is already lower, or macOS does not have it
@@ -38,7 +38,7 @@ if not (program := os.fork()):
     os._exit({_FINISHED})
 
 def end_everything():
-    select.select([sys.stdin], [], [], float(seconds))
+    select.select([sys.stdin], [], [], seconds)
     os.killpg(0, signal.SIGKILL)
 
 threading.Thread(target=end_everything, daemon=True).start()
@@ -48,29 +48,15 @@ os._exit(0 if os.waitstatus_to_exitcode(os.waitpid(program, 0)[1]) == {_FINISHED
 Its input is a pipe that closes when the evaluation dies, however it dies."""
 
 
-@dataclass(frozen=True)
-class Limits:
-    cpu_seconds: int = 3
-    """This is the stock limit, but in processor time, so that a busy machine fails no correct program."""
-    wall_seconds: float = 30
-    memory_bytes: int = 2**30
-    output_bytes: int = 2**22
-    """This bounds what is printed, and each file that is written."""
-
-
-LIMITS = Limits()
-
-
 @lru_cache(maxsize=2**14)  # both readings are mostly the same program
-def finishes(program: str, limits: Limits = LIMITS) -> bool:
+def finishes(program: str, wall_seconds: float = 30) -> bool:
     """Tell whether `program` runs to its end without an error and within the limits."""
-    numbers = limits.wall_seconds, limits.cpu_seconds, limits.memory_bytes, limits.output_bytes, 0
     with tempfile.TemporaryDirectory(prefix="rainbow-program-", ignore_cleanup_errors=True) as scratch:
         Path(scratch, _PROGRAM_FILE).write_bytes(program.encode(errors="replace"))
         with (
             Path(scratch, ".output").open("wb") as output,
             subprocess.Popen(
-                [sys.executable, "-I", "-X", "utf8", "-c", _SUPERVISOR, *map(str, numbers)],
+                [sys.executable, "-I", "-X", "utf8", "-c", _SUPERVISOR, str(wall_seconds)],
                 stdin=subprocess.PIPE,
                 stdout=output,
                 stderr=output,
@@ -81,7 +67,7 @@ def finishes(program: str, limits: Limits = LIMITS) -> bool:
         ):
             try:
                 with suppress(subprocess.TimeoutExpired):
-                    supervisor.wait(limits.wall_seconds)
+                    supervisor.wait(wall_seconds)
                 return supervisor.poll() == 0
             finally:
                 with suppress(ProcessLookupError, PermissionError):
@@ -101,9 +87,13 @@ def pass_at_k(references: list[str], predictions: list[list[str]], k: int | list
     return scores
 
 
-def pass_own_tests(references: list[str], predictions: list[list[str]], k: list[int]) -> dict[str, float]:
-    """Return `pass_at_k` of programs that end in their own tests, as CRUXEval's do."""
-    return pass_at_k([""] * len(predictions), predictions, k)
+def configure_cruxeval(stock: dict[str, Any]) -> dict[str, Any]:
+    """Give a stock CRUXEval task this runner. Its programs end in their own tests."""
+
+    def passes(references: list[str], predictions: list[list[str]], k: list[int]) -> dict[str, float]:
+        return pass_at_k([""] * len(predictions), predictions, k)
+
+    return stock | {"metric_list": [metric | {"metric": passes} for metric in stock["metric_list"]]}
 
 
 @cache

@@ -13,7 +13,7 @@ from rainbow_padding.cost import Work
 from rainbow_padding.data.chat import ChatEncoder
 from rainbow_padding.errors import require
 from rainbow_padding.eval.core.model import Model
-from rainbow_padding.eval.harness.other_harnesses import LENGTH_NAMES
+from rainbow_padding.eval.harness.config import LENGTH_NAMES
 from rainbow_padding.eval.harness.settings import HarnessSettings
 from rainbow_padding.files import digest
 from rainbow_padding.method.likelihood import Tokens, closing

@@ -12,13 +12,11 @@ from tyro.conf import Suppress
 
 from rainbow_padding.data.padding import PaddingSettings
 from rainbow_padding.errors import UserError, require, require_at_least
-from rainbow_padding.eval.harness.other_harnesses import implied, translate
-from rainbow_padding.flags import flag_types, override, parse, parse_with_given, typed
+from rainbow_padding.flags import flag_types, parse, parse_with_given
 from rainbow_padding.method.sampler.settings import LARGEST, SamplerSettings
 from rainbow_padding.models.settings import ModelSettings
 
 MODEL_NAMES = ("diffusion_lm", "llada_dist")
-DEFAULT_CANVAS = 1024
 AUTHORS_SWITCH = "--as_the_authors"
 """With this, eval_llada_instruct.py asks for its defaults, over which both flags and --config win."""
 _AUTHORS_DEFAULTS = {"apply_chat_template": True, "fewshot_as_multiturn": False}
@@ -31,8 +29,6 @@ _OUR_HELP = dict.fromkeys(WITHOUT_EFFECT, "Has no effect") | {
     "device": "cpu, cuda or cuda:N (default: this process's GPU, if there is one)",
     "use_cache": "A folder that keeps answers for later evaluations, by model, adapter and settings",
 }
-TASK_OPTIONS = ("until", "do_sample")
-"""These keys of --gen_kwargs go to the tasks. Any other is a setting of the model."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -44,7 +40,7 @@ class HarnessSettings:
 
     model: ModelSettings = field(default_factory=ModelSettings)
     padding: PaddingSettings = field(default_factory=PaddingSettings)
-    sampler: SamplerSettings = field(default_factory=lambda: SamplerSettings(gen_length=DEFAULT_CANVAS))
+    sampler: SamplerSettings = field(default_factory=lambda: SamplerSettings(gen_length=1024))
     mc_num: int = 128
     """Average a likelihood over this many masked copies."""
     is_check_greedy: bool | None = None
@@ -75,43 +71,9 @@ class HarnessSettings:
         require(self.think_end_token, "--think_end_token cannot be empty.")
 
 
-def combine(*sources: Mapping[str, Any]) -> dict[str, Any]:
-    """Join settings from several places, check them, and give them our names. Places may not disagree."""
-    given: dict[str, Any] = {}
-    for name, raw in (item for source in sources for item in translate(source)):
-        if name == "cache" and raw is None:  # lm-eval's reading of cache=none
-            raw = "none"
-        elif name != "cache" and str(raw).lower() == "none":
-            raw = None
-        is_automatic = name == "batch_size" and str(raw).startswith("auto")
-        if not is_automatic and (value := typed(HarnessSettings, {name: raw})[name]) is not None:
-            require(
-                given.setdefault(name, value) == value,
-                f"{name} is given twice, as {given[name]} and as {value}. Keep one.",
-            )
-    given = implied(sources) | given
-    override(HarnessSettings(), given)
-    return given
-
-
 class _Parser(argparse.ArgumentParser):
     def error(self, message: str) -> NoReturn:
         raise UserError(f"{message}. See `{self.prog} --help`.")
-
-
-class _MergeEach(MergeDictAction):  # type: ignore[misc]
-    """lm-eval's own action drops whatever follows a JSON object, and lets a malformed value raise."""
-
-    def __call__(
-        self, parser: argparse.ArgumentParser, namespace: argparse.Namespace, values: Any, flag: str = ""
-    ) -> None:
-        for value in values:
-            try:
-                super().__call__(parser, namespace, [value], flag)
-            except UserError:
-                raise
-            except (ValueError, TypeError) as error:
-                parser.error(f"argument {flag}: {str(error).removesuffix('.')}")
 
 
 @dataclass(frozen=True)
@@ -125,10 +87,10 @@ class EvalFlags:
     FLAGS: ClassVar[type] = HarnessSettings
     """This class takes the flags that lm-eval's parser leaves over."""
 
-    lm_eval: argparse.Namespace
+    lm_eval: Mapping[str, Any]
     data_dir: Path | None
     given: Mapping[str, Any]
-    defaults: Mapping[str, Any] = field(default_factory=dict)
+    defaults: Mapping[str, Any]
     """These replace the defaults of lm-eval's flags."""
 
     @classmethod
@@ -138,9 +100,9 @@ class EvalFlags:
             parser.print_help()
             parse(HarnessSettings, ["--help"], program)
         namespace, rest = parser.parse_known_args([word for word in arguments if word != AUTHORS_SWITCH])
-        data_dir = vars(namespace).pop("data_dir")
+        flags = {name: value for name, value in vars(namespace).items() if name not in ("func", "data_dir")}
         _, given = parse_with_given(HarnessSettings, rest, program, is_complete=False)
-        return cls(namespace, data_dir, given, _AUTHORS_DEFAULTS if AUTHORS_SWITCH in arguments else {})
+        return cls(flags, namespace.data_dir, given, _AUTHORS_DEFAULTS if AUTHORS_SWITCH in arguments else {})
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -176,7 +138,7 @@ class PaperSettings:
 
     @classmethod
     def from_arguments(cls, arguments: Sequence[str], program: str) -> Self:
-        settings, given = parse_with_given(cls, arguments, program)
+        settings, given = parse_with_given(cls, arguments, program, is_complete=False)
         harness_flags = {name: given[name] for name in flag_types(HarnessSettings) if name in given}
         return replace(settings, given=harness_flags)
 
@@ -192,8 +154,8 @@ def _lm_eval_parser(program: str) -> argparse.ArgumentParser:
     parser.allow_abbrev = False  # or --cache would be read as --cache_requests
     parser.add_argument("--data_dir", type=Path, metavar="<path>", help="Read benchmarks from this folder")
     for action in parser._actions:
-        if isinstance(action, MergeDictAction):
-            action.__class__ = _MergeEach
+        if isinstance(action, MergeDictAction):  # keep the words, which `read_config` parses
+            action.__class__ = argparse._ExtendAction
         if action.dest == "fewshot_as_multiturn":  # lm-eval would read any unknown word as false
             action.type = str
         action.help = _OUR_HELP.get(action.dest, action.help)

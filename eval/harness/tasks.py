@@ -13,7 +13,6 @@ from pathlib import Path
 from typing import Any
 
 import datasets
-import lm_eval.tasks
 import numpy as np
 from datasets import Dataset, DatasetDict
 from datasets.exceptions import DatasetNotFoundError
@@ -27,13 +26,13 @@ from rainbow_padding.console import warn
 from rainbow_padding.data.tasks.running_sum import held_out_questions, is_correct, write_answer
 from rainbow_padding.errors import UserError, explain, in_brief, require
 from rainbow_padding.eval.core.protocol import TaskProtocol
-from rainbow_padding.eval.harness import humaneval, local_data, minerva, programs
+from rainbow_padding.eval.harness import humaneval, local_data, programs
 from rainbow_padding.eval.settings import EMBEDDED_CANVASES, EMBEDDED_TASK
+from rainbow_padding.eval.task_names import STOCK, find_yaml
 
+AUTHORS_MATH_METRIC = "math_verify_0.4.9.1"
 RUNNING_SUM_QUESTIONS = 500
-_STOCK = Path(lm_eval.tasks.__file__).parent
 _LOCAL_TASKS = ("gsm8k", "minerva_math500", "humaneval", "hellaswag", "mmlu")
-_USUAL_FOLDERS = ("gsm8k", "minerva_math", "humaneval", "hellaswag", "mmlu/default")
 
 
 @dataclass
@@ -42,8 +41,6 @@ class TaskLoader:
 
     config: EvaluatorConfig
     data_dir: Path | None = None
-    folder: Path | None = None
-    """If the tasks are known to be in this folder, no other is indexed."""
     left_out: list[Path] = field(default_factory=list)
     """--data_dir lacks these folders of MMLU's subjects."""
 
@@ -56,7 +53,7 @@ class TaskLoader:
         if self.config.confirm_run_unsafe_code or "HF_ALLOW_CODE_EVAL" in os.environ:
             programs.replace_code_eval()
         with explained(self.config.tasks):
-            manager = self._index(self.config.tasks)
+            manager = self._index()
             chosen = [match for name in self.config.tasks for match in _match(name, manager)]
         chosen = list(dict.fromkeys(chosen))
         built = []
@@ -83,21 +80,19 @@ class TaskLoader:
         wanted = self.config.num_fewshot
         return (task_shots or 0) if task_shots == 0 or wanted is None else wanted
 
-    def _index(self, names: Sequence[str]) -> TaskManager:
-        if self.folder:
-            return self._manager([self.folder])
-        if path := self.config.include_path:
-            require(Path(path).is_dir(), f"--include_path {path} is not a folder.")
-            return self._manager([_STOCK, Path(path)])
-        # Indexing all of lm-eval's 14,000 files takes many seconds, so the usual benchmarks are tried first.
-        likely = [_STOCK / folder for folder in _USUAL_FOLDERS if folder.split("/")[0] in ",".join(names)]
-        manager = self._manager(likely)
-        usual = {name for name, entry in manager.task_index.items() if entry.kind != Kind.TAG}
-        return manager if usual.issuperset(names) else self._manager([_STOCK])
-
-    def _manager(self, folders: list[Path]) -> TaskManager:
+    def _index(self) -> TaskManager:
+        """Index only the folders of the tasks if each is known, since all of lm-eval's take many seconds."""
+        include = Path(self.config.include_path) if self.config.include_path else None
+        require(not include or include.is_dir(), f"--include_path {include} is not a folder.")
+        files = [
+            STOCK / "mmlu/default/_mmlu.yaml" if name == "mmlu" else find_yaml(name, include)
+            for name in self.config.tasks
+            if name != EMBEDDED_TASK
+        ]
+        stock = {file.parent if file else STOCK for file in files if not file or STOCK in file.parents}
+        folders = [*sorted(stock), include] if include else sorted(stock)
         manager = TaskManager(include_path=folders, include_defaults=False, metadata=self.config.metadata)
-        manager.task_index["running_sum"] = Entry("running_sum", Kind.TASK, None, _RUNNING_SUM)
+        manager.task_index[EMBEDDED_TASK] = Entry(EMBEDDED_TASK, Kind.TASK, None, _RUNNING_SUM)
         return manager
 
     def _adapt(self, name: str, index: dict[str, Entry]) -> bool:
@@ -122,23 +117,13 @@ class TaskLoader:
             not name.startswith(("longproc_pseudo_to_code", "longproc_countdown")),
             f"The grader of {name} would run the model's code with no limits. Leave it out.",
         )
-        if entry.yaml_path is None:
-            return True
-        family = entry.yaml_path.parent
+        adapt = entry.yaml_path and _FAMILIES.get(entry.yaml_path.parent)
         local_folder = self.data_dir and local_data.FOLDERS.get(entry.cfg.get("dataset_path"))
-        if family == _STOCK / "humaneval":
-            config = humaneval.configure(entry.cfg)
-        elif family == _STOCK / "minerva_math":
-            config = minerva.configure(load_yaml(entry.yaml_path))
-        elif family == _STOCK / "cruxeval":
-            config = load_yaml(entry.yaml_path)
-            config["metric_list"] = [
-                metric | {"metric": programs.pass_own_tests} for metric in config["metric_list"]
-            ]
-        elif local_folder:
-            config = load_yaml(entry.yaml_path)
-        else:
+        if not (entry.yaml_path and (adapt or local_folder)):
             return True
+        # HumanEval's own module would load lm-eval's runner as it is imported.
+        config = entry.cfg if adapt is humaneval.configure else load_yaml(entry.yaml_path)
+        config = adapt(config) if adapt else config
         if local_folder and self.data_dir:
             folder = local_data.folder_of(config, self.data_dir)
             if local_folder == "mmlu" and not folder.exists():
@@ -200,7 +185,7 @@ def before_stop(text: str, options: Mapping[str, Any]) -> str:
 def explained(
     names: Sequence[str], kind: type[Exception] = Exception, *, may_be_local: bool = False
 ) -> Iterator[None]:
-    """A task is other people's code and data, and can fail in any way. Say what it lacks."""
+    """Say what a task or a logger lacks. It is other people's code and data, and can fail in any way."""
     try:
         yield
     except UserError:
@@ -235,7 +220,7 @@ def _advice(error: Exception, names: Sequence[str], may_be_local: bool) -> str:
     is_of_a_request = hasattr(error, "request") or "Hub" in text
     if is_of_a_request or isinstance(error, ConnectionError | DatasetNotFoundError):
         return f"The hub did not supply its data. Check the network and `hf auth login`{local}."
-    return explain(error) or "Check the task's files and your flags. --verbosity DEBUG shows where it failed."
+    return explain(error) or "Check your flags and the task's files. --verbosity DEBUG shows where it failed."
 
 
 def _name_of(member: str | Mapping[str, Any]) -> str:
@@ -259,6 +244,26 @@ def _match(name: str, manager: TaskManager) -> list[str]:
     return list(entries)
 
 
+def _with_authors_math(stock: Mapping[str, Any]) -> dict[str, Any]:
+    """Add a second `math_verify` to a MATH task: that of lm-eval 0.4.9.1, which the paper's authors pin.
+
+    lm-eval 0.4.13 reads the right value from the reference solution. The older one reads it from the normalised
+    bare answer, of which math-verify understands less, so it fails more right answers.
+    """
+    from math_verify import parse, verify  # it takes seconds to import
+
+    def grade(doc: Mapping[str, str], answers: Sequence[str]) -> dict[str, int]:
+        digits = doc["answer"].replace(",", "")  # 0.4.9.1 takes any comma between digits to mark thousands
+        gold = parse(digits if digits.isdigit() else doc["answer"])
+        return {
+            **stock["process_results"](doc, answers),
+            AUTHORS_MATH_METRIC: int(verify(gold, parse(answers[0]))),
+        }
+
+    metric = {"metric": AUTHORS_MATH_METRIC, "aggregation": "mean", "higher_is_better": True}
+    return dict(stock) | {"process_results": grade, "metric_list": [*stock["metric_list"], metric]}
+
+
 def _running_sums(**_metadata: Any) -> DatasetDict:
     rng = random.Random(0)
     splits = DatasetDict()
@@ -273,6 +278,12 @@ def _grade_sum(doc: Mapping[str, str], answers: Sequence[str]) -> dict[str, int]
     return {"acc": int(is_correct(doc["question"], answers[0]))}
 
 
+_FAMILIES = {
+    STOCK / "humaneval": humaneval.configure,
+    STOCK / "minerva_math": _with_authors_math,
+    STOCK / "cruxeval": programs.configure_cruxeval,
+}
+"""The stock tasks in each of these folders are graded in our own way."""
 _RUNNING_SUM = {
     "task": "running_sum",
     "custom_dataset": _running_sums,

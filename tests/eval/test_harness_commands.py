@@ -303,8 +303,8 @@ def test_the_work_is_stated_before_the_weights_load(rainbow, data, monkeypatch):
     assert f"gsm8k, 2 items: 2 answers, in at most 8 forward passes over {tokens} tokens." in printed
     assert "mmlu, 2 items: 8 answers, in at most 2 forward passes" in printed
     assert "Work: 10 answers" in printed
-    assert "with other results: --fast, a lower --gen_length, --limit." in printed
-    assert "fewer --tasks" in rainbow("eval", "--tasks=gsm8k", *flags.split(), status=130)
+    assert "with other results: --fast, --limit, a lower --gen_length" in printed
+    assert "gsm8k, 2 items: 2 answers" in rainbow("eval", "--tasks=gsm8k", *flags.split(), status=130)
 
 
 def test_sampler_flags_and_model_args_mix(rainbow, data, tmp_path):
@@ -333,7 +333,7 @@ def test_sampler_flags_and_model_args_mix(rainbow, data, tmp_path):
         ("--gen_length 1000", "gsm8k, document 4: the prompt"),
         ("--gen_length 8 --tasks hellaswag --max_length 9", "over max_length"),
         ("--num_fewshot 6", "too few for --num_fewshot 6"),
-        ("--tasks minerva_math500 --num_fewshot 5", "has 4 examples"),
+        ("--gen_length 8 --tasks minerva_math500 --num_fewshot 5", "has 4 examples"),
         ("--limit -1", "--limit cannot be"),
         ('--samples {"gsm8k":[5]}', "documents 0 to 4"),
         ("--log_samples", "--output_path"),

@@ -13,17 +13,15 @@ from helpers import FIXTURES, LLADA
 from rainbow_padding.errors import UserError
 from rainbow_padding.eval.core import model
 from rainbow_padding.eval.harness import tasks
+from rainbow_padding.eval.harness.config import combine
 from rainbow_padding.eval.harness.model import HarnessModel
-from rainbow_padding.eval.harness.settings import combine
-from rainbow_padding.eval.harness.tasks import TaskLoader
 
 
 @pytest.fixture
 def evaluate(rainbow, tmp_path, monkeypatch):
     """Run `eval` on a task of the user's own, without indexing lm-eval's thousands."""
     shutil.copytree(FIXTURES / "faults/lm_eval", tmp_path, dirs_exist_ok=True)
-    manager = TaskLoader._manager
-    monkeypatch.setattr(TaskLoader, "_manager", lambda self, _: manager(self, [tasks._STOCK / "ifeval"]))
+    monkeypatch.setattr(tasks, "STOCK", tasks.STOCK / "ifeval")
     monkeypatch.setattr(datasets.config, "HF_DATASETS_CACHE", tmp_path / "datasets")
 
     def run(flags, status=0):
@@ -44,7 +42,7 @@ def evaluate(rainbow, tmp_path, monkeypatch):
         ("--gen_kwargs stop=[0]", "until takes a string"),
         ("--gen_kwargs do_sample=maybe", "do_sample takes true or false"),
         ("--gen_kwargs do_sample=False,temperature=1", "Keep one"),
-        ("--gen_kwargs {bad", "argument --gen_kwargs"),
+        ("--gen_kwargs {bad", "--gen_kwargs cannot be"),
         ("""--model_args '{"steps": 2}' top_k=x""", "top_k cannot be 'x'"),
         ("--model_args mc_num=1000000000000", "--mc_num must be at most"),
         ("--model_args dual_cache=True", "needs use_cache=True"),
@@ -179,8 +177,6 @@ def test_a_task_that_cannot_load_says_what_it_lacks(monkeypatch, task, error, ad
     def fail(*_):
         raise error
 
-    manager = TaskLoader._manager
-    monkeypatch.setattr(TaskLoader, "_manager", lambda self, _: manager(self, [tasks._STOCK / task]))
     monkeypatch.setattr(tasks.TaskManager, "_load_spec", fail)
     with pytest.raises(UserError, match=advice):
         load_tasks([task])

@@ -14,8 +14,9 @@ from helpers import DREAM, LLADA, load
 from rainbow_padding import Padding, generate
 from rainbow_padding.data.chat import ChatEncoder
 from rainbow_padding.errors import UserError
+from rainbow_padding.eval.harness.config import combine
 from rainbow_padding.eval.harness.model import HarnessModel
-from rainbow_padding.eval.harness.settings import HarnessSettings, combine
+from rainbow_padding.eval.harness.settings import HarnessSettings
 from rainbow_padding.flags import flatten, override
 from rainbow_padding.method.sampler.settings import SamplerSettings
 

@@ -5,7 +5,6 @@ import json
 import os
 import sys
 import time
-from dataclasses import replace
 from pathlib import Path
 
 import datasets
@@ -21,8 +20,7 @@ from rainbow_padding.eval.core.evaluate import Decoding, evaluate
 from rainbow_padding.eval.core.questions import read_questions
 from rainbow_padding.eval.harness import tasks
 from rainbow_padding.eval.harness.humaneval import any_function
-from rainbow_padding.eval.harness.programs import LIMITS, finishes, pass_at_k
-from rainbow_padding.eval.harness.tasks import TaskLoader
+from rainbow_padding.eval.harness.programs import finishes, pass_at_k
 from rainbow_padding.eval.settings import QuestionSettings
 from rainbow_padding.method.sampler.settings import SamplerSettings
 from rainbow_padding.models.settings import ModelSettings
@@ -134,9 +132,6 @@ def test_other_code_tasks_have_the_same_limits(monkeypatch, task, right, wrong):
     }
     documents = datasets.Dataset.from_list([doc])
     monkeypatch.setattr(datasets, "load_dataset", lambda *_, **__: datasets.DatasetDict(test=documents))
-    monkeypatch.setattr(
-        TaskLoader, "_index", lambda self, _: self._manager([tasks._STOCK / task.split("_")[0]])
-    )
     for answer, expected in ((right, 1), (wrong, 0)):
         results, _ = scripted(task, None, lambda _, answer=answer: answer, num_fewshot=0)
         (sample,) = results["samples"][task]
@@ -145,7 +140,7 @@ def test_other_code_tasks_have_the_same_limits(monkeypatch, task, right, wrong):
 
 @pytest.mark.parametrize("name", ["*pseudo_to_code*", "longproc_countdown_2k"])
 def test_a_code_task_whose_runner_cannot_be_limited_is_refused(monkeypatch, name):
-    monkeypatch.setattr(TaskLoader, "_index", lambda self, _: self._manager([tasks._STOCK / "longproc"]))
+    monkeypatch.setattr(tasks, "STOCK", tasks.STOCK / "longproc")
     with pytest.raises(UserError, match="with no limits"):
         load_tasks([name], confirm_run_unsafe_code=True)
 
@@ -169,8 +164,8 @@ def test_a_memory_hog_or_an_early_exit_fails_its_own_problem(data):
 
 
 def test_the_runner_s_limits():
-    assert not finishes("while True: pass", replace(LIMITS, cpu_seconds=1))
-    assert not finishes("import time; time.sleep(60)", replace(LIMITS, wall_seconds=0.2))
+    assert not finishes("while True: pass")
+    assert not finishes("import time; time.sleep(60)", wall_seconds=0.2)
     assert finishes("print('é' * 1000)")
     assert not finishes("for _ in range(100): print('x' * 10**5)")
     assert not finishes("input()")
@@ -203,7 +198,7 @@ def test_a_program_ends_with_its_parent_and_by_its_own_clock(tmp_path, fate, wal
         "time.sleep(60)"
     )
     code = "import runpy, sys; names = runpy.run_path(sys.argv[1]); "
-    code += f"names['finishes']({program!r}, names['Limits'](wall_seconds={wall_seconds}))"
+    code += f"names['finishes']({program!r}, {wall_seconds})"
     line = [sys.executable, "-c", code, ROOT / "eval/harness/programs.py"]
     parent = psutil.Popen(line, env=os.environ | {"TMPDIR": str(tmp_path)})
     try:

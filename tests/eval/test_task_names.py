@@ -10,7 +10,7 @@ from benchmark_tools import read_output, write_benchmarks
 from helpers import LLADA, edit_json, read_jsonl, write_jsonl
 from rainbow_padding.data.chat import ChatEncoder
 from rainbow_padding.eval.commands import sweep
-from rainbow_padding.eval.harness.benchmarks import BENCHMARKS
+from rainbow_padding.eval.harness.paper import BENCHMARKS
 from rainbow_padding.eval.task_names import HarnessTaskSettings, open_task
 from rainbow_padding.method.sampler.loop import Generation, Sampler
 
@@ -149,7 +149,7 @@ def verdicts_by_command(rainbow, swept, task, *flags):
 @pytest.mark.parametrize("text", ["blue; or red", "blue<|eot_id|>grey"])
 def test_every_command_cuts_and_grades_an_answer_alike(rainbow, swept, monkeypatch, text):
     monkeypatch.setattr(ChatEncoder, "decode", lambda *_, **__: text)
-    monkeypatch.setattr("rainbow_padding.eval.harness.tasks._STOCK", Path("own"))
+    monkeypatch.setattr("rainbow_padding.eval.harness.tasks.STOCK", Path("own"))
     assert verdicts_by_command(rainbow, swept, "colours", INCLUDE) == [[True, False, False]] * 4
     Path("own/parts.py").write_text(PARTS.replace('"grey"', '"blue"'))
     monkeypatch.setattr(Sampler, "stream", None)
