@@ -1,10 +1,13 @@
-"""Copy the files beside a model's weights to a model that is made from it."""
+"""Start the folder of a model that is made from another, with the files that lie beside its weights."""
 
 import shutil
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 
 from rainbow_padding.console import warn
 from rainbow_padding.errors import UserError
+from rainbow_padding.files import PARTIAL_SUFFIX, atomic, locked, remove, require_vacant
 from rainbow_padding.models.sources import fetch
 from rainbow_padding.models.spec import ModelSpec
 from rainbow_padding.models.tokenizer import TOKENIZER_FILES
@@ -12,6 +15,20 @@ from rainbow_padding.models.tokenizer import TOKENIZER_FILES
 # The base's own code is copied for those who load it with transformers. It is never run here.
 COMPANIONS = ("config.json", "generation_config.json", "chat_template.*", "LICENSE*", "*.py")
 TOKENIZER_COMPANIONS = ("tokenizer*", *TOKENIZER_FILES)
+
+
+@contextmanager
+def new_folder(target: Path) -> Iterator[Path]:
+    """Yield a folder that becomes `target` once it is whole. Until then it is absent, so its lock lies beside it."""
+    require_vacant(target)
+    lock = target.resolve().with_name(f".{target.resolve().name}.0{PARTIAL_SUFFIX}")
+    with locked(lock):
+        try:
+            with atomic(target) as scratch:
+                scratch.mkdir()
+                yield scratch
+        finally:
+            remove(lock)
 
 
 def copy_companions(spec: ModelSpec, folder: Path) -> None:

@@ -6,11 +6,18 @@ from contextlib import contextmanager
 import psutil
 import torch
 
-from rainbow_padding.errors import require
+from rainbow_padding.errors import UserError, require
 
 
 def choose_device(name: str) -> torch.device:
     """Resolve --device. A bare `cuda` is the current GPU, which each process sets when it joins its group."""
+    if name not in ("cpu", "mps") and torch.cuda.device_count() and not torch.cuda.is_available():
+        raise UserError(
+            f"There is a GPU, but this torch, built for CUDA {torch.version.cuda}, cannot use it. Most likely the "
+            "NVIDIA driver is too old: `nvidia-smi` shows its version, and CUDA 13 needs 580. Update it, or for "
+            f"drivers from 525 on run `pip install --force-reinstall torch=={torch.__version__.partition('+')[0]} "
+            "--index-url https://download.pytorch.org/whl/cu126`. To do without the GPU, pass --device cpu."
+        )
     if name == "auto":
         name = "cuda" if torch.cuda.is_available() else "cpu"
     if name == "mps":

@@ -45,7 +45,7 @@ def hidden_package(package: str) -> Iterator[None]:
 def require_bitsandbytes() -> None:
     require(
         find_spec("bitsandbytes"),
-        "--load_in_4bit is on, by your flag or by a recipe, and needs bitsandbytes. "
+        "--load_in_4bit is on, by your flag, a recipe or the run, and needs bitsandbytes. "
         "Run `pip install bitsandbytes`, or turn it off with --load_in_4bit false.",
     )
 
@@ -73,6 +73,13 @@ class FourBitLinear(nn.Linear):
             input = F.pad(input, (0, self.filler))
         output: Tensor = self.matmul(input.to(self.scales.dtype), self.weight, self.scales, bias=self.bias)
         return output
+
+
+def rounded(weight: Tensor) -> Tensor:
+    """Return, in float32, the values that 4 bits keep of a linear layer's weight."""
+    layer = FourBitLinear(nn.Linear(weight.shape[1], len(weight), device="meta"), weight.float())
+    values: Tensor = import_bitsandbytes().functional.dequantize_4bit(layer.weight, layer.scales)
+    return values[:, : layer.in_features].contiguous()
 
 
 def packable(model: Denoiser) -> dict[str, str]:

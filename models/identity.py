@@ -4,20 +4,25 @@ Paths, file times, file formats and the split into shards play no part. Stored r
 so what goes into them must not change.
 """
 
+from __future__ import annotations
+
 import hashlib
 import math
 from collections.abc import Iterator, Mapping
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
+import torch
 from torch import Tensor
 
-from rainbow_padding.console import warn
 from rainbow_padding.files import digest, read_json
-from rainbow_padding.models.record import ADAPTER_CONFIG
+from rainbow_padding.models.record import ADAPTER_CONFIG, base_of, read_run
+from rainbow_padding.models.settings import MODEL_SOURCES
 from rainbow_padding.models.sources import fetch_shards, read_adapter_weights, read_shard
-from rainbow_padding.models.spec import ModelSpec
 from rainbow_padding.upgrade import earlier_identities
+
+if TYPE_CHECKING:
+    from rainbow_padding.models.spec import ModelSpec
 
 VALUES_PER_TENSOR = 2**17
 """A larger tensor is sampled in evenly spaced rows: about 75 MB of an 8B model, and all of a miniature."""
@@ -43,11 +48,7 @@ def model_identity(spec: ModelSpec) -> str:
 
 def base_identity(spec: ModelSpec) -> str:
     """Digest config.json and a sample of every tensor. A hub model's weights are fetched, but none is loaded."""
-    hashes = {}
-    for name, tensor in _tensors(spec):
-        stride = math.ceil(tensor.numel() / VALUES_PER_TENSOR)
-        hashes[name] = _hash(tensor[::stride] if stride > 1 else tensor)
-    return digest([_config(spec.folder / "config.json"), sorted(hashes.items())])
+    return digest([_config(spec.folder / "config.json"), _sample_hashes(spec.source, torch.float32)])
 
 
 def base_record(spec: ModelSpec) -> dict[str, Any]:
@@ -57,6 +58,7 @@ def base_record(spec: ModelSpec) -> dict[str, Any]:
         "model_path": spec.model_path,
         "family": spec.family.name,
         "identity": base_identity(spec),
+        "weights": " ".join(_weight_digests(spec.source)),
     }
 
 
@@ -65,16 +67,44 @@ def is_base_of(run: Mapping[str, Any], spec: ModelSpec) -> bool:
     identity = run.get("base", {}).get("identity")
     if identity is None or identity == base_identity(spec):
         return True
-    return identity in earlier_identities((tensor for _, tensor in _tensors(spec)), spec.rows)
+    return identity in earlier_identities((tensor for _, tensor in _tensors(spec.source)), spec.rows)
 
 
-def check_base(spec: ModelSpec) -> None:
-    if spec.adapter and not is_base_of(spec.run, spec):
-        warn(f"{spec.adapter} was trained on other base weights than those of {spec.source}.")
+def is_other_base(adapter: Path, spec: ModelSpec) -> bool:
+    """Say whether the adapter is known to have been trained on other weights. A copy in any dtype is the same."""
+    run = read_run(adapter)
+    model_type, model_path = base_of(adapter)
+    source = model_path or MODEL_SOURCES.get(str(model_type), "")
+    if model_type and spec.model_type and model_type != spec.model_type:
+        return True
+    if "base" in run:
+        if is_base_of(run, spec):
+            return False
+        trained_on = run["base"].get("weights", "").split()
+    elif not source or source == spec.source:
+        return False
+    elif any(Path(source).glob("model*.safetensors")):
+        trained_on = _weight_digests(source)
+    else:  # only its base's name is known, and an export of that base has other weights
+        return read_run(spec.folder).get("export", {}).get("base") == (model_type or Path(source).name)
+    return {*trained_on}.isdisjoint(_weight_digests(spec.source))
 
 
-def _tensors(spec: ModelSpec) -> Iterator[tuple[str, Tensor]]:
-    for path in fetch_shards(spec.source):
+def _weight_digests(source: str) -> list[str]:
+    """Digest the weights alone, as each dtype would hold them."""
+    return [digest(_sample_hashes(source, dtype)) for dtype in (torch.float32, torch.bfloat16, torch.float16)]
+
+
+def _sample_hashes(source: str, dtype: torch.dtype) -> list[tuple[str, str]]:
+    hashes = {}
+    for name, tensor in _tensors(source):
+        stride = math.ceil(tensor.numel() / VALUES_PER_TENSOR)
+        hashes[name] = _hash((tensor[::stride] if stride > 1 else tensor).to(dtype))
+    return sorted(hashes.items())
+
+
+def _tensors(source: str) -> Iterator[tuple[str, Tensor]]:
+    for path in fetch_shards(source):
         yield from read_shard(path)
 
 

@@ -17,18 +17,17 @@ from rainbow_padding.models import four_bit, sharding
 from rainbow_padding.models.backbone import Backbone
 from rainbow_padding.models.denoiser import Denoiser, DiffusionLM
 from rainbow_padding.models.devices import choose_device as choose_device
-from rainbow_padding.models.identity import check_base
 from rainbow_padding.models.lora.adapters import drift_if_merged, is_mergeable, load_adapter, merge_token_rows
 from rainbow_padding.models.lora.files import read_config, variants
 from rainbow_padding.models.masked_lm import build_masked_lm, load_masked_lm
-from rainbow_padding.models.record import trained_in_4bit
+from rainbow_padding.models.record import read_run
 from rainbow_padding.models.settings import ModelSettings
 from rainbow_padding.models.sources import INDEX_FILE, fetch_shards, read_shard
 from rainbow_padding.models.spec import ModelSpec
 
 LARGE_MODEL_PARAMETERS = 10**9
-MERGEABLE_DRIFT = 0.2
-"""An update of about 1% of the weights has this drift in bfloat16. A smaller one would be rounded away."""
+MERGEABLE_DRIFT = 0.05
+"""An update of about 4% of the weights has this drift in bfloat16. A smaller one stays apart from them."""
 
 Weights = dict[str, Tensor]
 
@@ -39,16 +38,12 @@ def load_model(spec: ModelSpec, settings: ModelSettings, *, merge: bool = True) 
     With `merge`, an adapter is folded into the weights, which is faster, unless their precision would lose it.
     """
     if spec.adapter is None:
-        if spec.family.is_converted and not spec.run:
-            warn(
-                f"{spec.source} was converted from a causal model. Until `sft` has tuned it, it writes nonsense."
-            )
         return distribute(load_base(spec, settings), settings)
     load_adapter(skeleton(spec), spec.adapter)  # a misfit shows before gigabytes are fetched
     model = load_base(spec, settings)
     adapter = load_adapter(model, spec.adapter)
     if merge:
-        prepare_for_decoding(model, adapter, fold=not settings.load_in_4bit and _can_fold(model, adapter))
+        prepare_for_decoding(model, adapter, fold=not spec.is_4bit and _can_fold(model, adapter))
     return distribute(model.requires_grad_(False).eval(), settings)
 
 
@@ -70,17 +65,14 @@ def _can_fold(model: Denoiser, adapter: PeftModel) -> bool:
         return False
     if model.dtype == torch.float32:
         return True
-    # The drift of a stack is that of its large parent, and says nothing of the small update that RL put on top.
-    is_rl_on_parent = (model.spec.run.get("command"), model.spec.run.get("start")) == ("rl", "parent")
-    return not is_rl_on_parent and drift_if_merged(adapter) <= MERGEABLE_DRIFT
+    # The drift of a stack is that of its large parent, and says nothing of a small update on top.
+    return model.spec.run.get("start") != "parent" and drift_if_merged(adapter) <= MERGEABLE_DRIFT
 
 
 def load_base(spec: ModelSpec, settings: ModelSettings) -> Denoiser:
     """Load the frozen base model alone. Under FSDP it waits on the CPU, mapped from its files, for `distribute`."""
     check_loadable(spec, settings)
-    check_base(spec)
-    if spec.adapter and trained_in_4bit(spec.run) and not settings.load_in_4bit:
-        warn(f"{spec.adapter} was trained on 4-bit weights, and these are unquantised. See --load_in_4bit.")
+    spec.check_base()
     device = choose_device("cpu" if sharding.shard_count() > 1 else settings.device)
     model = skeleton(spec)
     if device.type == "mps":
@@ -92,7 +84,7 @@ def load_base(spec: ModelSpec, settings: ModelSettings) -> Denoiser:
             .requires_grad_(False)
             .eval()
         )
-    packed = four_bit.packable(model) if settings.load_in_4bit else {}
+    packed = four_bit.packable(model) if spec.is_4bit else {}
     weights = {}
     for _, name, tensor in read_shards(model, "Loading weights"):
         weights[name] = tensor.to(device, dtype)
@@ -118,10 +110,17 @@ def distribute(model: Denoiser, settings: ModelSettings) -> Denoiser:
 def check_loadable(spec: ModelSpec, settings: ModelSettings) -> None:
     """Refuse what cannot be combined. It needs no weights."""
     is_sharded = sharding.shard_count() > 1
-    features = {"--compile": settings.compile, "--load_in_4bit": settings.load_in_4bit, "FSDP": is_sharded}
+    features = {"--compile": settings.compile, "--load_in_4bit": spec.is_4bit, "FSDP": is_sharded}
     for name, is_on in features.items():
         require(not (is_on and spec.family.is_masked_lm), f"{name} does not work on a masked LM.")
-    if not settings.load_in_4bit:
+    device = choose_device(settings.device)
+    if device.type == "cuda" and settings.dtype == "auto" and torch.cuda.get_device_capability(device)[0] < 8:
+        require(
+            choose_dtype(skeleton(spec), "auto") == torch.float32,
+            "This GPU is older than Ampere, and has no bfloat16. Pass --dtype float32, with --load_in_4bit if "
+            "memory is short; or --dtype bfloat16, which is then emulated, slowly and with unfused attention.",
+        )
+    if not spec.is_4bit:
         return
     require(not is_sharded, "4-bit weights are not sharded. Launch with DDP, or pass --load_in_4bit false.")
     four_bit.require_bitsandbytes()
@@ -148,7 +147,8 @@ def is_large(model: Denoiser) -> bool:
 
 def choose_dtype(model: Denoiser, name: str) -> torch.dtype:
     if name == "auto":
-        return torch.bfloat16 if is_large(model) else torch.float32
+        is_float32_export = read_run(model.spec.folder).get("export", {}).get("dtype") == "float32"
+        return torch.bfloat16 if is_large(model) and not is_float32_export else torch.float32
     return {"float32": torch.float32, "bfloat16": torch.bfloat16}[name]
 
 

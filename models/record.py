@@ -1,5 +1,6 @@
 """Read run.json, in which a run describes itself. Importing this file does not import torch."""
 
+import filecmp
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
@@ -18,6 +19,8 @@ STATE_FILE = "training_state.safetensors"
 CHECKPOINTS = "checkpoints"
 STARTING_ADAPTER = "start"
 """A run copies the adapter that it builds on into this folder, so that it resumes when the original is gone."""
+UNTUNED_FILE = "untuned.txt"
+"""`convert` leaves this note beside weights that have never seen a mask."""
 _NEEDED_TO_RESUME = {"id", "command", "settings", "base", "start", "trains_pad_rows", "data"}
 
 
@@ -60,6 +63,18 @@ def list_checkpoints(run: Path) -> list[Path]:
     """Return a run's checkpoints, oldest first."""
     paths = [path for path in (run / CHECKPOINTS).glob("step-*") if path.name.removeprefix("step-").isdigit()]
     return sorted(paths, key=lambda path: int(path.name.removeprefix("step-")))
+
+
+def newest_adapter(folder: Path) -> Path:
+    """Return `folder`, or its last checkpoint if a kill came before that was copied to the top."""
+    *earlier, last = list_checkpoints(folder) or [folder]
+    if not (folder / ADAPTER_CONFIG).exists():
+        return last
+
+    def is_at_top(checkpoint: Path) -> bool:
+        return bool(filecmp.cmpfiles(folder, checkpoint, [ADAPTER_WEIGHTS], shallow=False)[0])
+
+    return last if any(map(is_at_top, earlier)) and not is_at_top(last) else folder
 
 
 def run_folder(folder: Path) -> Path:

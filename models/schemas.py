@@ -48,6 +48,7 @@ class RunRecord(BaseModel):
     command: str = ""
     settings: dict[str, Any] = {}
     base: dict[str, str | None] = {}
+    export: dict[str, Any] = {}
     start: str | None = None
     padding: _Padding = _Padding(pad_ids=[])
     more_stops: list[NonNegativeInt] = []

@@ -62,8 +62,8 @@ def is_d2_checkpoint(model_path: str | None) -> bool:
 
 
 def is_template_text(value: str) -> bool:
-    """Say whether --chat_template is Jinja itself, rather than a path."""
-    return "{{" in value or "{%" in value
+    """Say whether --chat_template is Jinja itself or the word `plain`, rather than a path."""
+    return value == "plain" or "{{" in value or "{%" in value
 
 
 def absolute(source: str) -> str:
@@ -82,10 +82,12 @@ class ModelSettings:
     """A folder or hub id with a diffusion model or a masked LM. With --model_type: a copy of that model."""
     lora_path: str | None = None
     """A run, a checkpoint or any PEFT LoRA adapter, as a folder or hub id."""
+    allow_other_base: bool = False
+    """Put the adapter on other base weights than it was trained on. Results and runs record it."""
     dtype: Literal["auto", "float32", "bfloat16"] = "auto"
-    """Precision of the base weights. auto: bfloat16 from a billion parameters up, else float32."""
-    load_in_4bit: bool = False
-    """Keep the blocks' base weights in 4 bits (NF4), which changes results a little. Needs bitsandbytes."""
+    """Precision of the base weights. auto: bfloat16 from a billion parameters up, bar a float32 export."""
+    load_in_4bit: bool | None = None
+    """Keep the blocks' base weights in 4 bits (NF4), with bitsandbytes. Default: as the adapter was trained."""
     device: str = "auto"
     """cpu, cuda, cuda:N, or mps (Apple's GPU, untested). auto: this process's CUDA GPU if there is one."""
     compile: bool = False
@@ -93,7 +95,7 @@ class ModelSettings:
     tokenizer_path: str | None = None
     """A folder or hub id with the tokenizer. Default: the adapter's own if it has one, else the base's."""
     chat_template: str | None = None
-    """A Jinja file, a model's folder, or the template's text. Default: the tokenizer's."""
+    """A Jinja file, a model's folder, the template's text, or `plain` for `User: ...`. Default: the tokenizer's."""
     stop_tokens: tuple[str, ...] = ()
     """Tokens or ids that end an answer, besides those that the model's files name."""
 

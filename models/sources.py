@@ -22,7 +22,7 @@ from rainbow_padding.models.schemas import ShardIndex, validate
 SMALL_FILES = ("*.json", "*.txt", "*.jinja", "*.model")
 SINGLE_FILE = "model.safetensors"
 INDEX_FILE = "model.safetensors.index.json"
-HUB_ERRORS = (OSError, ValueError, httpx.HTTPError)
+HUB_ERRORS = (OSError, ValueError, httpx.HTTPError, RuntimeError)  # hf_xet raises the last
 _HUB_ID = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?")
 
 
@@ -38,8 +38,8 @@ def fetch(source: str, patterns: Sequence[str], flag: str) -> Path:
     except HUB_ERRORS as error:
         raise UserError(
             f"{flag} {source} is not a folder here, and the Hugging Face hub did not supply it "
-            f"({in_brief(error)})\nCheck the name, the network and `hf auth login`, "
-            f"or download it elsewhere and give its folder as {flag}."
+            f"({in_brief(error)})\nCheck the name, the network and `hf auth login`. If the hub is busy, run again: "
+            f"finished files are kept. Or download it elsewhere and give its folder as {flag}."
         ) from None
 
 

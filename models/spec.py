@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
@@ -11,12 +12,16 @@ from rainbow_padding.console import say, warn
 from rainbow_padding.errors import require
 from rainbow_padding.models.architecture import Architecture, family_of
 from rainbow_padding.models.families import FAMILIES, MASKED_LM, Family
+from rainbow_padding.models.identity import is_other_base
 from rainbow_padding.models.record import (
     ADAPTER_CONFIG,
+    UNTUNED_FILE,
     any_order_block_length,
     base_of,
+    newest_adapter,
     read_run,
     run_folder,
+    trained_in_4bit,
 )
 from rainbow_padding.models.schemas import MaskedLMConfig, validate
 from rainbow_padding.models.settings import (
@@ -58,6 +63,14 @@ class ModelSpec:
     run: Mapping[str, Any] = field(default_factory=dict, repr=False)
     """This is the run.json beside the adapter or the weights, if there is one."""
     tokenizer_source: TokenizerSource = field(default_factory=TokenizerSource, repr=False)
+    is_4bit: bool = False
+    """The blocks' base weights are rounded to 4 bits, by --load_in_4bit or as the adapter was trained."""
+    allows_other_base: bool = False
+
+    @cached_property
+    def has_other_base(self) -> bool:
+        """Say whether the adapter was trained on other weights than these. A hub model's may have to be fetched."""
+        return bool(self.adapter and is_other_base(self.adapter, self))
 
     @property
     def family(self) -> Family:
@@ -103,6 +116,29 @@ class ModelSpec:
         else:
             say(f"Model: {self.source} ({self.family.name}){adapter}.")
 
+    def check_base(self) -> None:
+        require(
+            self.allows_other_base or not self.has_other_base,
+            f"The adapter {self.adapter} was trained on other base weights than those of {self.name}. Leave out "
+            "--model_type and --model_path, since a run knows its own base; or --lora_path, if this is its export. "
+            "To combine the two on purpose, add --allow_other_base.",
+        )
+
+    def require_template(self) -> None:
+        """Refuse to guess how a model is prompted. Tuning teaches the plain template to one that has none."""
+        require(
+            self.tokenizer.chat_template or self.family.is_masked_lm or "base" in self.run,
+            f"{self.name} has no chat template. Give the one that it was tuned on as --chat_template, "
+            "or --chat_template plain for `User: ...` and `Assistant:`.",
+        )
+
+    def require_tuned(self) -> None:
+        require(
+            self.adapter or not (self.folder / UNTUNED_FILE).exists(),
+            f"{self.source} was converted from a causal model, and writes nonsense until `sft` has tuned it. "
+            f"Give that run as --lora_path. If these very weights were tuned elsewhere, delete its {UNTUNED_FILE}.",
+        )
+
     def check_fits(self, length: int, what: str, fix: str) -> None:
         """Refuse a sequence longer than the context, and warn where the model is known to degrade."""
         require(
@@ -122,8 +158,11 @@ def read_spec(settings: ModelSettings, *, resumed: Path | None = None) -> ModelS
     model_type: str | None = settings.model_type
     model_path = settings.model_path
     adapter = None
+    run = {}
     if settings.lora_path:
         adapter = fetch(settings.lora_path, [*SMALL_FILES, "adapter_model.*"], "--lora_path")
+        run = read_run(adapter)
+        adapter = newest_adapter(adapter)
         require(
             (adapter / ADAPTER_CONFIG).exists(),
             f"--lora_path {settings.lora_path} has no adapter_config.json. Give a run or an adapter folder; "
@@ -153,14 +192,16 @@ def read_spec(settings: ModelSettings, *, resumed: Path | None = None) -> ModelS
         architecture = Architecture.from_config(config, folder / "config.json")
         rows = architecture.rows
         context = architecture.context
-    run = (read_run(adapter) if adapter else {}) or read_run(folder)
-    if (folder / ADAPTER_CONFIG).exists() and not (adapter or resumed):
-        warn(
-            f"{folder} also holds an adapter, which is not applied. To apply it, give it as --lora_path too."
-        )
+    is_4bit = trained_in_4bit(run) if settings.load_in_4bit is None else settings.load_in_4bit
+    run = run or read_run(folder)
+    require(
+        adapter or resumed or not (folder / ADAPTER_CONFIG).exists(),
+        f"{folder} also holds an adapter. To apply it, give the folder as --lora_path too. "
+        "If the weights have it merged in, or you want them without it, move its adapter_* files away.",
+    )
 
     if resumed:
-        settings = ModelSettings()
+        settings = replace(settings, chat_template=None, stop_tokens=())
     overriding = (
         [resumed] if resumed else _tokenizer_folders(settings.tokenizer_path, model_path, folder, adapter)
     )
@@ -171,16 +212,19 @@ def read_spec(settings: ModelSettings, *, resumed: Path | None = None) -> ModelS
         check_tokenizer_fits(tokenizer, tokens, rows, str(overriding[-1]))
     if family.is_masked_lm:
         context = min(context, tokenizer.model_max_length)
-    elif not tokenizer.chat_template:
-        warn(
-            f"{folder} has no chat template, so chats are written as `User: ...` and `Assistant:`. "
-            "If the model was tuned on another, give that with --chat_template."
-        )
 
     spec = ModelSpec(
         model_type, model_path, folder, architecture, tokenizer, tokens, rows, context, adapter, run, source
     )
-    _check_agreement(spec)
+    spec = replace(spec, is_4bit=is_4bit, allows_other_base=settings.allow_other_base)
+    named = FAMILIES.get((model_type or "").partition("_")[0], family)
+    require(
+        named is family,
+        f"--model_type {model_type} does not match {spec.source}, which holds a {family.name} model.",
+    )
+    is_other_type = adapter and model_type and base_of(adapter)[0] not in (None, model_type)
+    if is_other_type or any(folder.glob("*.safetensors")):
+        spec.check_base()  # or else once the weights have been fetched
     return spec
 
 
@@ -199,18 +243,3 @@ def _tokenizer_folders(
     elif is_d2_checkpoint(model_path) and not any(map(has_tokenizer_files, [base, *folders])):
         folders.insert(0, fetch(D2_TOKENIZER, SMALL_FILES, "--tokenizer_path"))
     return folders
-
-
-def _check_agreement(spec: ModelSpec) -> None:
-    """Refuse a --model_type that the files or the adapter's record contradict."""
-    named = FAMILIES.get((spec.model_type or "").partition("_")[0], spec.family)
-    require(
-        named is spec.family,
-        f"--model_type {spec.model_type} does not match {spec.source}, which holds a {spec.family.name} model.",
-    )
-    trained_on = spec.run.get("base", {}).get("model_type")
-    require(
-        not (spec.adapter and trained_on and spec.model_type) or trained_on == spec.model_type,
-        f"The adapter {spec.adapter} was trained on {trained_on}, not {spec.model_type}. "
-        "Leave out --model_type and --model_path: a run knows its own base.",
-    )

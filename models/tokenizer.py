@@ -150,7 +150,7 @@ def _load(folder: Path, origins: Sequence[Path], family: Family) -> PreTrainedTo
 
 def _given_template(given: str) -> Template:
     if is_template_text(given):
-        return Template(given, "the command line")
+        return Template(PLAIN_TEMPLATE if given == "plain" else given, "the command line")
     path = Path(given).expanduser()
     require(
         path.exists(),

@@ -1,7 +1,7 @@
 """Fold an adapter into its base's weights, in the base's published layout."""
 
 from collections import defaultdict
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 import torch
@@ -10,12 +10,13 @@ from torch import Tensor
 
 from rainbow_padding.errors import require
 from rainbow_padding.files import read_json, write_json
+from rainbow_padding.models import four_bit
 from rainbow_padding.models.denoiser import Denoiser
-from rainbow_padding.models.identity import check_base
-from rainbow_padding.models.loading import Weights, load_base, skeleton, write_shards
+from rainbow_padding.models.loading import Weights, check_loadable, load_base, skeleton, write_shards
 from rainbow_padding.models.lora.adapters import Drift, load_adapter
 from rainbow_padding.models.lora.files import KEY_PREFIX, base_tensors, read_adapter, require_plain
 from rainbow_padding.models.lora.parent import Parent
+from rainbow_padding.models.record import STARTING_ADAPTER, run_folder
 from rainbow_padding.models.settings import ModelSettings
 from rainbow_padding.models.spec import ModelSpec
 
@@ -33,7 +34,13 @@ class Merger:
         """Read the adapter on its own, so that a misfit shows before gigabytes are fetched."""
         assert self.spec.adapter
         require_plain(self.spec.adapter, "exported")
+        check_loadable(self.spec, ModelSettings(device="cpu"))
         model = skeleton(self.spec)
+        self._packed = four_bit.packable(model) if self.spec.is_4bit else {}
+        start = run_folder(self.spec.adapter) / STARTING_ADAPTER
+        has_parent = self.spec.run.get("start") == "parent" and start.is_dir()
+        self._parent = Merger(replace(self.spec, adapter=start, run={}), None) if has_parent else None
+        """The drift is that of the run's own update, which a large parent would hide."""
         weights = read_adapter(model, self.spec.adapter)[1]
         load_adapter(model, self.spec.adapter)
         layers = model.network.named_modules()
@@ -51,10 +58,12 @@ class Merger:
 
     def merge(self, name: str, base: Tensor) -> Tensor:
         self.dtype = self.dtype or base.dtype
+        if name in self._packed:
+            base = four_bit.rounded(base)
         exact = self._exact(name, base)
         stored = exact.to(self.dtype)
         if exact is not base:
-            self.drift.add(base, exact, stored)
+            self.drift.add(self._parent._exact(name, base) if self._parent else base, exact, stored)
         require(stored.isfinite().all(), f"{name} is not finite once merged. The weights may be damaged.")
         return stored
 
@@ -82,7 +91,7 @@ class Merger:
                 weights[head] = self.merge(head, base).clone()
             return weights
 
-        check_base(self.spec)
+        self.spec.check_base()
         self._share_copies(model)
         write_shards(model, folder, "Merging", merged)
         if unties:

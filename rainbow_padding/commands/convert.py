@@ -14,19 +14,23 @@ from torch import Tensor
 from rainbow_padding.commands.settings import ConvertSettings
 from rainbow_padding.console import say
 from rainbow_padding.errors import require
-from rainbow_padding.files import atomic, require_vacant, write_json
+from rainbow_padding.files import require_vacant, write_json
 from rainbow_padding.models.architecture import Architecture, refuse_unsupported
-from rainbow_padding.models.companions import copy_companions
+from rainbow_padding.models.companions import copy_companions, new_folder
 from rainbow_padding.models.families import CONVERTED, CONVERTED_CONFIG
 from rainbow_padding.models.loading import Weights, skeleton, write_shards
+from rainbow_padding.models.record import UNTUNED_FILE
 from rainbow_padding.models.settings import ModelSettings, absolute
 from rainbow_padding.models.sources import SMALL_FILES, fetch, read_config
 from rainbow_padding.models.spec import ModelSpec, read_spec
 from rainbow_padding.models.special_tokens import FEWEST_FREE, SpecialTokens, free_ids
-from rainbow_padding.models.tokenizer import read_tokenizer
+from rainbow_padding.models.tokenizer import PLAIN_TEMPLATE, choose_tokenizer, write_template
 
 ADDED_ROWS = 64
 """Added rows make room for long cycles of pads. A multiple of 64 is what GPUs multiply fastest."""
+SINK = "<|endoftext|>"
+"""It opens each prompt. Full attention takes away the attention sink that a causal model keeps on its first token.
+SmolLM2 keeps it on this one. A run that must make a new sink can make one of every token, and then learns nothing."""
 
 
 def run(settings: ConvertSettings) -> None:
@@ -46,7 +50,7 @@ def convert(source: str, target: Path) -> ModelSpec:
     folder = fetch(source, SMALL_FILES, "--model_path")
     config = _read_causal_config(folder, source) | CONVERTED_CONFIG
     sizes = Architecture.from_config(config, folder / "config.json")
-    tokenizer = read_tokenizer(folder, sizes.family)
+    tokenizer = choose_tokenizer(folder, [], None, sizes.family)[0]
     vocabulary = tokenizer.get_vocab()
     require(
         max(vocabulary.values()) < sizes.rows,
@@ -62,9 +66,12 @@ def convert(source: str, target: Path) -> ModelSpec:
     def grown(name: str, weight: Tensor) -> Weights:
         return {name: _with_mean_rows(weight, added) if added and name in by_token else weight}
 
-    with atomic(target) as scratch:
-        scratch.mkdir()
+    with new_folder(target) as scratch:
         copy_companions(model.spec, scratch)
+        template = str(tokenizer.chat_template or PLAIN_TEMPLATE)
+        if SINK in vocabulary and not template.startswith(SINK):
+            write_template(scratch, SINK + template)
+        (scratch / UNTUNED_FILE).write_text("These weights write nonsense until they are tuned.\n")
         write_json(scratch / "config.json", config)
         spec = read_spec(ModelSettings(model_path=str(scratch)))  # a fault shows before gigabytes are fetched
         write_shards(model, scratch, "Converting", grown)

@@ -15,13 +15,13 @@ from rainbow_padding.commands.settings import ExportSettings
 from rainbow_padding.console import say, warn
 from rainbow_padding.data.padding import Padding
 from rainbow_padding.data.tasks.settings import INSTRUCTION_FLAGS
-from rainbow_padding.errors import UserError, in_brief
+from rainbow_padding.errors import UserError, in_brief, require
 from rainbow_padding.extensions import identity
-from rainbow_padding.files import atomic, read_json, require_vacant, write_json
+from rainbow_padding.files import read_json, require_vacant, write_json
 from rainbow_padding.flags import flatten, override
 from rainbow_padding.method.train.run_folder import MANIFEST_FILE, step_of
 from rainbow_padding.models.card import CARD_FILE, code, code_block, model_card
-from rainbow_padding.models.companions import copy_companions
+from rainbow_padding.models.companions import copy_companions, new_folder
 from rainbow_padding.models.lora.merging import Merger
 from rainbow_padding.models.record import RUN_FILE, RUN_FORMAT_VERSION, list_checkpoints
 from rainbow_padding.models.settings import ModelSettings
@@ -29,8 +29,6 @@ from rainbow_padding.models.sources import HUB_ERRORS
 from rainbow_padding.models.spec import ModelSpec, read_spec
 from rainbow_padding.models.tokenizer import PLAIN_TEMPLATE, write_template
 
-MODEL_FLAGS = ("model_type", "model_path", "lora_path", "tokenizer_path", "chat_template", "stop_tokens")
-NOTABLE_DRIFT = 0.05
 TASK_FLAGS = (
     "bare_prompt", *INSTRUCTION_FLAGS, "split_by_grid", "gen_length", "steps", "block_length", "alg", "ban_pads",
 )  # fmt: skip
@@ -42,7 +40,9 @@ def run(settings: ExportSettings) -> None:
     repository = settings.push_to_hub
     require_vacant(target)
     flags = flatten(settings)
-    spec = read_spec(override(ModelSettings(), {name: flags[name] for name in MODEL_FLAGS}))
+    spec = read_spec(
+        override(ModelSettings(), {name: flags[name] for name in flags.keys() & flatten(ModelSettings())})
+    )
     spec.announce()
     _warn_if_unfinished(spec)
     padding = Padding.for_decoding(spec, settings.padding)
@@ -50,16 +50,18 @@ def run(settings: ExportSettings) -> None:
     if repository:  # first, so that a missing login costs no merging
         with _hub(f"Check the name and `hf auth login`, or leave out --push_to_hub {repository}.") as hub:
             repository = hub.create_repo(repository, private=True, exist_ok=True).repo_id
-    with atomic(target) as folder:
-        folder.mkdir()
+    with new_folder(target) as folder:
         copy_companions(spec, folder)
         _write_tokenizer(spec, folder, padding)
         merger.write(folder)
+        require(
+            merger.drift.value <= settings.max_drift,
+            f"In {_dtype(merger)}, the rounding error would be {merger.drift.value:.1%} of the adapter's update. "
+            "Export with --dtype float32, go on using the adapter, or accept that with a higher --max_drift.",
+        )
         _describe(folder, merger, padding)
     say(f"Wrote {target} in {_dtype(merger)}. Use it with --model_path {target}")
     say(f"Drift: the rounding error is {merger.drift.value:.1%} of the adapter's update.")
-    if merger.drift.value > NOTABLE_DRIFT:
-        warn("To keep the update whole, export and load with --dtype float32, or go on using the adapter.")
     if repository:
         with _hub(f"The export is whole. Try again with: hf upload {repository} {target} .") as hub:
             hub.upload_folder(repo_id=repository, folder_path=target)
@@ -91,6 +93,10 @@ def _write_tokenizer(spec: ModelSpec, folder: Path, padding: Padding) -> None:
 def _describe(folder: Path, merger: Merger, padding: Padding) -> None:
     """Write config.json, run.json and the card. The export may be published, so they name no local path."""
     spec = merger.spec
+    for path in folder.glob("*config.json"):  # transformers notes where it read a model and its tokenizer
+        stored = read_json(path)
+        if local := [key for key in stored if key.endswith(("_path", "_file")) and "/" in str(stored[key])]:
+            write_json(path, {key: value for key, value in stored.items() if key not in local})
     config = read_json(folder / "config.json")
     key = "dtype" if "dtype" in config else "torch_dtype"
     config[key] = _dtype(merger)
@@ -102,7 +108,13 @@ def _describe(folder: Path, merger: Merger, padding: Padding) -> None:
         "command": "export",
         "padding": asdict(padding),
         "more_stops": spec.tokens.more_stops,
-        "export": {"base": spec.name, "dtype": _dtype(merger), "drift": merger.drift.value},
+        "export": {
+            "base": spec.name,
+            "other_base": spec.has_other_base,
+            "load_in_4bit": spec.is_4bit,
+            "dtype": _dtype(merger),
+            "drift": merger.drift.value,
+        },
     }
     if task_flags := _task_flags(spec):
         record["settings"] = task_flags

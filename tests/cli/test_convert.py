@@ -1,6 +1,7 @@
 """`convert`: under a causal mask the result is the causal model, and it can be tuned."""
 
 import json
+import shutil
 from types import SimpleNamespace
 
 import pytest
@@ -18,10 +19,11 @@ from stock_models import (
     stock_model,
     write_causal,
 )
-from transformers import AutoModelForCausalLM
+from transformers import AutoModelForCausalLM, AutoTokenizer
 from trials.small_runs import arguments
 
 from helpers import DREAM, edit_json, load
+from rainbow_padding import UserError
 from rainbow_padding.data.chat import ChatEncoder
 from rainbow_padding.models import sources
 from rainbow_padding.models.settings import ModelSettings
@@ -62,8 +64,10 @@ def test_under_a_causal_mask_it_predicts_the_next_token_as_before(
         (*range(WORDS + 1, rows_after),),
     )
     assert (tokens.eos, {*tokens.stops}) == (END_OF_TURN, {END_OF_TURN, EOS})
-    for name in ("tokenizer.json", "tokenizer_config.json", "chat_template.jinja"):
-        assert (converted / name).read_bytes() == (causal / name).read_bytes()
+    assert (converted / "tokenizer.json").read_bytes() == (causal / "tokenizer.json").read_bytes()
+    chat = [{"role": "user", "content": "Hi"}]
+    original = AutoTokenizer.from_pretrained(causal).apply_chat_template(chat, add_generation_prompt=True)
+    assert ChatEncoder(model.spec).prompt(chat) == [EOS, *original["input_ids"]]  # the attention sink
     # transformers reads from the config that it is no longer causal.
     close(AutoModelForCausalLM.from_pretrained(converted)(TEXT).logits[0, :-1].detach(), model(TEXT, slots))
 
@@ -94,9 +98,8 @@ def test_sft_asks_for_it_and_then_trains_the_mask_and_the_pads(rainbow, tmp_path
         *arguments("sft", tmp_path, "run", model_path=causal), status=2
     )
     rainbow("convert", "--model_path", causal, "--output_dir", converted)
-    assert "writes nonsense" in rainbow(
-        "generate", "--model_path", converted, "--prompt=Hi", "--gen_length=2"
-    )
+    with pytest.raises(UserError, match="writes nonsense"):
+        load(converted).spec.require_tuned()
     rainbow(*arguments("sft", tmp_path, "run", model_path=converted, max_steps=2, pad_num=2))
     assert "nonsense" not in rainbow("export", "--lora_path=run", "--output_dir=out")
 
@@ -142,6 +145,25 @@ def test_a_mirror_that_cannot_list_a_tree_is_read_file_by_file(monkeypatch):
     monkeypatch.setattr(sources, "hf_hub_download", lambda _, name: requested.append(name) or DREAM / name)
     assert json.loads((sources.fetch("owner/name", ["*.json"], "--model_path") / "config.json").read_text())
     assert requested == ["config.json"]
+
+
+@pytest.mark.parametrize("status", [403, 429, 500, None])
+def test_a_download_that_fails_midway_gives_advice(rainbow, monkeypatch, status):
+    def fail_on_weights(_, allow_patterns, **__):
+        if "*.safetensors" not in allow_patterns:
+            return shutil.copytree(
+                DREAM, "cache", ignore=shutil.ignore_patterns("*.safetensors"), dirs_exist_ok=True
+            )
+        response = httpx.Response(status or 200, request=httpx.Request("GET", "https://hub.invalid"))
+        raise (
+            HfHubHTTPError(f"{status} error", response=response)
+            if status
+            else RuntimeError("CAS service error")
+        )
+
+    monkeypatch.setattr(sources, "snapshot_download", fail_on_weights)
+    printed = rainbow("generate", "--model_path=owner/name", "--prompt=Hi", status=2)
+    assert f"{status or 'CAS service'} error" in printed and "run again" in printed
 
 
 def test_llama_3s_template_gets_a_fixed_date_so_that_a_run_resumes_tomorrow(rainbow, tmp_path):

@@ -11,10 +11,13 @@ from adapter_tools import KINDS, TOKENS, all_logits, one_still_step, tuned
 from huggingface_hub import HfApi, ModelCard
 from huggingface_hub.errors import LocalEntryNotFoundError
 from safetensors.torch import load_file, save_file
+from stock_models import write_causal
+from trials.small_runs import arguments
 
 from helpers import DREAM, LLADA, edit_json, families, load, read_jsonl, write_jsonl
 from rainbow_padding import padding_for
 from rainbow_padding.commands import export
+from rainbow_padding.models.companions import new_folder
 from rainbow_padding.models.lora.tuning import tune
 from rainbow_padding.models.settings import D2_STAGE_2, AdapterSettings
 
@@ -34,7 +37,9 @@ def read(path):
 @pytest.mark.parametrize("kind", KINDS)
 def test_the_export_gives_the_logits_of_base_plus_adapter(rainbow, tmp_path, folder, kind):
     model = tuned(folder, tmp_path / "adapter", **KINDS[kind]).model
-    assert "0.0% of the adapter's update" in rainbow("export", "--lora_path=adapter", "--output_dir=out")
+    assert "0.0% of the adapter's update" in rainbow(
+        "export", f"--model_path={folder}", "--lora_path=adapter", "--output_dir=out"
+    )
     torch.testing.assert_close(all_logits(load(tmp_path / "out")), all_logits(model), atol=1e-3, rtol=0)
     assert layout(tmp_path / "out") == layout(folder)
     index = "model.safetensors.index.json"
@@ -58,7 +63,7 @@ def test_a_masked_lm_is_exported(rainbow, tmp_path, masked_lm, flags):
     for weight in model.parameters():
         weight.data += 0.05 * weight.requires_grad * torch.randn(weight.shape)
     tuning.save(tmp_path)
-    rainbow("export", "--lora_path=.", "--output_dir=out")
+    rainbow("export", f"--model_path={masked_lm}", "--lora_path=.", "--output_dir=out")
     actual, expected = (all_logits(model, TOKENS % 60) for model in (load(tmp_path / "out"), model))
     torch.testing.assert_close(actual, expected, atol=1e-3, rtol=0)
 
@@ -83,14 +88,51 @@ def test_the_reported_drift_is_that_of_the_files(rainbow, tmp_path):
 
 def test_an_export_remembers_how_to_decode_and_names_no_local_path(rainbow, tmp_path):
     write_jsonl(tmp_path / "chats.jsonl", [{"prompt": "Hi", "response": "Hello"}])
+    base = shutil.copytree(DREAM, tmp_path / "base")
+    edit_json(base / "config.json", _name_or_path=str(base))
+    edit_json(base / "tokenizer_config.json", name_or_path=str(base))
     flags = "--data=chats.jsonl", "--pad_num=3", "--max_steps=1", "--eval_steps=0", "--output_dir=run"
-    rainbow("any-order-sft", f"--model_path={DREAM}", *flags)
+    rainbow("any-order-sft", f"--model_path={base}", *flags)
     rainbow("export", "--lora_path=run", "--output_dir=out")
     model = load(tmp_path / "out")
     assert padding_for(model).pad_ids == (480, 481, 482) and "any_order" in model.spec.run
     assert "[480, 481, 482]" in ModelCard.load(tmp_path / "out/README.md").text
-    for path in (tmp_path / "out").iterdir():
+    for path in [*Path("out").iterdir(), *Path("run").rglob("adapter_config.json"), Path("run/README.md")]:
         assert not any(str(place).encode() in path.read_bytes() for place in (tmp_path, DREAM))
+
+
+def test_an_export_has_its_runs_pads_and_thinking_or_says_unknown(rainbow):
+    one_still_step(rainbow, "--pad_num=7")
+    edit_json(Path("run/run.json"), enable_thinking=True)
+    assert "contradicts" in rainbow("export", "--lora_path=run", "--pad_num=3", "--output_dir=out", status=2)
+    shutil.copytree("run", "bare", ignore=shutil.ignore_patterns("run.json", "checkpoints"))
+    for name, flags in {"run": [], "bare": [], "told": ["--lora_path=bare", "--pad_num=7"]}.items():
+        rainbow("export", f"--lora_path={name}", f"--output_dir={name}-out", *flags)
+    run, bare, told = (read(Path(f"{name}-out/run.json")) for name in ("run", "bare", "told"))
+    assert run["padding"] == told["padding"] == read(Path("run/run.json"))["padding"]
+    assert run["enable_thinking"] and bare["padding"]["scheme"] == "unknown"
+
+
+@pytest.mark.parametrize("save_steps", [2, 4])
+def test_a_kill_just_after_the_last_checkpoint_leaves_no_stale_export(rainbow, tmp_path, save_steps):
+    rainbow(*arguments("sft", tmp_path, "run", max_steps=4, save_steps=save_steps))
+    expected = all_logits(load(DREAM, "run"))
+    for path in Path("run").glob("adapter_*"):
+        path.unlink()
+    for path in Path("run").glob("checkpoints/step-000002/adapter_*"):
+        shutil.copy(path, "run")
+    assert "unfinished" not in rainbow("export", "--lora_path=run", "--output_dir=out")
+    torch.testing.assert_close(all_logits(load("out")), expected, atol=1e-3, rtol=0)
+    assert torch.equal(all_logits(load(DREAM, "run")), expected)
+
+
+def test_a_second_job_is_kept_out_of_the_folder(rainbow, tmp_path):
+    write_causal(tmp_path / "causal", "llama")
+    with new_folder(tmp_path / "out") as first:
+        for command in (["export", *LLADA_ADAPTER], ["convert", "--model_path=causal", "--output_dir=out"]):
+            assert f"Another job is writing to {tmp_path / 'out'}." in rainbow(*command, status=2)
+        (first / "mine").touch()
+    assert {path.name for path in [*tmp_path.iterdir(), *Path("out").iterdir()]} == {"causal", "out", "mine"}
 
 
 def test_mistakes_leave_nothing_behind(rainbow, tmp_path):
@@ -154,6 +196,7 @@ def test_an_export_works_offline_and_keeps_d2s_attention(rainbow, tmp_path, cach
 
 def test_d2s_checkpoints_decode_with_any_order_attention_unasked(rainbow, tmp_path, cached_d2):
     def answer(*flags):
+        Path("answer.jsonl").unlink(missing_ok=True)
         rainbow("generate", "--prompt=Hi", "--gen_length=32", "--output=answer.jsonl", *flags)
         return read_jsonl("answer.jsonl")[0]["output_ids"]
 

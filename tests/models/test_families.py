@@ -24,7 +24,9 @@ def loss(model):
 
 
 def decoding(model):
-    return generate(model, [[5, 6, 7]], gen_length=10, steps=4, temperature=0.7, top_k=5, full_trace=True)
+    return generate(
+        model, [[5, 6, 7]], gen_length=10, steps=4, temperature=0.7, top_k=5, seed=0, full_trace=True
+    )
 
 
 def likelihood(model):

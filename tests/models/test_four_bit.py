@@ -10,7 +10,7 @@ from adapter_tools import all_logits, tuned
 from trials.forks import Fork
 from trials.small_runs import arguments, assert_same_run
 
-from helpers import LLADA, families, load, read_jsonl
+from helpers import DREAM, LLADA, families, load, read_jsonl
 from rainbow_padding import UserError
 from rainbow_padding.flags import parse
 from rainbow_padding.method.rl.settings import RLSettings
@@ -64,6 +64,17 @@ def test_a_run_trains_resumes_and_decodes(rainbow, tmp_path, command, dtype, dev
 
 
 @needs_library
+def test_a_run_is_decoded_and_exported_on_the_weights_that_it_was_trained_on(rainbow, tmp_path):
+    rainbow(*arguments("sft", tmp_path, "run", load_in_4bit=True, max_steps=1))
+    trained, unquantised = (all_logits(load(DREAM, "run", load_in_4bit=is_on)) for is_on in (True, False))
+    assert not torch.allclose(trained, unquantised, atol=0.1)
+    torch.testing.assert_close(all_logits(load(DREAM, "run", merge=True)), trained, atol=2e-3, rtol=0)
+    for name, flags, expected in (("same", [], trained), ("whole", ["--load_in_4bit=false"], unquantised)):
+        rainbow("export", "--lora_path=run", f"--output_dir={name}", *flags)
+        torch.testing.assert_close(all_logits(load(name)), expected, atol=2e-3, rtol=0)
+
+
+@needs_library
 def test_full_rank_weights_are_refused(rainbow, tmp_path):
     flags = {"load_in_4bit": True, "full_finetune": True}
     assert "cannot be tuned at full rank" in rainbow(*arguments("sft", tmp_path, "run", **flags), status=2)
@@ -106,4 +117,4 @@ def test_without_the_library_the_message_gives_both_ways_out(rainbow, tmp_path, 
     ],
 )
 def test_d2s_standard_recipes_use_it(words, is_on):
-    assert parse(RLSettings, words.split(), "rainbow").model.load_in_4bit == is_on
+    assert bool(parse(RLSettings, words.split(), "rainbow").model.load_in_4bit) == is_on

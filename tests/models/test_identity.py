@@ -2,12 +2,15 @@
 
 import json
 import shutil
+from pathlib import Path
 
 import pytest
 import torch
+from adapter_tools import all_logits
 from safetensors.torch import load_file, save_file
 
-from helpers import LLADA, write_jsonl
+from helpers import LLADA, load, write_jsonl
+from rainbow_padding import UserError
 from rainbow_padding.data.padding import Padding
 from rainbow_padding.models import identity
 from rainbow_padding.models.settings import ModelSettings
@@ -75,11 +78,57 @@ def test_a_run_resumes_on_a_copy_of_its_base_but_not_on_other_blocks(rainbow, ru
     assert "from step 1" in rainbow(*resume, "--model_path=same")
 
 
-def test_an_adapter_on_its_own_export_is_warned_of(rainbow, run):
+@pytest.mark.parametrize(
+    "command",
+    [
+        "generate --prompt=a --gen_length=2",
+        "sweep --input=rows.jsonl --gen_lengths=2 --output_dir=out",
+        "export --output_dir=out",
+        "sft --data=rows.jsonl --max_steps=1 --eval_steps=0 --output_dir=out",
+    ],
+    ids=lambda command: command.split()[0],
+)
+def test_an_adapter_on_its_own_export_needs_a_flag(rainbow, run, command):
     rainbow("export", "--lora_path=run", "--output_dir=merged")
-    ask = "generate", "--prompt=a", "--gen_length=2", "--lora_path=run"
-    assert "other base weights" not in rainbow(*ask)
-    assert "other base weights" in rainbow(*ask, "--model_path=merged")
+    ask = *command.split(), "--lora_path=run", "--model_path=merged"
+    assert "--allow_other_base" in rainbow(*ask, status=2) and not list(Path().glob("out/[!.]*"))
+    rainbow(*ask, "--allow_other_base")
+    if command.startswith("export"):
+        records = [json.loads(Path(name, "run.json").read_text())["export"] for name in ("merged", "out")]
+        assert [record["other_base"] for record in records] == [False, True]
+    if command.startswith("sft"):
+        assert json.loads(Path("out/run.json").read_text())["settings"]["allow_other_base"]
+
+
+@pytest.mark.parametrize("base_is_at_hand", [False, True])
+def test_a_runs_adapter_files_alone_are_refused_on_its_export(rainbow, run, base_is_at_hand):
+    rainbow("export", "--lora_path=run", "--output_dir=merged")
+    shutil.copytree("run", "bare", ignore=shutil.ignore_patterns("run.json", "checkpoints"))
+    if base_is_at_hand:
+        shutil.copytree(LLADA, LLADA.name)
+    with pytest.raises(UserError, match="--allow_other_base"):
+        load("merged", "bare")
+    assert torch.equal(all_logits(load(LLADA, "bare")), all_logits(load(LLADA, "run")))
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.float16])
+def test_a_copy_of_the_base_in_any_dtype_is_the_base(run, tmp_path, dtype):
+    same = copy_of_base(tmp_path / "same", {name: weight.to(dtype) for name, weight in WEIGHTS.items()})
+    edit(same / "config.json", bos_token_id=1)
+    assert not load(same, "run").spec.has_other_base
+    other = copy_of_base(
+        tmp_path / "other", {name: 1.02 * weight.to(dtype) for name, weight in WEIGHTS.items()}
+    )
+    with pytest.raises(UserError, match="other base weights"):
+        load(other, "run")
+    assert load(other, "run", allow_other_base=True).spec.has_other_base
+
+
+def test_a_folder_with_a_model_and_an_adapter_must_say_which_is_meant(tmp_path):
+    both = shutil.copytree(LLADA / "adapter", copy_of_base(tmp_path / "both"), dirs_exist_ok=True)
+    with pytest.raises(UserError, match="also holds an adapter"):
+        load(both)
+    assert torch.equal(all_logits(load(both, both)), all_logits(load(LLADA, LLADA / "adapter")))
 
 
 @pytest.mark.parametrize(

@@ -23,7 +23,7 @@ def test_converted_smollm2_under_a_causal_mask_is_the_original(rainbow):
     chat = [{"role": "user", "content": "Why is the sky blue, and 2 + 2 = 4?"}]
     ids = ChatEncoder(model.spec).prompt(chat)
     original = AutoTokenizer.from_pretrained(SMOLLM2).apply_chat_template(chat, add_generation_prompt=True)
-    assert ids == original["input_ids"]
+    assert ids == [model.tokenizer.get_vocab()["<|endoftext|>"], *original["input_ids"]]
     tokens = torch.tensor([ids])
     T = len(ids)
     actual = model(tokens, torch.arange(T)[None] > 0, visible=torch.ones(1, T, T).tril())
@@ -34,7 +34,7 @@ def test_converted_smollm2_under_a_causal_mask_is_the_original(rainbow):
 
 def test_build_chats_prompt_keeps_smollm2s_attention_sink_under_full_attention(tmp_path):
     """A sink shows as a hidden state of huge norm. An ordinary token's is about 200."""
-    spec = read_spec(build_chat.converted(SMOLLM2, tmp_path, None))
+    spec = read_spec(build_chat.convert_once(SMOLLM2, tmp_path, None))
     ids = ChatEncoder(spec).prompt([{"role": "user", "content": "Why is the sky blue?"}])
     network = AutoModelForCausalLM.from_pretrained(tmp_path / "base", dtype=torch.float32)
 

@@ -97,7 +97,7 @@ def test_an_adapter_and_its_export_load_in_the_stock_class(folders, family, kind
     trained = moved(folder, adapter, **ADAPTERS[kind])
     assert not torch.allclose(trained, all_logits(load(folder)), atol=1e-2)
     close(trained, bidirectional_logits(PeftModel.from_pretrained(stock_model(folder), adapter), TOKENS))
-    rainbow("export", "--lora_path", adapter, "--output_dir=out")
+    rainbow("export", "--model_path", folder, "--lora_path", adapter, "--output_dir=out")
     close(bidirectional_logits(stock_model(tmp_path / "out"), TOKENS), trained)
     close(all_logits(load(folder, adapter, merge=True)), trained)
     exported = load(tmp_path / "out")

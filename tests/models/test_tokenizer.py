@@ -135,9 +135,14 @@ def test_a_template_that_raises_is_named(rainbow, tmp_path):
     assert "model/chat_template.jinja" in rainbow("generate", "--model_path=model", "--prompt=Hi", status=2)
 
 
-def test_a_model_without_a_template_gets_a_warning_and_its_export_the_plain_one(rainbow, tmp_path):
+def test_a_model_without_a_template_is_given_the_plain_one_by_a_flag_or_by_tuning(rainbow, tmp_path):
     edit_json(copy(DREAM, tmp_path) / "tokenizer_config.json", chat_template=None)
-    assert one_still_step(rainbow, "--model_path=model").count("--chat_template") == 1
+    with pytest.raises(rp.UserError, match="--chat_template plain"):
+        spec("model").require_template()
+    one_still_step(rainbow, "--model_path=model")
+    for told in (spec("model", chat_template="plain"), spec("model", "run")):
+        told.require_template()
+        assert ChatEncoder(told).render(HI) == "User: Hi\n\nAssistant:\n"
     rainbow("export", "--lora_path=run", "--output_dir=out")
     stock = Qwen2Tokenizer.from_pretrained("out")
     assert stock.apply_chat_template(HI, add_generation_prompt=True, tokenize=False).endswith(
