@@ -20,7 +20,7 @@ from rainbow_padding.console import counted
 from rainbow_padding.errors import UserError, explain, require
 from rainbow_padding.files import locked
 from rainbow_padding.models import sharding
-from rainbow_padding.models.loading import choose_device
+from rainbow_padding.models.devices import choose_device
 
 FILLER_WORTH_A_PASS = 512
 """On a GPU, launching a pass takes about as long as feeding this many tokens."""
@@ -40,9 +40,8 @@ class Processes:
             f"{local_count} processes were started on a machine with {counted(gpus, 'GPU')}, and each needs its "
             f"own. Give `accelerate launch` --num_processes {gpus} for each machine, or torchrun --nproc_per_node.",
         )
-        os.environ.pop(
-            "FSDP_CPU_RAM_EFFICIENT_LOADING", None
-        )  # transformers would load weights on rank 0 alone
+        # With this set, transformers would load weights on rank 0 alone.
+        os.environ.pop("FSDP_CPU_RAM_EFFICIENT_LOADING", None)
         # Without `cpu`, each CPU process believes that it is alone. Shares of a benchmark can end hours apart.
         state = PartialState(cpu=on_cpu, timeout=timedelta(days=1))
         self.rank: int = state.process_index

@@ -10,12 +10,7 @@ from rainbow_padding.errors import require, require_at_least
 from rainbow_padding.extensions import check_name
 from rainbow_padding.flags import flatten, named_values, override, typed
 from rainbow_padding.method.train.settings import TrainingSettings, model_type_of, run_or_recipe
-from rainbow_padding.models.settings import (
-    EMBEDDED,
-    AdapterSettings,
-    ModelSettings,
-    relative_at,
-)
+from rainbow_padding.models.settings import EMBEDDED, AdapterSettings, ModelSettings, relative_at
 
 # The dataclasses' defaults are the paper's recipe. These are the departures from it, by model type.
 SFT_RECIPES: dict[str, dict[str, Any]] = {

@@ -4,7 +4,7 @@ Departures from the authors' trainer: the canvas leaves room for a tail after th
 <eos>; and canvases, noise and loss weights are fixed for a whole step before it is split into micro-batches.
 """
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from itertools import chain
 from pathlib import Path
@@ -32,7 +32,7 @@ from rainbow_padding.method.train.dry_run import Workload
 from rainbow_padding.method.train.epochs import Epochs
 from rainbow_padding.method.train.metrics import Tally, tally_by_kind
 from rainbow_padding.method.train.settings import run_name
-from rainbow_padding.method.train.tuning_run import TrainingData, TuningRun, resolve_model
+from rainbow_padding.method.train.tuning_run import TuningRun, resolve_model
 from rainbow_padding.method.trajectories import pack
 from rainbow_padding.models.denoiser import Denoiser
 from rainbow_padding.models.families import Family
@@ -53,9 +53,8 @@ def run(flags: SFTSettings) -> Path:
     with run.locked():
         corpus = load_corpus(settings.corpus, run.spec)
         epochs = Epochs(len(corpus), settings.validation_rows, settings.training)
-        collator = PaddingCollator(
-            run.padding, corpus.max_length, settings.canvas, run.spec.family.group_size
-        )
+        group_size = run.spec.family.group_size
+        collator = PaddingCollator(run.padding, corpus.max_length, settings.canvas, group_size)
         say(
             f"{counted(len(epochs.training), 'row')} to train on and {len(epochs.validation)} to validate. "
             f"Padding: {run.padding.describe()}."
@@ -65,7 +64,7 @@ def run(flags: SFTSettings) -> Path:
             lengths = corpus.lengths[indices].tolist()
             prompt_lengths = corpus.prompt_lengths[indices].tolist()
             widths.append(collator.widths(lengths, prompt_lengths, _canvas_key(settings, step)))
-        if tuning := run.load(TrainingData.of(corpus, widths, epochs.total_steps)):
+        if tuning := run.load_for(corpus, widths, epochs.total_steps):
             train(run, tuning, corpus, epochs, collator)
     return run.folder
 
@@ -92,10 +91,8 @@ def train(
         for step in trainer.steps():
             indices = epochs.rows(step)
             batch = make_batch(corpus.rows(indices), indices, step, collator, run.spec.family, settings)
-            for micro_batch in batch.micro_batches(run.processes, settings.training.batch_size):
-                loss, tally = denoising_loss(
-                    model, batch.select(micro_batch, model.device), run.padding.pad_ids
-                )
+            for micro_batch in batch.micro_batches(run.processes, run.training.batch_size, model.device):
+                loss, tally = denoising_loss(model, micro_batch, run.padding.pad_ids)
                 trainer.backward(loss, tally)
             trainer.finish_step({"tokens": int(batch.attention_mask.sum())})
             if trainer.should_validate:
@@ -120,10 +117,11 @@ class NoisyBatch:
     any_pad: Tensor | None = None
     """Where --noise sets this, every pad is a right prediction."""
 
-    def micro_batches(self, processes: Processes, batch_size: int) -> list[list[int]]:
-        """Return the rows of each micro-batch that this process has to run."""
+    def micro_batches(self, processes: Processes, size: int, device: torch.device) -> Iterator["NoisyBatch"]:
+        """Yield the micro-batches that this process has to run."""
         widths = self.attention_mask.sum(dim=1).tolist()
-        return processes.even_micro_batches(list(range(len(widths))), widths, batch_size)
+        for rows in processes.even_micro_batches(list(range(len(widths))), widths, size):
+            yield self.select(rows, device)
 
     def select(self, rows: Sequence[int], device: torch.device) -> "NoisyBatch":
         """Return these rows, without the columns that none of them uses."""
@@ -179,17 +177,13 @@ def make_batch(
         masked, p = losses.always_mask(noised.answer & (noised.tail == 0), masked, p)
     rule = settings.loss_weights or family.loss_weights
     weight = look_up(losses.LOSS_WEIGHTS, rule, "--loss_weights")(masked, p, noised.answer, noised.group)
-    require(
-        getattr(weight, "shape", None) == masked.shape, f"--loss_weights {rule} must return a tensor [B, T]."
-    )
-    batch = NoisyBatch(
-        noised.x0, noised.visible, masked & noised.visible, weight * noised.factor, noised.tail
-    )
+    fits = getattr(weight, "shape", None) == masked.shape
+    require(fits, f"--loss_weights {rule} must return a tensor [B, T].")
+    tensors = [noised.x0, noised.visible, masked & noised.visible, weight * noised.factor, noised.tail]
     if settings.noise:  # it may have hidden slots, so move each row's visible slots side by side
-        positions = torch.arange(batch.x0.shape[1]).expand_as(batch.x0)
-        batch = replace(batch, positions=positions, any_pad=noised.any_pad)
-        batch = NoisyBatch(*pack(batch.attention_mask, *vars(batch).values())[1:])
-    return batch.select(order, x0.device)
+        positions = torch.arange(masked.shape[1]).expand_as(masked)
+        tensors = pack(noised.visible, *tensors, positions, noised.any_pad)[1:]
+    return NoisyBatch(*tensors).select(order, x0.device)
 
 
 def denoising_loss(model: Denoiser, batch: NoisyBatch, pad_ids: Sequence[int] = ()) -> tuple[Tensor, Tally]:
@@ -200,9 +194,8 @@ def denoising_loss(model: Denoiser, batch: NoisyBatch, pad_ids: Sequence[int] = 
     x0 = batch.x0[batch.masked]
     chunks = model.chunks(len(hidden))
     if batch.any_pad is not None and pad_ids and batch.any_pad.any():
-        ce = losses.any_pad_cross_entropy(
-            model.head, hidden, x0, batch.any_pad[batch.masked], pad_ids, chunks
-        )
+        any_pad = batch.any_pad[batch.masked]
+        ce = losses.any_pad_cross_entropy(model.head, hidden, x0, any_pad, pad_ids, chunks)
     else:
         ce = losses.cross_entropy(model.head, hidden, x0, chunks)
     return (batch.weight[batch.masked] * ce).sum(), tally_by_kind(ce, batch.tail[batch.masked])
@@ -217,9 +210,9 @@ def validate(
     tallies = []
     for indices in epochs.validation_batches():
         batch = make_batch(corpus.rows(indices), indices, 0, collator, run.spec.family, settings)
-        for micro_batch in batch.micro_batches(run.processes, settings.training.batch_size):
-            loss, tally = denoising_loss(model, batch.select(micro_batch, model.device), run.padding.pad_ids)
-            tallies.append({"loss": (loss * len(indices), len(micro_batch)), **tally})
+        for micro_batch in batch.micro_batches(run.processes, run.training.batch_size, model.device):
+            loss, tally = denoising_loss(model, micro_batch, run.padding.pad_ids)
+            tallies.append({"loss": (loss * len(indices), len(micro_batch.x0)), **tally})
     return run.means(tallies, prefix="val_")
 
 

@@ -1,14 +1,15 @@
 """A causal model's first sentence for each prompt: text that its converted copy already finds likely."""
 
+import math
 import re
 from collections.abc import Generator, Sequence
+from functools import partial
 from itertools import groupby
 from pathlib import Path
-from typing import Any
 
 import torch
 from torch import Tensor
-from transformers import GenerationConfig, StoppingCriteria
+from transformers import GenerationConfig
 
 from rainbow_padding.console import progress
 from rainbow_padding.data.chat import ChatEncoder
@@ -39,28 +40,22 @@ def first_sentences(
     model.generation_config = GenerationConfig(
         max_new_tokens=max_tokens + 1, do_sample=False, eos_token_id=stops, pad_token_id=stops[0]
     )
+    encoder = ChatEncoder(spec)
+
+    def sentence(answer: Ids) -> str | None:
+        return first_sentence(encoder.decode(answer), has_ended=answer[-1] in stops)
+
+    def has_sentence(prompt_length: int, rows: Tensor, _scores: object, **_: object) -> Tensor:
+        return torch.tensor([bool(sentence(row[prompt_length:])) for row in rows.tolist()], device=device)
+
     with progress("Answering", len(prompts)) as advance:
         for length, same_length in groupby(sorted(prompts, key=len), key=len):  # so that no prompt is padded
+            criteria = [partial(has_sentence, length)]
             rows = torch.tensor([*same_length], device=device)
-            reader = _SentenceEnds(ChatEncoder(spec), length, stops)
-            for batch in rows.tensor_split(-(-len(rows) // BATCH_SIZE)):
+            for batch in rows.tensor_split(math.ceil(len(rows) / BATCH_SIZE)):
                 written = model.generate(
-                    batch, attention_mask=torch.ones_like(batch), stopping_criteria=[reader]
+                    batch, attention_mask=torch.ones_like(batch), stopping_criteria=criteria
                 )
                 for row in written.tolist():
-                    yield tuple(row[:length]), reader.sentence(row)
+                    yield tuple(row[:length]), sentence(row[length:])
                 advance(len(batch))
-
-
-class _SentenceEnds(StoppingCriteria):
-    def __init__(self, encoder: ChatEncoder, prompt_length: int, stops: Ids) -> None:
-        self.encoder = encoder
-        self.prompt_length = prompt_length
-        self.stops = stops
-
-    def sentence(self, row: Ids) -> str | None:
-        answer = row[self.prompt_length :]
-        return first_sentence(self.encoder.decode(answer), has_ended=answer[-1] in self.stops)
-
-    def __call__(self, input_ids: Tensor, scores: Any, **_: Any) -> Any:
-        return torch.tensor([bool(self.sentence(row)) for row in input_ids.tolist()], device=input_ids.device)

@@ -6,7 +6,7 @@ from typing import Any, Literal
 
 from rainbow_padding.data.padding import PaddingSettings
 from rainbow_padding.data.settings import DataSettings
-from rainbow_padding.errors import require, require_at_least
+from rainbow_padding.errors import require_at_least
 from rainbow_padding.flags import override
 from rainbow_padding.method.settings import SFTSettings
 from rainbow_padding.method.train.settings import (
@@ -17,7 +17,7 @@ from rainbow_padding.method.train.settings import (
 )
 from rainbow_padding.models.settings import D2_BLOCK_LENGTH, D2_STAGE_1, AdapterSettings, ModelSettings
 
-_PAPER: dict[str, Any] = {
+_D2_RECIPE: dict[str, Any] = {
     "full_finetune": True,
     "lora_targets": ("q_proj", "k_proj", "v_proj"),
     "rows_per_step": 8,
@@ -30,7 +30,6 @@ _PAPER: dict[str, Any] = {
     "save_steps": 1000,
     "max_length": 1536,
 }
-RECIPES = {"gsm8k": _PAPER, "math": _PAPER}
 """d2's two runs differ in their data alone."""
 
 
@@ -57,8 +56,7 @@ class AnyOrderSFTSettings:
     @classmethod
     def preset(cls, recipe: str | None, model_type: str | None) -> "AnyOrderSFTSettings":
         if recipe:
-            require(recipe in RECIPES, f"There is no recipe {recipe!r}. Choose from {', '.join(RECIPES)}.")
-            return override(cls(), RECIPES[recipe])
+            return override(cls(), _D2_RECIPE)
         sft_recipe = SFTSettings.recipe(model_type)
         return cls(adapter=sft_recipe.adapter, training=sft_recipe.training)
 

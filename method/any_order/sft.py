@@ -24,7 +24,7 @@ from rainbow_padding.method.train.dry_run import Workload
 from rainbow_padding.method.train.epochs import Epochs
 from rainbow_padding.method.train.metrics import Tally, tally_by_kind
 from rainbow_padding.method.train.settings import run_name
-from rainbow_padding.method.train.tuning_run import TrainingData, TuningRun, resolve_model
+from rainbow_padding.method.train.tuning_run import TuningRun, resolve_model
 from rainbow_padding.method.trajectories import Trajectories
 from rainbow_padding.models.denoiser import Denoiser
 from rainbow_padding.models.lora.tuning import Tuning
@@ -45,7 +45,7 @@ def run(flags: AnyOrderSFTSettings) -> Path:
         corpus = load_corpus(settings.corpus, run.spec)
         epochs = Epochs(len(corpus), settings.validation_rows, settings.training)
         widths = [_widths(corpus, indices, settings.block_length) for indices in epochs.first_epoch()]
-        if tuning := run.load(TrainingData.of(corpus, widths, epochs.total_steps)):
+        if tuning := run.load_for(corpus, widths, epochs.total_steps):
             train(run, tuning, corpus, epochs)
     return run.folder
 

@@ -4,7 +4,7 @@ Departures from d2's trainers: there is no dropout; a completion ends at its fir
 for reward and loss alike; and every prompt-mask pattern is used once, in its own iteration.
 """
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, fields, replace
 from typing import Any
 
@@ -46,33 +46,9 @@ class Round:
     def reward(self) -> Tensor:
         return sum(self.rewards.values(), torch.zeros(len(self.rows), dtype=torch.float64))
 
-    def state(self) -> dict[str, Tensor]:
-        rewards = {_REWARD + name: values for name, values in self.rewards.items()}
-        return vars(self.rows) | rewards | {"old": self.old, "ref": self.ref}
-
-    @classmethod
-    def load(cls, state: Mapping[str, Tensor], device: torch.device) -> "Round":
-        rows = Trajectories(*(state[field.name] for field in fields(Trajectories)))
-        rewards = {key.removeprefix(_REWARD): state[key] for key in sorted(state) if key.startswith(_REWARD)}
-        return cls(rows.to(device), rewards, state["old"].to(device), state["ref"].to(device))
-
 
 def encode(task: Task, encoder: ChatEncoder, item: Item, *, training: bool) -> list[int]:
     return encoder.prompt(task.messages(item, training=training), task.prefill(training=training))
-
-
-def rollout_keys(number: int, indices: Sequence[int], G: int) -> list[int]:
-    """Return a key for each completion of round `number`. With the sampler's seed, it fixes the draws."""
-    return (
-        keyed_bits(Stream.ROLLOUT, number, torch.tensor(indices)[:, None], torch.arange(G)).flatten().tolist()
-    )
-
-
-def reward_components(task: Task, items: Sequence[Item], texts: Sequence[str]) -> dict[str, Tensor]:
-    """Return the rewards [B] of each component, by name. One that a completion lacks counts 0."""
-    parts = [task.rewards(item, text) for item, text in zip(items, texts, strict=True)]
-    names = sorted({name for part in parts for name in part})
-    return {name: torch.tensor([part.get(name, 0) for part in parts], dtype=torch.float64) for name in names}
 
 
 def schedule(task: Task, settings: RLSettings) -> tuple[Epochs, int]:
@@ -81,20 +57,6 @@ def schedule(task: Task, settings: RLSettings) -> tuple[Epochs, int]:
     prompts = training.rows_per_step // settings.rollouts.group_size
     rounds = Epochs(len(task.items("train")), 0, replace(training, rows_per_step=prompts, max_steps=None))
     return rounds, training.max_steps or rounds.total_steps * settings.grpo.inner_iterations
-
-
-def choose_estimator(settings: RLSettings, num_steps: int, banned: tuple[int, ...] = ()) -> Estimator:
-    method = method_named(str(settings.grpo.method))
-    temperature = settings.grpo.score_temperature or settings.rollouts.temperature
-    if settings.rollouts.any_order:
-        assert method.any_order
-        return method.any_order(temperature, banned=banned)
-    assert method.standard
-    if not issubclass(method.standard, StepMerge):
-        return method.standard(temperature, banned=banned)
-    return method.standard(
-        temperature, num_steps, settings.grpo.segments if method.is_segmented else 1, banned=banned
-    )
 
 
 class GRPO:
@@ -113,7 +75,8 @@ class GRPO:
         self.G = settings.rollouts.group_size
         self.mu = settings.grpo.inner_iterations
         self.sampler = Sampler(self.model, settings.rollouts.sampler(settings.training.seed), padding)
-        self.estimator = choose_estimator(settings, self.sampler.schedule.steps, self.sampler.banned)
+        self.method = method_named(str(settings.grpo.method))
+        self.estimator = self._choose_estimator()
         self.rounds, _ = schedule(task, settings)
         self.patterns = self.mu if settings.grpo.prompt_mask_rate else 1
         self.forward_passes = 0
@@ -179,24 +142,46 @@ class GRPO:
         return {f"val_{name}": value for name, value in task.summarize(grades).items()}
 
     def state(self) -> Mapping[str, Tensor]:
-        return self.round.state() | {"forward_passes": torch.tensor(self.forward_passes)}
+        """Return the tensors that a checkpoint needs to resume in the middle of the round."""
+        rewards = {_REWARD + name: values for name, values in self.round.rewards.items()}
+        state = vars(self.round.rows) | rewards | {"old": self.round.old, "ref": self.round.ref}
+        return state | {"forward_passes": torch.tensor(self.forward_passes)}
 
     def load_state(self, state: Mapping[str, Tensor]) -> None:
-        self.round = Round.load(state, self.model.device)
+        device = self.model.device
+        rows = Trajectories(*(state[field.name] for field in fields(Trajectories)))
+        rewards = {key.removeprefix(_REWARD): state[key] for key in sorted(state) if key.startswith(_REWARD)}
+        self.round = Round(rows.to(device), rewards, state["old"].to(device), state["ref"].to(device))
         self.forward_passes = int(state["forward_passes"])
 
+    def _choose_estimator(self) -> Estimator:
+        settings = self.settings
+        kind = self.method.any_order if settings.rollouts.any_order else self.method.standard
+        assert kind
+        temperature = settings.grpo.score_temperature or settings.rollouts.temperature
+        if not issubclass(kind, StepMerge):
+            return kind(temperature, banned=self.sampler.banned)
+        segments = settings.grpo.segments if self.method.is_segmented else 1
+        return kind(temperature, self.sampler.schedule.steps, segments, banned=self.sampler.banned)
+
     def _draw(self, number: int) -> Round:
+        """Decode and reward the G completions of each item of round `number`."""
         indices = self.rounds.rows(number)
-        distinct = [self.task.items("train")[index] for index in indices]
-        encoded = [encode(self.task, self.sampler.encoder, item, training=True) for item in distinct]
-        items = [item for item in distinct for _ in range(self.G)]
+        items = [self.task.items("train")[index] for index in indices]
+        encoded = [encode(self.task, self.sampler.encoder, item, training=True) for item in items]
         prompts = [prompt for prompt in encoded for _ in range(self.G)]
+        keys = keyed_bits(Stream.ROLLOUT, number, torch.tensor(indices)[:, None], torch.arange(self.G))
         # A group stays in one process, where an any-order model runs its prompt once.
-        answers = decode(self.sampler, prompts, self.processes, rollout_keys(number, indices, self.G))
+        answers = decode(self.sampler, prompts, self.processes, keys.flatten().tolist())
         self.forward_passes += sum(answer.forward_passes for answer in answers)
         # In one process, so that a reward that fails or is random cannot set the processes apart.
-        texts = [answer.text for answer in answers]
-        rewards = self.processes.on_first(lambda: reward_components(self.task, items, texts))
+        parts = self.processes.on_first(
+            lambda: [self.task.rewards(items[i // self.G], answer.text) for i, answer in enumerate(answers)]
+        )
+        rewards = {
+            name: torch.tensor([part.get(name, 0) for part in parts], dtype=torch.float64)
+            for name in sorted({name for part in parts for name in part})
+        }
         canvases = [answer.canvas for answer in answers]
         rows = Trajectories.of(prompts, canvases, [answer.reveal_step for answer in answers])
         old = torch.zeros(self.patterns, *rows.x.shape, device=self.model.device)
@@ -235,9 +220,8 @@ class GRPO:
         beta = self.settings.grpo.kl_weight
         matters = A != 0
         old = torch.where(matters, old, new.detach())
-        terms = grpo.token_loss(
-            new, old, ref if beta else new.detach(), A, self.settings.grpo.clip_range, beta
-        )
+        ref = ref if beta else new.detach()
+        terms = grpo.token_loss(new, old, ref, A, self.settings.grpo.clip_range, beta)
         return terms.loss, {
             "kl": (terms.kl.detach().sum(), len(new) if beta else 0),
             "clip_share": (terms.clipped.sum(), matters.sum()),

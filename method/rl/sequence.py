@@ -15,7 +15,6 @@ from rainbow_padding.method.randomness import Stream, uniform
 from rainbow_padding.method.rl import grpo
 from rainbow_padding.method.rl.estimators import SequenceEstimator
 from rainbow_padding.method.rl.objective import GRPO
-from rainbow_padding.method.rl.settings import method_named
 from rainbow_padding.method.train.metrics import Tally
 
 
@@ -77,7 +76,7 @@ class SequenceGRPO(GRPO):
         """Average the K terms' losses over the completions, from sums [B, K]. The first alone has a KL term."""
         epsilon = self.settings.grpo.clip_range
         beta = self.settings.grpo.kl_weight
-        high = epsilon * method_named(str(self.settings.grpo.method)).upper_clip
+        high = epsilon * self.method.upper_clip
         L = self.estimator.tokens(self._completion_mask(), scored)[:, None]
         A = grpo.leave_one_out(self._advantages(), self.G)[:, None] * (L > 0)
         ref = torch.cat([ref[:, :1], new.detach()[:, 1:]], dim=1)

@@ -1,7 +1,7 @@
 """Flags and recipes of `rl`. Importing this file does not import torch."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -43,70 +43,35 @@ _TRAINING = TrainingSettings(
 )
 PROMPTS_PER_STEP = 16
 
-
-@dataclass(frozen=True)
-class Recipe:
-    """A row of d2's table of hyper-parameters. What all rows share is the default of `RLSettings`.
-
-    The canvas L is each task's own and T = L / 2, so neither is listed. Warm-ups are d2's ratios times ten epochs
-    of the training set, whose size is approximate for MATH and Countdown.
-    """
-
-    task: str
-    segments: int | None
-    """This is N, or None for an any-order model."""
-    inner_iterations: int
-    steps: tuple[int, int]
-    """d2 evaluated up to these steps, with its estimator and with diffu-GRPO."""
-    warmup_steps: int
-    temperature: float = 0.9
-    group_size: int = 6
-    learning_rate: float = 3e-6
-    overrides: Mapping[str, Any] = field(default_factory=dict)
-    """These flags hold under every method."""
-
-    def flags(self, method: str | None, task: str | None = None) -> dict[str, Any]:
-        flags = {
-            name: value
-            for name, value in vars(self).items()
-            if name not in ("segments", "steps", "overrides")
-        }
-        flags |= {"segments": self.segments} if self.segments else {"any_order": True}
-        flags["max_steps"] = self.steps[method == "diffu-grpo"]
-        flags["rows_per_step"] = PROMPTS_PER_STEP * self.group_size
-        return flags | method_flags(method, task or self.task) | dict(self.overrides)
-
-    def model(self) -> dict[str, Any]:
-        """d2 loads LLaDA Instruct in 4 bits, and the any-order model unquantised, with LLaDA's tokenizer."""
-        if self.segments:
-            return {"model_type": "llada_instruct", "load_in_4bit": True}
-        return {"model_path": D2_STAGE_2, "tokenizer_path": D2_TOKENIZER}
-
-
+_SUDOKU = {"task": "sudoku", "inner_iterations": 8, "temperature": 0.3, "warmup_steps": 500}
 _SUDOKU_STEPS = {2: 18_720, 4: 13_680, 8: 9_000, 16: 5_400, 32: 2_880, 64: 1_560}
-_SUDOKU = {
-    f"sudoku-n{N}": Recipe("sudoku", N, 8, (steps, 23_040), warmup_steps=500, temperature=0.3)
-    for N, steps in _SUDOKU_STEPS.items()
-}
-_JUSTGRPO = {
-    "alg": "left_to_right", "gen_length": 256, "steps": 256, "kl_weight": 0.0, "scale_advantages": True,
-    "group_size": 16, "rows_per_step": 64 * 16, "eval_steps": 25, "save_steps": 25,
+RECIPES: dict[str, dict[str, Any]] = {
+    "gsm8k": {"task": "gsm8k", "segments": 8, "inner_iterations": 12, "warmup_steps": 6, "max_steps": 12_000},
+    "math500": {"task": "math500", "segments": 16, "inner_iterations": 12, "warmup_steps": 6, "max_steps": 5_160},
+    "countdown": {"task": "countdown", "segments": 16, "inner_iterations": 8, "warmup_steps": 120, "max_steps": 5_520},
+    "sudoku": _SUDOKU | {"segments": 16, "max_steps": _SUDOKU_STEPS[16]},
+    **{f"sudoku-n{N}": _SUDOKU | {"max_steps": steps} for N, steps in _SUDOKU_STEPS.items()},
+    "any-order-gsm8k": {
+        "task": "gsm8k", "any_order": True, "inner_iterations": 2, "warmup_steps": 47, "max_steps": 2_280,
+        "group_size": 8, "learning_rate": 1e-6,
+    },
+    # It reveals a token a step from left to right, and has a segment for each, so that StepMerge is exact.
+    "justgrpo": {
+        "task": "gsm8k", "alg": "left_to_right", "gen_length": 256, "steps": 256, "segments": 256,
+        "inner_iterations": 1, "temperature": 1.0, "scale_advantages": True, "learning_rate": 5e-5,
+        "max_steps": 125, "eval_steps": 25, "save_steps": 25,
+    },
 }  # fmt: skip
-"""It reveals a token a step from left to right, and has a segment for each, so that StepMerge is exact."""
-RECIPES = {
-    "gsm8k": Recipe("gsm8k", 8, 12, (12_000, 26_160), warmup_steps=6),
-    "math500": Recipe("math500", 16, 12, (5_160, 12_240), warmup_steps=6),
-    "countdown": Recipe("countdown", 16, 8, (5_520, 23_760), warmup_steps=120),
-    "sudoku": _SUDOKU["sudoku-n16"],
-    **{name: replace(row, overrides={"segments": row.segments}) for name, row in _SUDOKU.items()},
-    "any-order-gsm8k": Recipe(
-        "gsm8k", None, 2, (2_280, 2_400), warmup_steps=47, group_size=8, learning_rate=1e-6
-    ),
-    "justgrpo": Recipe(
-        "gsm8k", 256, 1, (125, 125), 0, temperature=1.0, learning_rate=5e-5, overrides=_JUSTGRPO
-    ),
-}
+"""These are the rows of d2's table. What all share is the default of `RLSettings`, and the canvas is the task's.
 
+Warm-ups are d2's ratios times ten epochs of the training set, whose size is approximate for MATH and Countdown.
+"""
+_UNDER_EVERY_METHOD: dict[str, dict[str, Any]] = {
+    **{f"sudoku-n{N}": {"segments": N} for N in _SUDOKU_STEPS},
+    "justgrpo": {"kl_weight": 0.0, "group_size": 16, "rows_per_step": 64 * 16},
+}
+_DIFFU_GRPO_STEPS = {"gsm8k": 26_160, "math500": 12_240, "countdown": 23_760, "any-order-gsm8k": 2_400}
+_DIFFU_GRPO_STEPS |= {name: 23_040 for name in RECIPES if name.startswith("sudoku")}
 _METHOD_FLAGS: dict[str | None, dict[str, Any]] = {
     "mask-aware": {
         "segments": 32, "inner_iterations": 12, "group_size": 4, "temperature": 0.9,
@@ -124,10 +89,22 @@ _ESPO_BY_TASK: dict[str | None, dict[str, Any]] = {
 }
 
 
-def method_flags(method: str | None, task: str | None) -> dict[str, Any]:
-    """Return the flags in which a method's release departs from d2's table."""
-    flags = _METHOD_FLAGS.get(method, {}) | (_ESPO_BY_TASK.get(task, {}) if method == "espo" else {})
-    return flags and flags | {"rows_per_step": PROMPTS_PER_STEP * flags["group_size"]}
+def recipe_flags(name: str, method: str | None, task: str | None) -> dict[str, Any]:
+    """Return a row of d2's table, if there is one of this `name`, with the departures of the method's release."""
+    flags = RECIPES.get(name, {}) | _METHOD_FLAGS.get(method, {})
+    if method == "espo":
+        flags |= _ESPO_BY_TASK.get(task or flags.get("task"), {})
+    if method == "diffu-grpo" and name in _DIFFU_GRPO_STEPS:
+        flags["max_steps"] = _DIFFU_GRPO_STEPS[name]
+    flags["rows_per_step"] = PROMPTS_PER_STEP * flags.get("group_size", RolloutSettings.group_size)
+    return flags | _UNDER_EVERY_METHOD.get(name, {})
+
+
+def recipe_model(name: str) -> dict[str, Any]:
+    """d2 loads LLaDA Instruct in 4 bits, and the any-order model unquantised, with LLaDA's tokenizer."""
+    if RECIPES[name].get("any_order"):
+        return {"model_path": D2_STAGE_2, "tokenizer_path": D2_TOKENIZER}
+    return {"model_type": "llada_instruct", "load_in_4bit": True}
 
 
 TINY: dict[str, Any] = {
@@ -192,16 +169,11 @@ class RolloutSettings:
         self.sampler(seed=0)  # checks the rest
 
     def sampler(self, seed: int) -> SamplerSettings:
+        shared = ("steps", "block_length", "temperature", "alg", "ban_pads", "cache", "any_order")
         return SamplerSettings(
+            **{name: getattr(self, name) for name in shared},
             gen_length=1 if self.gen_length is None else self.gen_length,
-            steps=self.steps,
-            block_length=self.block_length,
-            temperature=self.temperature,
             rank_temperature=1.0,
-            alg=self.alg,
-            ban_pads=self.ban_pads,
-            cache=self.cache,
-            any_order=self.any_order,
             batch_size=self.decode_batch_size,
             seed=seed,
         )
@@ -223,7 +195,7 @@ class GRPOSettings:
     clip_range: float = 0.5
     """The ratio is clipped to 1 plus or minus this. Above 1, mask-aware allows a third more."""
     prompt_mask_rate: float | None = None
-    """Share of the prompt that is mflag when scoring. Default: 0.15 for diffu-grpo on a standard model, else 0."""
+    """Share of the prompt that is masked when scoring. Default: 0.15 for diffu-grpo on a standard model, else 0."""
     score_temperature: float | None = None
     """Temperature of the likelihoods. Default: --temperature, that of the rollouts. d2's release has 1."""
     scale_advantages: bool | None = None
@@ -277,13 +249,12 @@ class RLSettings:
         cls, recipe: str | None, task: str | None, method: str | None, model_type: str | None, any_order: bool
     ) -> "RLSettings":
         """Return a recipe by name, or else the one for this task, scaled down for the embedded model."""
-        require(
-            recipe in (None, *RECIPES), f"There is no recipe {recipe!r}. Choose from {', '.join(RECIPES)}."
-        )
+        choices = ", ".join(RECIPES)
+        require(recipe in (None, *RECIPES), f"There is no recipe {recipe!r}. Choose from {choices}.")
         name = recipe or (f"any-order-{task}" if any_order and f"any-order-{task}" in RECIPES else str(task))
-        flags = RECIPES[name].flags(method, task) if name in RECIPES else method_flags(method, task)
-        if recipe and model_type == RECIPES[recipe].model().get("model_type", ""):
-            flags |= RECIPES[recipe].model()
+        flags = recipe_flags(name, method, task)
+        if recipe and model_type == recipe_model(recipe).get("model_type", ""):
+            flags |= recipe_model(recipe)
         if not recipe:
             flags |= EMBEDDED_RECIPES.get(model_type, {})
         return override(cls(), flags)
@@ -294,7 +265,7 @@ class RLSettings:
         flag = TRUTH.get(given.get("any_order", "").lower())
         any_order = _is_any_order(flag, given.get("lora_path"), given.get("model_path"))
         recipe = cls.preset(name, given.get("task"), given.get("method"), model_type_of(given), any_order)
-        flags = RECIPES[name].model() if name and not names_a_model(given) else {}
+        flags = recipe_model(name) if name and not names_a_model(given) else {}
         if given.get("model_path") in D2_ANY_ORDER_CHECKPOINTS:
             flags["any_order"] = True
         if given.get("group_size", "").isdecimal() and int(given["group_size"]):  # the prompts stay as many

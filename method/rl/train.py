@@ -20,7 +20,7 @@ from rainbow_padding.method.sampler.cost import decoding_work
 from rainbow_padding.method.sampler.settings import d2_decoding
 from rainbow_padding.method.train.dry_run import Workload
 from rainbow_padding.method.train.settings import run_name
-from rainbow_padding.method.train.tuning_run import TrainingData, TuningRun, resolve_model
+from rainbow_padding.method.train.tuning_run import TuningRun, resolve_model
 from rainbow_padding.models.lora.tuning import Tuning
 from rainbow_padding.models.spec import ModelSpec
 
@@ -46,8 +46,8 @@ def run(flags: RLSettings) -> Path:
             f"completions, and feeds {counted(settings.grpo.inner_iterations, 'step')}."
         )
         fingerprint = digest([(item.question, item.ground_truth) for item in items])
-        thinks = bool(spec.run.get("enable_thinking"))
-        if tuning := run.load(TrainingData(fingerprint, len(items), workload, enable_thinking=thinks)):
+        enable_thinking = bool(spec.run.get("enable_thinking"))
+        if tuning := run.load(workload, fingerprint, len(items), enable_thinking):
             train(run, tuning, task)
     return run.folder
 
@@ -82,13 +82,12 @@ def resolve(settings: RLSettings, spec: ModelSpec, task: Task) -> RLSettings:
         not any_order or method.any_order,
         f"--method {name} is for standard models. On an any-order model d2-anyorder is exact in one pass.",
     )
-    require(
-        not (any_order and grpo.prompt_mask_rate), "--prompt_mask_rate is for standard models. Leave it out."
-    )
-    require(
-        not (method.spans_completions and grpo.prompt_mask_rate),
-        f"--method {name} scores with a clean prompt. Leave out --prompt_mask_rate.",
-    )
+    if grpo.prompt_mask_rate:
+        require(not any_order, "--prompt_mask_rate is for standard models. Leave it out.")
+        require(
+            not method.spans_completions,
+            f"--method {name} scores with a clean prompt. Leave out --prompt_mask_rate.",
+        )
     require(
         settings.training.rows_per_step % rollouts.group_size == 0,
         f"A step's {settings.training.rows_per_step} rows are not whole groups of --group_size "

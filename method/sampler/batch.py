@@ -1,6 +1,6 @@
 """A batch holds the rows being decoded. Rows may be at different steps and blocks, so rows can come and go."""
 
-from dataclasses import dataclass, fields
+from dataclasses import dataclass
 
 import torch
 from torch import Tensor
@@ -46,13 +46,13 @@ class Batch:
         return len(self.index)
 
     def __getitem__(self, rows: Tensor) -> "Batch":
-        return Batch(*(tensor[rows] for tensor in self._tensors()))
+        return Batch(*(tensor[rows] for tensor in vars(self).values()))
 
     def __add__(self, other: "Batch") -> "Batch":
-        return Batch(*map(torch.cat, zip(self._tensors(), other._tensors(), strict=True)))
+        return Batch(*map(torch.cat, zip(vars(self).values(), vars(other).values(), strict=True)))
 
     def to(self, device: torch.device | str) -> "Batch":
-        return Batch(*(tensor.to(device) for tensor in self._tensors()))
+        return Batch(*(tensor.to(device) for tensor in vars(self).values()))
 
     @property
     def slot(self) -> Tensor:
@@ -70,6 +70,3 @@ class Batch:
     def first(self, where: Tensor) -> Tensor:
         """Return the first slot [B] at which `where` [B, L] holds, or L."""
         return torch.where(where, self.slot, where.shape[1]).amin(dim=1)
-
-    def _tensors(self) -> list[Tensor]:
-        return [getattr(self, field.name) for field in fields(self)]

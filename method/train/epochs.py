@@ -1,12 +1,14 @@
 """Which rows a step trains on. It is a function of the seed and the step, so there is no loader to resume."""
 
 import math
+from functools import lru_cache
 
 from rainbow_padding.errors import require
 from rainbow_padding.method.randomness import Stream, permutation
 from rainbow_padding.method.train.settings import TrainingSettings
 
 MAX_VALIDATION_SHARE = 0.05
+_cached_permutation = lru_cache(maxsize=1)(permutation)
 
 
 class Epochs:
@@ -21,18 +23,12 @@ class Epochs:
         self.settings = settings
         self.steps_per_epoch = math.ceil(len(self.training) / settings.rows_per_step)
         self.total_steps = settings.max_steps or settings.epochs * self.steps_per_epoch
-        self._epoch = -1
-        self._order = self.training
 
     def rows(self, step: int) -> list[int]:
         epoch, index = divmod(step, self.steps_per_epoch)
-        if epoch != self._epoch:
-            self._epoch = epoch
-            self._order = self.training[
-                permutation(len(self.training), self.settings.seed, Stream.SHUFFLE, epoch)
-            ]
+        order = _cached_permutation(len(self.training), self.settings.seed, Stream.SHUFFLE, epoch)
         size = self.settings.rows_per_step
-        return self._order[index * size : (index + 1) * size].tolist()
+        return self.training[order[index * size : (index + 1) * size]].tolist()
 
     def first_epoch(self) -> list[list[int]]:
         """Return the rows of each step, up to the end of the first epoch or of the run."""

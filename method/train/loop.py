@@ -18,9 +18,8 @@ from rainbow_padding.errors import require
 from rainbow_padding.method.randomness import Stream, keyed_bits
 from rainbow_padding.method.train.metrics import MetricsLog, Tally, wandb_run
 from rainbow_padding.method.train.optimizer import Optimizer, learning_rate
-from rainbow_padding.method.train.run_folder import Run, read_state, step_of
+from rainbow_padding.method.train.run_folder import Run, read_state
 from rainbow_padding.models.devices import seeded
-from rainbow_padding.models.record import list_checkpoints
 
 OBJECTIVE_PREFIX = "objective/"
 
@@ -64,12 +63,11 @@ class Trainer:
     def running(self) -> Iterator["Trainer"]:
         """Open the logs. In this block, SIGTERM and Ctrl-C give up the step in progress and save the one before."""
         run = self.run
+        settings = run.training
         with ExitStack() as stack:
             if run.processes.rank == 0:
                 options = {"name": run.folder.name, "id": run.record["id"], "config": run.record["settings"]}
-                tracking = wandb_run(
-                    run.training.wandb_project, run.training.wandb_entity, resume="allow", **options
-                )
+                tracking = wandb_run(settings.wandb_project, settings.wandb_entity, resume="allow", **options)
                 self._log = MetricsLog(run.folder, stack.enter_context(tracking))
             self._advance = stack.enter_context(progress("Training", run.total_steps, self.finished_steps))
             if threading.current_thread() is threading.main_thread():
@@ -80,9 +78,8 @@ class Trainer:
             finally:
                 if self._signal and self._is_between_updates:
                     self._save_on_stop()
-                    raise SystemExit(
-                        128 + self._signal
-                    )  # in place of any error about a process that left first
+                    # This takes the place of any error about a process that left first.
+                    raise SystemExit(128 + self._signal)
         self.model.eval()
 
     def steps(self) -> Iterator[int]:
@@ -160,21 +157,14 @@ class Trainer:
 
     def _save_on_stop(self) -> None:
         """Any process may be stuck waiting for the others. All hold the same state, so the quickest saves it."""
-        folder = self.run.folder
-        with FileLock(folder / ".stop.lock"):
-            if self.finished_steps > max(
-                [self.run.resume.step, *map(step_of, list_checkpoints(folder)[-1:])]
-            ):
+        run = self.run
+        step = self.finished_steps
+        with FileLock(run.folder / ".stop.lock"):
+            if step > run.resume.step and not run.checkpoint_at(step).exists():
                 self._save()
-        can_resume = (
-            self.finished_steps < self.run.total_steps and "resume_dir" in self.run.record["settings"]
-        )
-        when = (
-            f"after step {self.finished_steps}, which is saved"
-            if self.finished_steps
-            else "in the first step"
-        )
-        say(f"Stopped {when}." + (f" Continue with --resume_dir {folder}" if can_resume else ""))
+        when = f"after step {step}, which is saved" if step else "in the first step"
+        can_resume = step < run.total_steps and "resume_dir" in run.record["settings"]
+        say(f"Stopped {when}." + (f" Continue with --resume_dir {run.folder}" if can_resume else ""))
 
     def _on_signal(self, number: int, _frame: object) -> None:
         is_first = not self._signal  # a second Ctrl-C must not break off the saving

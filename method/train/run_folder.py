@@ -5,12 +5,13 @@ another name and then renamed, so it is whole or absent. Its manifest holds a ch
 later damage. Only JSON and safetensors are read back.
 """
 
+import math
 import shutil
 import uuid
 from collections.abc import Callable, Iterable, Iterator, Mapping
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from dataclasses import dataclass, field
-from importlib.metadata import PackageNotFoundError, version
+from importlib.metadata import distributions
 from itertools import chain
 from pathlib import Path
 from typing import Any
@@ -23,6 +24,7 @@ from rainbow_padding.console import say, warn
 from rainbow_padding.errors import require
 from rainbow_padding.files import PARTIAL_SUFFIX, atomic, checksum, read_json, remove, write_json, write_jsonl
 from rainbow_padding.method.processes import Processes
+from rainbow_padding.method.train.dry_run import in_units
 from rainbow_padding.method.train.metrics import METRICS_FILE, Tally, read_metrics
 from rainbow_padding.method.train.settings import TrainingSettings
 from rainbow_padding.models.record import (
@@ -115,8 +117,14 @@ class Run:
     """The folder that a job trains in. All its processes hold a `Run`, and the first writes the files."""
 
     def __init__(
-        self, folder: Path, training: TrainingSettings, resume: ResumeState, processes: Processes
+        self,
+        command: str,
+        folder: Path,
+        training: TrainingSettings,
+        resume: ResumeState,
+        processes: Processes,
     ) -> None:
+        self.command = command
         self.folder = folder.expanduser()
         self.training = training
         self.resume = resume
@@ -127,6 +135,9 @@ class Run:
     @property
     def total_steps(self) -> int:
         return int(self.record["total_steps"])
+
+    def checkpoint_at(self, step: int) -> Path:
+        return self.folder / CHECKPOINTS / f"step-{step:06d}"
 
     @contextmanager
     def locked(self) -> Iterator[None]:
@@ -143,16 +154,34 @@ class Run:
             )
             yield
 
+    def check_disk(self, total_steps: int, checkpoint_bytes: int) -> None:
+        """Refuse a run whose checkpoints will not fit. The oldest is pruned only after the next is written."""
+        every = self.training.save_steps
+        count = math.ceil(total_steps / every) - self.resume.step // every
+        if keep := self.training.keep_checkpoints:
+            at_peak = keep + (2 if self.command == "rl" else 1)  # `rl` also keeps its best
+            count = min(count, max(1, at_peak - len(list_checkpoints(self.folder))))
+        needed = count * checkpoint_bytes + checkpoint_bytes // 4  # the adapter is copied to the top
+        free = self.processes.on_first(lambda: shutil.disk_usage(self.folder).free)
+        require(
+            needed <= free,
+            f"The checkpoints need about {in_units(needed)}, and the disk of {self.folder} has "
+            f"{in_units(free)} free. Set a low --keep_checkpoints, free some space, or move --output_dir.",
+        )
+
     def begin(self, record: Mapping[str, Any], spec: ModelSpec | None = None) -> None:
         """Make the folder describe the step that training goes on from, and keep `spec`'s adapter and tokenizer."""
         run_id = self.resume.record["id"] if self.continues_in_place else uuid.uuid4().hex[:12]
-        self.record = {"format_version": RUN_FORMAT_VERSION, "id": run_id, **record, "versions": _versions()}
+        self.record = {"format_version": RUN_FORMAT_VERSION, "id": run_id, "command": self.command, **record}
+        self.record["versions"] = {  # a clone that was not installed has none
+            name: next((package.version for package in distributions(name=name)), None) for name in LIBRARIES
+        }
         self.record.pop("corrections", None)
         self.processes.on_first(lambda: self._begin(spec))
 
     def save(self, step: int, state: Mapping[str, Tensor], write_model: Callable[[Path], None]) -> None:
         """Add a checkpoint, from one process alone. Once it is safe on disk, prune older ones but the best."""
-        checkpoint = self.folder / CHECKPOINTS / f"step-{step:06d}"
+        checkpoint = self.checkpoint_at(step)
         with atomic(checkpoint) as scratch:
             scratch.mkdir()
             write_model(scratch)
@@ -166,7 +195,7 @@ class Run:
             validated = [row for row in read_metrics(self.folder) if "val_accuracy" in row]
             best = max(validated, key=lambda row: row["val_accuracy"], default={"step": 0})
             for old in list_checkpoints(self.folder)[:-keep]:
-                if old.name != f"step-{best['step']:06d}":
+                if old != self.checkpoint_at(best["step"]):
                     remove(old.rename(old.with_name(f".{old.name}{PARTIAL_SUFFIX}")))
 
     def means(self, tallies: Iterable[Tally], prefix: str = "") -> dict[str, float]:
@@ -218,11 +247,3 @@ class Run:
             if path.is_file() and path.name not in (MANIFEST_FILE, STATE_FILE, RUN_FILE):
                 with atomic(self.folder / path.name) as scratch:
                     shutil.copyfile(path, scratch)
-
-
-def _versions() -> dict[str, str | None]:
-    versions: dict[str, str | None] = dict.fromkeys(LIBRARIES)
-    for library in LIBRARIES:
-        with suppress(PackageNotFoundError):  # as in a clone that was not installed
-            versions[library] = version(library)
-    return versions

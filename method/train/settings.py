@@ -16,12 +16,7 @@ from rainbow_padding.files import digest, read_json
 from rainbow_padding.flags import flatten, override, precedence, typed
 from rainbow_padding.models.families import CONVERTED_CONFIG
 from rainbow_padding.models.record import RUN_FILE, base_of, is_bare, read_run, run_folder
-from rainbow_padding.models.settings import (
-    EMBEDDED,
-    PUBLISHED_ADAPTER,
-    ModelSettings,
-    model_type_at,
-)
+from rainbow_padding.models.settings import EMBEDDED, PUBLISHED_ADAPTER, ModelSettings, model_type_at
 
 Settings = TypeVar("Settings")
 
@@ -160,12 +155,11 @@ def resumed_flags(command: str, given: Mapping[str, str]) -> dict[str, Any]:
 
 
 def _is_untuned_conversion(given: Mapping[str, str]) -> bool:
-    folder = Path(given.get("model_path", "")).expanduser()
-    if "model_path" not in given or "lora_path" in given or (folder / RUN_FILE).exists():
-        return False
-    return (folder / "config.json").is_file() and CONVERTED_CONFIG.items() <= read_json(
-        folder / "config.json"
-    ).items()
+    config = Path(given.get("model_path", ""), "config.json").expanduser()
+    is_untuned = (
+        "model_path" in given and "lora_path" not in given and not config.with_name(RUN_FILE).exists()
+    )
+    return is_untuned and config.is_file() and CONVERTED_CONFIG.items() <= read_json(config).items()
 
 
 def names_a_model(given: Mapping[str, str]) -> bool:

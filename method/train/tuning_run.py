@@ -1,20 +1,18 @@
 """What every tuning command does before its loop: find its model, check a resumed run, load and record."""
 
 import math
-import shutil
 import uuid
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from dataclasses import asdict, dataclass, replace
+from dataclasses import asdict, replace
 from pathlib import Path
 from typing import Any, Generic, TypeVar
 
 from rainbow_padding.console import counted, say
 from rainbow_padding.data.corpus.store import Corpus
 from rainbow_padding.data.padding import Padding
-from rainbow_padding.data.tasks.settings import INSTRUCTION_FLAGS
 from rainbow_padding.errors import UserError, require
-from rainbow_padding.extensions import code_digests, identity, naming_code, with_absolute_paths
+from rainbow_padding.extensions import code_digests, with_absolute_paths
 from rainbow_padding.files import digest, locked
 from rainbow_padding.flags import flatten, override
 from rainbow_padding.method.any_order.settings import AnyOrderSFTSettings
@@ -25,14 +23,20 @@ from rainbow_padding.method.train import dry_run, gradient_checkpointing
 from rainbow_padding.method.train.card import run_card
 from rainbow_padding.method.train.dry_run import Workload
 from rainbow_padding.method.train.loop import Trainer
+from rainbow_padding.method.train.resume import (
+    check_contents,
+    check_flags,
+    edited_code,
+    history,
+    require_same,
+)
 from rainbow_padding.method.train.run_folder import ResumeState, Run
-from rainbow_padding.method.train.settings import FREE_FLAGS, PATH_FLAGS
 from rainbow_padding.models import sharding
 from rainbow_padding.models.card import write_unless_edited
 from rainbow_padding.models.denoiser import Denoiser
-from rainbow_padding.models.devices import free_memory
+from rainbow_padding.models.devices import choose_device, free_memory
 from rainbow_padding.models.identity import base_record, is_base_of
-from rainbow_padding.models.loading import check_loadable, choose_device, distribute, load_base, skeleton
+from rainbow_padding.models.loading import check_loadable, distribute, load_base, skeleton
 from rainbow_padding.models.lora.adapters import load_adapter
 from rainbow_padding.models.lora.files import read_config
 from rainbow_padding.models.lora.tuning import Tuning, tune
@@ -85,26 +89,6 @@ def resolve_model(settings: Settings) -> tuple[Settings, ModelSpec, ResumeState]
     return override(settings, flags), spec, resume
 
 
-@dataclass(frozen=True)
-class TrainingData:
-    """The facts about a method's data that a run records, and plans its memory by."""
-
-    fingerprint: str
-    rows: int
-    workload: Workload
-    max_length: int | None = None
-    """A corpus settles --max_length where it was not given."""
-    enable_thinking: bool = False
-    """Whether the prompts open a trace, as those of decoding then must."""
-
-    @classmethod
-    def of(cls, corpus: Corpus, widths: list[list[int]], total_steps: int) -> "TrainingData":
-        """`widths` has the tokens that are fed for each row, in each step of the first epoch."""
-        tokens = sum(map(sum, widths)) * total_steps // len(widths)
-        workload = Workload(total_steps, tokens, rows=len(widths[0]), width=max(map(max, widths)))
-        return cls(corpus.fingerprint, len(corpus), workload, corpus.max_length, corpus.enable_thinking)
-
-
 class TuningRun(Run, Generic[Settings]):
     """A run of `sft`, `any-order-sft` or `rl`. Creating it checks the settings, and touches no file."""
 
@@ -120,8 +104,7 @@ class TuningRun(Run, Generic[Settings]):
     ) -> None:
         folder = settings.training.output_dir or resume.run or Path("model", spec.name, default_name)
         require(folder != resume.checkpoint, f"{folder} is a checkpoint outside its run. Add --output_dir.")
-        super().__init__(folder, settings.training, resume, Processes(settings.model.device))
-        self.command = command
+        super().__init__(command, folder, settings.training, resume, Processes(settings.model.device))
         self.settings = settings
         self.spec = spec
         self.padding = padding
@@ -134,8 +117,9 @@ class TuningRun(Run, Generic[Settings]):
             self.adapter_role = "warm_start"
             load_adapter(skeleton(spec), spec.adapter)  # a misfit shows before gigabytes are fetched
 
-        # A flag that the data will fill in is compared later, by `load`.
-        self._check_flags({name: value for name, value in self.flags.items() if value is not None})
+        if resume.run:  # a flag that the data will fill in is compared later, by `load`
+            known = {name: value for name, value in self.flags.items() if value is not None}
+            check_flags(resume, known, flatten(type(settings)()))
         check_loadable(spec, settings.model)
         require(
             not (settings.model.load_in_4bit and settings.adapter.full_finetune),
@@ -143,15 +127,24 @@ class TuningRun(Run, Generic[Settings]):
         )
         self._skeleton = self._tune(skeleton(spec).requires_grad_(False), settings.adapter)
 
-    def load(self, data: TrainingData) -> Tuning | None:
-        """Record the run, and return the model with its trainable weights. A dry or finished run gives None."""
-        if data.max_length:
-            self.flags["max_length"] = data.max_length
+    def load_for(self, corpus: Corpus, widths: list[list[int]], total_steps: int) -> Tuning | None:
+        """Do as `load`. `widths` has the tokens that are fed for each row, in each step of the first epoch."""
+        self.flags["max_length"] = corpus.max_length
+        tokens = sum(map(sum, widths)) * total_steps // len(widths)
+        workload = Workload(total_steps, tokens, rows=len(widths[0]), width=max(map(max, widths)))
+        return self.load(workload, corpus.fingerprint, len(corpus), corpus.enable_thinking)
+
+    def load(self, workload: Workload, fingerprint: str, rows: int, enable_thinking: bool) -> Tuning | None:
+        """Record the run with its data, and return the trainable model. A dry or finished run gives None."""
         resume = self.resume
-        total_steps = data.workload.steps or 0
-        self._check_contents(data)
+        total_steps = workload.steps or 0
+        record = self._describe(total_steps, enable_thinking)
+        record["data"] = {"fingerprint": fingerprint, "rows": rows}
+        if resume.run:
+            check_flags(resume, self.flags, flatten(type(self.settings)()))
+            check_contents(resume, record)
         if self.training.dry_run:
-            self.show_plan(data.workload)
+            self.show_plan(workload)
             return None
         if resume.step >= total_steps:
             # A kill may have come between the last checkpoint and its copy at the top.
@@ -161,10 +154,10 @@ class TuningRun(Run, Generic[Settings]):
             say(f"{resume.run} has finished, at step {resume.step}. Extend it with --epochs or --max_steps.")
             return None
 
-        self._check_disk(total_steps)
-        dry_run.announce_training(data.workload, resume.step)
-        largest_pass, checkpointing = self._plan_memory(data.workload)
-        self._require_same(is_base_of(resume.record, self.spec), "--model_path")
+        self.check_disk(total_steps, dry_run.checkpoint_bytes(self._skeleton))
+        dry_run.announce_training(workload, resume.step)
+        largest_pass, checkpointing = self._plan_memory(workload)
+        require_same(resume, is_base_of(resume.record, self.spec), "--model_path")
         adapter = self.settings.adapter
         if resume.run:  # keep what `auto` chose at the start
             adapter = replace(adapter, train_pad_rows="on" if resume.record["trains_pad_rows"] else "off")
@@ -173,13 +166,19 @@ class TuningRun(Run, Generic[Settings]):
         if tuning.parent:
             tuning.parent.move(tuning.model.device)
         gradient_checkpointing.apply(checkpointing, tuning.model, largest_pass)
-        self._check_disk(total_steps)  # again, since the weights may have been downloaded to the same disk
-        rows = ", with the rows of <eos> and the pads" if tuning.trains_rows else ""
+        self.check_disk(total_steps, dry_run.checkpoint_bytes(tuning))  # a download may have used the disk
+        device = str(tuning.model.device)
+        dtype = str(tuning.model.dtype)
+        pad_rows = ", with the rows of <eos> and the pads" if tuning.trains_rows else ""
         say(
-            f"Training {tuning.count:,} weights{rows}, for {counted(total_steps, 'step')}, "
-            f"on {tuning.model.device} ({str(tuning.model.dtype).removeprefix('torch.')}), in {self.folder}."
+            f"Training {tuning.count:,} weights{pad_rows}, for {counted(total_steps, 'step')}, "
+            f"on {device} ({dtype.removeprefix('torch.')}), in {self.folder}."
         )
-        self.begin(self._describe(tuning, data), self.spec)
+        launch = {"processes": self.processes.count, "shards": sharding.shard_count()}
+        record["hardware"] = {"device": device, "dtype": dtype, **launch}
+        record["base"] = base_record(self.spec)
+        record["trains_pad_rows"] = tuning.trains_rows
+        self.begin(record, self.spec)
         self._write_card()
         return tuning
 
@@ -226,104 +225,21 @@ class TuningRun(Run, Generic[Settings]):
         start = {self.adapter_role: self.spec.adapter} if self.adapter_role else {}
         return tune(model, settings, seed=self.training.seed, pad_ids=self.padding.pad_ids, **start)
 
-    def _check_flags(self, flags: Mapping[str, Any]) -> None:
-        """Refuse to resume under flags that would make it another run. One that the run lacks was at its default."""
-        if not self.resume.run:
-            return
-        before = flatten(type(self.settings)()) | self.resume.record["settings"]
-        may_change = FREE_FLAGS | PATH_FLAGS
-        if self.command == "rl":  # elsewhere, these rows are taken out of the training data
-            may_change |= {"validation_rows"}
-        changes = [
-            f"--{name} has another text"
-            if name in INSTRUCTION_FLAGS
-            else f"--{name} was {before[name]} and is now {value}"
-            for name, value in flags.items()
-            if name not in may_change and _comparable(name, before[name]) != _comparable(name, value)
-        ]
-        require(
-            not changes,
-            f"The settings differ from those of {self.resume.run}: {'; '.join(changes)}. Leave these flags out to "
-            "resume, or start a new run on top of it with --lora_path.",
-        )
-
-    def _check_contents(self, data: TrainingData) -> None:
-        """Refuse to resume on other data, another template or another pattern of pads."""
-        if not (record := self.resume.record):
-            return
-        self._check_flags(self.flags)
-        data_flags = "--task, --data_dir or --train_data" if self.command == "rl" else "--data"
-        self._require_same(record["data"]["fingerprint"] == data.fingerprint, data_flags)
-        template = digest(self.spec.tokenizer.chat_template)  # RL's data fingerprint does not cover it
-        self._require_same(record.get("template", template) == template, "the base's chat template")
-        if pattern := self.padding.own_pattern:
-            self._require_same(record["padding"]["own_pattern"]["period"] == list(pattern.period), "--scheme")
-        edited = _edited_code(record, self.flags)
-        require(
-            self.training.allow_edited_code or not (edited and self.resume.step),
-            f"The code of {' and '.join(edited)} has changed since {self.resume.run} was last trained. Restore "
-            "it, or add --allow_edited_code to go on with the new code, which the run then records.",
-        )
-
-    def _check_disk(self, total_steps: int) -> None:
-        """Refuse a run whose checkpoints will not fit. The oldest is pruned only after the next is written."""
-        every = self.training.save_steps
-        count = math.ceil(total_steps / every) - self.resume.step // every
-        if keep := self.training.keep_checkpoints:
-            at_peak = keep + (2 if self.command == "rl" else 1)  # `rl` also keeps its best
-            count = min(count, max(1, at_peak - len(list_checkpoints(self.folder))))
-        size = dry_run.checkpoint_bytes(self._skeleton)
-        needed = count * size + size // 4  # the adapter is copied to the top of the folder
-        free = self.processes.on_first(lambda: shutil.disk_usage(self.folder).free)
-        require(
-            needed <= free,
-            f"The checkpoints need about {dry_run.in_units(needed)}, and the disk of {self.folder} has "
-            f"{dry_run.in_units(free)} free. Set a low --keep_checkpoints, free some space, or move --output_dir.",
-        )
-
-    def _require_same(self, is_same: bool, what: str) -> None:
-        require(
-            is_same,
-            f"{self.resume.run} was trained with other contents of {what}. Give the original, "
-            "or start a new run on top of it with --lora_path.",
-        )
-
-    def _describe(self, tuning: Tuning, data: TrainingData) -> dict[str, Any]:
-        """Return the fields of run.json."""
-        before = self.resume.record
-        rescheduled_at = before.get("rescheduled_at", [])
-        if self.resume.step and before.get("total_steps") != data.workload.steps:
-            rescheduled_at = [*rescheduled_at, self.resume.step]
-        code_changes = [
-            {"step": self.resume.step, "name": name, "previous_sha256": before["code"][name]}
-            for name in _edited_code(before, self.flags)
-            if self.resume.step
-        ]
-        optional = {
-            "code_changes": before.get("code_changes", []) + code_changes,
-            "rescheduled_at": rescheduled_at,
+    def _describe(self, total_steps: int, enable_thinking: bool) -> dict[str, Any]:
+        """Return the fields of run.json that are known before the weights are loaded."""
+        optional = history(self.resume, self.flags, total_steps) | {
             "code": code_digests(self.flags),
-            "enable_thinking": data.enable_thinking,
-            "decoding": before.get("decoding"),
+            "enable_thinking": enable_thinking,
+            "decoding": self.resume.record.get("decoding"),
             "any_order": self.any_order_block_length and {"block_length": self.any_order_block_length},
         }
         return {
-            "command": self.command,
             "settings": self.flags,
-            "base": base_record(self.spec),
             "template": digest(self.spec.tokenizer.chat_template),
             "start": self.adapter_role,
             "padding": asdict(self.padding),
             "more_stops": self.spec.tokens.more_stops,
-            "trains_pad_rows": tuning.trains_rows,
-            "total_steps": data.workload.steps,
-            "hardware": {
-                "device": str(tuning.model.device),
-                "dtype": str(tuning.model.dtype),
-                "processes": self.processes.count,
-                "shards": sharding.shard_count(),
-            },
-            "data": {"fingerprint": data.fingerprint, "rows": data.rows},
+            "total_steps": total_steps,
             **{name: value for name, value in optional.items() if value},
         }
 
@@ -360,7 +276,7 @@ def _reusable_record(settings: Settings) -> dict[str, Any]:
     folder = settings.training.output_dir
     if not (folder and (record := read_run(folder, resuming=True))):
         return {}
-    replaced = _edited_code(record, flatten(settings))
+    replaced = edited_code(record, flatten(settings))
     if parent := settings.model.lora_path:
         parent_id = read_run(Path(parent)).get("id")
         if parent_id and parent_id != read_run(folder / STARTING_ADAPTER).get("id", parent_id):
@@ -371,17 +287,3 @@ def _reusable_record(settings: Settings) -> dict[str, Any]:
         stale = folder.rename(folder.with_name(f"{folder.name}.superseded-{uuid.uuid4().hex[:8]}"))
     say(f"{' and '.join(replaced)} changed, so {folder} is trained again. The earlier run is in {stale}.")
     return {}
-
-
-def _edited_code(record: Mapping[str, Any], flags: Mapping[str, Any]) -> list[str]:
-    """List each FILE.py:NAME in `flags` whose file is not the one that the run was trained with."""
-    recorded = record.get("code", {})
-    return [
-        name for name, checksum in code_digests(flags).items() if recorded.get(name, checksum) != checksum
-    ]
-
-
-def _comparable(flag: str, value: Any) -> Any:
-    """Drop the folder of a FILE.py, which may have moved."""
-    references = naming_code({flag: value}).get(flag)
-    return [identity(reference) for reference in references] if references else value

@@ -26,7 +26,7 @@ from rainbow_padding.method.settings import SFTSettings, read_sft_flags
 from rainbow_padding.method.teacher import Ids, first_sentences
 from rainbow_padding.method.train.tuning_run import train_or_resume
 from rainbow_padding.models.causal import fetch_causal
-from rainbow_padding.models.loading import choose_device
+from rainbow_padding.models.devices import choose_device
 from rainbow_padding.models.record import RUN_FILE
 from rainbow_padding.models.settings import ModelSettings, absolute
 from rainbow_padding.models.spec import ModelSpec, read_spec

@@ -94,7 +94,7 @@ def run(settings: PretrainSettings) -> None:
         eval_steps=0,
     )
     subject = Strolls() if settings.task == "maze" else Sums()
-    run = Run(settings.output_dir, training, ResumeState(), Processes("cpu"))
+    run = Run("pretrain", settings.output_dir, training, ResumeState(), Processes("cpu"))
     with run.locked(), TemporaryDirectory() as description:
         write_description(
             Path(description), subject.vocabulary_texts(settings.seed), template=subject.template
@@ -108,7 +108,7 @@ def run(settings: PretrainSettings) -> None:
             shutil.copytree(description, folder, dirs_exist_ok=True)
             write_weights(model, folder)
 
-        run.begin({"command": "pretrain", "settings": flatten(settings), "total_steps": settings.max_steps})
+        run.begin({"settings": flatten(settings), "total_steps": settings.max_steps})
         matrices = [
             name for name, weight in model.named_parameters() if "blocks" in name and weight.ndim == 2
         ]
