@@ -142,7 +142,7 @@ def test_a_model_without_a_template_is_given_the_plain_one_by_a_flag_or_by_tunin
     one_still_step(rainbow, "--model_path=model")
     for told in (spec("model", chat_template="plain"), spec("model", "run")):
         told.require_template()
-        assert ChatEncoder(told).render(HI) == "User: Hi\n\nAssistant:\n"
+        assert ChatEncoder(told).render(HI) == "<|beginoftext|>User: Hi\n\nAssistant:\n"
     rainbow("export", "--lora_path=run", "--output_dir=out")
     stock = Qwen2Tokenizer.from_pretrained("out")
     assert stock.apply_chat_template(HI, add_generation_prompt=True, tokenize=False).endswith(
