@@ -67,9 +67,7 @@ class AnswerStore:
             try:
                 require_writable(parent, "XDG_CACHE_HOME")
             except (OSError, UserError):
-                warn(
-                    f"{parent} cannot be written, so a kill would lose the answers. XDG_CACHE_HOME moves it."
-                )
+                warn(f"{parent} cannot be written, so a kill would lose answers. XDG_CACHE_HOME moves it.")
                 return cls(None, processes)
         return cls(parent / UNFINISHED / digest(job), processes)
 
@@ -116,14 +114,13 @@ class AnswerStore:
             costs = {name: length + resolved.gen_length for name, length in lengths.items()}
             share = self.processes.even_share(costs) if self.processes else missing
             share_prompts = [prompt_of[name] for name in share]
+            share_samples = [sample_of[name] for name in share]
             began = time.monotonic()
             with (
-                nullcontext(_show_nothing) if display else metered(label, len(share), work) as advance,
+                nullcontext(lambda: None) if display else metered(label, len(share), work) as advance,
                 display(sampler) if display else nullcontext(report_steps(advance)) as watch,
             ):
-                for index, generation in sampler.stream(
-                    share_prompts, [sample_of[name] for name in share], watch
-                ):
+                for index, generation in sampler.stream(share_prompts, share_samples, watch):
                     yield share[index], vars(generation)
                     advance()
             if share:
@@ -182,7 +179,7 @@ def sampler_key(settings: SamplerSettings) -> dict[str, Any]:
 
 @cache
 def _package_key() -> list[str]:
-    """The version alone would miss an edit of the sampler or the model in a checkout."""
+    """Return the version and the code's checksums. The version alone would miss an edit in a checkout."""
     root = Path(__file__).resolve().parents[2]
     return [VERSION, *(checksum(path) for pattern in _DECIDING_CODE for path in sorted(root.glob(pattern)))]
 
@@ -214,6 +211,3 @@ def _append_answer(path: Path, name: str, answer: Answer) -> None:
                 fix = " XDG_CACHE_HOME moves the folder." if path.is_relative_to(cache_folder()) else ""
                 cause = explain(error) or f"{error}."
                 raise UserError(f"Answers cannot be kept in {path.parent}. {cause}{fix}") from None
-
-
-def _show_nothing() -> None: ...

@@ -22,7 +22,7 @@ from rainbow_padding.method.sampler.settings import SamplerSettings
 
 @dataclass(frozen=True)
 class Decoding:
-    """One way to decode on one canvas."""
+    """A decoding is one way to decode on one canvas."""
 
     sampler: SamplerSettings
     name: str = ""

@@ -17,7 +17,7 @@ from rainbow_padding.console import progress
 from rainbow_padding.errors import require
 from rainbow_padding.eval.core.results import Cell
 from rainbow_padding.models.causal import fetch_causal, load_causal
-from rainbow_padding.models.loading import choose_device
+from rainbow_padding.models.devices import choose_device
 
 
 def repetition(text: str) -> float:
@@ -27,14 +27,13 @@ def repetition(text: str) -> float:
 
 
 class PerplexityModel:
-    """The causal model of --perplexity_model. Making one reads its tokenizer, so a mistake shows before decoding."""
+    """This is the causal model of --perplexity_model. Its tokenizer is read at once, so a mistake shows early."""
 
     def __init__(self, source: str, device: str) -> None:
         self.folder = fetch_causal(source, "--perplexity_model")
         self.device = choose_device(device)
-        self.tokenizer: Any = AutoTokenizer.from_pretrained(
-            self.folder
-        )  # which is empty if the folder has none
+        self.tokenizer: Any = AutoTokenizer.from_pretrained(self.folder)
+        # A folder without one gives an empty tokenizer.
         require(self._encode("a"), f"--perplexity_model {source} has no tokenizer.")
 
     @cached_property

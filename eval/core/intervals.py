@@ -14,7 +14,7 @@ Z = NormalDist().inv_cdf(UPPER_QUANTILE)
 
 
 class Interval(TypedDict):
-    """A mean and the ends of its interval, which are None where there is a single item."""
+    """An interval has a mean and two ends, which are None where there is a single item."""
 
     mean: float
     low: float | None
@@ -86,9 +86,7 @@ def within(interval: Interval, lowest: float, highest: float) -> Interval:
     """Cut an interval to the values that its measure can take."""
     if interval["low"] is None or interval["high"] is None:
         return interval
-    return Interval(
-        mean=interval["mean"], low=max(lowest, interval["low"]), high=min(highest, interval["high"])
-    )
+    return interval | {"low": max(lowest, interval["low"]), "high": min(highest, interval["high"])}
 
 
 def exponentiated(interval: Interval) -> Interval:

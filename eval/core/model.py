@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from dataclasses import asdict, dataclass, field, replace
 from functools import cached_property
 from pathlib import Path
-from typing import Any
+from typing import Any, Self
 
 import torch
 
@@ -16,8 +16,9 @@ from rainbow_padding.flags import override
 from rainbow_padding.method.sampler.loop import Sampler
 from rainbow_padding.method.sampler.settings import SamplerSettings
 from rainbow_padding.models.denoiser import Denoiser
+from rainbow_padding.models.devices import choose_device
 from rainbow_padding.models.identity import model_identity
-from rainbow_padding.models.loading import choose_device, choose_dtype, load_model, skeleton
+from rainbow_padding.models.loading import choose_dtype, load_model, skeleton
 from rainbow_padding.models.lora.adapters import load_adapter
 from rainbow_padding.models.settings import MODEL_SOURCES, ModelSettings
 from rainbow_padding.models.spec import ModelSpec, read_spec
@@ -25,7 +26,7 @@ from rainbow_padding.models.spec import ModelSpec, read_spec
 
 @dataclass
 class Model:
-    """A base model, any adapter and their padding. The weights are loaded when an answer is first missing."""
+    """A model is a base, any adapter and their padding. Its weights are loaded when an answer is first missing."""
 
     settings: ModelSettings
     spec: ModelSpec
@@ -36,9 +37,7 @@ class Model:
     """The weights are here while they are loaded."""
 
     @classmethod
-    def read(
-        cls, settings: ModelSettings, padding: PaddingSettings | None = None, label: str = ""
-    ) -> "Model":
+    def read(cls, settings: ModelSettings, padding: PaddingSettings | None = None, label: str = "") -> Self:
         """Read the small files of the model that the flags name."""
         spec = read_spec(settings)
         return cls(settings, spec, Padding.for_decoding(spec, padding), label)
@@ -68,18 +67,15 @@ class Model:
 
     @cached_property
     def dtype(self) -> str:
-        dtype = (
-            self.denoiser.dtype if self.denoiser else choose_dtype(skeleton(self.spec), self.settings.dtype)
-        )
-        return str(dtype).removeprefix("torch.")
+        loaded = self.denoiser.dtype if self.denoiser else None
+        return str(loaded or choose_dtype(skeleton(self.spec), self.settings.dtype)).removeprefix("torch.")
 
     @cached_property
     def key(self) -> str:
         """The key changes with anything about the model that decides an answer, and not with where its files lie."""
         if self.spec.adapter and not Path(self.spec.source).is_dir():
-            load_adapter(
-                skeleton(self.spec), self.spec.adapter
-            )  # a misfit shows before gigabytes are fetched
+            # A misfit shows before gigabytes are fetched.
+            load_adapter(skeleton(self.spec), self.spec.adapter)
         precision = [self.device.type, self.dtype, bool(self.settings.load_in_4bit)]
         return digest([model_identity(self.spec), asdict(self.spec.tokens), asdict(self.padding), precision])
 

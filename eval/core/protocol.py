@@ -22,7 +22,7 @@ class TaskProtocol(TypedDict):
 
 
 class ForeignTask(Task):
-    """A task of another harness, which has its own protocol and may have a metric that is no accuracy."""
+    """A task of another harness has its own protocol, and may have a metric that is no accuracy."""
 
     has_accuracy: bool
     """If this is false, a grade's `correct` is None."""
@@ -62,6 +62,5 @@ def describe_prompt(protocol: TaskProtocol) -> str:
 
 
 def describe_protocol(protocol: TaskProtocol) -> str:
-    return (
-        f"Prompt: {protocol['prompt']}, {describe_prompt(protocol)}. Grader: {protocol['grader'] or 'none'}."
-    )
+    grader = protocol["grader"] or "none"
+    return f"Prompt: {protocol['prompt']}, {describe_prompt(protocol)}. Grader: {grader}."

@@ -33,7 +33,7 @@ _SOURCE_FLAGS = ("data_dir", "train_data", "split_by_grid")
 
 @dataclass(frozen=True)
 class Question:
-    """One prompt, with whatever is known of its right answer."""
+    """A question is one prompt, with whatever is known of its right answer."""
 
     id: Any
     """The id is the one that its source gives it, or else its place there, from 0."""
@@ -61,7 +61,7 @@ class Question:
 
 @dataclass(frozen=True)
 class Questions:
-    """A list of questions in one model's tokens, and the task that grades them, if there is one."""
+    """These are questions in one model's tokens, with the task that grades them, if there is one."""
 
     name: str
     entries: list[Question]
@@ -96,9 +96,7 @@ class Questions:
         prompts = read_exchanges(path.expanduser(), spec)[:limit]
         answered = sum(prompt.answer is not None for prompt in prompts)
         if 0 < answered < len(prompts):
-            warn(
-                f"Only {answered} of {len(prompts)} rows of {path} have an answer, so there is no mean overlap."
-            )
+            warn(f"Only {answered} of {len(prompts)} rows of {path} have an answer, so overlap has no mean.")
         encoder = ChatEncoder(spec)
         entries = []
         for prompt in prompts:
@@ -111,9 +109,7 @@ class Questions:
     def of_tokens(cls, name: str, prompts: Prompts, spec: ModelSpec) -> "Questions":
         encoder = ChatEncoder(spec)
         texts = [encoder.decode(prompt, keep_special=True) for prompt in prompts]
-        return cls(
-            name, [Question(place, text, text, list(prompts[place])) for place, text in enumerate(texts)]
-        )
+        return cls(name, [Question(place, text, text, [*prompts[place]]) for place, text in enumerate(texts)])
 
     @property
     def prompts(self) -> list[list[int]]:
@@ -153,15 +149,10 @@ def read_questions(
 ) -> Questions:
     """Return what the flags ask this model. `task_names.py` says what each task's name means."""
     if settings.input:
-        require(
-            settings.split == "test", "--split validation is for a --task. Give held-out prompts as --input."
-        )
+        require(settings.split == "test", "--split is for a --task. Give held-out prompts as --input.")
         return Questions.of_file(settings.input, spec, settings.limit)
-    name = settings.task or spec.own_task
-    if name is None:
-        raise UserError(
-            f"Say what to ask {spec.name}: a --task such as gsm8k, or a file of prompts as --input."
-        )
+    name = settings.task or spec.own_task or ""
+    require(name, f"Say what to ask {spec.name}: a --task such as gsm8k, or a file of prompts as --input.")
     if settings.is_benchmark:
         hint = " `eval-tasks` and a study of `rl` have one, with d2's prompt." if name in BUILT_IN else ""
         require(settings.split == "test", f"As a benchmark, {name} has no validation split.{hint}")
@@ -179,10 +170,7 @@ def read_questions(
     # The embedded task is generated, so --limit may ask for more than the task's own split holds.
     count = settings.limit or EMBEDDED_PROMPTS
     texts = running_sum.held_out_questions(settings.split, count)
-    require(
-        len(texts) == count,
-        f"--limit {count} is more than the {len(texts):,} {settings.split} prompts on hand.",
-    )
+    require(len(texts) == count, f"--limit {count} is more than the {len(texts):,} {settings.split} prompts.")
     return Questions.of_task(task, [task.item(text, None) for text in texts], spec)
 
 
@@ -207,23 +195,18 @@ def choose_canvases(
 ) -> list[int]:
     """Return the given canvas lengths, or else the usual ones that fit every model, in rising order."""
     tasks = sorted({questions.name for questions in all_questions})
-    require(
-        len(tasks) == 1,
-        f"These models were made for {' and '.join(tasks)}. Give one --task or --input for all.",
-    )
+    require(len(tasks) == 1, f"These models were made for {' and '.join(tasks)}. Give one --task or --input.")
     lengths = sorted(set(given))
     if not lengths:
         usual = EMBEDDED_CANVASES if all(spec.is_embedded for spec in specs) else PAPER_CANVASES
-        room = min(spec.context for spec in specs) - max(
-            max(questions.lengths) for questions in all_questions
-        )
+        longest_prompt = max(max(questions.lengths) for questions in all_questions)
+        room = min(spec.context for spec in specs) - longest_prompt
         lengths = [length for length in usual if length <= room]
         if len(lengths) < 2:
             lengths = sorted({max(2, room // 4), max(2, room // 2), max(2, room)})
         if lengths != list(usual):
-            say(
-                f"The context leaves room for {room} slots, so the canvases are {', '.join(map(str, lengths))}."
-            )
+            listed = ", ".join(map(str, lengths))
+            say(f"The context leaves room for {room} slots, so the canvases are {listed}.")
     for spec, questions in zip(specs, all_questions, strict=True):
         questions.check_fits(spec, lengths[-1])
     return lengths

@@ -81,7 +81,7 @@ class Cell:
 
 @dataclass(frozen=True)
 class Results:
-    """The results of an evaluation: a cell for each model, canvas and way of decoding."""
+    """An evaluation has a cell for each model, canvas and way of decoding."""
 
     cells: list[Cell]
 
@@ -116,15 +116,11 @@ def answer_row(generation: Generation) -> Row:
 def graded_row(question: Question, generation: Generation, grade: Grade) -> Row:
     """Join a question, its answer and all that the grader returned. A name that is taken gets a prefix."""
     row = answer_row(generation)
-    for prefix, values in (
-        ("item_", question.facts()),
-        ("grade_", {"correct": None, "overlap": None} | grade),
-    ):
+    verdict = {"correct": None, "overlap": None} | grade
+    for prefix, values in (("item_", question.facts()), ("grade_", verdict)):
         for name, value in values.items():
-            is_taken = name in row or name in _PLACE
-            row[f"{prefix}{name}" if is_taken else name] = (
-                value.item() if isinstance(value, np.generic) else value
-            )
+            column = f"{prefix}{name}" if name in row or name in _PLACE else name
+            row[column] = value.item() if isinstance(value, np.generic) else value
     return row
 
 
@@ -134,7 +130,7 @@ def text_length(row: Mapping[str, Any]) -> int:
 
 
 def length_statistics(rows: Sequence[Row]) -> dict[str, float]:
-    """A score says little without these, since overflow shows as short and empty answers."""
+    """Return the mean length and the shares of empty and cut answers. Overflow shows in these."""
     return {
         "mean_length": fmean(map(text_length, rows)),
         "empty_share": fmean(not row["text"].strip() for row in rows),

@@ -63,7 +63,7 @@ def tabular(columns: Sequence[str], rows: Sequence[Sequence[str]], text_columns:
 
 
 def escape(text: str) -> str:
-    """A character that LaTeX's own fonts lack is given by its code point, as [U+65E5]."""
+    """Return the text as LaTeX. A character that its own fonts lack is given by its code point, as [U+65E5]."""
     spelled = "".join(map(_spell, unicodedata.normalize("NFC", printable(text))))
     return re.sub("-(?=-)", "-{}", spelled)
 

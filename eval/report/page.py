@@ -1,12 +1,12 @@
 """One self-contained HTML page of notes, figures and tables. Every string on it is escaped."""
 
-import base64
+from base64 import b64encode
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from jinja2 import Environment, StrictUndefined
+from jinja2 import StrictUndefined, Template
 
 from rainbow_padding.console import printable, say
 from rainbow_padding.errors import require
@@ -49,21 +49,16 @@ def prepare_folder(folder: Path, result_file: str) -> None:
 
 def write_report(folder: Path, title: str, lead: Sequence[str], sections: Sequence[Section]) -> None:
     """Write report.html, which opens with the paragraphs of `lead`, and save its tables beside it."""
-    environment = Environment(
-        autoescape=True, undefined=StrictUndefined, trim_blocks=True, lstrip_blocks=True
-    )
-    environment.filters["base64"] = lambda path: base64.b64encode(path.read_bytes()).decode()
-    template = environment.from_string(_TEMPLATE.read_text(encoding="utf-8"))
-    page = printable(template.render(title=title, lead=lead, sections=sections))
+    source = _TEMPLATE.read_text(encoding="utf-8")
+    template = Template(source, autoescape=True, undefined=StrictUndefined, trim_blocks=True)
+    page = printable(template.render(title=title, lead=lead, sections=sections, base64=b64encode))
     with atomic(folder / REPORT_FILE) as scratch:
         scratch.write_text(page, encoding="utf-8", errors="replace")
     tables = [table for section in sections for table in section.tables]
     tables += [Table.stacked(section.folded) for section in sections if section.folded]
     figures = [section.figure for section in sections if section.figure]
     save_tables((folder / REPORT_FILE).with_suffix(""), tables, figures)
-    say(
-        f"Wrote {folder / REPORT_FILE}. Beside it are its JSON, tables (.csv, .tex) and figures (.png, .pdf)."
-    )
+    say(f"Wrote {folder / REPORT_FILE}, with its JSON, tables (.csv, .tex) and figures (.png, .pdf).")
 
 
 def answer_table(items: Sequence[Result]) -> Table:
@@ -84,15 +79,18 @@ def model_table(rows: Sequence[Result]) -> Table:
     """Return a line for each run among `rows`, which hold what `Model.describe` gives."""
     columns = {"Run": "run", "Model": "model", "Adapter": "adapter", "Device": "device", "Dtype": "dtype"}
     lines = {
-        row["run"]: {name: without_folders(row[key] or "") for name, key in columns.items()}
+        row["run"]: {name: without_folders(row[key]) for name, key in columns.items()}
         | {"Scheme": row["scheme"], "Pads": str(row["pad_num"])}
         for row in rows
     }
     return Table.of(list(lines.values()), text_columns=len(columns) + 1, name="models")
 
 
-def without_folders(text: str) -> str:
-    """Return the last name of an absolute path, since a report is passed on. Any other text stays as it is."""
+def without_folders(value: object) -> str:
+    """Return a flag's value as text. Of an absolute path only the last name is left, since a report is passed on."""
+    if isinstance(value, list):
+        return " ".join(map(without_folders, value))
+    text = "" if value is None else str(value)
     return Path(text).name if Path(text).is_absolute() else text
 
 

@@ -1,4 +1,4 @@
-"""The look that all figures share, and the chart of scores. They leave pyplot alone, and need no screen."""
+"""These are the look that all figures share, and the charts of scores. They leave pyplot alone, and need no screen."""
 
 import warnings
 from collections.abc import Iterator, Sequence
@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any
 
 import matplotlib
+import numpy as np
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.layout_engine import ConstrainedLayoutEngine
@@ -114,9 +115,7 @@ def cost_chart(path: Path, rows: Sequence[Result], measure: str) -> None:
         for axes, (cost, label) in zip(canvas.subplots(1, 2, sharey=True), costs.items(), strict=True):
             for row in rows:
                 style = line_style(arms.index(row["arm"])) | {"marker": markers[row["decoding"]]}
-                axes.errorbar(
-                    [row[cost]["mean"]], *_bars([row], measure), elinewidth=0.6, markersize=7, **style
-                )
+                axes.errorbar([row[cost]["mean"]], *_bars([row], measure), elinewidth=0.6, ms=7, **style)
             axes.set(title=MEASURES[measure][0], xlabel=label, ylim=_axis_limits(rows, measure))
             axes.set_xlim(left=0)
         colours = [Line2D([], [], color=line_style(index)["color"]) for index in range(len(arms))]
@@ -141,9 +140,8 @@ def _by_decoding(axes: Axes, series: Series, measure: str, limits: tuple[float, 
         axes.errorbar(means, places, xerr=errors, elinewidth=1, linestyle="", **line_style(index))
     axes.set_yticks(range(len(decodings)), decodings)
     axes.set_yticks([place + 0.5 for place in range(len(decodings) - 1)], minor=True)
-    axes.set(
-        xlim=limits, ylim=(len(decodings) - 0.5, -0.5), xlabel=f"on a canvas of {series[0][0]['gen_length']}"
-    )
+    axes.set_xlabel(f"on a canvas of {series[0][0]['gen_length']}")
+    axes.set(xlim=limits, ylim=(len(decodings) - 0.5, -0.5))
     axes.grid(False)
     axes.grid(axis="y", which="minor")
     axes.tick_params(axis="y", which="both", length=0)
@@ -153,18 +151,11 @@ def _offset(index: int, count: int) -> float:
     return (index + 0.5) / count - 0.5
 
 
-def _bars(rows: Sequence[Result], measure: str) -> tuple[list[float], list[list[float]]]:
-    """Return the means, and how far each interval reaches below and above."""
-    scale = MEASURES[measure][1]
-    estimates = [row[measure] for row in rows]
-    reach = [
-        [
-            0 if estimate[end] is None else scale * abs(estimate[end] - estimate["mean"])
-            for estimate in estimates
-        ]
-        for end in ("low", "high")
-    ]
-    return [scale * estimate["mean"] for estimate in estimates], reach
+def _bars(rows: Sequence[Result], measure: str) -> tuple[Any, Any]:
+    """Return the means [N], and how far each interval reaches below and above [2, N]. A missing end is no bar."""
+    values = np.array([[row[measure][key] for row in rows] for key in ("mean", "low", "high")], dtype=float)
+    values *= MEASURES[measure][1]
+    return values[0], np.nan_to_num(abs(values[1:] - values[0]))
 
 
 def _axis_limits(rows: Sequence[Result], measure: str) -> tuple[float, float]:
@@ -175,7 +166,7 @@ def _axis_limits(rows: Sequence[Result], measure: str) -> tuple[float, float]:
 
 
 def line_style(index: int) -> dict[str, Any]:
-    """Markers differ too, so that lines can be told apart without colour."""
+    """Return a line's colour and marker. The marker tells lines apart without colour."""
     return {"color": _COLOURS[index % len(_COLOURS)], "marker": _MARKERS[index % len(_MARKERS)]}
 
 

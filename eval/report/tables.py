@@ -21,7 +21,7 @@ _FORMULA = re.compile(r"\t|\s*[=+\-@]")
 
 @dataclass(frozen=True)
 class Numbers:
-    """An entry that holds a number, or several, such as a mean and the ends of its interval."""
+    """This entry holds a number, or several, such as a mean and the ends of its interval."""
 
     values: Mapping[str, float]
     """In a CSV file each value has its own column, whose name ends in its key here."""
@@ -54,13 +54,11 @@ def interval(estimate: Interval | None, scale: float = 1, style: str = "+.1f") -
     """Return an entry such as `+3.0 (-1.5 to +7.5)`."""
     if estimate is None:
         return ""
-    if estimate["low"] is None or estimate["high"] is None:
+    low = estimate["low"]
+    high = estimate["high"]
+    if low is None or high is None:
         return number(estimate["mean"], scale=scale, style=style)
-    values = {
-        "": scale * estimate["mean"],
-        " low": scale * estimate["low"],
-        " high": scale * estimate["high"],
-    }
+    values = {"": scale * estimate["mean"], " low": scale * low, " high": scale * high}
     return Numbers(values, "{} ({} to {})", style)
 
 
@@ -112,9 +110,6 @@ class Table:
         # Excel reads other letters as UTF-8 only after this mark. Some scripts trip on it, so ASCII has none.
         return text if text.isascii() else f"\ufeff{text}"
 
-    def as_latex(self) -> str:
-        return latex.tabular(self.columns, self.texts, self.text_columns)
-
 
 def save_tables(stem: Path, tables: Iterable[Table], figures: Iterable[Path] = ()) -> None:
     """Write STEM_NAME.csv and .tex, and delete the tables and `figures` that only the last call had.
@@ -123,14 +118,12 @@ def save_tables(stem: Path, tables: Iterable[Table], figures: Iterable[Path] = (
     """
     listing = stem.with_name(f".{stem.name}.files")
     checksums = read_json(listing) if listing.exists() else {}
-    unedited = {
-        path
-        for path in stem.parent.glob("*")
-        if path.name in checksums and checksum(path) == checksums[path.name]
-    }
+    listed = [path for path in stem.parent.glob("*") if path.name in checksums]
+    unedited = {path for path in listed if checksum(path) == checksums[path.name]}
     written = [figure.with_suffix(suffix) for figure in figures for suffix in (".png", ".pdf")]
     for table in tables:
-        for suffix, text in (("csv", table.as_csv()), ("tex", table.as_latex())):
+        tex = latex.tabular(table.columns, table.texts, table.text_columns)
+        for suffix, text in (("csv", table.as_csv()), ("tex", tex)):
             path = stem.with_name(f"{stem.name}_{table.name}.{suffix}")
             if path.exists() and path not in unedited and path.read_bytes() != text.encode():
                 warn(f"{path} is yours, or was edited, so it is not replaced. Move it to get the new table.")

@@ -6,7 +6,7 @@ import subprocess
 import pytest
 
 from rainbow_padding.eval.report.latex import escape
-from rainbow_padding.eval.report.runs import runs_table
+from rainbow_padding.eval.report.scores import runs_table
 from rainbow_padding.eval.report.tables import Table, interval, number, percent, save_tables
 
 FORMULAS = ["=1+1", "+3", "-2+3", "@SUM(A1)", "\t=1", "\r=1", " =1", "\n=1"]
