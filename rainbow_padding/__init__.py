@@ -21,14 +21,8 @@ if TYPE_CHECKING:
 VERSION = "0.2.0"
 __all__ = ["encode", "evaluate", "generate", "load", "noise", "padding_for", "train"]
 __all__ += ["Generation", "Padding", "PaddingCollator", "Results", "UserError"]
-__all__ += [
-    "Estimator",
-    "Item",
-    "Method",
-    "SchemeRule",
-    "StepMerge",
-    "Task",
-]  # users' own code builds on these
+# Users' own code builds on these.
+__all__ += ["Estimator", "Item", "Method", "SchemeRule", "StepMerge", "Task"]
 # Each name is taken from the first of these modules that has it.
 _MODULES = ("errors", "data.padding", "data.tasks.task", "data.collator", "api", "method.rl.estimators")
 

@@ -1,21 +1,26 @@
 """The command line. It imports a command's code only to run it, so that --help answers at once."""
 
+import ast
 import atexit
+import inspect
 import io
 import os
 import pkgutil
+import re
+import shutil
 import sys
+import textwrap
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, fields, is_dataclass
 from functools import partial
+from itertools import pairwise
 from typing import Any
 
 from rainbow_padding import VERSION
 from rainbow_padding.console import console, each_warning_once, is_first_process, printable
 from rainbow_padding.errors import UserError, explain
 from rainbow_padding.extensions import trusting_only
-from rainbow_padding.flags import HELP_FLAGS, parse
-from rainbow_padding.usage import short_help
+from rainbow_padding.flags import HELP_FLAGS, default_of, defaults_for, flag_types, flatten, parse
 
 
 @dataclass(frozen=True)
@@ -90,6 +95,7 @@ JOBS = {
 COMMANDS = {name: command for commands in JOBS.values() for name, command in commands.items()}
 _IN_ONE_PROCESS = ("bench", "build-chat", "chat", "convert", "export", "prepare", "score")
 """These commands do not share out their work, so under a launcher the first process does it alone."""
+_HELP_COLUMN = 30
 _LAUNCHER_VARIABLES = {"RANK", "WORLD_SIZE", "LOCAL_RANK", "LOCAL_WORLD_SIZE", "ACCELERATE_USE_FSDP"}
 
 
@@ -130,8 +136,7 @@ def dispatch(arguments: list[str]) -> None:
     program = f"rainbow {name}"
     kind = command.settings_class()
     if command.usual and HELP_FLAGS.intersection(arguments):
-        flags = getattr(kind, "FLAGS", kind)
-        print(short_help(program, kind.__doc__, flags, command.usual.split(), arguments))
+        print(short_help(program, kind, command.usual.split(), arguments))
         sys.exit(0)
     arguments = ["--help" if word in ("--help-all", "--help_all") else word for word in arguments]
     read_arguments = getattr(kind, "from_arguments", partial(parse, kind))
@@ -162,3 +167,35 @@ def overview() -> str:
         "`latest` stands for the newest run under model/. --version prints the version.",
     ]
     return "\n".join(lines)
+
+
+def short_help(program: str, command: Any, usual: Sequence[str], arguments: Sequence[str]) -> str:
+    """Give each `usual` flag its first sentence. If `arguments` choose a recipe, its values are the defaults."""
+    kind = getattr(command, "FLAGS", command)
+    docstrings, defaults = _docstrings_and_defaults(kind)
+    if recipe := defaults_for(kind, arguments):
+        defaults = flatten(recipe)
+    width = max(80, shutil.get_terminal_size().columns)
+    lines = [f"usage: {program} [FLAGS]", "", inspect.cleandoc(command.__doc__), ""]
+    for name in usual:
+        default = defaults[name]
+        is_shown = isinstance(default, int | float | str) and default is not False and default != ""
+        flag = (f"  --{name}={default} " if is_shown else f"  --{name} ").ljust(_HELP_COLUMN)
+        sentence = re.split(r"(?<=\.) (?=[A-Z])", " ".join(docstrings[name].split()))[0]
+        lines += textwrap.wrap(sentence, width, initial_indent=flag, subsequent_indent=" " * _HELP_COLUMN)
+    lines += ["", f"--help-all describes these in full, and {len(flag_types(kind)) - len(usual)} more flags."]
+    return "\n".join(lines)
+
+
+def _docstrings_and_defaults(kind: type) -> tuple[dict[str, str], dict[str, Any]]:
+    docstrings = {}
+    for owner in filter(is_dataclass, reversed(kind.__mro__)):
+        definition: Any = ast.parse(inspect.getsource(owner)).body[0]
+        for statement, following in pairwise(definition.body):
+            if isinstance(statement, ast.AnnAssign) and isinstance(following, ast.Expr):
+                docstrings[ast.unparse(statement.target)] = ast.literal_eval(following.value)
+    defaults = {field.name: default_of(field) for field in fields(kind)}
+    for group in filter(is_dataclass, list(defaults.values())):
+        docstrings |= _docstrings_and_defaults(type(group))[0]
+        defaults |= flatten(group)
+    return docstrings, defaults

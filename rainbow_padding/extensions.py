@@ -36,9 +36,9 @@ _FOLDERS: list[str] = []
 @contextmanager
 def trusting_only(arguments: Sequence[str]) -> Iterator[None]:
     """Run a command, in which a Python file runs only if `arguments` name it."""
-    pieces = [
-        piece for word in arguments for piece in (word, word.partition("=")[2], *re.split("[=,]", word))
-    ]
+    pieces = []
+    for word in arguments:
+        pieces += [word, word.partition("=")[2], *re.split("[=,]", word)]
     files = {path.resolve() for path, _ in filter(None, map(python_file, pieces))}
     flags = {"--" + piece[2:].replace("-", "_") for piece in pieces if piece.startswith("--")}
     typed_token = _TYPED.set({*files, *flags})

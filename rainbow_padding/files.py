@@ -68,17 +68,12 @@ def replacing(output: Path, job: object) -> Iterator[Path]:
 def locked(folder: Path) -> Iterator[None]:
     """Create an output folder and keep other commands out of it. Only one process of a job may call this."""
     require_writable(folder, "--output_dir")
-    lock = FileLock(folder / LOCK_FILE)
     try:
-        lock.acquire(blocking=False)
+        lock = FileLock(folder / LOCK_FILE).acquire(blocking=False)
     except Timeout:
-        raise UserError(
-            f"Another job is writing to {folder}. Stop it, or choose another --output_dir."
-        ) from None
-    try:
+        raise UserError(f"Another job is writing to {folder}. Stop it, or change --output_dir.") from None
+    with lock:
         yield
-    finally:
-        lock.release()
 
 
 def remove(path: Path) -> None:
@@ -109,13 +104,12 @@ def read_json(path: Path, *, format_version: int | None = None) -> dict[str, Any
         raise UserError(f"{path} is not valid JSON: {error}.") from None
     if not isinstance(value, dict):
         raise UserError(f"{path} should hold a JSON object.")
-    if format_version is not None:
-        version = value.get("format_version")
-        require(
-            isinstance(version, int) and version <= format_version,
-            f"{path} has format version {version}, and this release reads up to {format_version}. "
-            "Upgrade rainbow-padding.",
-        )
+    version = value.get("format_version")
+    require(
+        format_version is None or (isinstance(version, int) and version <= format_version),
+        f"{path} has format version {version}, and this release reads up to {format_version}. "
+        "Upgrade rainbow-padding.",
+    )
     return value
 
 
@@ -123,13 +117,10 @@ def cache_folder() -> Path:
     return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "rainbow_padding"
 
 
-def is_vacant(folder: Path) -> bool:
-    """Say whether `atomic` can put a folder here."""
-    return not folder.exists() or (folder.is_dir() and not any(folder.iterdir()))
-
-
 def require_vacant(folder: Path) -> None:
-    require(is_vacant(folder), f"{folder} exists and is not an empty folder. Choose another --output_dir.")
+    """Refuse an --output_dir where `atomic` cannot put a folder."""
+    is_vacant = not folder.exists() or (folder.is_dir() and not any(folder.iterdir()))
+    require(is_vacant, f"{folder} exists and is not an empty folder. Choose another --output_dir.")
 
 
 def require_writable(folder: Path, flag: str) -> None:
@@ -148,13 +139,6 @@ def digest(value: object, length: int = 16) -> str:
 def checksum(path: Path) -> str:
     with path.open("rb") as file:
         return hashlib.file_digest(file, "sha256").hexdigest()
-
-
-def stamps(paths: Iterable[Path]) -> list[tuple[str, int, int]]:
-    """Return names, sizes and times, which stand in for the contents of files that are too large to hash."""
-    return [
-        (path.name, path.stat().st_size, path.stat().st_mtime_ns) for path in sorted(paths) if path.is_file()
-    ]
 
 
 def in_natural_order(paths: Iterable[Path]) -> list[Path]:

@@ -1,26 +1,30 @@
-"""Settings dataclasses as flat flags. Groups nest in code, but every flag has one short name.
+"""Read settings dataclasses from flat flags. Groups nest in code, but every flag has one short name.
 
 A command line, a --config file and a call from Python all become a dict of flags, which `from_flags` reads.
 """
 
 import dataclasses
 import difflib
+import json
 import os
+import tomllib
 from collections.abc import Collection, Iterable, Mapping, Sequence
 from pathlib import Path
-from types import MappingProxyType
 from typing import Any, TypeVar, get_args, get_origin, get_type_hints
 
 import tyro
 
-from rainbow_padding.console import warn
-from rainbow_padding.errors import UserError, require
-from rainbow_padding.shorthand import read_config, with_latest
+from rainbow_padding.console import say, warn
+from rainbow_padding.errors import UserError, in_brief, require
+from rainbow_padding.extensions import naming_code
+from rainbow_padding.models.record import newest_run
 
 Settings = TypeVar("Settings")
+Flags = Mapping[str, Any]
 
 TRUTH = {"true": True, "1": True, "yes": True, "false": False, "0": False, "no": False}
 HELP_FLAGS = {"--help", "-h"}
+_RUN_FLAGS = ("lora_path", "resume_dir", "runs", "checkpoints")
 _HELP_STYLE = (tyro.conf.OmitArgPrefixes, tyro.conf.FlagConversionOff, tyro.conf.DisallowNone)
 
 
@@ -46,12 +50,12 @@ def parse_with_given(
     return settings, {name: value for name, value in flatten(settings).items() if name in given}
 
 
-def from_flags(kind: type[Settings], flags: Mapping[str, Any]) -> Settings:
+def from_flags(kind: type[Settings], flags: Flags) -> Settings:
     """Return what `parse` gives for the same flags. None is a flag that is not given."""
     return from_values(kind, _expand(kind, flags))
 
 
-def from_values(kind: type[Settings], values: Mapping[str, Any]) -> Settings:
+def from_values(kind: type[Settings], values: Flags) -> Settings:
     """Do as `from_flags` for the values in a file, where `config` and `latest` mean nothing special."""
     given = _without_none(typed(kind, values))
     settings = _build(kind, given)
@@ -67,7 +71,7 @@ def defaults_for(kind: type[Settings], arguments: Sequence[str]) -> Settings | N
     return _defaults(kind, _expand(kind, _read_arguments(kind, arguments)))
 
 
-def typed(kind: type, values: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
+def typed(kind: type, values: Flags, prefix: str = "") -> dict[str, Any]:
     """Convert users' values to the types of `kind`'s flags. Errors put `prefix` before a flag's name."""
     from pydantic import ConfigDict, TypeAdapter, ValidationError  # --help does without it
 
@@ -93,13 +97,9 @@ def named_values(pairs: Iterable[str], flag: str) -> dict[str, str]:
 
 
 def precedence(
-    *,
-    given: Mapping[str, Any],
-    run: Mapping[str, Any],
-    recipe: Mapping[str, Any],
-    displaces: Mapping[str, Collection[str]] = MappingProxyType({}),
+    *, given: Flags, run: Flags, recipe: Flags, displaces: Mapping[str, Collection[str]]
 ) -> dict[str, Any]:
-    """A flag that is given wins over what a run recorded, which wins over a recipe.
+    """Merge flags: a given one wins over what a run recorded, which wins over a recipe.
 
     A given flag also removes the lower ones that it `displaces`, as --epochs does a recipe's --max_steps.
     """
@@ -121,7 +121,7 @@ def flatten(settings: Any) -> dict[str, Any]:
     return flags
 
 
-def as_arguments(flags: Mapping[str, Any]) -> list[str]:
+def as_arguments(flags: Flags) -> list[str]:
     """Return the words of a command line that gives these flags. None is a flag that is not given."""
     words: list[str] = []
     for name, value in _without_none(flags).items():
@@ -135,7 +135,7 @@ def non_default_flags(settings: Any) -> dict[str, Any]:
     return {name: value for name, value in flatten(settings).items() if value != defaults[name]}
 
 
-def override(settings: Settings, values: Mapping[str, Any]) -> Settings:
+def override(settings: Settings, values: Flags) -> Settings:
     """Return a copy of `settings` with flags replaced by name. This is the inverse of `flatten`."""
     _require_known(values, flatten(settings))
     changes = _changed_fields(type(settings), vars(settings), values)
@@ -182,19 +182,58 @@ def _read_arguments(kind: type, arguments: Sequence[str]) -> dict[str, Any]:
     return flags
 
 
-def _expand(kind: type, flags: Mapping[str, Any]) -> dict[str, Any]:
+def _expand(kind: type, flags: Flags) -> dict[str, Any]:
     """Return the flags that a user gave in their types, joined by those of --config, with `latest` spelled out."""
     given = _without_none(flags)
     config = given.pop("config", None)
     try:
-        from_config = typed(kind, read_config(Path(config).expanduser(), given)) if config else {}
+        from_config = typed(kind, _read_config(Path(config).expanduser(), given)) if config else {}
     except UserError as error:
         raise UserError(f"--config {config}: {error}") from None
     given = _without_none(from_config) | typed(kind, given, "--")
-    return typed(kind, with_latest(given))
+    return given | typed(
+        kind, {flag: _with_latest(flag, given[flag]) for flag in _RUN_FLAGS if flag in given}
+    )
 
 
-def _build(kind: type[Settings], given: Mapping[str, Any]) -> Settings:
+def _read_config(path: Path, given: Collection[str]) -> dict[str, Any]:
+    """Return the flags in a TOML, YAML or JSON file. `given` names those that the user's flags replace."""
+    import yaml  # these two are slow to import, and --help does without them
+
+    from rainbow_padding.data.readers.files import read_lines
+
+    parsers = {".toml": tomllib.loads, ".yaml": yaml.safe_load, ".yml": yaml.safe_load, ".json": json.loads}
+    parser: Any = parsers.get(path.suffix.lower())
+    require(parser, f"its name must end in {', '.join(parsers)}.")
+    text = "".join(read_lines(path))
+    try:
+        table = parser(text) or {}
+    except (ValueError, yaml.YAMLError, RecursionError) as error:
+        raise UserError(in_brief(error)) from None
+    require(isinstance(table, dict), "it must hold flags and their values, such as pad_num = 7.")
+    flags = {str(name).replace("-", "_"): value for name, value in table.items()}
+    for name, references in naming_code(flags).items():
+        require(
+            name in given,
+            "it names a Python file, which is run only if you type it. "
+            f"If you trust it, add: --{name} {' '.join(references)}",
+        )
+    return flags
+
+
+def _with_latest(flag: str, value: Any) -> Any:
+    """Replace `latest` by the run that was saved last. A folder of that name wins."""
+    if isinstance(value, tuple):
+        return tuple(_with_latest(flag, item) for item in value)
+    if str(value) != "latest" or Path("latest").exists():
+        return value
+    run = newest_run(Path("model"))
+    require(run, f"--{flag} latest: there is no run under model/. Give a run's folder.")
+    say(f"The latest run is {run}.")
+    return run
+
+
+def _build(kind: type[Settings], given: Flags) -> Settings:
     """Make settings of the given flags, on top of the recipe or the run that they choose."""
     defaults = {field.name: default_of(field) for field in dataclasses.fields(kind)}  # type: ignore[arg-type]
     for name, default in defaults.items():
@@ -204,7 +243,7 @@ def _build(kind: type[Settings], given: Mapping[str, Any]) -> Settings:
     return kind(**_changed_fields(kind, defaults, given))
 
 
-def _changed_fields(kind: type, current: Mapping[str, Any], flags: Mapping[str, Any]) -> dict[str, Any]:
+def _changed_fields(kind: type, current: Flags, flags: Flags) -> dict[str, Any]:
     """Return the fields that `flags` set, with each group of the `current` fields overridden."""
     changes: dict[str, Any] = {}
     for name, hint in get_type_hints(kind).items():
@@ -217,13 +256,13 @@ def _changed_fields(kind: type, current: Mapping[str, Any], flags: Mapping[str, 
     return changes
 
 
-def _defaults(kind: type[Settings], given: Mapping[str, Any]) -> Settings | None:
+def _defaults(kind: type[Settings], given: Flags) -> Settings | None:
     """Return what the given flags override, if that depends on them: a recipe, or the settings of a run."""
     choose = getattr(kind, "defaults", None)
     return choose({name: str(value) for name, value in given.items()}) if choose else None
 
 
-def _without_none(flags: Mapping[str, Any]) -> dict[str, Any]:
+def _without_none(flags: Flags) -> dict[str, Any]:
     return {name: value for name, value in flags.items() if value is not None}
 
 

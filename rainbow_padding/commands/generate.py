@@ -41,11 +41,9 @@ def run(settings: GenerateSettings) -> None:
     resolved = model.resolve(decoding)
     check_prompts(model.spec, prompt_ids, resolved.gen_length)
     folder = processes.on_first(lambda: prepare_output(settings))
-    store = (
-        AnswerStore.temporary(folder, prompt_ids, processes)
-        if settings.input
-        else AnswerStore(None, processes)
-    )
+    store = AnswerStore(None, processes)
+    if settings.input:
+        store = AnswerStore.temporary(folder, prompt_ids, processes)
     shortcuts = decoding_shortcuts(resolved, "a lower --gen_length or --steps")
     with planned(decoding_work(resolved, [*map(len, prompt_ids)]), shortcuts):
         display = live_canvas if settings.show else None
@@ -53,10 +51,8 @@ def run(settings: GenerateSettings) -> None:
     processes.on_first(lambda: deliver(prompts, answers, settings))
     store.discard()
     if unfinished := sum(not answer.ended for answer in answers):
-        warn(
-            f"{unfinished} of {counted(len(answers), 'answer')} ran out of canvas. "
-            "A larger --gen_length gives them room."
-        )
+        total = counted(len(answers), "answer")
+        warn(f"{unfinished} of {total} ran out of canvas. A larger --gen_length gives them room.")
 
 
 def with_recorded(sampler: SamplerSettings, spec: ModelSpec) -> SamplerSettings:
@@ -79,9 +75,8 @@ def prepare_output(settings: GenerateSettings) -> Path | None:
 def job_of(settings: GenerateSettings) -> dict[str, Any]:
     """Return the flags that say which answers are asked for, however their paths are spelled."""
     flags = {name: value for name, value in flatten(settings).items() if name not in _FREE_FLAGS}
-    return flags | {
-        name: absolute(flags[name]) for name in ("input", "model_path", "lora_path") if flags[name]
-    }
+    paths = [name for name in ("input", "model_path", "lora_path") if flags[name]]
+    return flags | {name: absolute(flags[name]) for name in paths}
 
 
 def deliver(prompts: Sequence[Prompt], answers: Sequence[Generation], settings: GenerateSettings) -> None:
