@@ -40,8 +40,7 @@ class HarnessTaskSettings:
     def check_names(self, names: Sequence[str]) -> None:
         """Refuse a name that is no task. This is quick, since it neither imports lm-eval nor runs a file."""
         others = [name for name in names if not is_trainable(name) and name not in PAPER_BENCHMARKS]
-        include = self.include_path and self.include_path.expanduser()
-        if include:
+        if include := self.include_path:
             require_typed("--include_path")  # a YAML file can name Python functions
             require(include.is_dir(), f"--include_path {include} is not a folder.")
             require(others, "--include_path needs --task with one of its tasks, whose name is not built in.")

@@ -12,8 +12,8 @@ from helpers import LLADA, load, read_jsonl, write_jsonl
 from rainbow_padding.data.chat import ChatEncoder
 from rainbow_padding.data.padding import Padding
 from rainbow_padding.eval.core.model import Model
-from rainbow_padding.eval.harness.evaluation import Evaluation
 from rainbow_padding.eval.harness.model import HarnessModel
+from rainbow_padding.eval.harness.run import Evaluation
 from rainbow_padding.eval.harness.tasks import TaskLoader
 from rainbow_padding.models.denoiser import Denoiser
 from rainbow_padding.models.settings import ModelSettings

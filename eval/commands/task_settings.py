@@ -51,14 +51,6 @@ class TaskSamplerSettings(SamplerSettings):
 
 
 @dataclass(frozen=True, kw_only=True)
-class TaskModelSettings(ModelSettings):
-    """These flags say which model to load, and where to run it."""
-
-    load_in_4bit: bool | None = None  # type: ignore[assignment]
-    """Keep the blocks' base weights in 4 bits. Default: as the adapter was trained, if bitsandbytes is installed."""
-
-
-@dataclass(frozen=True, kw_only=True)
 class EvalTasksSettings(HarnessTaskSettings):
     """Evaluate a model on the reasoning tasks, or choose among checkpoints on validation data and test the best."""
 
@@ -84,7 +76,7 @@ class EvalTasksSettings(HarnessTaskSettings):
     Default: an RL run's own; --instruction="" gives the task's."""
     split_by_grid: bool | None = None
     """Sudoku: validate on grids that training never saw. Default: as in an RL run, else off."""
-    model: TaskModelSettings = field(default_factory=TaskModelSettings)
+    model: ModelSettings = field(default_factory=ModelSettings)
     padding: PaddingSettings = field(default_factory=PaddingSettings)
     sampler: TaskSamplerSettings = field(default_factory=TaskSamplerSettings)
 

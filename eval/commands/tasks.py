@@ -4,7 +4,6 @@ import re
 from collections.abc import Iterable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import replace
-from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
@@ -22,7 +21,7 @@ from rainbow_padding.eval.core.answers import ANSWERS, AnswerStore
 from rainbow_padding.eval.core.evaluate import Decoding, evaluate, work_of
 from rainbow_padding.eval.core.model import Model
 from rainbow_padding.eval.core.protocol import describe_protocol, has_accuracy, protocol_of
-from rainbow_padding.eval.core.questions import Questions
+from rainbow_padding.eval.core.questions import Questions, leave_out_trained
 from rainbow_padding.eval.core.results import length_statistics
 from rainbow_padding.eval.report import plots
 from rainbow_padding.eval.report.tables import Table, save_tables
@@ -35,7 +34,7 @@ from rainbow_padding.method.processes import Processes
 from rainbow_padding.method.sampler.cost import decoding_shortcuts
 from rainbow_padding.method.sampler.loop import check_prompts
 from rainbow_padding.method.sampler.settings import SamplerSettings, d2_decoding
-from rainbow_padding.models.record import CHECKPOINTS, trained_in_4bit
+from rainbow_padding.models.record import CHECKPOINTS
 from rainbow_padding.models.settings import ModelSettings
 from rainbow_padding.models.spec import ModelSpec
 
@@ -47,24 +46,15 @@ def run(settings: EvalTasksSettings) -> None:
     processes = Processes(settings.model.device)
     candidates = find_candidates(settings.checkpoints, settings.model)
     model = Model.read(candidates[-1], settings.padding)
-    spec = model.spec
-    spec.announce()
-    if settings.model.load_in_4bit is None:
-        in_4bit = bool(spec.adapter and trained_in_4bit(spec.run) and find_spec("bitsandbytes"))
-        candidates = [replace(candidate, load_in_4bit=in_4bit) for candidate in candidates]
-        if in_4bit:
-            say("The base is loaded in 4 bits, as in training. --load_in_4bit false turns that off.")
-    names = settings.task or default_tasks(spec)
-    for flag in ("instruction", "train_data"):
-        require(
-            len(names) == 1 or not getattr(settings, flag), f"--{flag} belongs to one task. Give one --task."
-        )
-    evaluations = [TaskEvaluation(name, spec, candidates, settings, processes) for name in names]
-    # This reads every split, so a missing file or too long a prompt shows before the first hour of decoding.
-    work = sum((evaluation.work(model) for evaluation in evaluations), Work())
+    model.spec.announce()
+    names = settings.task or default_tasks(model.spec)
+    is_for_one_task = settings.instruction or settings.train_data
+    require(len(names) == 1 or not is_for_one_task, "With --instruction or --train_data, give one --task.")
+    evaluations = [TaskEvaluation(name, model, candidates, settings) for name in names]
+    work = sum((evaluation.work for evaluation in evaluations), Work())
     shortcuts = decoding_shortcuts(settings.sampler, "--limit", "fewer --steps")
     with processes.owning(settings.output_dir), planned(work, shortcuts):
-        results = [evaluation.run() for evaluation in evaluations]
+        results = [evaluation.run(processes) for evaluation in evaluations]
         scores = _score_table(results, settings.split)
         scores.show()
         processes.on_first(lambda: save_tables(settings.output_dir / "summary", [scores]))
@@ -74,60 +64,53 @@ def run(settings: EvalTasksSettings) -> None:
 
 
 class TaskEvaluation:
-    """One task, and the way in which every candidate model decodes it. `spec` is that of the last candidate."""
+    """One task, and the way in which each candidate decodes it. They are taken to be like `model`, the last."""
 
-    def __init__(
-        self,
-        name: str,
-        spec: ModelSpec,
-        candidates: Sequence[ModelSettings],
-        settings: EvalTasksSettings,
-        processes: Processes,
-    ) -> None:
-        self.task, self.sampler, self.left_out = set_up_task(name, spec, settings)
+    def __init__(self, name: str, model: Model, candidates: list[ModelSettings], settings: EvalTasksSettings):
         self.candidates = candidates
         self.settings = settings
-        self.processes = processes
+        self.task, self.sampler = set_up_task(name, model.spec, settings)
+        self.left_out = leave_out_trained(self.task, [model.spec])
         self.validates = len(candidates) > 1 or settings.split == "validation"
-
-    def work(self, model: Model) -> Work:
-        """Return the most that `run` can cost, if every candidate is like `model`."""
+        self.work = Work()
+        # This reads every split, so a missing file or too long a prompt shows before any decoding.
         decodings = [Decoding(self.sampler)]
-        work = Work()
         if self.validates:
-            work += work_of(model, self._questions(model, "validation"), decodings) * len(self.candidates)
-        if self.settings.split == "test":
-            work += work_of(model, self._questions(model, "test"), decodings)
-        return work
+            self.work += work_of(model, self._questions(model, "validation"), decodings) * len(candidates)
+        if settings.split == "test":
+            self.work += work_of(model, self._questions(model, "test"), decodings)
 
-    def run(self) -> dict[str, Any]:
+    def run(self, processes: Processes) -> dict[str, Any]:
         """Score the best candidate on the test set, or stop after validation. Write and return the result."""
         result: dict[str, Any] = {"format_version": FORMAT_VERSION, "task": self.task.name}
         best = 0
         if self.validates:
-            scored = [self.score(candidate, "validation") for candidate in self.candidates]
+            scored = [self.score(candidate, "validation", processes) for candidate in self.candidates]
             # Sudoku's cells break a tie, and then the earlier checkpoint wins.
             summaries = [entry["scores"] for entry in scored]
             ranks = [(scores.get("accuracy", 0), scores.get("cell_accuracy", 0)) for scores in summaries]
             best = ranks.index(max(ranks))
             result.update(candidates=scored, validation=scored[best])
         if self.settings.split == "test":
-            result["test"] = self.score(self.candidates[best], "test") | {"left_out": self.left_out}
+            result["test"] = self.score(self.candidates[best], "test", processes) | {
+                "left_out": self.left_out
+            }
         result.update(model=result[self.settings.split]["model"], protocol=protocol_of(self.task))
-        self.processes.on_first(lambda: self._publish(result, best))
+        processes.on_first(lambda: self._publish(result, best))
         return result
 
-    def score(self, flags: ModelSettings, split: Split) -> dict[str, Any]:
+    def score(self, flags: ModelSettings, split: Split, processes: Processes) -> dict[str, Any]:
         """Evaluate one model on one split, and write its answers as d2's generation file."""
         model = Model.read(flags, self.settings.padding)
         model.label = label_of(model.spec)
         questions = self._questions(model, split)
-        store = AnswerStore(self.settings.output_dir / ANSWERS, self.processes)
+        store = AnswerStore(self.settings.output_dir / ANSWERS, processes)
         (cell,) = evaluate(model, questions, [Decoding(self.sampler, f"{self.task.name} {split}")], store)
         rows = [
             {"prompt_input": question.rendered} | {_D2_NAMES.get(name, name): row[name] for name in row}
             for question, row in zip(questions.entries, cell.rows, strict=True)
         ]
+        model_flags = flatten(flags) | {"load_in_4bit": model.spec.is_4bit}
         content = {
             "format_version": FORMAT_VERSION,
             "model_path": model.spec.source,
@@ -138,25 +121,21 @@ class TaskEvaluation:
             "task": self.task.name,
             "protocol": questions.protocol,
             "split": split,
-            "settings": cell.description["settings"] | flatten(self.settings.padding) | flatten(flags),
+            "settings": cell.description["settings"] | flatten(self.settings.padding) | model_flags,
             "metrics": {"wall_time": store.seconds_per_batch, "total_processed": len(rows)},
             "generations": rows,
         }
         path = Path(f"{self._stem(model.label, split)}_0{SUFFIX}")
-        self.processes.on_first(lambda: write_generations(path, content))
+        processes.on_first(lambda: write_generations(path, content))
         lengths = length_statistics(cell.rows)
         if (share := lengths["out_of_canvas_share"]) > 0.5:
             warn(f"{share:.0%} of the answers in {path.name} ran out of canvas. See --gen_length.")
-        source = str(model.spec.adapter or model.spec.source)
-        scores = self.task.summarize(cell.grades)
-        return {
+        source = {
             "model": model.label,
-            "path": source,
-            "n": len(rows),
-            "scores": scores,
-            **lengths,
+            "path": str(model.spec.adapter or model.spec.source),
             "file": str(path),
         }
+        return source | {"n": len(rows), "scores": self.task.summarize(cell.grades)} | lengths
 
     def _questions(self, model: Model, split: Split) -> Questions:
         questions = Questions.of_task(self.task, self.task.items(split)[: self.settings.limit], model.spec)
@@ -231,15 +210,15 @@ def default_tasks(spec: ModelSpec) -> Sequence[str]:
     return [trained_on] if trained_on else [spec.own_task] if spec.own_task else D2_TASKS
 
 
-def set_up_task(name: str, spec: ModelSpec, settings: EvalTasksSettings) -> tuple[Task, SamplerSettings, int]:
-    """Return the task, its decoding and the count of items left out. Flags win over an RL run, and that over d2."""
+def set_up_task(name: str, spec: ModelSpec, settings: EvalTasksSettings) -> tuple[Task, SamplerSettings]:
+    """Return the task and its decoding. Flags win over an RL run, which wins over d2's settings."""
     if not is_trainable(name):
         task = open_task(name, settings.data_dir, settings, limit=settings.limit)
         require(
             has_accuracy(task) or not settings.checkpoints,
             f"--checkpoints chooses by accuracy, which {name} does not have. Give one as --lora_path.",
         )
-        return task, decoding_for(task, settings.sampler, {}, spec), 0
+        return task, decoding_for(task, settings.sampler, {}, spec)
     recorded = spec.run.get("settings", {})
     if identity(name) != identity(recorded.get("task") or ""):
         recorded = {}
@@ -253,17 +232,7 @@ def set_up_task(name: str, spec: ModelSpec, settings: EvalTasksSettings) -> tupl
         displaces["bare_prompt"] = INSTRUCTION_FLAGS
     flags = precedence(given=given, run=run, recipe={}, displaces=displaces)
     task = load_task(override(TaskSettings(task=name), flags))
-    left_out = 0
-    if name in ("countdown", "sudoku") and settings.data_dir and "data_dir" in recorded:
-        trained = override(
-            TaskSettings(task=name), _values_of(recorded, ["data_dir", "train_data", "split_by_grid"])
-        )
-        # Training kept out only the test puzzles that it had.
-        if not trained.data_dir or (
-            trained.data_dir.is_dir() and trained.data_dir != settings.data_dir.resolve()
-        ):
-            left_out = task.leave_out_of_test(load_task(trained))
-    return task, decoding_for(task, settings.sampler, recorded, spec), left_out
+    return task, decoding_for(task, settings.sampler, recorded, spec)
 
 
 def decoding_for(

@@ -1,4 +1,4 @@
-"""A generative task of lm-eval's as a `Task`: its documents, prompts, stop strings, filter and main metric."""
+"""Make a `Task` of a generative lm-eval task, with its documents, prompts, stop strings, filter and main metric."""
 
 import json
 import logging
@@ -44,14 +44,12 @@ class HarnessTask(ForeignTask):
         super().__init__(TaskSettings(data_dir=data_dir))
         logging.getLogger("lm_eval").setLevel(logging.ERROR)
         self.name = name
-        include = settings.include_path and settings.include_path.expanduser()
         lm_eval_name = PAPER_BENCHMARKS.get(name, name)
         with explained([name]):  # before any download
-            stated = load_yaml(find_yaml(lm_eval_name, include), resolve_func=False)
+            stated = load_yaml(find_yaml(lm_eval_name, settings.include_path), resolve_func=False)
         self._require_generative(stated.get("output_type"))
-        self._config = EvaluatorConfig(
-            tasks=[lm_eval_name], include_path=include, apply_chat_template=True, **flags
-        )
+        self._config = EvaluatorConfig(tasks=[lm_eval_name], apply_chat_template=True, **flags)
+        self._config.include_path = settings.include_path
         self._config.confirm_run_unsafe_code = settings.confirm_run_unsafe_code
         self._task = TaskLoader(self._config, data_dir).load()["tasks"][lm_eval_name]
         self._require_generative(self._task.OUTPUT_TYPE)

@@ -92,10 +92,8 @@ class HarnessModel(LM):  # type: ignore[misc]
         return self.query_maker.encoder.render(chat_history[:-1], prefill=chat_history[-1]["content"])
 
     def get_model_info(self) -> dict[str, Any]:
-        return self.model.describe() | {
-            "pad_ids": self.model.padding.pad_ids,
-            "processes": self.processes.count,
-        }
+        facts = {"model": MODEL_NAMES[0], "model_source": self.spec.source, "processes": self.processes.count}
+        return self.model.describe() | facts | {"pad_ids": list(self.model.padding.pad_ids)}
 
     def generate_until(self, requests: list[Instance]) -> list[str]:
         return [answer["text"] for (answer,) in self.answers_to(requests)]

@@ -167,7 +167,7 @@ def show_settings(all_results: Sequence[Results]) -> None:
 
 @contextmanager
 def _failing_as(action: str) -> Iterator[None]:
-    """The tracker warns from within its `except` blocks, where a filter on its log can raise the error again."""
+    """Raise what the tracker swallows. It warns from within its `except` blocks, where a log filter sees the error."""
 
     def raise_again(record: logging.LogRecord) -> bool:
         if record.getMessage().startswith("Could not save"):

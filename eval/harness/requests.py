@@ -47,7 +47,7 @@ class Query:
 
 
 class QueryMaker:
-    """It tokenizes requests. The settings that the user has `given` win over those of a request's task."""
+    """A query maker tokenizes requests. The settings that the user has `given` win over those of a request's task."""
 
     def __init__(self, model: Model, settings: HarnessSettings, given: Mapping[str, Any]) -> None:
         self.model = model
@@ -100,7 +100,7 @@ class QueryMaker:
         return self.model.resolve(replace(sampler, **flags))
 
     def _queries(self, request: Instance, repeat: int) -> list[Query]:
-        """Only a rolling likelihood has more than one query."""
+        """Return a request's queries. Only a rolling likelihood has more than one."""
         settings = self.settings_of(request)
         if isinstance(settings, SamplerSettings):
             prompt = self._prompt(request.args[0])

@@ -101,8 +101,9 @@ class EvalFlags:
             parse(HarnessSettings, ["--help"], program)
         namespace, rest = parser.parse_known_args([word for word in arguments if word != AUTHORS_SWITCH])
         flags = {name: value for name, value in vars(namespace).items() if name not in ("func", "data_dir")}
+        data_dir = namespace.data_dir and namespace.data_dir.expanduser()
         _, given = parse_with_given(HarnessSettings, rest, program, is_complete=False)
-        return cls(flags, namespace.data_dir, given, _AUTHORS_DEFAULTS if AUTHORS_SWITCH in arguments else {})
+        return cls(flags, data_dir, given, _AUTHORS_DEFAULTS if AUTHORS_SWITCH in arguments else {})
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -31,13 +31,12 @@ from rainbow_padding.eval.settings import EMBEDDED_CANVASES, EMBEDDED_TASK
 from rainbow_padding.eval.task_names import STOCK, find_yaml
 
 AUTHORS_MATH_METRIC = "math_verify_0.4.9.1"
-RUNNING_SUM_QUESTIONS = 500
 _LOCAL_TASKS = ("gsm8k", "minerva_math500", "humaneval", "hellaswag", "mmlu")
 
 
 @dataclass
 class TaskLoader:
-    """It loads the tasks that `config` names. A name may also be a pattern, a YAML file or a folder."""
+    """A loader finds the tasks that `config` names. A name may also be a pattern, a YAML file or a folder."""
 
     config: EvaluatorConfig
     data_dir: Path | None = None
@@ -47,7 +46,6 @@ class TaskLoader:
     def load(self) -> dict[str, Any]:
         """Return lm-eval's `tasks` and `groups`, and the names of the subjects that were `left_out`."""
         if self.data_dir:
-            self.data_dir = self.data_dir.expanduser()
             require(self.data_dir.is_dir(), f"--data_dir {self.data_dir}: there is no such folder.")
             datasets.disable_progress_bars()
         if self.config.confirm_run_unsafe_code or "HF_ALLOW_CODE_EVAL" in os.environ:
@@ -57,7 +55,7 @@ class TaskLoader:
             chosen = [match for name in self.config.tasks for match in _match(name, manager)]
         chosen = list(dict.fromkeys(chosen))
         built = []
-        with explained(chosen, may_be_local=any(name.startswith(_LOCAL_TASKS) for name in chosen)):
+        with explained(chosen):
             for name in chosen:
                 if not self._adapt(name, manager.task_index):
                     raise UserError(f"{name} needs {self.left_out[0]}, which is missing.")
@@ -97,15 +95,14 @@ class TaskLoader:
 
     def _adapt(self, name: str, index: dict[str, Entry]) -> bool:
         """Rewrite the entries of `name` and its members. Return False if --data_dir has none of its subjects."""
-        entry = index[name]
+        if (entry := index.get(name)) is None:  # a group may define a member in place
+            return True
         if entry.kind == Kind.TAG:
             entry.tags = {member for member in sorted(entry.tags) if self._adapt(member, index)}
             return bool(entry.tags)
         if entry.kind == Kind.GROUP:
             members = entry.cfg.get("task") or []
-            kept = [
-                task for task in members if _name_of(task) not in index or self._adapt(_name_of(task), index)
-            ]
+            kept = [member for member in members if self._adapt(_name_of(member), index)]
             if kept != members:
                 index[name] = replace(entry, yaml_path=None, cfg=load_yaml(entry.yaml_path) | {"task": kept})
             return bool(kept) or not members
@@ -162,9 +159,8 @@ def build_requests(task: Any, config: EvaluatorConfig, chat_template: Callable[.
 def protocol_of(task: Any, config: EvaluatorConfig, metrics: Sequence[str]) -> TaskProtocol:
     """Say how a task is asked. Unless `config` decides, only the embedded model's task has the chat template."""
     shots = task.get_config("num_fewshot")
-    is_chat = (
-        task.task_name == EMBEDDED_TASK if config.apply_chat_template is None else config.apply_chat_template
-    )
+    wanted = config.apply_chat_template
+    is_chat = task.task_name == EMBEDDED_TASK if wanted is None else wanted
     return TaskProtocol(
         prompt=f"lm-eval {task.task_name}",
         grader=f"lm-eval {version('lm_eval')} {' and '.join(metrics)}" if metrics else None,
@@ -182,9 +178,7 @@ def before_stop(text: str, options: Mapping[str, Any]) -> str:
 
 
 @contextmanager
-def explained(
-    names: Sequence[str], kind: type[Exception] = Exception, *, may_be_local: bool = False
-) -> Iterator[None]:
+def explained(names: Sequence[str], kind: type[Exception] = Exception) -> Iterator[None]:
     """Say what a task or a logger lacks. It is other people's code and data, and can fail in any way."""
     try:
         yield
@@ -192,19 +186,17 @@ def explained(
         raise
     except kind as error:
         logging.getLogger("lm_eval").debug("The task failed.", exc_info=True)
-        raise UserError(
-            f"{', '.join(names)} cannot run ({type(error).__name__}: {in_brief(error)})\n"
-            + _advice(error, names, may_be_local)
-        ) from None
+        cause = f"{type(error).__name__}: {in_brief(error)}"
+        raise UserError(f"{', '.join(names)} cannot run ({cause})\n{_advice(error, names)}") from None
 
 
 def _seed(config: EvaluatorConfig) -> None:
-    """Some tasks shuffle their choices with the global generators. No other task may move those draws."""
+    """Reset the global generators, with which some tasks shuffle choices. No other task may move those draws."""
     random.seed(config.seed[0])
     np.random.seed(config.seed[1])
 
 
-def _advice(error: Exception, names: Sequence[str], may_be_local: bool) -> str:
+def _advice(error: Exception, names: Sequence[str]) -> str:
     text = str(error)
     if isinstance(error, ImportError):
         for extra in metadata("lm_eval").get_all("Provides-Extra", []):
@@ -214,6 +206,7 @@ def _advice(error: Exception, names: Sequence[str], may_be_local: bool) -> str:
         return f"Install it, probably with: pip install {module}" if module else "Install what it names."
     if "code_eval" in text:
         return "It runs code that the model wrote. Add --confirm_run_unsafe_code to allow that."
+    may_be_local = any(name.startswith(_LOCAL_TASKS) for name in names)
     local = ", or give local files with --data_dir" if may_be_local else ""
     if getattr(getattr(error, "response", None), "status_code", None) == 429:
         return f"The hub limits requests. Wait five minutes, or `hf auth login` for a higher limit{local}."
@@ -236,10 +229,8 @@ def _match(name: str, manager: TaskManager) -> list[str]:
         TaskIndex.process_cfg(load_yaml(file, resolve_func=False), file.resolve(), entries)
     entries = {task: entry for task, entry in entries.items() if entry.kind != Kind.TAG}
     if not entries:
-        near = difflib.get_close_matches(name, list(manager.task_index))
-        raise UserError(
-            f"There is no task {name!r}. Close: {', '.join(near) or 'none'}. See `lm-eval ls tasks`."
-        )
+        near = ", ".join(difflib.get_close_matches(name, list(manager.task_index))) or "none"
+        raise UserError(f"There is no task {name!r}. Close: {near}. See `lm-eval ls tasks`.")
     manager.task_index.update(entries)
     return list(entries)
 
@@ -255,10 +246,8 @@ def _with_authors_math(stock: Mapping[str, Any]) -> dict[str, Any]:
     def grade(doc: Mapping[str, str], answers: Sequence[str]) -> dict[str, int]:
         digits = doc["answer"].replace(",", "")  # 0.4.9.1 takes any comma between digits to mark thousands
         gold = parse(digits if digits.isdigit() else doc["answer"])
-        return {
-            **stock["process_results"](doc, answers),
-            AUTHORS_MATH_METRIC: int(verify(gold, parse(answers[0]))),
-        }
+        is_right = verify(gold, parse(answers[0]))
+        return {**stock["process_results"](doc, answers), AUTHORS_MATH_METRIC: int(is_right)}
 
     metric = {"metric": AUTHORS_MATH_METRIC, "aggregation": "mean", "higher_is_better": True}
     return dict(stock) | {"process_results": grade, "metric_list": [*stock["metric_list"], metric]}
@@ -268,7 +257,7 @@ def _running_sums(**_metadata: Any) -> DatasetDict:
     rng = random.Random(0)
     splits = DatasetDict()
     for split in ("train", "test"):
-        questions = held_out_questions(split, RUNNING_SUM_QUESTIONS)
+        questions = held_out_questions(split, 500)
         answers = [write_answer(question, rng) for question in questions]
         splits[split] = Dataset.from_dict({"question": questions, "answer": answers})
     return splits

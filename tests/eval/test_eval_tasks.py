@@ -157,20 +157,13 @@ def adapter_trained_with(folder, **settings):
     return "eval-tasks", f"--model_path={LLADA}", f"--lora_path={folder}", "--bare_prompt", *SMALL
 
 
-@pytest.mark.parametrize(
-    ("is_installed", "flags", "in_4bit"),
-    [(True, [], True), (False, [], False), (True, ["--load_in_4bit=false"], False)],
-)
-def test_a_4_bit_run_is_evaluated_so_or_warned_of(
-    rainbow, tmp_path, monkeypatch, is_installed, flags, in_4bit
-):
-    if in_4bit and not evaluate.find_spec("bitsandbytes"):
-        pytest.skip("bitsandbytes is not installed")
-    monkeypatch.setattr(evaluate, "find_spec", lambda _: is_installed)
-    printed = rainbow(*adapter_trained_with(tmp_path / "run", task="sudoku", load_in_4bit=True), *flags)
+@pytest.mark.parametrize(("flags", "in_4bit"), [([], True), (["--load_in_4bit=false"], False)])
+def test_a_4_bit_run_is_evaluated_so_unless_a_flag_says_otherwise(rainbow, tmp_path, flags, in_4bit):
+    if in_4bit:
+        pytest.importorskip("bitsandbytes")
+    rainbow(*adapter_trained_with(tmp_path / "run", task="sudoku", load_in_4bit=True), *flags)
     (path,) = tmp_path.glob("out/*_generations.json")
     assert json.loads(path.read_text())["settings"]["load_in_4bit"] is in_4bit
-    assert ("unquantised" in printed) != in_4bit
 
 
 @pytest.mark.parametrize("name", ["sudoku", "countdown"])
