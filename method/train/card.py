@@ -7,6 +7,7 @@ from typing import Any
 
 from rainbow_padding.console import counted
 from rainbow_padding.data.padding import Padding
+from rainbow_padding.data.tasks.settings import INSTRUCTION_FLAGS
 from rainbow_padding.flags import as_arguments, defaults_for, flatten
 from rainbow_padding.models.card import code, code_block, model_card
 from rainbow_padding.models.record import STARTING_ADAPTER
@@ -33,7 +34,8 @@ def run_card(folder: Path, run: Mapping[str, Any], kind: type, spec: ModelSpec, 
         "Data": f"{data}; {rows} with the fingerprint {code(run['data']['fingerprint'])}",
         "Training": f"`rainbow {run['command']}`, for a budget of {counted(run['total_steps'], 'step')}",
     }
-    given = {name: _shareable(value) for name, value in _flags_to_give(folder, run, kind).items()}
+    given = _flags_to_give(folder, run, kind)
+    given |= {name: _shareable(value) for name, value in given.items() if name not in INSTRUCTION_FLAGS}
     command = ["rainbow", run["command"], *as_arguments(given)]
     paragraphs = ["## To train it again", code_block(shlex.join([*command, "--output_dir=NEW_RUN"]))]
     if steps := ", ".join(map(str, run.get("rescheduled_at", ()))):

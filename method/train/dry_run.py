@@ -74,6 +74,8 @@ def estimate_memory(
         weights += int(sum(blocks) * (four_bit.BITS_PER_WEIGHT / 8 if settings.load_in_4bit else size))
     weights += _parent_size(tuning)
     memory = {"Base weights": weights, "Trained weights, gradients, AdamW": 4 * FLOAT32 * tuning.count}
+    if tuning.trains_rows:  # PEFT copies a whole matrix to put the rows in, and that copy gets a gradient
+        memory["Copies for the pad rows"] = 2 * _count(base.network.get_submodule(base.embedding_path)) * size
     if blocks:
         memory["Activations and logits"] = _activations(tuning, work, size, recompute, device.type == "cpu")
     return memory

@@ -125,7 +125,10 @@ class TuningRun(Run, Generic[Settings]):
             not (settings.model.load_in_4bit and settings.adapter.full_finetune),
             "4-bit weights cannot be tuned at full rank. Leave out --full_finetune, or pass --load_in_4bit false.",
         )
-        self._skeleton = self._tune(skeleton(spec).requires_grad_(False), settings.adapter)
+        adapter = settings.adapter
+        if adapter.train_pad_rows == "auto" and spec.family.name == "dream" and len(padding.pad_ids) > 1:
+            adapter = replace(adapter, train_pad_rows="on")  # only the weights would show that they are alike
+        self._skeleton = self._tune(skeleton(spec).requires_grad_(False), adapter)
 
     def load_for(self, corpus: Corpus, widths: list[list[int]], total_steps: int) -> Tuning | None:
         """Do as `load`. `widths` has the tokens that are fed for each row, in each step of the first epoch."""

@@ -72,3 +72,21 @@ def test_a_card_names_no_local_folder(rainbow, tmp_path):
     assert all(
         word in card for word in ("--model_path=llada-tiny", "--task=small_runs.py:Vowels", "=run/start")
     )
+
+
+def test_a_card_hides_the_folders_of_a_scheme_and_a_template(rainbow, tmp_path, monkeypatch):
+    Path("own.py").write_text(
+        "import rainbow_padding as rp\npairs = rp.SchemeRule(lambda pads: pads[:2] * 2)\n"
+    )
+    Path("own.jinja").write_text("{% for m in messages %}{{ m.content }}:{% endfor %}")
+    Path("elsewhere").mkdir()
+    monkeypatch.chdir("elsewhere")
+    files = {"scheme": f"{tmp_path}/own.py:pairs", "chat_template": tmp_path / "own.jinja"}
+    rainbow(*arguments("sft", tmp_path, "run", max_steps=1, **files))
+    card = (tmp_path / "run/README.md").read_text()
+    assert str(tmp_path) not in card and "--scheme=own.py:pairs" in card
+
+
+def test_a_card_takes_no_instruction_for_a_path(rainbow, tmp_path):
+    rainbow(*arguments("rl", tmp_path, "run", max_steps=1, instruction="/no_think {question}"))
+    assert "--instruction=/no_think {question}" in Path("run/README.md").read_text()

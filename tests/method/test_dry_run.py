@@ -59,6 +59,14 @@ def test_an_8b_plan_needs_no_weights_and_no_corpus(rainbow, tmp_path, monkeypatc
     assert [path.name for path in tmp_path.iterdir()] == ["llada"]
 
 
+def test_dreams_plan_counts_the_copies_that_its_pad_rows_need(rainbow, tmp_path):
+    line = "--model_type=dream_base", f"--model_path={describe('dream', tmp_path / 'dream')}", "--dry_run"
+    embedding_gb = 152_064 * 3584 * 2 / 1e9
+    assert figure(rainbow(*line), "Copies for the pad rows") == round(2 * embedding_gb, 1)
+    for flag in ("--train_pad_rows=off", "--pad_num=0"):
+        assert "pad rows" not in rainbow(*line, flag)
+
+
 @pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.cuda)])
 @pytest.mark.slow
 def test_the_estimate_is_near_the_measured_peak(tmp_path, device):

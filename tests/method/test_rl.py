@@ -1,8 +1,10 @@
 """`rl` from the command line: its gradient, what must not change a run, and what must never harm one."""
 
 import json
+import shutil
 import signal
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -337,7 +339,7 @@ def test_a_failing_grader_is_explained_and_costs_no_training(rainbow, flags, tas
 
 
 def test_a_reward_that_is_an_array_is_explained(rainbow, flags):
-    assert "must be a finite number" in rainbow(*flags(extra_rewards="own.py:array"), status=2)
+    assert "It must be finite" in rainbow(*flags(extra_rewards="own.py:array"), status=2)
 
 
 def test_resuming_runs_only_the_files_that_are_given_and_they_may_have_moved(rainbow, flags):
@@ -418,6 +420,16 @@ def test_by_default_the_newest_checkpoints_and_the_best_are_kept(rainbow, flags,
         7,
         8,
     ]
+
+
+def test_the_disk_must_hold_the_newest_checkpoints_the_best_and_the_next(rainbow, flags, monkeypatch):
+    options = {"save_steps": 1, "rows_per_step": 3, "lora_rank": 64}
+    rainbow(*flags("single", max_steps=1, **options))
+    size = sum(path.stat().st_size for path in Path().glob("single/checkpoints/*/*"))
+    monkeypatch.setattr(shutil, "disk_usage", lambda _: SimpleNamespace(free=6.6 * size))
+    assert "--keep_checkpoints" in rainbow(*flags(max_steps=100, **options), status=2)
+    assert not list(Path().glob("run/[!.]*"))
+    rainbow(*flags(max_steps=7, keep_checkpoints=4, **options))
 
 
 def test_a_signal_in_the_rollouts_saves_the_round_before(rainbow, flags, monkeypatch):
