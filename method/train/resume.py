@@ -75,6 +75,8 @@ def edited_code(record: Mapping[str, Any], flags: Mapping[str, Any]) -> list[str
 
 
 def _comparable(flag: str, value: Any) -> Any:
-    """Drop the folder of a FILE.py, which may have moved."""
+    """Drop the folder of a FILE.py, which may have moved, and read an unset --load_in_4bit as off."""
+    if flag == "load_in_4bit":
+        return bool(value)
     references = naming_code({flag: value}).get(flag)
     return [identity(reference) for reference in references] if references else value

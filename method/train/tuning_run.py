@@ -70,6 +70,8 @@ def resolve_model(settings: Settings) -> tuple[Settings, ModelSpec, ResumeState]
 
     flags = flatten(settings) | model.tokenizer_flags()
     flags |= {"model_type": spec.model_type, "model_path": spec.model_path}
+    if spec.is_4bit:  # as the adapter that it builds on may be, with no flag
+        flags["load_in_4bit"] = True
     flags |= {name: absolute(flags[name]) for name in ("data_dir", "train_data") if flags.get(name)}
     if "data" in flags:
         flags["data"] = [absolute(source) for source in flags["data"]]

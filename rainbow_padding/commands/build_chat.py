@@ -10,7 +10,7 @@ from typing import Any
 
 import torch
 
-from rainbow_padding.commands.convert import convert
+from rainbow_padding.commands.convert import SINK, convert
 from rainbow_padding.commands.settings import BuildChatSettings
 from rainbow_padding.console import counted, duration, say
 from rainbow_padding.data.chat import ChatEncoder
@@ -55,9 +55,6 @@ CHATML = (
     "{% if add_generation_prompt %}<|im_start|>assistant\n{% endif %}"
 )
 """This is SmolLM2's and Qwen2's template, less their system turn, which is longer than these prompts."""
-SINK = "<|endoftext|>"
-"""It opens each prompt. Full attention takes away the attention sink that a causal model keeps on its first token.
-SmolLM2 keeps it on this one. A run that must make a new sink can make one of every token, and then learns nothing."""
 EMPTY_CHAT = [{"role": "user", "content": ""}]
 SOURCE_FILE = "source.json"
 # Writing an answer, and training on a row, take as long on a CPU as this many products of `estimate_seconds`.

@@ -76,7 +76,7 @@ def test_a_card_names_no_local_folder(rainbow, tmp_path):
 
 def test_a_card_hides_the_folders_of_a_scheme_and_a_template(rainbow, tmp_path, monkeypatch):
     Path("own.py").write_text(
-        "import rainbow_padding as rp\npairs = rp.SchemeRule(lambda pads: pads[:2] * 2)\n"
+        "import rainbow_padding as rp\npairs = rp.SchemeRule('pairs', lambda ids: ids * 2)\n"
     )
     Path("own.jinja").write_text("{% for m in messages %}{{ m.content }}:{% endfor %}")
     Path("elsewhere").mkdir()

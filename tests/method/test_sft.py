@@ -430,3 +430,11 @@ def test_a_converted_model_warms_up_unless_told_otherwise(rainbow, tmp_path):
     }
     for arguments, steps in cases.items():
         assert parse(SFTSettings, arguments.split(), "sft").training.warmup_steps == steps
+
+
+def test_a_run_on_top_of_a_four_bit_run_records_that_it_is_in_four_bits(rainbow, flags, tmp_path):
+    pytest.importorskip("bitsandbytes")
+    rainbow(*flags("parent", load_in_4bit=True, max_steps=1))
+    rainbow(*flags(lora_path="parent", max_steps=1))
+    assert json.loads((tmp_path / "run/run.json").read_text())["settings"]["load_in_4bit"] is True
+    assert "4-bit" in rainbow(*flags("full", lora_path="parent", full_finetune=True), status=2)
