@@ -19,7 +19,6 @@ from rainbow_padding.data.chat import MAX_CHARACTERS_PER_TOKEN, WRITTEN_TRACE, C
 from rainbow_padding.data.corpus import store
 from rainbow_padding.data.corpus.store import TokenRow
 from rainbow_padding.data.readers.chats import ChatReader, Conversation
-from rainbow_padding.data.readers.columns import known_columns
 from rainbow_padding.data.readers.files import Record
 from rainbow_padding.data.readers.report import COLUMNS
 from rainbow_padding.data.readers.sources import Source
@@ -52,7 +51,7 @@ class Selection:
 
 class _TextRow(NamedTuple):
     prompt: Messages
-    answer: str
+    text: str
     truncated: bool
 
 
@@ -71,6 +70,8 @@ class CorpusBuilder:
     keep: Selection
 
     def __post_init__(self) -> None:
+        self._chats = ChatReader(self.settings)
+        self.report = self._chats.report
         self.manifest = store.Manifest(
             model=self.encoder.spec.name,
             tokenizer=self.encoder.fingerprint,
@@ -79,9 +80,8 @@ class CorpusBuilder:
             sources=[source.name for source in self.sources],
             rows=0,
             fingerprint="",
+            ledger=self.report,
         )
-        self.report = self.manifest.report
-        self._chats = ChatReader(self.settings, self.report)
         self._tokenized = TokenizedRows(self.encoder, self.report)
         self._max_characters = MAX_CHARACTERS_PER_TOKEN * max(self.max_length, self.keep.drop_over or 0)
         self._too_long = f"prompt fills --max_length {self.max_length}"
@@ -105,9 +105,8 @@ class CorpusBuilder:
             for name in sorted(self._chats.turns.ignored.difference(*self.report.unused.values())):
                 self.report.warn(f"--ignore_columns {name} matches no column or key", names)
             if not manifest.rows:
-                manifest.show_report()
-                lines = [f"There is no row to train on in {names}.", *manifest.describe_drops()]
-                raise UserError("\n".join(lines))
+                self.report.show(names)
+                raise UserError(f"There is no row to train on in {names}.{manifest.describe_drops()}")
             store.write_manifest(scratch, manifest)
 
     def _rows(self) -> Iterator[TokenRow]:
@@ -141,7 +140,7 @@ class CorpusBuilder:
         batch: _Batch = []
         size = 0
         takes_ids = bool(source.prepared) or not self.settings.named_columns
-        for record in source.records(known_columns(self.settings), self._broken):
+        for record in source.records(self._chats.columns, self._broken):
             try:
                 rows = list(self._read(record, takes_ids))
             except UserError as error:
@@ -150,9 +149,7 @@ class CorpusBuilder:
             self.manifest.read += 1
             for row in rows:
                 batch.append((record.where, row))
-                size += (
-                    len(row.input_ids) if isinstance(row, TokenRow) else _size(row.prompt) + len(row.answer)
-                )
+                size += len(row.input_ids) if isinstance(row, TokenRow) else _size(row.prompt) + len(row.text)
                 if len(batch) == _BATCH_ROWS or size > _BATCH_CHARACTERS:
                     yield batch
                     batch = []
@@ -197,18 +194,17 @@ class CorpusBuilder:
             self.report.note("A row of token ids stays one row under --turns each")
 
     def _reason_to_skip(self, content: TokenRow | Conversation) -> str | None:
-        turns = content.turns if isinstance(content, Conversation) else []
-        if isinstance(content, Conversation) and all(turn.role != "assistant" for turn in turns):
+        overlap = self.keep.overlap
+        if isinstance(content, TokenRow):
+            return overlap(self.encoder.decode(content.input_ids, keep_special=True)) if overlap else None
+        turns = content.turns
+        if all(turn.role != "assistant" for turn in turns):
             return "no assistant turn"
         if self.settings.tool_turns == "drop" and any(turn.has_tools for turn in turns):
             return "tool turns"
         if self.keep.max_messages and len(turns) > self.keep.max_messages:
             return f"over {self.keep.max_messages} messages"
-        if not self.keep.overlap:
-            return None
-        if isinstance(content, TokenRow):
-            return self.keep.overlap(self.encoder.decode(content.input_ids, keep_special=True))
-        return self.keep.overlap("\n".join(f"{turn.trace}\n{turn.content}" for turn in turns))
+        return overlap("\n".join(f"{turn.trace}\n{turn.content}" for turn in turns)) if overlap else None
 
     def _text_rows(self, chat: Conversation, where: str) -> Iterator[_TextRow]:
         if self.settings.reasoning == "drop":
@@ -295,7 +291,7 @@ class CorpusBuilder:
         """Tokenize prompt and answer apart, so that no token spans the place where generation starts."""
         text_rows = [row for _, row in batch if isinstance(row, _TextRow)]
         prompts = iter(self.encoder.prompts([row.prompt for row in text_rows]))
-        answers = iter(self.encoder.texts(self.encoder.after_prompt(row.answer) for row in text_rows))
+        answers = iter(self.encoder.texts(self.encoder.after_prompt(row.text) for row in text_rows))
         for where, row in batch:
             if isinstance(row, _TextRow):
                 prompt = next(prompts)

@@ -16,7 +16,6 @@ from rainbow_padding.data.corpus.store import Corpus, read_manifest
 from rainbow_padding.data.readers.sources import Source, local_files, open_source
 from rainbow_padding.data.settings import DEFAULT_MAX_LENGTH, DataSettings
 from rainbow_padding.data.tasks import maze, running_sum
-from rainbow_padding.data.tasks.settings import TaskSettings
 from rainbow_padding.errors import UserError, in_brief, require
 from rainbow_padding.files import PARTIAL_SUFFIX, cache_folder, digest, remove
 from rainbow_padding.models.spec import ModelSpec
@@ -40,7 +39,8 @@ def needs_download(settings: DataSettings, spec: ModelSpec) -> bool:
     """Tell whether `load_corpus` may fetch anything."""
     if settings.data:
         return any(local_files(name, settings.split) is None for name in settings.data)
-    return _has_authors_corpus(spec) and not _authors_folder(spec).exists()
+    folder = _authors_folder(spec)
+    return folder is not None and not folder.exists()
 
 
 def load_corpus(settings: DataSettings, spec: ModelSpec, test_prompts: Sequence[str] = ()) -> Corpus:
@@ -64,9 +64,9 @@ def load_corpus(settings: DataSettings, spec: ModelSpec, test_prompts: Sequence[
         corpus = Corpus(folder)
     names = ", ".join(source.name for source in sources)
     cut = f", {corpus.manifest.cut:,} of them cut short" if corpus.manifest.cut else ""
-    drops = [] if is_prepared else corpus.manifest.describe_drops()
-    say("\n".join([f"Data: {counted(len(corpus), 'row')} from {names}{cut}.", *drops]))
-    corpus.manifest.show_report()
+    drops = "" if is_prepared else corpus.manifest.describe_drops()
+    say(f"Data: {counted(len(corpus), 'row')} from {names}{cut}.{drops}")
+    corpus.manifest.report.show(", ".join(corpus.manifest.sources))
     return corpus
 
 
@@ -98,11 +98,8 @@ def _default_source(spec: ModelSpec) -> Source:
     if spec.is_embedded:
         identity = [inspect.getsource(running_sum), EMBEDDED_ROWS]
         return Source("the running-sum task", identity, make_rows=_solved_sums)
-    require(
-        _has_authors_corpus(spec),
-        f"{spec.name} has no corpus of its own. Give a file, a folder or a hub id as --data.",
-    )
-    folder = _authors_folder(spec)
+    if not (folder := _authors_folder(spec)):
+        raise UserError(f"{spec.name} has no corpus of its own. Give a file, a folder or a hub id as --data.")
     with _cache_lock(folder):
         if not folder.exists():
             _download(spec, folder)
@@ -124,7 +121,7 @@ def _solved_sums() -> Iterator[dict[str, object]]:
 
 
 def _solved_mazes() -> Iterator[dict[str, object]]:
-    task = maze.Maze(TaskSettings(task=maze.Maze.name))
+    task = maze.Maze()
     return ({"messages": task.solved_chat(item)} for item in task.items("train"))
 
 
@@ -144,12 +141,10 @@ def _cache_lock(entry: Path) -> Iterator[None]:
         yield
 
 
-def _has_authors_corpus(spec: ModelSpec) -> bool:
-    return bool(spec.model_type and spec.family.corpus_drive_id) and not spec.is_embedded
-
-
-def _authors_folder(spec: ModelSpec) -> Path:
-    return cache_folder() / "drive" / spec.family.name
+def _authors_folder(spec: ModelSpec) -> Path | None:
+    """Return where the authors' corpus is kept, if they published one for this model."""
+    is_published = spec.model_type and spec.family.corpus_drive_id and not spec.is_embedded
+    return cache_folder() / "drive" / spec.family.name if is_published else None
 
 
 def _download(spec: ModelSpec, folder: Path) -> None:

@@ -11,11 +11,8 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 
 from rainbow_padding.data.readers.chats import ChatReader
-from rainbow_padding.data.readers.columns import known_columns
 from rainbow_padding.data.readers.files import refuse
-from rainbow_padding.data.readers.report import ReadReport
 from rainbow_padding.data.readers.sources import local_files, open_source
-from rainbow_padding.data.settings import DataSettings
 from rainbow_padding.errors import UserError, require
 
 RUN_WORDS = 8
@@ -87,9 +84,9 @@ def _lines(text: str) -> tuple[str, ...]:
 
 
 def _read_questions(name: str) -> Iterator[str]:
-    reader = ChatReader(DataSettings(), ReadReport(), trains=False)  # the report is never shown
+    reader = ChatReader()  # its report is never shown
     source = open_source(*BENCHMARKS.get(name, (name, "test")), _FLAG)
-    for record in source.records(known_columns(reader.settings) | {"ctx"}):
+    for record in source.records(reader.columns | {"ctx"}):
         fields = {"prompt": record.fields["ctx"]} if "ctx" in record.fields else record.fields  # HellaSwag
         try:
             chat = reader.read(reader.open(replace(record, fields=fields)))

@@ -57,13 +57,12 @@ class Manifest(BaseModel):
         self.dropped[reason] = self.dropped.get(reason, 0) + 1
         self.first_dropped.setdefault(reason, where)
 
-    def describe_drops(self) -> list[str]:
-        """Write a line for each reason, with the first row that it applied to."""
+    def describe_drops(self) -> str:
+        """Write a new line for each reason, with the first row that it applied to."""
         first = {reason: f" (first: {where})" for reason, where in self.first_dropped.items()}
-        return [f"  Dropped {count:,}: {why}{first.get(why, '')}" for why, count in self.dropped.items()]
-
-    def show_report(self) -> None:
-        self.report.show(", ".join(self.sources))
+        return "".join(
+            f"\n  Dropped {count:,}: {why}{first.get(why, '')}" for why, count in self.dropped.items()
+        )
 
 
 class Corpus:

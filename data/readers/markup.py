@@ -33,6 +33,14 @@ def split_turns(text: str, header: re.Pattern[str]) -> list[Turn]:
     return [Turn(role, _without_ending(piece)) for role, piece in zip(roles, pieces[1::2], strict=True)]
 
 
+def d2_turns(prompt: str, report: ReadReport) -> list[Turn]:
+    """Read one of d2's prompts, which come rendered for LLaDA 2.0."""
+    turns = split_turns(prompt, D2_HEADER)
+    if any(turn.role == "system" for turn in turns):
+        report.note("The system turn of d2's markup is left out, as in d2")
+    return [turn for turn in turns if turn.role != "system" and turn.content.strip()]
+
+
 def without_template(turns: list[Turn], report: ReadReport) -> list[Turn]:
     """Take a template off the user's turns, and end markers off the answers. A marker in mid-text stays text."""
     plain: list[Turn] = []

@@ -1,7 +1,7 @@
 """Read the prompts that `generate --input` answers."""
 
 import json
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -11,11 +11,9 @@ from rainbow_padding.data.chat import MAX_CHARACTERS_PER_TOKEN, ChatEncoder
 from rainbow_padding.data.readers import files
 from rainbow_padding.data.readers.cells import as_list, is_blank
 from rainbow_padding.data.readers.chats import ChatReader
-from rainbow_padding.data.readers.columns import known_columns
-from rainbow_padding.data.readers.report import Cells, ReadReport
+from rainbow_padding.data.readers.report import Cells
 from rainbow_padding.data.readers.tables import PassedOver
 from rainbow_padding.data.readers.token_ids import is_tokenized, split_ids
-from rainbow_padding.data.settings import DataSettings
 from rainbow_padding.errors import UserError, require
 from rainbow_padding.models.spec import ModelSpec
 
@@ -56,9 +54,9 @@ def read_prompts(source: PromptSource, spec: ModelSpec) -> list[Prompt]:
 def read_exchanges(source: PromptSource, spec: ModelSpec) -> list[Prompt]:
     """Read a prompt from each row, in order. A row has `prompt`, `messages` or `input_ids`; .txt has lines."""
     encoder = ChatEncoder(spec)
-    reader = ChatReader(DataSettings(), ReadReport(), trains=False)
+    reader = ChatReader()
     prompts = []
-    for record in _records(source):
+    for record in _records(source, reader.columns):
         try:
             with reader.open(record) as row:
                 prompt = _read(row, record.index, reader, encoder)
@@ -75,11 +73,11 @@ def read_exchanges(source: PromptSource, spec: ModelSpec) -> list[Prompt]:
     return prompts
 
 
-def _records(source: PromptSource) -> Iterator[files.Record]:
+def _records(source: PromptSource, columns: Collection[str]) -> Iterator[files.Record]:
     if not isinstance(source, Path):
         return files.to_records(enumerate(map(dict, source), 1), "prompts, row", "json")
     if files.suffix_of(source) != ".txt":
-        return files.read_records(source, known_columns(DataSettings()))
+        return files.read_records(source, columns)
     blank = PassedOver("a blank line", is_row=True)
     lines = (line.removesuffix("\n") for line in files.read_lines(source))
     rows = ({"prompt": line} if line.strip() else blank for line in lines)

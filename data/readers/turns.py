@@ -5,16 +5,8 @@ from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
 
-from rainbow_padding.data.readers.cells import (
-    JSON,
-    as_bool,
-    as_json,
-    as_list,
-    as_text,
-    first_object,
-    is_blank,
-    plain_name,
-)
+from rainbow_padding.data.readers import cells
+from rainbow_padding.data.readers.cells import as_bool, as_list, first_object, is_blank, plain_name
 from rainbow_padding.data.readers.report import Cells, ReadReport
 from rainbow_padding.errors import UserError, require
 
@@ -72,9 +64,9 @@ class TurnReader:
 
     def read(self, value: Any, what: str) -> list[Turn]:
         """Read a list of turns, one turn, or the object of lists that `datasets` makes of a sequence."""
-        if isinstance(value, dict) and all(isinstance(cells, list) for cells in value.values()):
+        if isinstance(value, dict) and all(isinstance(column, list) for column in value.values()):
             require(len(set(map(len, value.values()))) <= 1, f"the lists in {what} differ in length")
-            value = [dict(zip(value, cells, strict=True)) for cells in zip(*value.values(), strict=True)]
+            value = [dict(zip(value, items, strict=True)) for items in zip(*value.values(), strict=True)]
         messages = [value] if isinstance(value, dict) else as_list(value, what)
         turns: list[Turn] = []
         trace = ""
@@ -100,24 +92,24 @@ class TurnReader:
             with self._open(value, "keys of parts") as part:
                 self._add_part(turn, part, what, depth)
         else:
-            turn.content = join(turn.content, as_text(value, what))
+            turn.content = join(turn.content, cells.as_text(value, what))
         return turn
 
-    def take_trace(self, cells: Cells, turn: Turn, depth: int = 0) -> None:
-        """Move the reasoning in `cells` to `turn`."""
-        for name in [name for name in TRACE_KEYS if name in cells.left and _is_trace(cells.left[name])]:
-            trace = self._trace(cells.take(name), name, depth)
+    def take_trace(self, keys: Cells, turn: Turn, depth: int = 0) -> None:
+        """Move the reasoning in `keys` to `turn`."""
+        for name in [name for name in TRACE_KEYS if name in keys.left and _is_trace(keys.left[name])]:
+            trace = self._trace(keys.take(name), name, depth)
             if trace.strip() not in turn.trace:  # APIs give the same trace under two keys
                 turn.trace = join(turn.trace, trace)
 
-    def take_marks(self, cells: Cells) -> str | None:
+    def take_marks(self, keys: Cells) -> str | None:
         """Return the key that says not to learn this row or turn, if any. A value that is no yes or no is left."""
         marked_by = None
-        for name in [name for name in cells.left if name in MARK_KEYS]:
-            value = cells.left[name]
+        for name in [name for name in keys.left if name in MARK_KEYS]:
+            value = keys.left[name]
             mark = _weight_as_bool(value) if name in WEIGHT_KEYS else as_bool(value)
             if mark is not None:
-                cells.take(name)
+                keys.take(name)
                 marked_by = marked_by if mark == MARK_KEYS[name] else name
             elif name in WEIGHT_KEYS and self.trains:
                 raise UserError(
@@ -131,8 +123,8 @@ class TurnReader:
         body = _without_nulls(body) if self.is_null_filled else body
         # OpenAI writes `arguments` as JSON text, which must not be encoded a second time.
         with suppress(ValueError, RecursionError, LookupError, TypeError):
-            call = JSON.decode(body) if isinstance(body, str) else body
-            body = call | {"arguments": JSON.decode(call["arguments"])}
+            call = cells.JSON.decode(body) if isinstance(body, str) else body
+            body = call | {"arguments": cells.JSON.decode(call["arguments"])}
         return tagged(tag, body)
 
     def _trace(self, value: Any, what: str, depth: int) -> str:
@@ -155,34 +147,33 @@ class TurnReader:
         if is_plain and message.get("role") in ("user", "assistant"):
             return Turn(message["role"], message["content"])  # nearly every turn, with nothing to account for
         self.is_null_filled |= message.get("tool_calls", []) is None  # as `Dataset.to_json` leaves it
-        with self._open(message, "keys of turns") as cells:
-            call = cells.take("function_call") if cells.filled(["function_call"]) else None
-            calls = as_list(cells.take("tool_calls"), "tool_calls") or ([call] if call else [])
-            if not (cells.find(ROLE_KEYS) and (cells.find(CONTENT_KEYS) or calls or cells.find(TRACE_KEYS))):
-                raise UserError(f"message {number} needs a role and content, but has ({cells.listing()})")
-            name = str(cells.take(*ROLE_KEYS))
+        with self._open(message, "keys of turns") as keys:
+            call = keys.take("function_call") if keys.filled(["function_call"]) else None
+            calls = as_list(keys.take("tool_calls"), "tool_calls") or ([call] if call else [])
+            if not (keys.find(ROLE_KEYS) and (keys.find(CONTENT_KEYS) or calls or keys.find(TRACE_KEYS))):
+                raise UserError(f"message {number} needs a role and content, but has ({keys.listing()})")
+            name = str(keys.take(*ROLE_KEYS))
             role = role_of(name)
             require(role, f"message {number} has the role {name!r:.40}. Use system, user, assistant or tool")
-            if role == "assistant" and cells.left.get("channel") == "analysis" and not calls:
-                role = ROLES[cells.take("channel")]
-            content = cells.take(*CONTENT_KEYS)
+            if role == "assistant" and keys.left.get("channel") == "analysis" and not calls:
+                role = ROLES[keys.take("channel")]
+            content = keys.take(*CONTENT_KEYS)
             if role.startswith("tool"):
                 turn = Turn("assistant" if role == "tool_call" else "user", self.tool_text(role, content))
             else:
                 turn = self.add_content(Turn(role), content, f"the content of message {number}")
             if calls:
-                texts = [turn.content, *(self._call_text(call) for call in calls)]
-                turn.content = "\n".join(filter(None, texts))
+                turn.content = "\n".join(filter(None, [turn.content, *map(self._call_text, calls)]))
             turn.has_tools |= role.startswith("tool") or bool(calls)
-            if turn.role == "assistant" and cells.left:
-                self.take_trace(cells, turn)
-                turn.marked_by = self.take_marks(cells) or turn.marked_by
+            if turn.role == "assistant" and keys.left:
+                self.take_trace(keys, turn)
+                turn.marked_by = self.take_marks(keys) or turn.marked_by
         return turn
 
     def _call_text(self, call: Any) -> str:
         if isinstance(call, dict) and "function" in call:
-            with self._open(call, "keys of tool calls") as cells:
-                call = cells.take("function")
+            with self._open(call, "keys of tool calls") as keys:
+                call = keys.take("function")
         return self.tool_text("tool_call", call)
 
     def _add_part(self, turn: Turn, part: Cells, what: str, depth: int) -> None:
@@ -237,7 +228,7 @@ def join(before: str, after: str) -> str:
 
 
 def tagged(tag: str, body: Any) -> str:
-    return f"<{tag}>\n{as_json(body)}\n</{tag}>"
+    return f"<{tag}>\n{cells.as_json(body)}\n</{tag}>"
 
 
 def _without_nulls(value: Any) -> Any:

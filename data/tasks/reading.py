@@ -4,13 +4,12 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from rainbow_padding.console import warn
-from rainbow_padding.data.readers.cells import is_blank, parse_cell
+from rainbow_padding.data.readers.cells import first_object, is_blank, parse_cell
 from rainbow_padding.data.readers.chats import ChatReader
 from rainbow_padding.data.readers.files import refuse
 from rainbow_padding.data.readers.report import COLUMNS, Cells, ReadReport
 from rainbow_padding.data.readers.sources import Source, file_source, find_split, open_source
 from rainbow_padding.data.readers.turns import is_turns
-from rainbow_padding.data.settings import DataSettings
 from rainbow_padding.data.tasks.settings import TaskSettings
 from rainbow_padding.data.tasks.task import Item
 from rainbow_padding.errors import UserError, require
@@ -54,17 +53,16 @@ def read_items(
     if source is None:
         return []
     items = []
-    report = ReadReport()
-    reader = ChatReader(DataSettings(), report, trains=False)
-    for record in source.records([name for names in columns for name in names], refuse):
+    reader = ChatReader()
+    for record in source.records([name for names in columns for name in names]):
         try:
             with reader.open(record) as row:
                 first, *rest = (cell(row, names) for names in columns)
                 items.append(build(_last_question(first, reader) if is_turns(first) else first, *rest))
         except (ValueError, UserError) as error:
-            raise UserError(f"{record.where}: {str(error).removesuffix('.')}.") from None
+            refuse(record.where, str(error))
     require(items, f"{source.name} has no rows.")
-    report.show(source.name)
+    reader.report.show(source.name)
     return items
 
 
@@ -78,13 +76,13 @@ def _last_question(turns: Any, reader: ChatReader) -> str:
 
 def cell(row: Cells, names: Sequence[str]) -> Any:
     """Take the first of `names` that has a value, even if it serves for another cell too."""
-    for name in names:
-        if not is_blank(row.fields.get(name)):
-            value = row.take(name)
-            if name == "reward_model":  # verl's is an object, which a table holds as text
-                value = parse_cell(value, name) if isinstance(value, str) else value
-                return cell(
-                    Cells(value if isinstance(value, dict) else {}, name, ReadReport()), ["ground_truth"]
-                )
-            return value
-    raise ValueError(f"the row needs a value for {' or '.join(names)}. Its columns are {row.listing()}")
+    name = next((name for name in names if not is_blank(row.fields.get(name))), None)
+    if name is None:
+        raise ValueError(f"the row needs a value for {' or '.join(names)}. Its columns are {row.listing()}")
+    value = row.take(name)
+    if name != "reward_model":
+        return value
+    value = (
+        parse_cell(value, name) if isinstance(value, str) else value
+    )  # a table holds verl's object as text
+    return cell(Cells(first_object(value), name, ReadReport()), ["ground_truth"])

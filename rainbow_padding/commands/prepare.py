@@ -112,12 +112,11 @@ def _paper_recipe(settings: PrepareSettings) -> PrepareSettings:
 def show_counts(manifest: Manifest) -> None:
     extra = f", and made {manifest.extra_turns:,} more of their earlier turns" if manifest.extra_turns else ""
     dropped = sum(manifest.dropped.values())
-    say(f"Read {counted(manifest.read, 'row')}{extra}. Kept {manifest.rows:,}, dropped {dropped:,}.")
-    for line in manifest.describe_drops():
-        say(line)
+    kept = f"Kept {manifest.rows:,}, dropped {dropped:,}.{manifest.describe_drops()}"
+    say(f"Read {counted(manifest.read, 'row')}{extra}. {kept}")
     if manifest.cut:
         say(f"  Cut short, and so given no <eos>: {manifest.cut:,} (--max_length is {manifest.max_length}).")
-    manifest.show_report()
+    manifest.report.show(", ".join(manifest.sources))
 
 
 def show_lengths(corpus: Corpus, collator: PaddingCollator) -> None:

@@ -12,13 +12,11 @@ from hypothesis import strategies as st
 from pyarrow import feather, parquet
 
 from rainbow_padding.data.readers.chats import ChatReader
-from rainbow_padding.data.readers.columns import known_columns
 from rainbow_padding.data.readers.files import MAX_JSON_BYTES, Record, read_records
-from rainbow_padding.data.readers.report import ReadReport
 from rainbow_padding.data.settings import DataSettings
 from rainbow_padding.errors import UserError
 
-COLUMNS = known_columns(DataSettings())
+COLUMNS = ChatReader().columns
 ROWS = [
     {"prompt": 'Say "café", twice; please', "response": "café\ncafé"},
     {"prompt": "Bond?", "response": "007"},
@@ -219,7 +217,7 @@ def test_an_oversized_json_list_is_refused(tmp_path):
 
 
 def to_chat(fields, flags):
-    reader = ChatReader(flags, ReadReport())
+    reader = ChatReader(flags)
     return reader.read(reader.open(Record(fields, "a.jsonl, line 1")))
 
 
@@ -296,7 +294,7 @@ def test_a_number_as_an_answer_keeps_its_spelling(tmp_path, number):
 
 def test_flags_name_other_columns(tmp_path):
     flags = DataSettings(prompt_column="Die Frage", response_column="antwort")
-    (fields,) = read(tmp_path / "a.csv", "Titel\ndie frage,Antwort\nQ,A\n", known_columns(flags))
+    (fields,) = read(tmp_path / "a.csv", "Titel\ndie frage,Antwort\nQ,A\n", ChatReader(flags).columns)
     assert to_chat(fields, flags).messages == PAIR
     with pytest.raises(UserError, match=r"\(die_frage, antwort\).*--prompt_column"):
         to_chat(fields, DataSettings())
