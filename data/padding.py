@@ -241,7 +241,11 @@ def _choose_ids(spec: ModelSpec, words: tuple[str, ...], count: int | None, defa
         )
         ids = pool[:count]
     else:
-        ids = _parse_ids(words)
+        text = " ".join(map(str, words))
+        numbers = text.strip("[]()").replace(",", " ").split()
+        is_listed = all(number.removeprefix("-").isdecimal() for number in numbers)
+        require(is_listed, f"--pad_ids takes token ids or the word paper, not {text!r}.")
+        ids = tuple(map(int, numbers))
         require(count in (None, len(ids)), f"--pad_ids lists {len(ids)} ids, but --pad_num is {count}.")
     for pad in ids:
         require(0 <= pad < spec.rows, f"--pad_ids: {spec.name} has ids 0 to {spec.rows - 1}, not {pad}.")
@@ -250,11 +254,3 @@ def _choose_ids(spec: ModelSpec, words: tuple[str, ...], count: int | None, defa
             f"--pad_ids: {pad} is the mask or an end token of {spec.name}.",
         )
     return ids
-
-
-def _parse_ids(words: tuple[str, ...]) -> tuple[int, ...]:
-    text = " ".join(map(str, words))
-    try:
-        return tuple(int(word) for word in text.strip("[]()").replace(",", " ").split())
-    except ValueError:
-        raise UserError(f"--pad_ids takes token ids or the word paper, not {text!r}.") from None

@@ -94,10 +94,12 @@ def _default_source(spec: ModelSpec) -> Source:
     """Return the embedded model's generated task, or the authors' corpus for LLaDA and Dream."""
     # The code that generates the rows keys the cache, so that a cached corpus costs no generating.
     if spec.own_task == maze.Maze.name:
-        return Source("the maze task", [inspect.getsource(maze)], make_rows=_solved_mazes)
+        return Source("the maze task", rows=_solved_mazes(), version=[inspect.getsource(maze)])
     if spec.is_embedded:
-        identity = [inspect.getsource(running_sum), EMBEDDED_ROWS]
-        return Source("the running-sum task", identity, make_rows=_solved_sums)
+        rows = ({"messages": chat} for chat in running_sum.training_chats(EMBEDDED_ROWS, seed=0))
+        return Source(
+            "the running-sum task", rows=rows, version=[inspect.getsource(running_sum), EMBEDDED_ROWS]
+        )
     if not (folder := _authors_folder(spec)):
         raise UserError(f"{spec.name} has no corpus of its own. Give a file, a folder or a hub id as --data.")
     with _cache_lock(folder):
@@ -116,13 +118,9 @@ def _open_prepared(sources: Sequence[Source], max_length: int) -> Corpus | None:
     return corpus if corpus.lengths.max() <= max_length else None
 
 
-def _solved_sums() -> Iterator[dict[str, object]]:
-    return ({"messages": chat} for chat in running_sum.training_chats(EMBEDDED_ROWS, seed=0))
-
-
 def _solved_mazes() -> Iterator[dict[str, object]]:
     task = maze.Maze()
-    return ({"messages": task.solved_chat(item)} for item in task.items("train"))
+    yield from ({"messages": task.solved_chat(item)} for item in task.items("train"))
 
 
 @contextmanager

@@ -258,22 +258,15 @@ def _table_in(table: dict[str, Any], columns: Collection[str]) -> list[Any]:
         return items if all(map(str.isdigit, table)) else []
     if not all(isinstance(item, list) and item for item in items):
         return []
-    if table.keys() - {"index"} == {"columns", "data"}:
-        return [_name_cells(table["columns"], row) for row in table["data"]]
     # One row can be all lists too, but of turns or of token ids.
     known = [column[0] for name, column in table.items() if plain_name(name) in columns]
-    if any(isinstance(cell, dict) for cell in known) or all(isinstance(cell, int) for cell in known):
-        return []
-    if len(set(map(len, items))) > 1:
-        lengths = ", ".join(f"{name} has {len(column)}" for name, column in table.items())
-        return [ValueError(f"the columns differ in length: {lengths:.300}")]
-    return [_name_cells(table, row) for row in zip(*items, strict=True)]
-
-
-def _name_cells(names: Collection[Any], row: Any) -> dict[str, Any] | ValueError:
-    if isinstance(row, list | tuple) and len(row) == len(names):
-        return dict(zip(map(str, names), row, strict=True))
-    return ValueError(f"the row does not have the {len(names)} cells that `columns` names")
+    is_one_row = any(isinstance(cell, dict) for cell in known) or all(isinstance(cell, int) for cell in known)
+    try:
+        if table.keys() - {"index"} == {"columns", "data"}:
+            return [dict(zip(map(str, table["columns"]), row, strict=True)) for row in table["data"]]
+        return [] if is_one_row else [dict(zip(table, row, strict=True)) for row in zip(*items, strict=True)]
+    except (ValueError, TypeError):
+        return [ValueError("the columns differ in length")]
 
 
 def _arrow_rows(file: Any, format: str, path: Path) -> Iterable[dict[str, Any]]:

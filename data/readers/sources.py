@@ -5,7 +5,7 @@ Every command finds a split among a folder's files with `find_split`.
 
 import re
 import uuid
-from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
+from collections.abc import Collection, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from itertools import chain
 from pathlib import Path
@@ -31,18 +31,23 @@ _METADATA = re.compile(
 
 @dataclass(frozen=True)
 class Source:
-    """This is one entry of `--data`. Its rows are in `files`, unless `make_rows` gives them."""
+    """This is one entry of `--data`. Its rows are in `files`, or else in `rows`."""
 
     name: str
-    identity: object
-    """This changes whenever the rows may have. It keys the cache."""
     files: Sequence[Path] = ()
-    make_rows: Callable[[], Iterable[dict[str, Any]]] = tuple
+    rows: Iterable[dict[str, Any]] = ()
+    version: object = None
+    """This changes whenever `rows` may have."""
+
+    @property
+    def identity(self) -> object:
+        """Return the key of its rows in the cache."""
+        return self.version or [_identity(file) for file in self.files]
 
     def records(self, columns: Collection[str], on_broken: OnBroken = reading.refuse) -> Iterator[Record]:
         for file in self.files:
             yield from reading.read_records(file, columns, on_broken)
-        yield from reading.to_records(enumerate(self.make_rows(), 1), f"{self.name}, row", "arrow", on_broken)
+        yield from reading.to_records(enumerate(self.rows, 1), f"{self.name}, row", "arrow", on_broken)
 
     @property
     def prepared(self) -> list[Path]:
@@ -57,7 +62,7 @@ def open_source(name: str, split: str, flag: str = "--data") -> Source:
         return _hub_source(name, split, flag)
     path = Path(name).expanduser()
     _say_left_out([file for file in _data_files(path) if file not in files], path, split)
-    return file_source(name, files)
+    return Source(name, files)
 
 
 def local_files(name: str, split: str, flag: str = "--data") -> list[Path] | None:
@@ -68,10 +73,6 @@ def local_files(name: str, split: str, flag: str = "--data") -> list[Path] | Non
     if suffix_of(path) in (*SUFFIXES, ".txt") or path.parent.is_dir() or not _HUB_ID.fullmatch(name):
         raise UserError(f"{flag} {name}: there is no such file or folder. A hub id is written owner/name.")
     return None
-
-
-def file_source(name: str, files: Sequence[Path]) -> Source:
-    return Source(name, [_identity(file) for file in files], files)
 
 
 def _identity(file: Path) -> object:
@@ -185,5 +186,4 @@ def _hub_source(name: str, split: str, flag: str) -> Source:
             "Write owner/name:config to choose a configuration, or download the files and give their folder."
         ) from None
     # The cached files' paths hold the data set's revision.
-    identity = [name, split, dataset.cache_files or uuid.uuid4().hex]
-    return Source(name, identity, make_rows=lambda: dataset)
+    return Source(name, rows=dataset, version=[name, split, dataset.cache_files or uuid.uuid4().hex])

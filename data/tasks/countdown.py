@@ -16,7 +16,7 @@ from typing import Any, Literal
 
 from rainbow_padding.console import say
 from rainbow_padding.data.tasks.answers import ReasoningTask, final_answer, rewrite, skeleton, unwrap
-from rainbow_padding.data.tasks.reading import read_items, warn_of_generated_test
+from rainbow_padding.data.tasks.reading import read_items
 from rainbow_padding.data.tasks.task import Grade, Item
 from rainbow_padding.errors import UserError
 
@@ -57,8 +57,6 @@ class Countdown(ReasoningTask):
     def read(self, split: Literal["train", "test"]) -> Iterable[Item]:
         items = read_items(self.settings, split, COLUMNS, lambda *cells: self.item("", cells), "countdown")
         if split == "test":
-            if not items:
-                warn_of_generated_test("Countdown")
             return items or generate(TEST_SIZE, split)
         sizes = {len(item.ground_truth[0]) for item in self.items("test")}
         kept = [item for item in items if len(item.ground_truth[0]) in sizes] or items

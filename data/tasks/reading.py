@@ -8,7 +8,7 @@ from rainbow_padding.data.readers.cells import first_object, is_blank, parse_cel
 from rainbow_padding.data.readers.chats import ChatReader
 from rainbow_padding.data.readers.files import refuse
 from rainbow_padding.data.readers.report import COLUMNS, Cells, ReadReport
-from rainbow_padding.data.readers.sources import Source, file_source, find_split, open_source
+from rainbow_padding.data.readers.sources import Source, find_split, open_source
 from rainbow_padding.data.readers.turns import is_turns
 from rainbow_padding.data.tasks.settings import TaskSettings
 from rainbow_padding.data.tasks.task import Item
@@ -28,16 +28,12 @@ def _find_source(settings: TaskSettings, split: str, folder: str | None, hub_id:
     root = settings.data_dir.expanduser()
     require(root.is_dir(), f"--data_dir {root} is not a folder.")
     if files := find_split(root / folder, split):
-        return file_source(str(root / folder), files)
+        return Source(str(root / folder), files)
     require(
         split == "train" and hub_id is None,
         f"--data_dir has no {split} file for this task. Expected a file such as {root / folder / split}.jsonl.",
     )
     return None
-
-
-def warn_of_generated_test(name: str) -> None:
-    warn(f"Without --data_dir the {name} test set is generated, so it is not d2's.")
 
 
 def read_items(
@@ -51,6 +47,8 @@ def read_items(
     """Call `build` with each row's cells. Return no items if the split has no source, and must be generated."""
     source = _find_source(settings, split, folder, hub_id)
     if source is None:
+        if folder and split == "test":
+            warn(f"Without --data_dir the {folder.title()} test set is generated, so it is not d2's.")
         return []
     items = []
     reader = ChatReader()

@@ -103,13 +103,11 @@ def write_answer(question: str, rng: random.Random, style: Style = CHAT) -> str:
     return " ".join([*words, *filler(), "answer", str(solution(question))])
 
 
-def training_chats(count: int, seed: int, style: Style = CHAT) -> list[list[dict[str, str]]]:
+def training_chats(count: int, seed: int, style: Style = CHAT) -> Iterator[list[dict[str, str]]]:
     rng = random.Random(seed)
-    chats = []
     for question in islice(questions("train", rng), count):
         answer = write_answer(question, rng, style)
-        chats.append([{"role": "user", "content": question}, {"role": "assistant", "content": answer}])
-    return chats
+        yield [{"role": "user", "content": question}, {"role": "assistant", "content": answer}]
 
 
 def solution(question: str) -> int:

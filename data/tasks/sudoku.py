@@ -14,7 +14,7 @@ from typing import Any, Literal
 import numpy as np
 
 from rainbow_padding.data.tasks.answers import ReasoningTask, answer_section, last_box, skeleton
-from rainbow_padding.data.tasks.reading import read_items, warn_of_generated_test
+from rainbow_padding.data.tasks.reading import read_items
 from rainbow_padding.data.tasks.task import VALIDATION_SIZE, Grade, Item, stable_hash, without_thinking
 
 CELLS = 16
@@ -119,10 +119,7 @@ class Sudoku(ReasoningTask):
 
     @cached_property
     def _test_rows(self) -> list[Item]:
-        if items := read_items(self.settings, "test", COLUMNS, self.item, "sudoku"):
-            return items
-        warn_of_generated_test("Sudoku")
-        return generate(TEST_SIZE, "test")
+        return read_items(self.settings, "test", COLUMNS, self.item, "sudoku") or generate(TEST_SIZE, "test")
 
 
 def parse(text: str) -> str | None:
