@@ -85,6 +85,8 @@ def generate(model: Denoiser, prompts: str | Iterable[Prompt], **flags: Any) -> 
     if isinstance(prompts, str):
         return generate(model, [prompts], **flags)[0]
     with _as_command(flags) as flags:
+        model.spec.require_tuned()
+        model.spec.require_template()
         settings = from_values(SamplerSettings, flags)
         settings = override(settings, settings.recorded(model.spec))
         padding = Padding.for_decoding(model.spec)

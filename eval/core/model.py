@@ -9,6 +9,7 @@ from typing import Any, Self
 
 import torch
 
+from rainbow_padding.console import inform
 from rainbow_padding.data.padding import Padding, PaddingSettings
 from rainbow_padding.eval.settings import ModelsSettings
 from rainbow_padding.files import digest
@@ -42,9 +43,16 @@ class Model:
         spec = read_spec(settings)
         return cls(settings, spec, Padding.for_decoding(spec, padding), label)
 
+    def require_usable(self) -> None:
+        """Refuse a model that is not tuned yet, or whose prompts would be a guess."""
+        self.spec.require_tuned()
+        self.spec.require_template()
+
     def load(self) -> Denoiser:
         """Return the weights, loading them on the first call."""
         if self.denoiser is None:
+            self.require_usable()
+            inform(f"Running on {self.device} ({self.dtype}).")
             gc.collect()  # an adapter's layers form cycles, which would keep the last model's weights alive
             self.denoiser = load_model(self.spec, self.settings)
         return self.denoiser
@@ -76,7 +84,7 @@ class Model:
         if self.spec.adapter and not Path(self.spec.source).is_dir():
             # A misfit shows before gigabytes are fetched.
             load_adapter(skeleton(self.spec), self.spec.adapter)
-        precision = [self.device.type, self.dtype, bool(self.settings.load_in_4bit)]
+        precision = [self.device.type, self.dtype, self.spec.is_4bit]
         return digest([model_identity(self.spec), asdict(self.spec.tokens), asdict(self.padding), precision])
 
     def describe(self) -> dict[str, Any]:
@@ -89,6 +97,8 @@ class Model:
             "pad_num": len(self.padding.pad_ids),
             "device": self.device.type,
             "dtype": self.dtype,
+            "load_in_4bit": self.spec.is_4bit,
+            "other_base": self.spec.has_other_base,
         }
 
 
@@ -100,6 +110,7 @@ def read_models(settings: ModelsSettings) -> list[Model]:
     for model, label in zip(models, settings.labels or short_names(paths), strict=True):
         model.label = label
         model.spec.announce()
+        model.require_usable()
     return models
 
 

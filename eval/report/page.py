@@ -18,6 +18,7 @@ REPORT_FILE = "report.html"
 SHOWN_ANSWERS = 5
 _RESULT_FILES = ("sweep.json", "diagnose.json", "study.json", "repair.json")
 _VERDICTS = {True: "yes", False: "no", None: ""}
+_REMARKS = {"load_in_4bit": "in 4 bits", "other_base": "not those that the adapter was trained on"}
 _TEMPLATE = Path(__file__).with_name("report.html.jinja")
 
 Result = Mapping[str, Any]
@@ -80,10 +81,11 @@ def model_table(rows: Sequence[Result]) -> Table:
     columns = {"Run": "run", "Model": "model", "Adapter": "adapter", "Device": "device", "Dtype": "dtype"}
     lines = {
         row["run"]: {name: without_folders(row[key]) for name, key in columns.items()}
+        | {"Weights": ", ".join(remark for key, remark in _REMARKS.items() if row[key])}
         | {"Scheme": row["scheme"], "Pads": str(row["pad_num"])}
         for row in rows
     }
-    return Table.of(list(lines.values()), text_columns=len(columns) + 1, name="models")
+    return Table.of(list(lines.values()), text_columns=len(columns) + 2, name="models")
 
 
 def without_folders(value: object) -> str:

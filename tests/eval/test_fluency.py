@@ -13,6 +13,7 @@ from rainbow_padding.data.chat import ChatEncoder
 from rainbow_padding.data.readers.prompts import read_exchanges
 from rainbow_padding.eval.commands.study.grid import SHIPPED
 from rainbow_padding.eval.core.fluency import PerplexityModel, repetition
+from rainbow_padding.method.train.settings import CONVERTED_WARMUP_STEPS
 from rainbow_padding.models.settings import ModelSettings
 from rainbow_padding.models.spec import read_spec
 
@@ -95,4 +96,5 @@ def test_a_tokenized_row_has_a_reference_answer(tmp_path):
 
 def test_the_chat_grid_trains_as_build_chat_does():
     grid = tomllib.loads((SHIPPED / "chat.toml").read_text())
-    assert grid["sft"] | grid["arms"]["Rainbow"] == RECIPE and grid["decodings"]["own"] == DECODING
+    recipe = RECIPE | {"warmup_steps": CONVERTED_WARMUP_STEPS}  # `sft` adds it on a converted model
+    assert grid["sft"] | grid["arms"]["Rainbow"] == recipe and grid["decodings"]["own"] == DECODING

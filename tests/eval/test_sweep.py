@@ -7,7 +7,7 @@ import pytest
 from trials.forks import on_two_ranks
 
 import rainbow_padding
-from helpers import LLADA, load, read_jsonl, write_jsonl
+from helpers import LLADA, edit_json, load, read_jsonl, write_jsonl
 from rainbow_padding.data.chat import ChatEncoder
 from rainbow_padding.data.tasks import running_sum
 from rainbow_padding.eval.commands import sweep
@@ -16,6 +16,8 @@ from rainbow_padding.eval.core.model import Model, short_names
 from rainbow_padding.files import locked
 from rainbow_padding.method.sampler import tail
 from rainbow_padding.method.sampler.loop import Sampler
+from rainbow_padding.models.record import UNTUNED_FILE
+from rainbow_padding.models.settings import ModelSettings
 
 TASK = ("--model_path", LLADA, "--task=running_sum", "--limit=4")
 GSM8K = ("--model_path", LLADA, "--task=gsm8k", "--data_dir=data", "--num_fewshot=0", "--gen_lengths=4")
@@ -214,6 +216,43 @@ def test_no_run_of_a_comparison_is_asked_a_puzzle_that_one_was_trained_on(rainbo
         assert [item["gold"][1] for item in items_of(cell)] == [15, 16, 17, 18, 19][left_out:]
         assert cell["left_out"] == left_out
     assert ("without 2 that a run was trained on" in Path("out/report.html").read_text()) != had_the_files
+
+
+def test_results_and_the_report_say_that_the_base_was_another(rainbow):
+    write_jsonl(Path("rows.jsonl"), [{"prompt": "Hi", "response": "Hello"}])
+    rainbow("--model_path", LLADA, "--data=rows.jsonl", "--max_steps=1", "--eval_steps=0", "--output_dir=run")
+    rainbow("export", "--lora_path=run", "--output_dir=merged")
+    flags = "--lora_path=run", "--input=rows.jsonl", "--gen_lengths=2", "--output_dir=out"
+    for base, is_other in ((LLADA, False), ("merged", True)):
+        assert "Running on cpu (float32)" in rainbow(
+            "sweep", *flags, f"--model_path={base}", "--allow_other_base", "--device=cpu"
+        )
+        assert json.loads(Path("out/sweep.json").read_text())["cells"][0]["other_base"] is is_other
+        assert ("not those that the adapter" in Path("out/report.html").read_text()) is is_other
+
+
+def test_a_run_in_4_bits_is_another_model_than_its_adapter_on_unrounded_weights(tmp_path):
+    run = shutil.copytree(LLADA / "adapter", tmp_path / "run")
+    (run / "run.json").write_text(json.dumps({"format_version": 2, "settings": {"load_in_4bit": True}}))
+    as_trained, rounded, unrounded = (
+        Model.read(ModelSettings(model_path=str(LLADA), lora_path=str(run), load_in_4bit=flag))
+        for flag in (None, True, False)
+    )
+    assert as_trained.key == rounded.key != unrounded.key and as_trained.describe()["load_in_4bit"]
+
+
+@pytest.mark.parametrize("cause", ["--chat_template", "until `sft` has tuned it"])
+def test_a_model_that_cannot_be_prompted_yet_is_refused_everywhere(rainbow, cause):
+    shutil.copytree(LLADA, "base")
+    if cause == "--chat_template":
+        Path("base/chat_template.jinja").unlink(missing_ok=True)
+        edit_json(Path("base/tokenizer_config.json"), chat_template=None)
+    else:
+        Path("base", UNTUNED_FILE).write_text("")
+    assert cause in rainbow("sweep", "--model_path=base", "--task=running_sum", status=2)
+    assert cause in rainbow("generate", "--model_path=base", "--prompt=Hi", status=2)
+    with pytest.raises(rainbow_padding.UserError, match=cause):
+        rainbow_padding.generate(rainbow_padding.load(model_path="base"), "Hi")
 
 
 def test_fast_reports_the_canvas_really_used(result, monkeypatch):
