@@ -4,6 +4,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from functools import partial
 from itertools import product
+from math import ceil
 from typing import Any
 
 from rainbow_padding.console import counted
@@ -103,7 +104,8 @@ def grid(settings: SweepSettings, lengths: Sequence[int]) -> Iterator[Decoding]:
         words = []
         if blocks:
             sampler = replace(sampler, block_length=block_length(length, blocks))
-            words.append(counted(blocks, "block"))
+            is_exact = all(ceil(size / ceil(size / blocks)) == blocks for size in lengths)
+            words.append(counted(blocks, "block") if is_exact else f"up to {blocks} blocks")
         if order:
             sampler = replace(sampler, alg=order)
             words.append(short_names(orders)[orders.index(order)])  # a report names no local folder

@@ -255,6 +255,12 @@ def test_a_model_that_cannot_be_prompted_yet_is_refused_everywhere(rainbow, caus
         rainbow_padding.generate(rainbow_padding.load(model_path="base"), "Hi")
 
 
+def test_a_count_of_blocks_that_a_canvas_cannot_have_is_not_claimed(result):
+    cells = result(*TASK, "--limit=1", "--gen_lengths", 6, 8, "--blocks", 2, 4)["cells"]
+    named = [(cell["decoding"], cell["blocks"]) for cell in cells]
+    assert named == [("2 blocks", 2), ("2 blocks", 2), ("up to 4 blocks", 3), ("up to 4 blocks", 4)]
+
+
 def test_fast_reports_the_canvas_really_used(result, monkeypatch):
     monkeypatch.setattr(tail, "needs_longer_canvas", lambda batch, *_: batch.size < 8)
     monkeypatch.setattr(tail, "is_full_without_end", lambda *_: False)
