@@ -1,4 +1,4 @@
-"""The processes that `accelerate launch` or torchrun started. Alone, every operation here is free."""
+"""Share work between the processes that `accelerate launch` or torchrun started. Alone, all of it is free."""
 
 import heapq
 import math

@@ -1,4 +1,4 @@
-"""Flags and recipes of `sft`. Importing this file does not import torch."""
+"""These are the flags and recipes of `sft`. Importing this file does not import torch."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace

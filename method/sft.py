@@ -1,4 +1,4 @@
-"""Supervised fine-tuning with Rainbow Padding (arXiv 2510.03680).
+"""Fine-tune a model with Rainbow Padding (arXiv 2510.03680).
 
 Departures from the authors' trainer: the canvas leaves room for a tail after the longest row; a cut row gets no
 <eos>; and canvases, noise and loss weights are fixed for a whole step before it is split into micro-batches.
@@ -102,7 +102,7 @@ def train(
 
 @dataclass(frozen=True)
 class NoisyBatch:
-    """Padded rows with their masks and loss weights. Every tensor is [B, T]."""
+    """A batch holds padded rows with their masks and loss weights. Every tensor is [B, T]."""
 
     x0: Tensor
     """The clean tokens are the prompt, the answer and the padding's tail."""

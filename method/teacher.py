@@ -1,4 +1,4 @@
-"""A causal model's first sentence for each prompt: text that its converted copy already finds likely."""
+"""Take a causal model's first sentence for each prompt: text that its converted copy already finds likely."""
 
 import math
 import re

@@ -1,4 +1,4 @@
-"""Flags and recipes of `any-order-sft`. Importing this file does not import torch."""
+"""These are the flags and recipes of `any-order-sft`. Importing this file does not import torch."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field

@@ -1,4 +1,4 @@
-"""Any-order fine-tuning: predict each token from those before it in a random order, all in one pass.
+"""Any-order fine-tuning predicts each token from those before it in a random order, all in one pass.
 
 Departures from d2's trainer: rows are batched; a row over --max_length is cut, and gets no <eos>; the answer's
 tail may be a rainbow; and Dream works too.

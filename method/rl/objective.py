@@ -1,4 +1,4 @@
-"""GRPO's losses: draw a round, score it, and learn from it for mu steps.
+"""GRPO draws a round, scores it, and learns from it for mu steps.
 
 Departures from d2's trainers: there is no dropout; a completion ends at its first <eos> or end-of-turn token,
 for reward and loss alike; and every prompt-mask pattern is used once, in its own iteration.
@@ -30,7 +30,7 @@ _REWARD = "reward/"
 
 @dataclass(frozen=True)
 class Round:
-    """The rollouts that mu steps learn from. Every process holds all, so any number of them can resume a round."""
+    """A round's rollouts feed mu steps. Every process holds all, so any number of them can resume a round."""
 
     rows: Trajectories
     """The G completions of a prompt are consecutive."""
@@ -60,7 +60,7 @@ def schedule(task: Task, settings: RLSettings) -> tuple[Epochs, int]:
 
 
 class GRPO:
-    """The objective with a ratio for each token. `settings` are those that `train.resolve` has filled in."""
+    """This objective has a ratio for each token. `settings` are those that `train.resolve` has filled in."""
 
     round: Round
 

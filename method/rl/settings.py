@@ -1,4 +1,4 @@
-"""Flags and recipes of `rl`. Importing this file does not import torch."""
+"""These are the flags and recipes of `rl`. Importing this file does not import torch."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
@@ -137,7 +137,7 @@ EMBEDDED_RECIPES["tiny_maze"] |= {
 
 @dataclass(frozen=True, kw_only=True)
 class RolloutSettings:
-    """How completions are drawn."""
+    """Choose how completions are drawn."""
 
     group_size: int = 6
     """G: completions of each prompt. A step has --rows_per_step / G prompts."""
@@ -181,7 +181,7 @@ class RolloutSettings:
 
 @dataclass(frozen=True, kw_only=True)
 class GRPOSettings:
-    """The objective."""
+    """Choose the objective."""
 
     method: str | None = None
     """diffu-grpo, d2-stepmerge, d2-anyorder, mask-aware, espo, or your FILE.py:NAME. Default: d2-anyorder on an
@@ -281,7 +281,7 @@ def method_named(name: str) -> "Method":
 
 
 def _is_any_order(flag: bool | None, lora_path: str | None, model_path: str | None) -> bool:
-    """Whether the model has any-order attention, as far as the flag and local files tell."""
+    """Say whether the model has any-order attention, as far as the flag and local files tell."""
     folder = lora_path or model_path
     run = read_run(Path(folder).expanduser()) if folder else {}
     return bool(any_order_block_length(run, model_path)) if flag is None else flag

@@ -1,4 +1,4 @@
-"""The `rl` command."""
+"""The `rl` command settles its flags, checks its prompts, and trains with GRPO."""
 
 import heapq
 import math

@@ -1,4 +1,4 @@
-"""A run's model card, with a command that trains the same run again."""
+"""Write a run's model card, with a command that trains the same run again."""
 
 import shlex
 from collections.abc import Mapping

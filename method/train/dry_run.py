@@ -1,4 +1,4 @@
-"""What a run will do, and for --dry_run how much memory it would need. No weights are read."""
+"""Say what a run will do, and for --dry_run how much memory it would need. No weights are read."""
 
 import math
 from dataclasses import astuple, dataclass, field
@@ -20,7 +20,7 @@ FLOAT32 = 4
 
 @dataclass(frozen=True)
 class Workload:
-    """What a method asks of the model. `steps` and `tokens` are None when they depend on data not yet fetched."""
+    """A method asks this much of the model. `steps` and `tokens` are None until the data has been fetched."""
 
     steps: int | None
     tokens: int | None
@@ -32,7 +32,7 @@ class Workload:
     decoded_rows: int = 0
     """One process decodes this many rows at once."""
     caches: bool = False
-    """Whether decoding keeps keys and values."""
+    """This is true if decoding keeps keys and values."""
     rollouts: Work = field(default_factory=Work)
     """This much is decoded over the whole run."""
 

@@ -1,4 +1,4 @@
-"""Which rows a step trains on. It is a function of the seed and the step, so there is no loader to resume."""
+"""The rows of a step are a function of the seed and the step, so there is no loader to resume."""
 
 import math
 from functools import lru_cache
@@ -12,7 +12,7 @@ _cached_permutation = lru_cache(maxsize=1)(permutation)
 
 
 class Epochs:
-    """The held-out rows, and the others in a new order for each epoch. An epoch's last step may be short."""
+    """Some rows are held out, and the others get a new order for each epoch. An epoch's last step may be short."""
 
     def __init__(self, rows: int, validation_rows: int, settings: TrainingSettings) -> None:
         require(rows, "There are no rows to train on.")

@@ -1,4 +1,4 @@
-"""What every training loop does around its losses: accumulate, clip, update, log, save and stop."""
+"""Do what every training loop does around its losses: accumulate, clip, update, log, save and stop."""
 
 import math
 import signal
@@ -25,7 +25,7 @@ OBJECTIVE_PREFIX = "objective/"
 
 
 class Trainer:
-    """The optimiser of a run, from the step that it resumes at. A method's loop uses it like this:
+    """A trainer updates a run's weights, from the step that it resumes at. A method's loop uses it like this:
 
     for step in trainer.steps():
         for micro_batch in ...:
@@ -46,7 +46,7 @@ class Trainer:
         self.objective_state: Mapping[str, Tensor] = {}
         """A resumed method needs these tensors, which it cannot derive from the step."""
         self.should_validate = False
-        """Whether a validation is due after the step that has just finished."""
+        """This is true if a validation is due after the step that has just finished."""
         self._losses: list[Tensor] = []
         self._tallies: list[Tally] = []
         self._log: MetricsLog | None = None
@@ -144,7 +144,7 @@ class Trainer:
             self._log.add_to_last_row(scores)
 
     def _is_due(self, interval: int) -> bool:
-        """Whether the last finished step ends an interval, or the run. An interval of 0 is never due."""
+        """Say whether the last finished step ends an interval, or the run. An interval of 0 is never due."""
         step = self.finished_steps
         return interval > 0 and (step % interval == 0 or step == self.run.total_steps)
 

@@ -1,4 +1,4 @@
-"""What a run logs: sums that add up across micro-batches and processes, and where they are written."""
+"""Log a run's metrics, from sums that add up across micro-batches and processes."""
 
 import json
 from collections.abc import Iterator, Mapping
@@ -38,7 +38,7 @@ def read_metrics(folder: Path, up_to_step: float = float("inf")) -> list[dict[st
 
 
 class MetricsLog:
-    """The writer of metrics.jsonl, and of the same rows to a Weights & Biases `tracker` if there is one."""
+    """Write metrics.jsonl, and send the same rows to a Weights & Biases `tracker` if there is one."""
 
     def __init__(self, folder: Path, tracker: Any) -> None:
         self.path = folder / METRICS_FILE

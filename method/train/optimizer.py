@@ -1,4 +1,4 @@
-"""The optimiser: AdamW (or Muon) with a schedule, and a state that is plain tensors."""
+"""The optimiser is AdamW (or Muon), with a schedule, and a state that is plain tensors."""
 
 import math
 from collections.abc import Collection, Mapping
@@ -19,7 +19,7 @@ def learning_rate(settings: TrainingSettings, step: int, total_steps: int) -> fl
 
 
 class Optimizer:
-    """The optimiser of every weight of `model` that requires a gradient. Those named in `muon` use Muon."""
+    """Optimise every weight of `model` that requires a gradient. Those named in `muon` use Muon."""
 
     def __init__(self, model: nn.Module, settings: TrainingSettings, muon: Collection[str] = ()) -> None:
         self.weights = {name: weight for name, weight in model.named_parameters() if weight.requires_grad}

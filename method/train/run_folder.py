@@ -1,4 +1,4 @@
-"""A run's folder: its checkpoints, the state that it resumes from, and how it keeps what has been saved.
+"""Write a run's folder, and find the checkpoint that it resumes from.
 
 A checkpoint is an adapter that loads like any other, plus what the optimiser needs to go on. It is written under
 another name and then renamed, so it is whole or absent. Its manifest holds a checksum of each file, which catches
@@ -73,7 +73,7 @@ def find_damage(checkpoint: Path) -> str | None:
 
 @dataclass(frozen=True)
 class ResumeState:
-    """What --resume_dir holds. It is empty for a new run."""
+    """This is what --resume_dir holds. It is empty for a new run."""
 
     run: Path | None = None
     record: dict[str, Any] = field(default_factory=dict)
@@ -114,7 +114,7 @@ class ResumeState:
 
 
 class Run:
-    """The folder that a job trains in. All its processes hold a `Run`, and the first writes the files."""
+    """A run is the folder that a job trains in. All its processes hold a `Run`, and the first writes the files."""
 
     def __init__(
         self,

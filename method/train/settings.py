@@ -1,4 +1,4 @@
-"""What the tuning commands' flags share: the loop's flags, their precedence, and the name that they give a run.
+"""The tuning commands share the loop's flags, their precedence, and the name that they give a run.
 
 Importing this file does not import torch.
 """

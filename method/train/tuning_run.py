@@ -1,4 +1,4 @@
-"""What every tuning command does before its loop: find its model, check a resumed run, load and record."""
+"""Before its loop, every tuning command finds its model, plans its memory, loads the weights and records the run."""
 
 import math
 import uuid
@@ -92,7 +92,7 @@ def resolve_model(settings: Settings) -> tuple[Settings, ModelSpec, ResumeState]
 
 
 class TuningRun(Run, Generic[Settings]):
-    """A run of `sft`, `any-order-sft` or `rl`. Creating it checks the settings, and touches no file."""
+    """This is a run of `sft`, `any-order-sft` or `rl`. Creating it checks the settings, and touches no file."""
 
     def __init__(
         self,

@@ -40,7 +40,7 @@ DrawExchange = Callable[[], tuple[str, str]]
 
 
 class Sums:
-    """Worked running sums, as chats."""
+    """The model learns worked running sums, as chats."""
 
     template = CHAT_TEMPLATE
     scores_unrelated_words = True
