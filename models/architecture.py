@@ -107,16 +107,24 @@ def family_of(config: Mapping[str, Any], source: str) -> Family:
     """Go by `model_type`, whatever `architectures` says. `source` is the model's folder or hub id."""
     kind = str(config.get("model_type"))
     refuse_unsupported(config, source)
-    if family := FAMILIES.get(kind.lower()):
-        if family.is_converted:
-            _require_converted(config, source)
-        return family
+    family = FAMILIES.get(kind.lower(), MASKED_LM)
     require(
-        kind in MODEL_FOR_MASKED_LM_MAPPING_NAMES,
+        family is not MASKED_LM or kind in MODEL_FOR_MASKED_LM_MAPPING_NAMES,
         f"{source} holds a {kind} model, by its config.json. Supported are LLaDA, iLLaDA, Dream, dllm's Qwen "
         "models, Hugging Face masked LMs, and a Llama, Qwen2 or Qwen3 after `rainbow convert`.",
     )
-    return MASKED_LM
+    require(
+        not family.is_converted or config.get("is_causal") is False,
+        f"{source} is a causal {kind} model. Make a diffusion model of it first:\n"
+        f"  rainbow convert --model_path {shlex.quote(source)} --output_dir FOLDER",
+    )
+    require(
+        not family.is_converted or config.get("shifted_logits") is True,
+        f"The config.json of {source} turns causal attention off, but does not say where a slot's logits are. If the "
+        'output before the slot predicts it, as after `rainbow convert`, add "shifted_logits": true. '
+        "A Qwen that is not shifted takes the model_type a2d-qwen2 or a2d-qwen3.",
+    )
+    return family
 
 
 def refuse_unsupported(config: Mapping[str, Any], source: str) -> None:
@@ -139,20 +147,6 @@ def refuse_unsupported(config: Mapping[str, Any], source: str) -> None:
         not (kind in FAMILIES and config.get("num_experts")),
         f"{source} is a mixture of {config.get('num_experts')} experts, as LLaDA-MoE is. "
         "Only dense models are implemented.",
-    )
-
-
-def _require_converted(config: Mapping[str, Any], source: str) -> None:
-    require(
-        config.get("is_causal") is False,
-        f"{source} is a causal {config['model_type']} model. Make a diffusion model of it first:\n"
-        f"  rainbow convert --model_path {shlex.quote(source)} --output_dir FOLDER",
-    )
-    require(
-        config.get("shifted_logits") is True,
-        f"The config.json of {source} turns causal attention off, but does not say where a slot's logits are. If the "
-        'output before the slot predicts it, as after `rainbow convert`, add "shifted_logits": true. '
-        "A Qwen that is not shifted takes the model_type a2d-qwen2 or a2d-qwen3.",
     )
 
 

@@ -5,13 +5,11 @@ import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
 from importlib import import_module
-from importlib.util import find_spec
 from typing import Any
 
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from rainbow_padding.errors import require
 from rainbow_padding.models.denoiser import Denoiser
 
 BLOCK = 64
@@ -40,14 +38,6 @@ def hidden_package(package: str) -> Iterator[None]:
         del modules[package]
         if imported:
             modules[package] = imported
-
-
-def require_bitsandbytes() -> None:
-    require(
-        find_spec("bitsandbytes"),
-        "--load_in_4bit is on, by your flag, a recipe or the run, and needs bitsandbytes. "
-        "Run `pip install bitsandbytes`, or turn it off with --load_in_4bit false.",
-    )
 
 
 class FourBitLinear(nn.Linear):
@@ -82,15 +72,7 @@ def rounded(weight: Tensor) -> Tensor:
     return values[:, : layer.in_features].contiguous()
 
 
-def packable(model: Denoiser) -> dict[str, str]:
-    """Map the weight names of the blocks' linear layers to their paths. Other weights keep their precision."""
+def packable(model: Denoiser) -> dict[str, nn.Linear]:
+    """Map the weight names of the blocks' linear layers to those layers. Other weights keep their precision."""
     linear = {layer for block in model.blocks() for layer in block.modules() if isinstance(layer, nn.Linear)}
-    return {f"{path}.weight": path for path, layer in model.network.named_modules() if layer in linear}
-
-
-def pack(network: nn.Module, path: str, weight: Tensor) -> Tensor:
-    """Replace the layer at `path` by a 4-bit one with this weight, and return its codes."""
-    layer = network.get_submodule(path)
-    assert isinstance(layer, nn.Linear)
-    network.set_submodule(path, packed := FourBitLinear(layer, weight))
-    return packed.weight
+    return {f"{path}.weight": layer for path, layer in model.network.named_modules() if layer in linear}

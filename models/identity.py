@@ -86,7 +86,8 @@ def is_other_base(adapter: Path, spec: ModelSpec) -> bool:
     elif any(Path(source).glob("model*.safetensors")):
         trained_on = _weight_digests(source)
     else:  # only its base's name is known, and an export of that base has other weights
-        return read_run(spec.folder).get("export", {}).get("base") == (model_type or Path(source).name)
+        exported_from: str | None = read_run(spec.folder).get("export", {}).get("base")
+        return exported_from == (model_type or Path(source).name)
     return {*trained_on}.isdisjoint(_weight_digests(spec.source))
 
 

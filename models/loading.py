@@ -1,6 +1,7 @@
 """Load a model from its published files, without running any code from them."""
 
 from collections.abc import Callable, Iterator
+from importlib.util import find_spec
 from itertools import groupby
 from pathlib import Path
 from typing import Any
@@ -17,7 +18,7 @@ from rainbow_padding.models import four_bit, sharding
 from rainbow_padding.models.backbone import Backbone
 from rainbow_padding.models.denoiser import Denoiser, DiffusionLM
 from rainbow_padding.models.devices import choose_device as choose_device
-from rainbow_padding.models.lora.adapters import drift_if_merged, is_mergeable, load_adapter, merge_token_rows
+from rainbow_padding.models.lora.adapters import is_mergeable, load_adapter, merge_token_rows
 from rainbow_padding.models.lora.files import read_config, variants
 from rainbow_padding.models.masked_lm import build_masked_lm, load_masked_lm
 from rainbow_padding.models.record import read_run
@@ -26,8 +27,6 @@ from rainbow_padding.models.sources import INDEX_FILE, fetch_shards, read_shard
 from rainbow_padding.models.spec import ModelSpec
 
 LARGE_MODEL_PARAMETERS = 10**9
-MERGEABLE_DRIFT = 0.05
-"""An update of about 4% of the weights has this drift in bfloat16. A smaller one stays apart from them."""
 
 Weights = dict[str, Tensor]
 
@@ -43,7 +42,7 @@ def load_model(spec: ModelSpec, settings: ModelSettings, *, merge: bool = True) 
     model = load_base(spec, settings)
     adapter = load_adapter(model, spec.adapter)
     if merge:
-        prepare_for_decoding(model, adapter, fold=not spec.is_4bit and _can_fold(model, adapter))
+        prepare_for_decoding(model, adapter, fold=not spec.is_4bit and is_mergeable(model, adapter))
     return distribute(model.requires_grad_(False).eval(), settings)
 
 
@@ -60,15 +59,6 @@ def prepare_for_decoding(model: Denoiser, adapter: PeftModel, *, fold: bool) -> 
                 layer.to(model.dtype)
 
 
-def _can_fold(model: Denoiser, adapter: PeftModel) -> bool:
-    if not is_mergeable(model, adapter):
-        return False
-    if model.dtype == torch.float32:
-        return True
-    # The drift of a stack is that of its large parent, and says nothing of a small update on top.
-    return model.spec.run.get("start") != "parent" and drift_if_merged(adapter) <= MERGEABLE_DRIFT
-
-
 def load_base(spec: ModelSpec, settings: ModelSettings) -> Denoiser:
     """Load the frozen base model alone. Under FSDP it waits on the CPU, mapped from its files, for `distribute`."""
     check_loadable(spec, settings)
@@ -79,17 +69,15 @@ def load_base(spec: ModelSpec, settings: ModelSettings) -> Denoiser:
         warn("Apple's GPU is untested. If a command fails or seems wrong, compare with --device cpu.")
     dtype = choose_dtype(model, settings.dtype)
     if not isinstance(model, DiffusionLM):
-        return (
-            load_masked_lm(spec, fetch_shards(spec.source)[0].parent, dtype, device)
-            .requires_grad_(False)
-            .eval()
-        )
+        return load_masked_lm(spec, dtype, device)
     packed = four_bit.packable(model) if spec.is_4bit else {}
     weights = {}
     for _, name, tensor in read_shards(model, "Loading weights"):
         weights[name] = tensor.to(device, dtype)
         if name in packed:
-            weights[name] = four_bit.pack(model.network, packed[name], weights[name])
+            layer = four_bit.FourBitLinear(packed[name], weights[name])
+            model.network.set_submodule(name.removesuffix(".weight"), layer)
+            weights[name] = layer.weight
     model.network.load_state_dict(weights, assign=True, strict=False)  # `read_shards` has checked the names
     if model.network.sizes.is_tied:
         model.network.tie_head()
@@ -123,7 +111,11 @@ def check_loadable(spec: ModelSpec, settings: ModelSettings) -> None:
     if not spec.is_4bit:
         return
     require(not is_sharded, "4-bit weights are not sharded. Launch with DDP, or pass --load_in_4bit false.")
-    four_bit.require_bitsandbytes()
+    require(
+        find_spec("bitsandbytes"),
+        "--load_in_4bit is on, by your flag, a recipe or the run, and needs bitsandbytes. "
+        "Run `pip install bitsandbytes`, or turn it off with --load_in_4bit false.",
+    )
     if spec.adapter:
         config = read_config(spec.adapter)
         require(

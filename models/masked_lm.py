@@ -1,9 +1,6 @@
 """Use Hugging Face masked LMs as denoisers. They are real weights that a CPU can train."""
 
 import re
-from collections.abc import Iterator
-from contextlib import contextmanager
-from pathlib import Path
 from typing import Any
 
 import torch
@@ -11,11 +8,12 @@ from torch import Tensor, nn
 from transformers import AutoConfig, AutoModelForMaskedLM, PreTrainedConfig
 
 from rainbow_padding.console import warn
-from rainbow_padding.errors import UserError, in_brief, is_out_of_memory, require
+from rainbow_padding.errors import require
 from rainbow_padding.files import read_json
 from rainbow_padding.models.architecture import name_unknown_keys
 from rainbow_padding.models.cache import KVCache
 from rainbow_padding.models.denoiser import Denoiser, Places
+from rainbow_padding.models.sources import as_user_error, fetch_shards
 from rainbow_padding.models.spec import ModelSpec
 
 _IN_BLOCK = re.compile(r".*\.\d+\.(.+)")
@@ -77,7 +75,7 @@ class MaskedLM(Denoiser):
 
 
 def build_masked_lm(spec: ModelSpec) -> MaskedLM:
-    with _reading(spec.folder / "config.json"):
+    with as_user_error(f"transformers cannot read {spec.folder / 'config.json'}"):
         network = AutoModelForMaskedLM.from_config(_config(spec))
     return MaskedLM(spec, network)
 
@@ -91,22 +89,13 @@ def _config(spec: ModelSpec) -> PreTrainedConfig:
     return config
 
 
-@contextmanager
-def _reading(what: object) -> Iterator[None]:
-    try:
-        yield
-    except Exception as error:  # each architecture checks its files in its own way
-        if is_out_of_memory(error):
-            raise
-        raise UserError(f"transformers cannot read {what}: {in_brief(error)}") from None
-
-
-def load_masked_lm(spec: ModelSpec, folder: Path, dtype: torch.dtype, device: torch.device) -> MaskedLM:
+def load_masked_lm(spec: ModelSpec, dtype: torch.dtype, device: torch.device) -> MaskedLM:
+    folder = fetch_shards(spec.source)[0].parent
     config = _config(spec)
     path = spec.folder / "config.json"
     # transformers keeps a key that it does not know as an attribute.
     name_unknown_keys(read_json(path).keys() & vars(config).keys() - vars(type(config)()).keys(), path)
-    with _reading(f"the safetensors files in {folder}"):
+    with as_user_error(f"transformers cannot read the safetensors files in {folder}"):
         network, report = AutoModelForMaskedLM.from_pretrained(
             folder, config=config, dtype=dtype, use_safetensors=True, output_loading_info=True
         )
@@ -124,4 +113,4 @@ def load_masked_lm(spec: ModelSpec, folder: Path, dtype: torch.dtype, device: to
         dtype != torch.float32 or torch.allclose(logits, stock_logits, atol=1e-2),
         f"{spec.name} changes its logits after the output layer, which is not supported.",
     )
-    return model
+    return model.requires_grad_(False).eval()

@@ -1,17 +1,9 @@
-"""The fields that are read from a model's, an adapter's and a run's JSON files, and the one check of them."""
+"""Check the fields that are read from a model's, an adapter's and a run's JSON files."""
 
 from pathlib import Path
 from typing import Annotated, Any
 
-from pydantic import (
-    BaseModel,
-    Field,
-    FiniteFloat,
-    NonNegativeInt,
-    PositiveInt,
-    TypeAdapter,
-    ValidationError,
-)
+from pydantic import BaseModel, Field, FiniteFloat, NonNegativeInt, PositiveInt, TypeAdapter, ValidationError
 
 from rainbow_padding.errors import UserError
 

@@ -99,19 +99,6 @@ class ModelSettings:
     stop_tokens: tuple[str, ...] = ()
     """Tokens or ids that end an answer, besides those that the model's files name."""
 
-    def __post_init__(self) -> None:
-        stops = [self.stop_tokens] if isinstance(self.stop_tokens, str | int) else self.stop_tokens
-        object.__setattr__(self, "stop_tokens", tuple(map(str, stops)))
-        known = ", ".join(MODEL_SOURCES)
-        require(
-            self.model_type is None or self.model_type in MODEL_SOURCES,
-            f"--model_type {self.model_type} is not one of {known}. Give a folder or hub id as --model_path.",
-        )
-        require(
-            self.dtype in ("auto", "float32", "bfloat16"),
-            f"--dtype must be auto, float32 or bfloat16, not {self.dtype}.",
-        )
-
     def tokenizer_flags(self) -> dict[str, Any]:
         """Return the flags that override the model's files, as a run records them."""
         template = self.chat_template

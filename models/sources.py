@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from pathlib import Path
 from pickle import UnpicklingError
 from typing import Any
@@ -14,7 +15,7 @@ from safetensors import SafetensorError, safe_open
 from safetensors.torch import load_file
 from torch import Tensor
 
-from rainbow_padding.errors import UserError, in_brief, require
+from rainbow_padding.errors import UserError, in_brief, is_out_of_memory, require
 from rainbow_padding.files import read_json
 from rainbow_padding.models.record import ADAPTER_CONFIG, ADAPTER_WEIGHTS
 from rainbow_padding.models.schemas import ShardIndex, validate
@@ -55,6 +56,17 @@ def _download(hub_id: str, patterns: list[str]) -> Path:
     paths = [hf_hub_download(hub_id, name) for name in wanted]
     require(paths, f"{hub_id} has none of the files {', '.join(patterns)}.")
     return Path(paths[0]).parent
+
+
+@contextmanager
+def as_user_error(message: str) -> Iterator[None]:
+    """Quote a library's error after `message`. Each architecture and LoRA variant refuses files in its own way."""
+    try:
+        yield
+    except Exception as error:
+        if is_out_of_memory(error):
+            raise
+        raise UserError(f"{message}: {in_brief(error)}") from None
 
 
 def read_config(folder: Path) -> dict[str, Any]:

@@ -36,9 +36,9 @@ from rainbow_padding.models.settings import (
     is_d2_checkpoint,
     model_type_at,
 )
-from rainbow_padding.models.sources import SMALL_FILES, fetch, fetch_shards, read_config
+from rainbow_padding.models.sources import SMALL_FILES, fetch, read_config
 from rainbow_padding.models.special_tokens import SpecialTokens, check_tokenizer_fits, read_special_tokens
-from rainbow_padding.models.tokenizer import TokenizerSource, choose_tokenizer, has_tokenizer_files
+from rainbow_padding.models.tokenizer import TokenizerSource, choose_tokenizer, tokenizer_files
 
 TINY_USABLE_CONTEXT = 160
 """The embedded models were pre-trained on rows of up to this many tokens."""
@@ -174,11 +174,8 @@ def read_spec(settings: ModelSettings, *, resumed: Path | None = None) -> ModelS
                 model_type or model_path,
                 f"{adapter} does not name its base model. Add --model_type or --model_path.",
             )
-    if model_path:
-        model_path = absolute(model_path)
-    else:
-        model_type = model_type or EMBEDDED
-    model_type = model_type or model_type_at(model_path)
+    model_path = model_path and absolute(model_path)
+    model_type = model_type or (model_type_at(model_path) if model_path else EMBEDDED)
 
     folder = fetch(model_path or MODEL_SOURCES[str(model_type)], SMALL_FILES, "--model_path")
     config = read_config(folder)
@@ -202,9 +199,9 @@ def read_spec(settings: ModelSettings, *, resumed: Path | None = None) -> ModelS
 
     if resumed:
         settings = replace(settings, chat_template=None, stop_tokens=())
-    overriding = (
-        [resumed] if resumed else _tokenizer_folders(settings.tokenizer_path, model_path, folder, adapter)
-    )
+        overriding = [resumed]
+    else:
+        overriding = _tokenizer_folders(settings.tokenizer_path, model_path, folder, adapter)
     tokenizer, source = choose_tokenizer(folder, overriding, settings.chat_template, family)
     record = read_run(run_folder(resumed), resuming=True) if resumed else run
     tokens = read_special_tokens([folder, *overriding], tokenizer, family, rows, record, settings.stop_tokens)
@@ -228,10 +225,6 @@ def read_spec(settings: ModelSettings, *, resumed: Path | None = None) -> ModelS
     return spec
 
 
-def fetch_weights(spec: ModelSpec) -> list[Path]:
-    return fetch_shards(spec.source)
-
-
 def _tokenizer_folders(
     given: str | None, model_path: str | None, base: Path, adapter: Path | None
 ) -> list[Path]:
@@ -239,7 +232,7 @@ def _tokenizer_folders(
     folders = [adapter] if adapter else []
     if given:
         folders.append(fetch(MODEL_SOURCES.get(given, given), SMALL_FILES, "--tokenizer_path"))
-        require(has_tokenizer_files(folders[-1]), f"--tokenizer_path {given} has no tokenizer files.")
-    elif is_d2_checkpoint(model_path) and not any(map(has_tokenizer_files, [base, *folders])):
+        require(tokenizer_files(folders[-1]), f"--tokenizer_path {given} has no tokenizer files.")
+    elif is_d2_checkpoint(model_path) and not any(map(tokenizer_files, [base, *folders])):
         folders.insert(0, fetch(D2_TOKENIZER, SMALL_FILES, "--tokenizer_path"))
     return folders

@@ -8,7 +8,6 @@ from typing import Annotated, Any
 
 from pydantic import Field
 
-from rainbow_padding.console import warn
 from rainbow_padding.errors import UserError, require
 from rainbow_padding.files import read_json
 from rainbow_padding.models.families import Family
@@ -48,16 +47,12 @@ def read_special_tokens(
     vocabulary = tokenizer.get_vocab()
     end_of_turn = vocabulary.get(family.end_of_turn)
     config = folders[0] / "config.json"
+    masks = [tokenizer.mask_token_id, vocabulary.get(family.mask_token)]
     if family.is_masked_lm:
-        masks = [tokenizer.mask_token_id]
         # Its tokenizer names an <eos> if it has been tuned to write one.
         ends = [run.get("padding", {}).get("eos"), tokenizer.eos_token_id, tokenizer.sep_token_id]
     else:
-        masks = [
-            *_ids(config, "mask_token_id", rows),
-            tokenizer.mask_token_id,
-            vocabulary.get(family.mask_token),
-        ]
+        masks = [*_ids(config, "mask_token_id", rows), *masks]
         ends = sorted(_ids(config, "eos_token_id", rows), key=lambda end: end == end_of_turn)
         ends += [tokenizer.eos_token_id] if family.is_stock else []
     mask = next((i for i in masks if i is not None), None)
@@ -83,10 +78,8 @@ def read_special_tokens(
     ends += _stop_ids(stop_tokens, tokenizer, mask, rows)
     for folder in folders:
         ends += _ids(folder / "generation_config.json", "eos_token_id", rows)
-    if (
-        not family.is_masked_lm and tokenizer.pad_token_id not in free
-    ):  # ordinary tuning fills the tail with it
-        ends.append(tokenizer.pad_token_id)
+    if not family.is_masked_lm and tokenizer.pad_token_id not in free:
+        ends.append(tokenizer.pad_token_id)  # ordinary tuning fills the tail with it
     more_stops = sorted({i for i in ends if i is not None and i < rows} - {mask, eos, end_of_turn})
     free = [i for i in free if i < rows and i not in (mask, eos, *more_stops)]
     return SpecialTokens(mask, eos, end_of_turn, tuple(free), tuple(more_stops))
@@ -131,14 +124,9 @@ def check_tokenizer_fits(tokenizer: Any, tokens: SpecialTokens, rows: int, origi
     misfit = f"The tokenizer of {origin} does not fit the model"
     fix = "Give the model's own with --tokenizer_path."
     require(size <= rows, f"{misfit}: it has {size} ids, and the embedding has {rows} rows. {fix}")
-    require(
-        tokens.eos in tokenizer.added_tokens_decoder,
-        f"{misfit}, whose <eos> ({tokens.eos}) is no special token in it. {fix}",
-    )
-    if "mask" not in (spelling := tokenizer.convert_ids_to_tokens(tokens.mask) or "mask").lower():
-        warn(
-            f"The tokenizer of {origin} spells the mask ({tokens.mask}) {spelling}. It may be another model's."
-        )
+    for role, index in {"<eos>": tokens.eos, "mask": tokens.mask}.items():
+        is_special = index in tokenizer.added_tokens_decoder or (role == "mask" and index >= size)
+        require(is_special, f"{misfit}, whose {role} ({index}) is no special token in it. {fix}")
 
 
 def _ids(path: Path, key: str, rows: int) -> list[int]:

@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from fnmatch import fnmatch
 from pathlib import Path
 from tempfile import TemporaryDirectory
-from typing import Any
+from typing import Any, NamedTuple
 
 import transformers
 from transformers import PreTrainedTokenizerBase
@@ -31,8 +31,7 @@ PLAIN_TEMPLATE = (
 """Models that have no template get this one. It avoids [SEP], which is a masked LM's <eos>."""
 
 
-@dataclass(frozen=True)
-class Template:
+class Template(NamedTuple):
     text: str
     origin: str
 
@@ -66,7 +65,13 @@ def choose_tokenizer(
             files = newer if _has_vocabulary(newer) else (files or _read_files(base)) | newer
     if files and files == _read_files(base):
         files = {}
-    tokenizer = _load_copy(files, [base, *overriding], family) if files else read_tokenizer(base, family)
+    if files:
+        with TemporaryDirectory() as scratch:
+            config = (base / "config.json").read_bytes()  # AutoTokenizer may take its class from there
+            TokenizerSource(overrides=files | {"config.json": config}).save(Path(scratch))
+            tokenizer = read_tokenizer(Path(scratch), family, [base, *overriding])
+    else:
+        tokenizer = read_tokenizer(base, family)
 
     stored = filter(None, map(_template_in, reversed(overriding)))
     given = _given_template(chat_template) if chat_template else next(stored, None)
@@ -79,18 +84,6 @@ def choose_tokenizer(
     return tokenizer, TokenizerSource(template.origin if template else str(base), files)
 
 
-def read_tokenizer(folder: Path, family: Family) -> PreTrainedTokenizerBase:
-    require(
-        _has_vocabulary(_paths(folder)),
-        f"{folder} has no tokenizer files. Give the folder or hub id that has them as --tokenizer_path.",
-    )
-    return _load(folder, [folder], family)
-
-
-def has_tokenizer_files(folder: Path) -> bool:
-    return bool(_paths(folder))
-
-
 def write_template(folder: Path, template: str) -> None:
     """Write it to its file, and to the config: the published code needs transformers 4.46, which reads only that."""
     (folder / TEMPLATE_FILE).write_text(template, encoding="utf-8")
@@ -98,32 +91,27 @@ def write_template(folder: Path, template: str) -> None:
     write_json(folder / CONFIG_FILE, config | {"chat_template": template})
 
 
-def _paths(folder: Path) -> dict[str, Path]:
+def tokenizer_files(folder: Path) -> dict[str, Path]:
     paths = (path for pattern in TOKENIZER_FILES for path in folder.glob(pattern))
     return {path.name: path for path in sorted(paths) if path.is_file()}
 
 
 def _read_files(folder: Path) -> dict[str, bytes]:
-    return {name: path.read_bytes() for name, path in _paths(folder).items()}
+    return {name: path.read_bytes() for name, path in tokenizer_files(folder).items()}
 
 
 def _has_vocabulary(files: Mapping[str, object]) -> bool:
     return any(fnmatch(name, pattern) for name in files for pattern in VOCABULARY_FILES)
 
 
-def _load_copy(
-    files: Mapping[str, bytes], origins: Sequence[Path], family: Family
-) -> PreTrainedTokenizerBase:
-    with TemporaryDirectory() as scratch:
-        config = (origins[0] / "config.json").read_bytes()  # AutoTokenizer may take its class from there
-        TokenizerSource(overrides={**files, "config.json": config}).save(Path(scratch))
-        return _load(Path(scratch), origins, family)
-
-
-def _load(folder: Path, origins: Sequence[Path], family: Family) -> PreTrainedTokenizerBase:
-    """`origins` are the folders that the files came from, of which the last wins."""
+def read_tokenizer(folder: Path, family: Family, origins: Sequence[Path] = ()) -> PreTrainedTokenizerBase:
+    """Load the tokenizer in `folder`. If that holds copies, messages name the files in `origins` instead."""
+    require(
+        _has_vocabulary(tokenizer_files(folder)),
+        f"{[*origins, folder][0]} has no tokenizer files. Give the folder or hub id that has them as --tokenizer_path.",
+    )
     loader = getattr(transformers, family.tokenizer_class)
-    paths = {name: path for origin in origins for name, path in _paths(origin).items()}
+    paths = {name: path for origin in origins or [folder] for name, path in tokenizer_files(origin).items()}
     paths = {name: path for name, path in paths.items() if (folder / name).exists()}
     listed = ", ".join(map(str, paths.values()))
     fix = "Copy them again from the model's source, or give others with --tokenizer_path."
@@ -188,7 +176,7 @@ def _read_template(path: Path) -> str:
 
 
 def _check_shows_messages(tokenizer: Any, template: Template) -> None:
-    """Jinja writes nothing for a name that it does not know, such as another library's key for the content."""
+    """Refuse a template that drops the message. Jinja writes nothing for another library's key for the content."""
     probe = "1729"
     rendered = probe
     with suppress(Exception):  # it may refuse this chat and accept the user's

@@ -17,12 +17,15 @@ from peft.utils.other import TrainableTokensWrapper
 from torch import Tensor
 
 from rainbow_padding.console import counted
-from rainbow_padding.errors import UserError, in_brief, is_out_of_memory, require
+from rainbow_padding.errors import require
 from rainbow_padding.models.denoiser import Denoiser
 from rainbow_padding.models.four_bit import hidden_package
 from rainbow_padding.models.lora.files import KEY_PREFIX, read_adapter, variants
+from rainbow_padding.models.sources import as_user_error
 
 SAMPLED_ROWS = 64
+MERGEABLE_DRIFT = 0.05
+"""An update of about 3% of the weights has this drift in bfloat16. A smaller one stays apart from them."""
 
 
 class _AccumulatingLinear(LoraLinear):
@@ -45,10 +48,7 @@ def load_adapter(model: Denoiser, folder: Path) -> PeftModel:
     config, weights = read_adapter(model, folder)
     misfit = f"The adapter {folder} does not fit {model.spec.name}"
     fix = "Choose its base with --model_type or --model_path."
-    try:
-        adapter = inject(model, config)
-    except UserError as error:
-        raise UserError(f"{misfit}: {error} {fix}") from None
+    adapter = inject(model, config, f"{misfit}. {fix} PEFT says")
     needed = adapter_state(adapter)
     known = adapter.state_dict() | needed  # some adapters carry a copy of the base's embedding
     for key, tensor in weights.items():
@@ -70,18 +70,13 @@ def load_adapter(model: Denoiser, folder: Path) -> PeftModel:
     return adapter
 
 
-def inject(model: Denoiser, config: LoraConfig) -> PeftModel:
+def inject(model: Denoiser, config: LoraConfig, misfit: str = "PEFT cannot add this adapter") -> PeftModel:
     """Add fresh adapter weights to `model` in place, in float32. The result is a handle on them."""
     if model.device.type == "meta" and str(config.init_lora_weights).lower() in ("pissa", "olora"):
         config.init_lora_weights = True  # they decompose the base's weights, and there are none
-    with warnings.catch_warnings(), _without_bitsandbytes():
+    with warnings.catch_warnings(), _without_bitsandbytes(), as_user_error(misfit):
         warnings.filterwarnings("ignore", message=".*(tie_word_embeddings|lora_bias=True).*")
-        try:
-            adapter = PeftModel(model.network, config)
-        except Exception as error:  # each variant has its own way to refuse a model
-            if is_out_of_memory(error):
-                raise
-            raise UserError(in_brief(error)) from None
+        adapter = PeftModel(model.network, config)
     for name, weight in adapter.named_parameters():
         if weight.requires_grad or ".modules_to_save." in name:
             weight.data = weight.data.float()
@@ -95,13 +90,16 @@ def inject(model: Denoiser, config: LoraConfig) -> PeftModel:
 
 
 def is_mergeable(model: Denoiser, adapter: PeftModel) -> bool:
-    """Say whether merging keeps the logits. It does not where a weight is tied to another, which would change too."""
+    """Say whether merging keeps the logits. It would change a tied weight too, and round a small update away."""
     parameters = [weight for _, weight in model.network.named_parameters(remove_duplicate=False)]
     merged = [layer.get_base_layer().weight for layer in adapter.modules() if isinstance(layer, LoraLayer)]
     is_tied = any(sum(weight is other for other in parameters) > 1 for weight in merged)
-    config = adapter.peft_config["default"]
-    assert isinstance(config, LoraConfig)
-    return not is_tied and {*variants(config)} <= {"use_dora", "init_lora_weights"}
+    config: Any = adapter.peft_config["default"]
+    # The drift of a stack is that of its large parent, and says nothing of a small update on top.
+    is_precise = model.dtype == torch.float32 or (
+        model.spec.run.get("start") != "parent" and drift_if_merged(adapter) <= MERGEABLE_DRIFT
+    )
+    return is_precise and not is_tied and {*variants(config)} <= {"use_dora", "init_lora_weights"}
 
 
 @dataclass

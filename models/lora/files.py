@@ -12,12 +12,12 @@ from peft.utils.other import get_pattern_key
 from torch import Tensor
 
 from rainbow_padding.console import warn
-from rainbow_padding.errors import UserError, in_brief, require
+from rainbow_padding.errors import require
 from rainbow_padding.files import read_json
 from rainbow_padding.models.denoiser import Denoiser
 from rainbow_padding.models.record import ADAPTER_CONFIG
 from rainbow_padding.models.schemas import AdapterConfig, validate
-from rainbow_padding.models.sources import read_adapter_weights
+from rainbow_padding.models.sources import as_user_error, read_adapter_weights
 
 KEY_PREFIX = "base_model.model."
 
@@ -102,11 +102,9 @@ def read_config(folder: Path) -> LoraConfig:
         "repeated. Merge it into that changed base with PEFT, and give the result as --model_path.",
     )
     validate(AdapterConfig, stored, path)
-    try:
-        with warnings.catch_warnings(action="ignore"):  # of settings that only a fresh adapter reads
-            config = LoraConfig(**{key: stored[key] for key in stored.keys() & known})
-    except (ValueError, TypeError, AttributeError) as error:
-        raise UserError(f"PEFT cannot read {path}: {in_brief(error)}") from None
+    # PEFT warns of settings that only a fresh adapter reads.
+    with as_user_error(f"PEFT cannot read {path}"), warnings.catch_warnings(action="ignore"):
+        config = LoraConfig(**{key: stored[key] for key in stored.keys() & known})
     config.task_type = None  # PEFT's task wrappers expect an autoregressive model
     config.inference_mode = False
     return config

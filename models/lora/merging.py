@@ -1,11 +1,11 @@
 """Fold an adapter into its base's weights, in the base's published layout."""
 
 from collections import defaultdict
-from dataclasses import dataclass, field, replace
+from dataclasses import replace
 from pathlib import Path
+from typing import Any
 
 import torch
-from peft.tuners.lora import LoraLayer
 from torch import Tensor
 
 from rainbow_padding.errors import require
@@ -21,33 +21,28 @@ from rainbow_padding.models.settings import ModelSettings
 from rainbow_padding.models.spec import ModelSpec
 
 
-@dataclass
 class Merger:
-    """Merge in float32 and then round to `dtype`, keeping count of what the rounding costs."""
+    """Merge in float32 and round to `dtype`, or to that of the base's files. `drift` counts what that costs."""
 
-    spec: ModelSpec
-    dtype: torch.dtype | None
-    """None keeps the precision that the base is stored in."""
-    drift: Drift = field(default_factory=Drift)
-
-    def __post_init__(self) -> None:
+    def __init__(self, spec: ModelSpec, dtype: torch.dtype | None) -> None:
         """Read the adapter on its own, so that a misfit shows before gigabytes are fetched."""
-        assert self.spec.adapter
-        require_plain(self.spec.adapter, "exported")
-        check_loadable(self.spec, ModelSettings(device="cpu"))
-        model = skeleton(self.spec)
-        self._packed = four_bit.packable(model) if self.spec.is_4bit else {}
-        start = run_folder(self.spec.adapter) / STARTING_ADAPTER
-        has_parent = self.spec.run.get("start") == "parent" and start.is_dir()
-        self._parent = Merger(replace(self.spec, adapter=start, run={}), None) if has_parent else None
-        """The drift is that of the run's own update, which a large parent would hide."""
-        weights = read_adapter(model, self.spec.adapter)[1]
-        load_adapter(model, self.spec.adapter)
-        layers = model.network.named_modules()
-        self._scale = {
-            path: layer.scaling["default"] for path, layer in layers if isinstance(layer, LoraLayer)
-        }
+        assert spec.adapter
+        require_plain(spec.adapter, "exported")
+        check_loadable(spec, ModelSettings(device="cpu"))
+        self.spec = spec
+        self.dtype = dtype
+        self.drift = Drift()
+        # The drift is that of the run's own update, which a large parent would hide.
+        start = run_folder(spec.adapter) / STARTING_ADAPTER
+        has_parent = spec.run.get("start") == "parent" and start.is_dir()
+        self._parent = Merger(replace(spec, adapter=start, run={}), None) if has_parent else None
+        model = skeleton(spec)
+        self._packed = four_bit.packable(model) if spec.is_4bit else {}
+        weights = read_adapter(model, spec.adapter)[1]
+        load_adapter(model, spec.adapter)
         changes = Parent.read(model)
+        layers: dict[str, Any] = dict(model.network.named_modules())
+        self._scale = {path: layers[path].scaling["default"] for path in changes.low_rank}
         self._row_ids = {path: torch.tensor([*rows]) for path, rows in changes.rows.items()}
         self._full_rank = {*changes.full_rank}
         stored = {key.removeprefix(KEY_PREFIX): tensor for key, tensor in weights.items()}

@@ -1,6 +1,5 @@
 """Build a run on top of a run: the parent adapter stays frozen, and is folded into every adapter that is saved."""
 
-from collections.abc import Collection, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -9,7 +8,6 @@ import torch
 import torch.nn.functional as F
 from peft import LoraConfig
 from peft.tuners.lora import LoraLayer
-from peft.tuners.tuners_utils import check_target_module_exists
 from peft.utils.constants import DUMMY_TARGET_MODULES
 from peft.utils.other import ModulesToSaveWrapper, TrainableTokensWrapper
 from torch import Tensor, nn
@@ -54,7 +52,7 @@ class Parent:
         replaced = base_tensors(read_adapter(model, folder)[1])
         adapter = load_adapter(model, folder)
         parent = cls.read(model)
-        parent.carried.update(_outside(parent.full_rank, replaced))
+        parent.carried.update(replaced)
         merge_token_rows(model)
         adapter.unload()
         for path, state in parent.full_rank.items():
@@ -75,10 +73,8 @@ class Parent:
                     "default" in module.lora_A and not module.lora_variant,
                     f"Only plain LoRA on linear layers can be built upon or exported, and {path} has another kind.",
                 )
-                A, B = (
-                    side["default"].get_parameter("weight").detach()
-                    for side in (module.lora_A, module.lora_B)
-                )
+                A = module.lora_A.get_parameter("default.weight").detach()
+                B = module.lora_B.get_parameter("default.weight").detach()
                 changes.low_rank[path] = LowRank(A, B * module.scaling["default"])
             elif isinstance(module, TrainableTokensWrapper) and not module.token_adapter.tied_adapter:
                 layer = module.token_adapter
@@ -97,14 +93,6 @@ class Parent:
         groups: list[dict[Any, Tensor]] = [*self.rows.values(), *self.full_rank.values()]
         for tensor in [*factors, *(tensor for group in groups for tensor in group.values())]:
             tensor.data = tensor.data.to(device)
-
-    def check_stackable(self, config: LoraConfig) -> None:
-        for path in self.rows:
-            require(
-                not check_target_module_exists(config, path),
-                f"--lora_path has trained rows in {path}, and PEFT cannot add LoRA to the same module. "
-                "Leave it out of --lora_targets.",
-            )
 
     def stack(self, model: Denoiser) -> tuple[LoraConfig, dict[str, Tensor]]:
         """Return one adapter that equals this parent plus the adapter now in `model`."""
@@ -126,7 +114,12 @@ class Parent:
             weights |= {f"{path}.lora_A.weight": update.A, f"{path}.lora_B.weight": update.B}
         for path, values in rows.items():
             weights[f"{path}.token_adapter.trainable_tokens_delta"] = torch.stack([*values.values()])
-        weights |= _with_peft_names(_outside(full_rank, self.carried), low_rank, rows)
+        # A module that PEFT has wrapped holds the base's tensors under longer names.
+        inner = dict.fromkeys(low_rank, ".base_layer") | dict.fromkeys(rows, ".token_adapter.base_layer")
+        for name, tensor in self.carried.items():
+            path, _, kind = name.rpartition(".")
+            if path not in full_rank:
+                weights[f"{path}{inner.get(path, '')}.{kind}"] = tensor
         ranks = {path: len(update.A) for path, update in low_rank.items()}
         usual = max(ranks.values(), default=1)
         unusual = {path: rank for path, rank in ranks.items() if rank != usual}
@@ -140,16 +133,3 @@ class Parent:
             trainable_token_indices={path: [*values] for path, values in rows.items()} or None,
         )
         return config, {KEY_PREFIX + key: value for key, value in weights.items()}
-
-
-def _with_peft_names(
-    tensors: Mapping[str, Tensor], low_rank: Collection[str], rows: Collection[str]
-) -> dict[str, Tensor]:
-    """Give tensors of the base the names that they have once PEFT has wrapped the modules at these paths."""
-    inner = dict.fromkeys(low_rank, ".base_layer") | dict.fromkeys(rows, ".token_adapter.base_layer")
-    parts = {name: name.rpartition(".") for name in tensors}
-    return {f"{path}{inner.get(path, '')}.{kind}": tensors[name] for name, (path, _, kind) in parts.items()}
-
-
-def _outside(modules: Collection[str], tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:
-    return {name: tensor for name, tensor in tensors.items() if name.rpartition(".")[0] not in modules}

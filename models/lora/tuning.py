@@ -2,7 +2,7 @@
 
 import copy
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from pathlib import Path
 
 import torch
@@ -33,7 +33,7 @@ class Tuning:
     adapter: PeftModel
     config: LoraConfig
     parent: Parent | None
-    carried: dict[str, Tensor] = field(default_factory=dict)
+    carried: dict[str, Tensor]
     """These tensors of a warm start do not train, such as its copy of the embedding."""
 
     @property
@@ -79,8 +79,10 @@ def tune(
     config, weights = read_adapter(model, warm_start) if warm_start else (_new_config(model, settings), {})
     redraw = False
     if not (config.trainable_token_indices or config.modules_to_save):
+        # PEFT makes a tied head follow its embedding.
+        paths = [model.embedding_path] if model.is_tied else [model.embedding_path, model.head_path]
         # PEFT cannot train single rows of a module that has LoRA, and LoRA can tell that module's rows apart.
-        paths = [path for path in _row_modules(model) if not check_target_module_exists(config, path)]
+        paths = [path for path in paths if not check_target_module_exists(config, path)]
         paths = [path for path in paths if not (frozen and path in frozen.low_rank | frozen.full_rank)]
         paths = [path for path in paths if f"{path}.weight" not in base_tensors(weights)]
         alike = [path for path in paths if nearly_equal(_weight(model, path), pad_ids)]
@@ -92,10 +94,7 @@ def tune(
             ids = [*([tokens.mask] if family.is_converted else []), tokens.eos, *pad_ids]
             config.trainable_token_indices = dict.fromkeys(paths, ids)
             redraw = model.embedding_path in alike
-    if frozen:
-        frozen.check_stackable(config)
-    if model.is_tied:
-        _check_tied_head(model.head_path, config, frozen)
+    _check_one_change_each(model, config, frozen)
     with seeded(seed, model.device):
         adapter = inject(model, config)
         if redraw:
@@ -112,11 +111,8 @@ def nearly_equal(weight: Tensor, ids: Sequence[int]) -> bool:
     """Say whether two of these rows are so close that a model cannot learn a cycle from them."""
     if len(ids) < 2 or weight.is_meta:
         return False
-    chosen = weight[list(ids)]
-    ordinary = weight[:: max(1, len(weight) // 256)]
-    apart, usual = (
-        torch.pdist(rows.cpu().float()) for rows in (chosen, ordinary)
-    )  # Apple's GPU has no pdist
+    apart = torch.pdist(weight[list(ids)].cpu().float())  # Apple's GPU has no pdist
+    usual = torch.pdist(weight[:: max(1, len(weight) // 256)].cpu().float())
     return bool(apart.min() < NEARLY_EQUAL * usual.median())
 
 
@@ -142,12 +138,19 @@ def _new_config(model: Denoiser, settings: AdapterSettings) -> LoraConfig:
     return LoraConfig(target_modules=DUMMY_TARGET_MODULES, modules_to_save=chosen)
 
 
-def _check_tied_head(head: str, config: LoraConfig, frozen: Parent | None) -> None:
-    """Trained rows of the embedding are the head's too, and PEFT allows a module one kind of change."""
+def _check_one_change_each(model: Denoiser, config: LoraConfig, frozen: Parent | None) -> None:
+    """PEFT allows a module LoRA or trained rows, but not both. An embedding's rows are a tied head's too."""
+    for path in frozen.rows if frozen else ():
+        require(
+            not check_target_module_exists(config, path),
+            f"--lora_path has trained rows in {path}, and PEFT cannot add LoRA to the same module. "
+            "Leave it out of --lora_targets.",
+        )
+    head = model.head_path
     has_lora = check_target_module_exists(config, head) or (frozen and head in frozen.low_rank)
     has_rows = config.trainable_token_indices or (frozen and frozen.rows)
     require(
-        not (has_lora and has_rows),
+        not (model.is_tied and has_lora and has_rows),
         f"{head} is tied to the embedding, so a run and its --lora_path cannot give it both LoRA and trained rows. "
         "Leave it out of --lora_targets, or give --train_pad_rows off.",
     )
@@ -159,11 +162,6 @@ def _is_named(path: str, target: str) -> bool:
 
 def _weight(model: Denoiser, path: str) -> Tensor:
     return model.network.get_parameter(f"{path}.weight")
-
-
-def _row_modules(model: Denoiser) -> list[str]:
-    """List the modules with a row per token. PEFT makes a tied head follow its embedding."""
-    return [model.embedding_path] if model.is_tied else [model.embedding_path, model.head_path]
 
 
 @torch.no_grad()

@@ -14,7 +14,7 @@ from torch import Tensor
 from rainbow_padding.commands.settings import ConvertSettings
 from rainbow_padding.console import say
 from rainbow_padding.errors import require
-from rainbow_padding.files import require_vacant, write_json
+from rainbow_padding.files import write_json
 from rainbow_padding.models.architecture import Architecture, refuse_unsupported
 from rainbow_padding.models.companions import copy_companions, new_folder
 from rainbow_padding.models.families import CONVERTED, CONVERTED_CONFIG
@@ -36,16 +36,12 @@ SmolLM2 keeps it on this one. A run that must make a new sink can make one of ev
 def run(settings: ConvertSettings) -> None:
     target = settings.output_dir.expanduser()
     spec = convert(settings.model_path, target)
-    say(
-        f"Wrote {target}. The mask is {spec.tokens.mask}, and {len(spec.tokens.free):,} ids are free for pads."
-    )
-    say(
-        f"It is no diffusion model until it is tuned: rainbow sft --model_path {shlex.quote(str(target))} --data CHATS"
-    )
+    tokens = spec.tokens
+    say(f"Wrote {target}. The mask is {tokens.mask}, and {len(tokens.free):,} ids are free for pads.")
+    say(f"Tune it before any use: rainbow sft --model_path {shlex.quote(str(target))} --data CHATS")
 
 
 def convert(source: str, target: Path) -> ModelSpec:
-    require_vacant(target)
     source = absolute(source)
     folder = fetch(source, SMALL_FILES, "--model_path")
     config = _read_causal_config(folder, source) | CONVERTED_CONFIG

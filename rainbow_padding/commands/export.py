@@ -18,7 +18,6 @@ from rainbow_padding.data.tasks.settings import INSTRUCTION_FLAGS
 from rainbow_padding.errors import UserError, in_brief, require
 from rainbow_padding.extensions import identity
 from rainbow_padding.files import read_json, require_vacant, write_json
-from rainbow_padding.flags import flatten, override
 from rainbow_padding.method.train.run_folder import MANIFEST_FILE, step_of
 from rainbow_padding.models.card import CARD_FILE, code, code_block, model_card
 from rainbow_padding.models.companions import copy_companions, new_folder
@@ -29,6 +28,7 @@ from rainbow_padding.models.sources import HUB_ERRORS
 from rainbow_padding.models.spec import ModelSpec, read_spec
 from rainbow_padding.models.tokenizer import PLAIN_TEMPLATE, write_template
 
+MODEL_FLAGS = ModelSettings.__annotations__.keys() & ExportSettings.__annotations__.keys()
 TASK_FLAGS = (
     "bare_prompt", *INSTRUCTION_FLAGS, "split_by_grid", "gen_length", "steps", "block_length", "alg", "ban_pads",
 )  # fmt: skip
@@ -39,10 +39,7 @@ def run(settings: ExportSettings) -> None:
     target = settings.output_dir.expanduser()
     repository = settings.push_to_hub
     require_vacant(target)
-    flags = flatten(settings)
-    spec = read_spec(
-        override(ModelSettings(), {name: flags[name] for name in flags.keys() & flatten(ModelSettings())})
-    )
+    spec = read_spec(ModelSettings(**{name: getattr(settings, name) for name in MODEL_FLAGS}))
     spec.announce()
     _warn_if_unfinished(spec)
     padding = Padding.for_decoding(spec, settings.padding)

@@ -14,7 +14,7 @@ from helpers import DREAM, LLADA, families, load, read_jsonl
 from rainbow_padding import UserError
 from rainbow_padding.flags import parse
 from rainbow_padding.method.rl.settings import RLSettings
-from rainbow_padding.models import four_bit
+from rainbow_padding.models import four_bit, loading
 
 needs_library = pytest.mark.skipif(not find_spec("bitsandbytes"), reason="bitsandbytes is not installed")
 devices = pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.cuda)])
@@ -100,7 +100,7 @@ def load_both_ways(folder):
 
 
 def test_without_the_library_the_message_gives_both_ways_out(rainbow, tmp_path, monkeypatch):
-    monkeypatch.setattr(four_bit, "find_spec", lambda _: None)
+    monkeypatch.setattr(loading, "find_spec", lambda _: None)
     printed = rainbow(*arguments("rl", tmp_path, "run", load_in_4bit=True), status=2)
     assert "pip install bitsandbytes" in printed and "--load_in_4bit false" in printed
     assert not (tmp_path / "run").exists()
