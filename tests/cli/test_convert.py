@@ -23,7 +23,6 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 from trials.small_runs import arguments
 
 from helpers import DREAM, edit_json, load
-from rainbow_padding import UserError
 from rainbow_padding.data.chat import ChatEncoder
 from rainbow_padding.models import sources
 from rainbow_padding.models.settings import ModelSettings
@@ -98,10 +97,12 @@ def test_sft_asks_for_it_and_then_trains_the_mask_and_the_pads(rainbow, tmp_path
         *arguments("sft", tmp_path, "run", model_path=causal), status=2
     )
     rainbow("convert", "--model_path", causal, "--output_dir", converted)
-    with pytest.raises(UserError, match="writes nonsense"):
-        load(converted).spec.require_tuned()
+    ask = "generate", "--model_path", converted, "--prompt=Hi", "--gen_length=2"
+    assert "writes nonsense" in rainbow(*ask, status=2)
     rainbow(*arguments("sft", tmp_path, "run", model_path=converted, max_steps=2, pad_num=2))
-    assert "nonsense" not in rainbow("export", "--lora_path=run", "--output_dir=out")
+    rainbow("export", "--lora_path=run", "--output_dir=out")
+    rainbow(*ask, "--lora_path=run")
+    rainbow(*ask, "--model_path=out")
 
     before = load(converted)
     after = load("out")

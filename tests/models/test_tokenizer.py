@@ -130,6 +130,12 @@ def test_a_mistaken_flag_is_refused(rainbow, flag, cause):
     assert cause in rainbow("generate", f"--model_path={LLADA}", "--prompt=Hi", flag, status=2)
 
 
+def test_a_tokenizer_whose_mask_is_an_ordinary_word_is_refused(tmp_path):
+    edit_json(copy(LLADA, tmp_path) / "config.json", mask_token_id=77)
+    with pytest.raises(rp.UserError, match=r"mask \(77\) is no special token"):
+        spec(tmp_path / "model", tokenizer_path=LLADA / "base-tokenizer")
+
+
 def test_a_template_that_raises_is_named(rainbow, tmp_path):
     (copy(LLADA, tmp_path) / "chat_template.jinja").write_text("{{ messages[0].content + 1 }}")
     assert "model/chat_template.jinja" in rainbow("generate", "--model_path=model", "--prompt=Hi", status=2)
@@ -137,8 +143,7 @@ def test_a_template_that_raises_is_named(rainbow, tmp_path):
 
 def test_a_model_without_a_template_is_given_the_plain_one_by_a_flag_or_by_tuning(rainbow, tmp_path):
     edit_json(copy(DREAM, tmp_path) / "tokenizer_config.json", chat_template=None)
-    with pytest.raises(rp.UserError, match="--chat_template plain"):
-        spec("model").require_template()
+    assert "--chat_template plain" in rainbow("generate", "--model_path=model", "--prompt=Hi", status=2)
     one_still_step(rainbow, "--model_path=model")
     for told in (spec("model", chat_template="plain"), spec("model", "run")):
         told.require_template()
