@@ -17,7 +17,7 @@ from rainbow_padding.files import write_json
 from rainbow_padding.models import four_bit, sharding
 from rainbow_padding.models.backbone import Backbone
 from rainbow_padding.models.denoiser import Denoiser, DiffusionLM
-from rainbow_padding.models.devices import choose_device as choose_device
+from rainbow_padding.models.devices import choose_device
 from rainbow_padding.models.lora.adapters import is_mergeable, load_adapter, merge_token_rows
 from rainbow_padding.models.lora.files import read_config, variants
 from rainbow_padding.models.masked_lm import build_masked_lm, load_masked_lm

@@ -106,10 +106,6 @@ def base_of(adapter: Path, *, resuming: bool = False) -> tuple[str | None, str |
     return (known, None) if (known := model_type_at(base)) else (None, base)
 
 
-def trained_in_4bit(run: Mapping[str, Any]) -> bool:
-    return bool(run.get("settings", {}).get("load_in_4bit"))
-
-
 def any_order_block_length(run: Mapping[str, Any], model_path: str | None) -> int | None:
     """Return the length of the blocks that a model learned any-order attention in, or None for a standard model."""
     if "any_order" in run:

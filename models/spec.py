@@ -21,7 +21,6 @@ from rainbow_padding.models.record import (
     newest_adapter,
     read_run,
     run_folder,
-    trained_in_4bit,
 )
 from rainbow_padding.models.schemas import MaskedLMConfig, validate
 from rainbow_padding.models.settings import (
@@ -189,7 +188,8 @@ def read_spec(settings: ModelSettings, *, resumed: Path | None = None) -> ModelS
         architecture = Architecture.from_config(config, folder / "config.json")
         rows = architecture.rows
         context = architecture.context
-    is_4bit = trained_in_4bit(run) if settings.load_in_4bit is None else settings.load_in_4bit
+    trained_in_4bit = bool(run.get("settings", {}).get("load_in_4bit"))
+    is_4bit = trained_in_4bit if settings.load_in_4bit is None else settings.load_in_4bit
     run = run or read_run(folder)
     require(
         adapter or resumed or not (folder / ADAPTER_CONFIG).exists(),
