@@ -120,7 +120,8 @@ def _open_prepared(sources: Sequence[Source], max_length: int) -> Corpus | None:
 
 def _solved_mazes() -> Iterator[dict[str, object]]:
     task = maze.Maze()
-    yield from ({"messages": task.solved_chat(item)} for item in task.items("train"))
+    for item in task.items("train"):
+        yield {"messages": task.solved_chat(item)}
 
 
 @contextmanager
