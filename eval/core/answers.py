@@ -17,7 +17,7 @@ from pathlib import Path
 from typing import Any
 
 from rainbow_padding import VERSION
-from rainbow_padding.console import inform, warn
+from rainbow_padding.console import Advance, inform, warn
 from rainbow_padding.cost import Work, metered, skip
 from rainbow_padding.errors import UserError, explain
 from rainbow_padding.eval.core.model import Model
@@ -116,6 +116,7 @@ class AnswerStore:
             share_prompts = [prompt_of[name] for name in share]
             share_samples = [sample_of[name] for name in share]
             began = time.monotonic()
+            advance: Advance
             with (
                 nullcontext(lambda: None) if display else metered(label, len(share), work) as advance,
                 display(sampler) if display else nullcontext(report_steps(advance)) as watch,

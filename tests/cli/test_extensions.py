@@ -41,9 +41,9 @@ def test_a_scheme_and_a_loss_weighting_train_resume_and_are_not_needed_to_decode
     assert "other contents of --scheme" in rainbow(*resume, *CODE, status=2)
     edit("own/scheme.py", "ids[::-1]", "(ids + ids[-2:0:-1])")
     shutil.move("own", "moved")
-    assert "scheme.py:zigzag has changed" in rainbow(
-        *resume, *(flag.replace("own/", "moved/") for flag in CODE)
-    )
+    resume += tuple(flag.replace("own/", "moved/") for flag in CODE)
+    assert "scheme.py:zigzag has changed" in rainbow(*resume, status=2)
+    rainbow(*resume, "--allow_edited_code")
     assert read_jsonl(run / "metrics.jsonl")[1]["loss"] == read_jsonl("whole/metrics.jsonl")[1]["loss"]
 
     shutil.rmtree("moved")
