@@ -25,7 +25,7 @@ def configure(stock: Mapping[str, Any]) -> dict[str, Any]:
     """Give a stock HumanEval task this file's filters and runner. Its prompts stay as they are."""
     # The stop strings move into the filters, since "\ndef" would cut a whole function off at its start.
     stops = [*stock["generation_kwargs"]["until"], *(["```"] if "gen_prefix" in stock else [])]
-    readings = {"create_test": partial(continuation, stops=stops), "flexible-extract": any_function}
+    readings: dict[str, Any] = {"create_test": partial(_continued, stops), "flexible-extract": any_function}
     return dict(stock) | {
         "generation_kwargs": stock["generation_kwargs"] | {"until": []},
         "metric_list": [metric | {"metric": pass_at_k} for metric in stock["metric_list"]],
@@ -36,7 +36,7 @@ def configure(stock: Mapping[str, Any]) -> dict[str, Any]:
     }
 
 
-def continuation(doc: Doc, answer: str, stops: Sequence[str]) -> str:
+def _continued(stops: Sequence[str], doc: Doc, answer: str) -> str:
     for stop in stops:
         answer = answer.partition(stop)[0]
     return doc["prompt"] + answer

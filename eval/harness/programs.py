@@ -99,7 +99,7 @@ def configure_cruxeval(stock: dict[str, Any]) -> dict[str, Any]:
 @cache
 def replace_code_eval() -> None:
     """Make `evaluate.load("code_eval")` give this runner. MBPP, and many a user's task, get theirs from there."""
-    import evaluate  # it takes seconds to import
+    import evaluate  # type: ignore[import-untyped]  # it takes seconds to import
 
     load = evaluate.load
 
