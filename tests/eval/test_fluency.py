@@ -62,7 +62,8 @@ def test_a_sweep_compares_overlap_and_perplexity(rainbow, tmp_path, causal):
 def test_a_study_gives_the_geometric_mean_over_seeds(rainbow, tmp_path, causal):
     write_jsonl(tmp_path / "rows.jsonl", ROWS)
     (tmp_path / "g.toml").write_text("seeds = [1, 2]\n[arms]\na = { max_steps = 1, eval_steps = 0 }")
-    flags = "study", "--grid=g.toml", "--input=rows.jsonl", "--data=rows.jsonl", "--gen_lengths=8"
+    write_jsonl(tmp_path / "chats.jsonl", [{"prompt": "Hi", "response": "Hello"}])
+    flags = "study", "--grid=g.toml", "--input=rows.jsonl", "--data=chats.jsonl", "--gen_lengths=8"
     rainbow(*flags, "--perplexity_model", causal, "--output_dir=out")
     ((row,),) = (table["rows"] for table in json.loads((tmp_path / "out/g/study.json").read_text())["tables"])
     judge, logs = PerplexityModel(str(causal), "cpu"), []

@@ -3,6 +3,7 @@
 import json
 import shlex
 import threading
+from pathlib import Path
 from types import SimpleNamespace
 
 import numpy as np
@@ -15,13 +16,18 @@ from trials.published import describe
 
 import rainbow_padding
 from helpers import LLADA, ROOT, load, write_jsonl
+from rainbow_padding.data.chat import ChatEncoder
+from rainbow_padding.data.corpus.store import Corpus
+from rainbow_padding.errors import UserError
 from rainbow_padding.eval.commands.study import command
 from rainbow_padding.eval.commands.study.grid import SHIPPED, read_grid
 from rainbow_padding.eval.commands.study.plan import StudyPlan
+from rainbow_padding.eval.commands.study.report import _measure
 from rainbow_padding.eval.commands.study.settings import StudySettings
 from rainbow_padding.eval.core.intervals import crossed_mean, crossed_share, crossed_share_change
 from rainbow_padding.eval.core.model import Model
 from rainbow_padding.eval.core.questions import overlap
+from rainbow_padding.files import locked
 from rainbow_padding.flags import from_values, parse
 from rainbow_padding.method.processes import Processes
 from rainbow_padding.method.rl.settings import RLSettings
@@ -47,7 +53,8 @@ whole = { ban_pads = false }
 halves = { blocks = 2, temperature = 1 }
 """
 CHATS = [{"prompt": f"say {i}", "response": "a b " * i} for i in range(1, 5)]
-FLAGS = ("--model_path", LLADA, "--data=chats.jsonl", "--input=chats.jsonl", "--gen_lengths", 8)
+TEST_CHATS = [{"prompt": f"tell {i}", "response": "a b " * i} for i in range(1, 5)]
+FLAGS = ("--model_path", LLADA, "--data=chats.jsonl", "--input=test.jsonl", "--gen_lengths", 8)
 STUDY = ("study", "--grid=mine.toml", "--output_dir=out", *FLAGS)
 ONE_CELL = ("--seeds=1", "--arms=plain", "--decodings=whole", "--limit=1")
 
@@ -56,6 +63,7 @@ ONE_CELL = ("--seeds=1", "--arms=plain", "--decodings=whole", "--limit=1")
 def files(tmp_path):
     (tmp_path / "mine.toml").write_text(GRID)
     write_jsonl(tmp_path / "chats.jsonl", CHATS)
+    write_jsonl(tmp_path / "test.jsonl", TEST_CHATS)
 
 
 def result(folder):
@@ -74,7 +82,7 @@ def test_a_study_reports_what_its_runs_answer_and_resumes(rainbow, tmp_path, mon
 
     def lengths(arm):
         flags = {"gen_length": 8, "block_length": 4, "temperature": 1}
-        prompts = [chat["prompt"] for chat in CHATS]
+        prompts = [chat["prompt"] for chat in TEST_CHATS]
         answers = [
             rainbow_padding.generate(load(LLADA, folders[arm, s]), prompts, seed=s, **flags) for s in (1, 2)
         ]
@@ -129,6 +137,94 @@ def test_an_edited_loss_trains_its_arm_again_with_the_arms_on_top_and_no_other(r
     after = study()
     assert after["custom"][1] == 0
     assert [arm for arm in before if before[arm][0] != after[arm][0]] == ["custom", "on_top"]
+
+
+def answers_trained_on(plan):
+    corpus = Corpus(Path(plan.runs[0].settings.corpus.data[0]))
+    encoder = ChatEncoder(plan.base.spec)
+    return [
+        encoder.decode(row["input_ids"][row["prompt_length"] :]) for row in corpus.rows(range(len(corpus)))
+    ]
+
+
+@pytest.mark.parametrize("tokenized", [False, True])
+def test_test_prompts_are_left_out_of_training_and_counted(rainbow, tmp_path, tokenized):
+    system = {"role": "system", "content": "Be brief."}
+    tests = [
+        {"prompt": "Say  1"},
+        {"messages": [system, {"role": "user", "content": "say 3"}]},
+        {"prompt": "say"},
+    ]
+    write_jsonl(tmp_path / "test.jsonl", tests)
+    write_jsonl(tmp_path / "chats.jsonl", [{"prompt": f"say {i}", "response": f"r{i}"} for i in range(1, 5)])
+    line = (*STUDY, *ONE_CELL[:-1])
+    if tokenized:
+        rainbow("prepare", "--model_path", LLADA, "--data=chats.jsonl", "--output_dir=rows")
+        line = (*line, "--data=rows")
+    assert "Left out of training: 2 rows" in rainbow(*line)
+    (run,) = result(tmp_path / "out")["runs"]
+    plan = StudyPlan(parse(StudySettings, list(map(str, line[1:])), "rainbow"))
+    assert run["test_rows_left_out"] == 2 and answers_trained_on(plan) == ["r2", "r4"]
+    assert read_run(Path(run["folder"]))["settings"]["data"] == list(plan.runs[0].settings.corpus.data)
+
+
+@pytest.mark.parametrize("grid", ["mine.toml", "rl"], ids=["lm-eval", "d2"])
+def test_a_benchmarks_question_is_left_out_of_training(tmp_path, monkeypatch, grid):
+    monkeypatch.chdir(tmp_path)
+    rows = [{"question": f"What is {n} + 1?", "answer": f"#### {n + 1}"} for n in range(30)]
+    (tmp_path / "gsm8k").mkdir()
+    write_jsonl(tmp_path / "gsm8k/train.jsonl", rows[2:])
+    write_jsonl(tmp_path / "gsm8k/test.jsonl", rows[:2])
+    write_jsonl(tmp_path / "chats.jsonl", rows[1:3])
+    model = describe("llada", tmp_path / "8b")
+    flags = {"grid": grid, "model_path": model, "data": "chats.jsonl", "task": "gsm8k", "data_dir": tmp_path}
+    plan = StudyPlan(from_values(StudySettings, flags | {"seeds": 1, "dry_run": True}))
+    assert answers_trained_on(plan) == ["#### 3"]
+
+
+def test_a_report_has_possible_intervals_partial_credit_and_no_local_path(rainbow, tmp_path):
+    (tmp_path / "task.py").write_text(
+        "from rainbow_padding.data.tasks.task import Item, Task\n"
+        "class Quarter(Task):\n"
+        "    def read(self, split): return [Item(f'{split} {n}', 1) for n in range(3)]\n"
+        "    def grade(self, item, text): return {'correct': 0.25}\n"
+    )
+    flags = f"--task={tmp_path}/task.py", "--data", tmp_path / "chats.jsonl", "--output_dir", tmp_path / "out"
+    rainbow(
+        "study", "--grid=mine.toml", "--model_path", LLADA, "--gen_lengths=8", "--decodings=halves", *flags
+    )
+    for row in result(tmp_path / "out")["tables"][0]["rows"]:
+        assert row["accuracy"]["mean"] == 0.25
+        assert 0 <= row["length"]["low"] <= row["length"]["mean"] <= row["length"]["high"] <= 8
+    for suffix in ("html", "tex", "csv"):
+        for path in (tmp_path / "out/mine").glob(f"*.{suffix}"):
+            text = path.read_text().replace("\\", "")
+            assert str(tmp_path) not in text and str(LLADA) not in text
+
+
+def test_two_seeds_that_differ_give_an_overlap_from_0_to_100_percent():
+    def cell(value):
+        description = {"settings": {"gen_length": 8}}
+        questions = SimpleNamespace(lengths=[3, 3])
+        return SimpleNamespace(
+            mean=lambda _: value, column=lambda _: [value] * 2, description=description, questions=questions
+        )
+
+    measured = _measure("overlap", [cell(0.2), cell(0.74)], [cell(0.7), cell(0.1)])
+    assert (measured["mean"], measured["low"], measured["high"]) == (pytest.approx(0.47), 0, 1)
+    assert (measured["change"]["low"], measured["change"]["high"]) == (-1, 1)
+
+
+def test_copies_write_the_report_in_turn(rainbow, tmp_path, monkeypatch):
+    def publish(folder, *_):
+        with pytest.raises(UserError, match="Another job"), locked(folder):
+            pass
+        published.append(folder)
+
+    published = []
+    monkeypatch.setattr(command, "publish", publish)
+    rainbow(*STUDY, *ONE_CELL)
+    assert published
 
 
 def test_rl_starts_from_its_own_seeds_arm_and_is_graded_by_its_task(rainbow, tmp_path):

@@ -20,6 +20,7 @@ from rainbow_padding.eval.core.answers import ANSWERS, AnswerStore
 from rainbow_padding.eval.core.evaluate import evaluate, work_of
 from rainbow_padding.eval.core.model import Model
 from rainbow_padding.eval.report.page import prepare_folder
+from rainbow_padding.files import LOCK_FILE
 from rainbow_padding.method import sft
 from rainbow_padding.method.processes import Processes
 from rainbow_padding.method.rl import train as rl
@@ -115,7 +116,8 @@ def _write_results(plan: StudyPlan, cells: Cells, report_folder: Path) -> None:
         plan.perplexity_model.rate(list(cells.values()))
     for cell in cells.values():
         cell.save(plan.folder)
-    publish(report_folder, summarise(plan, cells), cells)
+    with FileLock(report_folder / LOCK_FILE):  # the copies write their reports in turn
+        publish(report_folder, summarise(plan, cells), cells)
 
 
 def _check_stored(arm_run: ArmRun, start: ModelSpec) -> None:

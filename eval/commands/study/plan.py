@@ -4,11 +4,17 @@ import shlex
 from collections.abc import Mapping
 from dataclasses import dataclass
 from itertools import product
+from os.path import commonprefix
 from pathlib import Path
 
 from rainbow_padding.console import warn
-from rainbow_padding.data.corpus.load import check_max_length, check_sources
+from rainbow_padding.data.chat import ChatEncoder
+from rainbow_padding.data.corpus.load import check_max_length, check_sources, load_corpus, needs_download
+from rainbow_padding.data.corpus.overlap import TEST_PROMPT
+from rainbow_padding.data.corpus.store import Corpus
 from rainbow_padding.data.padding import Padding
+from rainbow_padding.data.readers.columns import PROMPT
+from rainbow_padding.data.settings import DataSettings
 from rainbow_padding.data.tasks.registry import load_task
 from rainbow_padding.data.tasks.settings import BUILT_IN, TaskSettings, is_trainable
 from rainbow_padding.data.tasks.task import Task
@@ -36,6 +42,7 @@ from rainbow_padding.method.train.settings import FREE_FLAGS
 from rainbow_padding.models.loading import skeleton
 from rainbow_padding.models.lora.tuning import tune
 from rainbow_padding.models.settings import absolute
+from rainbow_padding.models.spec import ModelSpec
 
 _SET_BY_THE_STUDY = {
     "seed": "--seeds", "model_type": "--model_type", "model_path": "--model_path", "lora_path": "start",
@@ -57,6 +64,8 @@ class ArmRun:
     """This command trains the same run outside the study."""
     parent: Path | None
     decodings: list[Decoding]
+    test_rows: int
+    """This many rows of the data hold a test prompt, and are left out."""
 
     @property
     def label(self) -> str:
@@ -89,14 +98,13 @@ class StudyPlan:
         )
         # Ask what RL is trained for, also where --arms leaves only the arms that it starts from.
         if task := self._task_of_rl(self.grid) or self._task_of_rl(whole_grid):
-            self.questions = Questions.of_task(
-                task, task.items(question_flags.split)[: question_flags.limit], spec
-            )
+            self.questions = Questions.of_split(task, question_flags.split, question_flags.limit, spec)
         else:
             self.questions = read_questions(question_flags, spec)
         lengths = settings.gen_lengths or ([task.gen_length] if task else [])
         self.canvases = choose_canvases(lengths, [spec], [self.questions])
 
+        self.corpora: dict[DataSettings, Corpus] = {}
         self.runs: list[ArmRun] = []  # a run comes after its parent
         for seed, name in product(self.seeds, self.grid.arms):
             self.runs.append(self._plan_run(name, seed))
@@ -124,12 +132,29 @@ class StudyPlan:
                 settings.adapter.lora_targets
             ):  # a misspelt target would otherwise show when its arm's turn comes
                 tune(skeleton(spec).requires_grad_(False), settings.adapter, seed=seed)
-        folder = self.folder / "runs" / _name(arm.command, settings, parent)
+        corpus = self._without_test_prompts(settings.corpus) if isinstance(settings, SFTSettings) else None
+        folder = self.folder / "runs" / _name(arm.command, settings, parent, corpus)
+        if corpus:  # its rows have been read already, so the flags that say how to read them go
+            flags = {flag: value for flag, value in flags.items() if flag not in flag_types(DataSettings)}
+            flags |= {"data": [str(corpus.folder)], "max_length": corpus.max_length}
+            settings = from_values(SFTSettings, flags)
         line = shlex.join(["rainbow", arm.command, *as_arguments(flags), f"--output_dir={folder}"])
         tables = [table for table in self.grid.tables if name in table.arms]
         places = dict.fromkeys(place for table in tables for place in table.places(self.canvases))
         decodings = [self._decoding(decoding, length, seed) for decoding, length in places]
-        return ArmRun(name, seed, override(settings, {"output_dir": folder}), folder, line, parent, decodings)
+        test_rows = corpus.manifest.dropped[TEST_PROMPT] if corpus else 0
+        settings = override(settings, {"output_dir": folder})
+        return ArmRun(name, seed, settings, folder, line, parent, decodings, test_rows)
+
+    def _without_test_prompts(self, data: DataSettings) -> Corpus | None:
+        """Return the data less the rows that hold a test prompt, or None if no row holds one."""
+        spec = self.base.spec
+        is_held_out = not data.data and self.questions.name == spec.own_task
+        if is_held_out or (self.settings.dry_run and needs_download(data, spec)):
+            return None
+        if data not in self.corpora:
+            self.corpora[data] = load_corpus(data, spec, _wordings(self.questions, spec))
+        return self.corpora[data] if self.corpora[data].manifest.dropped.get(TEST_PROMPT) else None
 
     def _decoding(self, name: str, length: int, seed: int) -> Decoding:
         flags = self.grid.decodings[name]
@@ -187,12 +212,37 @@ class StudyPlan:
         return flags, settings
 
 
-def _name(command: str, settings: SFTSettings | RLSettings, parent: Path | None) -> str:
+def _wordings(questions: Questions, spec: ModelSpec) -> list[str]:
+    """Return the texts by which a row of data may ask a test question: bare, or with a task's instruction."""
+    chat = [{"role": role, "content": "TEXT"} for role in ("user", "assistant", "user")]
+    opening, _, between, closing = ChatEncoder(spec).render(chat).rsplit("TEXT", 3)
+    # What opens the first user's turn and a later one alike is their common ending.
+    user_header = commonprefix([opening[::-1], between[::-1]])[::-1] or "\0"  # noqa: RUF071
+    texts = []
+    for question in questions.entries:
+        if request := getattr(question.item, "request", None):  # a document of lm-eval's
+            texts += [
+                question.text,
+                next((str(request.doc[name]) for name in PROMPT if name in request.doc), ""),
+            ]
+        elif questions.task and question.item:
+            turns = [questions.task.messages(question.item, training=flag)[-1] for flag in (True, False)]
+            texts += [question.text, *(turn["content"] for turn in turns)]
+        else:
+            texts.append(question.text.removesuffix(closing).rpartition(user_header)[2])
+    return texts
+
+
+def _name(
+    command: str, settings: SFTSettings | RLSettings, parent: Path | None, corpus: Corpus | None
+) -> str:
     """Name a run by the flags that decide its weights, so that arms and studies that ask for one run share it."""
     free = FREE_FLAGS - {"epochs", "max_steps"} | {"data_dir"}
     flags = {name: value for name, value in non_default_flags(settings).items() if name not in free}
     if parent:
         flags["lora_path"] = parent.name
+    if corpus:
+        flags["rows"] = corpus.fingerprint
     return f"{command}_{digest(dict(sorted(flags.items())), 10)}_seed{settings.training.seed}"
 
 

@@ -1,5 +1,7 @@
 """The report of a study: study.json, with 95% intervals over seeds and prompts, and its tables, figures and page."""
 
+import re
+import shlex
 from collections.abc import Iterator
 from itertools import product
 from pathlib import Path
@@ -18,7 +20,9 @@ from rainbow_padding.eval.report.page import Result, Section
 from rainbow_padding.eval.report.plots import MEASURES, cost_chart, error_bar_chart
 from rainbow_padding.eval.report.tables import Entry, Table, interval, number, percent
 from rainbow_padding.files import write_json
-from rainbow_padding.flags import flatten
+from rainbow_padding.flags import flatten, override
+from rainbow_padding.method.sampler.cost import decoding_work
+from rainbow_padding.method.sampler.settings import SamplerSettings
 from rainbow_padding.method.train.metrics import read_metrics
 
 FORMAT_VERSION = 1
@@ -54,7 +58,7 @@ def summarise(plan: StudyPlan, cells: Cells) -> dict[str, Any]:
         "title": plan.grid.title,
         "task": plan.questions.name,
         "seeds": plan.seeds,
-        **{name: first[name] for name in ("protocol", "n", "model", "device", "dtype")},
+        **{name: first[name] for name in ("protocol", "n", "left_out", "model", "device", "dtype")},
         "flags": flatten(plan.settings),
         "tables": [_table(plan, table, cells) for table in plan.grid.tables],
         "runs": [_run(run) for run in plan.runs],
@@ -91,8 +95,9 @@ def _measure(name: str, by_seed: list[Cell], baseline: list[Cell]) -> dict[str, 
     values = np.array([cell.column(column) for cell in by_seed], dtype=float)  # [seeds, items]
     before = np.array([cell.column(column) for cell in baseline], dtype=float)
     means = values.mean(axis=1)
-    level = intervals.crossed_mean(values)
-    change = intervals.crossed_mean(values - before)
+    lowest, highest = _possible_values(name, [*by_seed, *baseline])
+    level = intervals.within(intervals.crossed_mean(values), lowest, highest)
+    change = intervals.within(intervals.crossed_mean(values - before), lowest - highest, highest - lowest)
     if name == "accuracy":
         level = intervals.crossed_share(values)
         change = intervals.crossed_share_change(before, values)
@@ -100,9 +105,22 @@ def _measure(name: str, by_seed: list[Cell], baseline: list[Cell]) -> dict[str, 
         level = intervals.exponentiated(level)
         change = intervals.exponentiated(change)
         means = np.exp(means)
-    elif name != "score":
-        level = intervals.within(level, 0, np.inf)
     return {**level, "by_seed": means.tolist(), "change": None if by_seed[0] is baseline[0] else change}
+
+
+def _possible_values(name: str, cells: list[Cell]) -> tuple[float, float]:
+    """Return the lowest and the highest mean that a measure can have. A task's score is a share if it looks it."""
+    if name == "score" and not all(0 <= score <= 1 for cell in cells for score in cell.column(name)):
+        return -np.inf, np.inf
+    samplers = [override(SamplerSettings(), cell.description["settings"]) for cell in cells]
+    costs = [decoding_work(sampler, cells[0].questions.lengths) for sampler in samplers]
+    highest = {
+        "length": samplers[0].gen_length,
+        "forward_passes": max(cost.passes / cost.answers for cost in costs),
+        "tokens_processed": max(cost.tokens / cost.answers for cost in costs),
+        "perplexity": np.inf,
+    }
+    return 0, highest.get(name, 1)
 
 
 def _run(run: ArmRun) -> dict[str, Any]:
@@ -118,6 +136,7 @@ def _run(run: ArmRun) -> dict[str, Any]:
         "seed": run.seed,
         "folder": str(run.folder),
         "command": run.command_line,
+        "test_rows_left_out": run.test_rows,
         "steps": steps[-1]["step"],
         "training_seconds": total("seconds"),
         "training_passes": steps[-1].get("forward_passes"),
@@ -129,7 +148,7 @@ def publish(folder: Path, result: Result, cells: Cells) -> None:
     """Write study.json, the figures and the page, and print the tables."""
     write_json(folder / RESULT_FILE, result)
     seeds = result["seeds"]
-    sections = []
+    sections: list[Section] = []
     for place, table in enumerate(result["tables"], start=1):
         sections += _sections(table, folder, f"table{place}")
     runs = Table.of([_run_row(run) for run in result["runs"]], text_columns=2, name="runs")
@@ -140,13 +159,16 @@ def publish(folder: Path, result: Result, cells: Cells) -> None:
     sections.append(Section("Answers", [f"The first few of each cell, for seed {seeds[0]}."], folded=samples))
     covers = "the training seed and the prompts" if seeds[1:] else "the prompts, but not the training seed"
     lead = [
-        f"{result['model']} on {counted(result['n'], 'prompt')} of {result['task']}, in {result['dtype']} on "
-        f"{result['device']}. Seeds: {', '.join(map(str, seeds))}.",
+        f"{page.without_folders(result['model'])} on {counted(result['n'], 'prompt')} of {result['task']}, "
+        f"in {result['dtype']} on {result['device']}. Seeds: {', '.join(map(str, seeds))}.",
         describe_protocol(result["protocol"]),
-        f"Brackets and bars are 95% intervals, which cover {covers}. None is corrected for the number of "
+        f"Brackets and bars are 95% intervals of the mean, which cover {covers}. They are Student's, cut to the "
+        "possible values, all of which they may span with two or three seeds. None is corrected for the number of "
         "comparisons. Passes and tokens are what one answer costs.",
     ]
-    say(lead[1])
+    if test_rows := max(run["test_rows_left_out"] for run in result["runs"]):
+        lead.append(f"Left out of training: {counted(test_rows, 'row')} of the data with a test prompt.")
+    say("\n".join(lead[1:]))
     page.write_report(folder, result["title"], lead, sections)
 
 
@@ -204,4 +226,7 @@ def _place(row: Result) -> dict[str, Entry]:
 
 def _run_row(run: Result) -> dict[str, Entry]:
     costs = {heading: number(run[name], style=",.0f") for heading, name in _COSTS.items()}
-    return {"Arm": run["arm"], "Command": run["command"], "Seed": run["seed"], **costs}
+    words = [
+        re.sub(r"(^|=)/.*/(?=.)", r"\1", word) for word in shlex.split(run["command"])
+    ]  # the page is passed on
+    return {"Arm": run["arm"], "Command": shlex.join(words), "Seed": run["seed"], **costs}
