@@ -36,6 +36,7 @@ from rainbow_padding.flags import parse
 from rainbow_padding.method import sft
 from rainbow_padding.method.any_order import sft as any_order_sft
 from rainbow_padding.method.any_order.settings import AnyOrderSFTSettings
+from rainbow_padding.method.processes import Processes
 from rainbow_padding.method.rl import train as rl
 from rainbow_padding.method.rl.estimators import StepMerge
 from rainbow_padding.method.rl.grpo import completion_mask
@@ -113,6 +114,11 @@ class TrialSettings:
 
 
 def run(settings: TrialSettings) -> None:
+    with Processes("cpu").owning(settings.output_dir):
+        compare_methods(settings)
+
+
+def compare_methods(settings: TrialSettings) -> None:
     task = load_task(TaskSettings(task="sudoku", bare_prompt=True, data_dir=settings.data_dir))
     folder = settings.output_dir
     runs: list[dict[str, Any]] = []
@@ -208,7 +214,7 @@ def decode(
 ) -> tuple[Model, Cell]:
     model = Model.read(ModelSettings(lora_path=str(folder / name), device="cpu"), label=name)
     sampler = SamplerSettings(gen_length=CANVAS, steps=steps, temperature=temperature, batch_size=128)
-    questions = Questions.of_task(task, task.items(split), model.spec)
+    questions = Questions.of_split(task, split, None, model.spec)
     return model, evaluate(model, questions, [Decoding(sampler)], AnswerStore(folder / ANSWERS, None))[0]
 
 

@@ -44,7 +44,7 @@ def run(settings: DemoSettings) -> None:
     rainbow = _training(settings, folder, PAPER_PAD_NUM)
     flags = {"gen_lengths": settings.gen_lengths, "limit": settings.limit, "batch_size": EMBEDDED_BATCH_SIZE}
     scoring = override(SweepSettings(output_dir=folder), flags)
-    Sweep.plan(scoring)  # a canvas that does not fit shows before the training
+    Sweep(scoring)  # a canvas that does not fit shows before the training
 
     with processes.owning(folder):
         with _on_spare_cores(
@@ -58,7 +58,7 @@ def run(settings: DemoSettings) -> None:
 
         say("\n[3/3] Comparing their answers to test prompts that training never saw")
         runs = [str(eos.training.output_dir), str(rainbow.training.output_dir)]
-        sweep = Sweep.plan(override(scoring, {"runs": runs, "labels": [EOS_LABEL, RAINBOW_LABEL]}))
+        sweep = Sweep(override(scoring, {"runs": runs, "labels": [EOS_LABEL, RAINBOW_LABEL]}))
         results = sweep.run(processes, f"{RAINBOW_LABEL} against {EOS_LABEL}", REMARK)
         summaries = [cell.summary() for cell in results.cells]
         rows = [{key: summary[key] for key in RESULT_KEYS} for summary in summaries]
@@ -78,7 +78,7 @@ def _training(settings: DemoSettings, folder: Path, pad_num: int) -> SFTSettings
 def _tune_and_answer(training: SFTSettings, label: str, scoring: SweepSettings) -> None:
     """Work that is already in the folder is not done again."""
     folder = train_or_resume(sft.run, training, "The demo")
-    Sweep.plan(override(scoring, {"runs": [str(folder)], "labels": [label]})).evaluate(Processes("auto"))
+    Sweep(override(scoring, {"runs": [str(folder)], "labels": [label]})).evaluate(Processes("auto"))
 
 
 @contextmanager

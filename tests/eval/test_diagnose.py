@@ -76,6 +76,17 @@ def test_the_prior_is_read_at_the_slots_that_the_sampler_fills(folder):
         assert diagnostics.prior(model, prompt, 6)[slot] == pytest.approx(expected, rel=1e-4)
 
 
+def test_an_any_order_model_is_probed_with_the_attention_that_it_decodes_with():
+    model = load(LLADA)
+    settings = SamplerSettings(gen_length=6, steps=1, full_trace=True, any_order=True)
+    (answer,) = Sampler(model, settings)([[5, 9, 40]])
+    object.__setattr__(model.spec.tokens, "eos", answer.canvas[2])
+    object.__setattr__(model.spec.tokens, "end_of_turn", None)
+    expected = pytest.approx(torch.tensor(answer.log_probs[2]).exp().item(), rel=1e-4)
+    assert diagnostics.prior(model, [5, 9, 40], 6, any_order=True)[2] == expected
+    assert diagnostics.prior(model, [5, 9, 40], 6)[2] != expected
+
+
 def test_diagnose_tells_the_two_paddings_apart(rainbow, tmp_path, monkeypatch):
     monkeypatch.setattr(Model, "load", lambda model: Ideal(int(model.label)))
     (tmp_path / "prompts.jsonl").write_text('{"input_ids": [5]}\n{"input_ids": [6]}\n')

@@ -5,7 +5,9 @@ import json
 import pytest
 
 from rainbow_padding.data.tasks import sudoku
+from rainbow_padding.errors import UserError
 from rainbow_padding.eval import rl_trial
+from rainbow_padding.files import locked
 
 
 def test_a_gain_is_paired_with_the_runs_own_start():
@@ -18,6 +20,11 @@ def test_a_gain_is_paired_with_the_runs_own_start():
     rows = {name: [str(entry).split()[0] for entry in row if entry] for name, row in entries.items()}
     assert rows["espo"] == ["75.0", "100.0", "+25.0", "+25.0", "1,200", "3"]
     assert rows["d2-stepmerge"] == rows["d2-anyorder"] == ["25.0", "75.0", "+50.0", "1,200", "3"]
+
+
+def test_a_second_trial_in_a_folder_is_refused(tmp_path):
+    with locked(tmp_path), pytest.raises(UserError, match="Another job"):
+        rl_trial.run(rl_trial.TrialSettings(data_dir=tmp_path, output_dir=tmp_path))
 
 
 @pytest.mark.slow

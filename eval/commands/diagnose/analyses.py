@@ -12,7 +12,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from rainbow_padding.method.any_order.attention import one_pass
 from rainbow_padding.method.sampler.loop import Generation
+from rainbow_padding.method.trajectories import Trajectories
 from rainbow_padding.models.denoiser import Denoiser
 
 EARLY_STEPS = 20
@@ -20,12 +22,18 @@ PAPER_PAD_NUMS = (1, 3, 7, 20)
 
 
 @torch.no_grad()
-def p_eos(model: Denoiser, prompt: Sequence[int], canvases: Tensor, slots: slice) -> list[float]:
+def p_eos(
+    model: Denoiser, prompt: Sequence[int], canvases: Tensor, slots: slice, any_order: bool
+) -> list[float]:
     """Return the probability of an end token at the `slots` of each of `canvases` [B, G], row after row."""
-    tokens = torch.cat([torch.tensor(prompt).expand(len(canvases), -1), canvases], dim=1).to(model.device)
-    is_probed = torch.zeros_like(tokens, dtype=torch.bool)
-    is_probed[:, len(prompt) :][:, slots] = True
-    hidden = model.hidden(tokens, is_probed)
+    steps = (canvases == model.spec.tokens.mask).long()  # what is revealed came a step before the rest
+    rows = Trajectories.of([prompt] * len(canvases), canvases.tolist(), steps.tolist()).to(model.device)
+    is_probed = torch.zeros_like(rows.x, dtype=torch.bool)
+    is_probed[:, slots] = True
+    if any_order:
+        hidden = one_pass(model, rows, is_probed)
+    else:
+        hidden = model.hidden(torch.cat([rows.prompt, rows.x], 1), torch.cat([~rows.in_prompt, is_probed], 1))
     probabilities = []
     for chunk in model.chunks(len(hidden)):
         logits = model.head(hidden[chunk])
@@ -34,18 +42,28 @@ def p_eos(model: Denoiser, prompt: Sequence[int], canvases: Tensor, slots: slice
     return probabilities
 
 
-def prior(model: Denoiser, prompt: Sequence[int], gen_length: int) -> list[float]:
+def prior(model: Denoiser, prompt: Sequence[int], gen_length: int, any_order: bool = False) -> list[float]:
     """Return p(x_i = <eos>) at each slot i of an all-mask canvas."""
-    return p_eos(model, prompt, torch.full((1, gen_length), model.spec.tokens.mask), slice(None))
+    return p_eos(model, prompt, torch.full((1, gen_length), model.spec.tokens.mask), slice(None), any_order)
 
 
 def cascade(
-    model: Denoiser, prompt: Sequence[int], i: int, distances: Sequence[int], gen_length: int, batch_size: int
+    model: Denoiser,
+    prompt: Sequence[int],
+    i: int,
+    distances: Sequence[int],
+    gen_length: int,
+    batch_size: int,
+    any_order: bool = False,
 ) -> list[float]:
     """Return p(x_i = <eos>) with nothing revealed, and after it p(x_i = <eos> | x_(i+k) = <eos>) for each k."""
     canvases = torch.full((1 + len(distances), gen_length), model.spec.tokens.mask)
     canvases[range(1, len(canvases)), [i + k for k in distances]] = model.spec.tokens.eos
-    return [p for batch in canvases.split(batch_size) for p in p_eos(model, prompt, batch, slice(i, i + 1))]
+    return [
+        p
+        for batch in canvases.split(batch_size)
+        for p in p_eos(model, prompt, batch, slice(i, i + 1), any_order)
+    ]
 
 
 def choice_of_k(answers: Iterable[Generation], pads: Collection[int]) -> dict[str, Any]:

@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from rainbow_padding.console import RAINBOW, progress, warn
+from rainbow_padding.console import RAINBOW, progress
 from rainbow_padding.cost import MORE_PROCESSES, Shortcuts, Work, planned
 from rainbow_padding.data.chat import ChatEncoder
 from rainbow_padding.eval.commands.diagnose import analyses
@@ -54,7 +54,7 @@ def run(settings: DiagnoseSettings) -> None:
     jobs = list(zip(models, all_questions, strict=True))
     work = sum((work_of(model, questions, decodings) for model, questions in jobs), Work())
     inexact = ("--limit", "fewer or shorter --gen_lengths", "--tokens_per_step 2")
-    with planned(work, Shortcuts((MORE_PROCESSES, LARGER_BATCH), inexact)):
+    with processes.owning(folder), planned(work, Shortcuts((MORE_PROCESSES, LARGER_BATCH), inexact)):
         processes.on_first(partial(prepare_folder, folder, RESULT_FILE))
         store = AnswerStore(folder / ANSWERS, processes)
         runs = [examine(model, questions, decodings, store) for model, questions in jobs]
@@ -68,8 +68,6 @@ def examine(
     """Return all that diagnose.json holds about one model. The canvases are in rising order."""
     cells = evaluate(model, questions, decodings, store)
     sampler = model.resolve(decodings[-1].sampler)
-    if sampler.any_order:
-        warn(f"{model.label} decodes with any-order attention, but its prior and cascade use full attention.")
     priors, cascade = probe(model, cells, sampler, store)
     model.unload()
     verdict, reason = overflow.judge(cells, model.spec)
@@ -97,6 +95,7 @@ def probe(
     slots = middles.clip(max=lengths[-1] - 2).tolist()
     distances = [2**power for power in range((lengths[-1] - 1 - max(slots)).bit_length())]
     batch_size = rows_per_batch(sampler, max(questions.lengths) + lengths[-1], model.device.type)
+    any_order = bool(sampler.any_order)
     targets = list(zip(questions.prompts, slots, strict=True))
     target_of = {digest(target, 32): target for target in targets}
 
@@ -108,14 +107,16 @@ def probe(
         with progress(f"{model.label}, probing", len(share)) as advance:
             for name in share:
                 prompt, slot = target_of[name]
-                answer = {str(length): analyses.prior(denoiser, prompt, length) for length in lengths}
+                answer = {
+                    str(length): analyses.prior(denoiser, prompt, length, any_order) for length in lengths
+                }
                 answer["cascade"] = analyses.cascade(
-                    denoiser, prompt, slot, distances, lengths[-1], batch_size
+                    denoiser, prompt, slot, distances, lengths[-1], batch_size, any_order
                 )
                 yield name, answer
                 advance()
 
-    answers = store.complete(model, ["probes", lengths, distances], list(target_of), compute)
+    answers = store.complete(model, ["probes", lengths, distances, any_order], list(target_of), compute)
 
     def mean(key: str) -> list[float]:
         return list(np.mean([answers[digest(target, 32)][key] for target in targets], axis=0))
