@@ -18,6 +18,7 @@ import rainbow_padding
 from helpers import LLADA, ROOT, load, write_jsonl
 from rainbow_padding.data.chat import ChatEncoder
 from rainbow_padding.data.corpus.store import Corpus
+from rainbow_padding.data.tasks import running_sum
 from rainbow_padding.errors import UserError
 from rainbow_padding.eval.commands.study import command
 from rainbow_padding.eval.commands.study.grid import SHIPPED, read_grid
@@ -28,7 +29,7 @@ from rainbow_padding.eval.core.intervals import crossed_mean, crossed_share, cro
 from rainbow_padding.eval.core.model import Model
 from rainbow_padding.eval.core.questions import overlap
 from rainbow_padding.files import locked
-from rainbow_padding.flags import from_values, parse
+from rainbow_padding.flags import flatten, from_values, parse
 from rainbow_padding.method.processes import Processes
 from rainbow_padding.method.rl.settings import RLSettings
 from rainbow_padding.method.settings import SFTSettings
@@ -166,6 +167,18 @@ def test_test_prompts_are_left_out_of_training_and_counted(rainbow, tmp_path, to
     plan = StudyPlan(parse(StudySettings, list(map(str, line[1:])), "rainbow"))
     assert run["test_rows_left_out"] == 2 and answers_trained_on(plan) == ["r2", "r4"]
     assert read_run(Path(run["folder"]))["settings"]["data"] == list(plan.runs[0].settings.corpus.data)
+
+
+def test_the_embedded_data_keeps_its_recipe_when_a_test_prompt_is_left_out(tmp_path):
+    write_jsonl(tmp_path / "test.jsonl", [{"messages": running_sum.training_chats(1, seed=0)[0]}])
+    flags = {"grid": tmp_path / "mine.toml", "input": tmp_path / "test.jsonl", "seeds": 1, "arms": "plain"}
+    (run,) = StudyPlan(from_values(StudySettings, flags)).runs
+    assert run.test_rows and "--canvas=random" in run.command_line
+    assert [flatten(run.settings)[name] for name in ("canvas", "fully_masked", "max_length")] == [
+        "random",
+        0.2,
+        160,
+    ]
 
 
 @pytest.mark.parametrize("grid", ["mine.toml", "rl"], ids=["lm-eval", "d2"])

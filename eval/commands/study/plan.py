@@ -135,7 +135,7 @@ class StudyPlan:
         corpus = self._without_test_prompts(settings.corpus) if isinstance(settings, SFTSettings) else None
         folder = self.folder / "runs" / _name(arm.command, settings, parent, corpus)
         if corpus:  # its rows have been read already, so the flags that say how to read them go
-            flags = {flag: value for flag, value in flags.items() if flag not in flag_types(DataSettings)}
+            flags = (non_default_flags(settings) | flags) | dict.fromkeys(flag_types(DataSettings))
             flags |= {"data": [str(corpus.folder)], "max_length": corpus.max_length}
             settings = from_values(SFTSettings, flags)
         line = shlex.join(["rainbow", arm.command, *as_arguments(flags), f"--output_dir={folder}"])
