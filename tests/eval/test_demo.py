@@ -7,6 +7,7 @@ from torch.optim.optimizer import register_optimizer_step_post_hook
 
 from rainbow_padding.data.corpus import load as corpus
 from rainbow_padding.eval.commands import sweep
+from rainbow_padding.files import locked
 from rainbow_padding.method.settings import SFT_RECIPES
 from rainbow_padding.models.record import read_run
 
@@ -53,6 +54,14 @@ def test_the_demo_runs_resumes_and_overwrites_no_run(rainbow, tmp_path, monkeypa
     assert "will be replaced" in rainbow(*SMALL, "--seed=1")
     assert (out / "pad0_maxsteps3" / "adapter_model.safetensors").read_bytes() == weights
     assert read_run(out / "pad0_maxsteps3_seed1")["settings"]["seed"] == 1
+
+
+@pytest.mark.parametrize("line", ["demo", "diagnose", "repair --input=prompts.txt"])
+def test_a_folder_that_another_job_writes_to_is_refused(rainbow, tmp_path, line):
+    (tmp_path / "prompts.txt").write_text("".join(f"say {n}\n" for n in range(20)))
+    with locked(tmp_path / "out"):
+        assert "Another job" in rainbow(*line.split(), "--output_dir=out", status=2)
+    assert not list((tmp_path / "out").glob("[!.]*"))
 
 
 def test_a_canvas_that_does_not_fit_shows_before_training(rainbow, tmp_path):

@@ -6,15 +6,19 @@ import signal
 from dataclasses import replace
 from itertools import islice
 from pathlib import Path
+from statistics import fmean
+from types import SimpleNamespace
 
 import pytest
 from torch.optim.optimizer import register_optimizer_step_post_hook
 from trials.forks import on_two_ranks
 from trials.published import describe
 
+import rainbow_padding
 from helpers import FIXTURES, read_jsonl, write_jsonl
 from rainbow_padding.data.tasks import running_sum
 from rainbow_padding.eval.commands.repair import recipe
+from rainbow_padding.eval.commands.repair.command import Repair
 from rainbow_padding.models.settings import ModelSettings
 from rainbow_padding.models.spec import read_spec
 
@@ -57,6 +61,49 @@ def test_prompts_alone_repair_a_model_through_a_stop_and_then_none_is_needed(rep
     result, _ = repair("--lora_path=out/run", "--input=prompts.jsonl", "--task=running_sum", folder="again")
     assert result["verdict"] == "NOT NEEDED" and not Path("again/run").exists()
     assert min(cell["accuracy"] for cell in result["cells"]) > 0.7
+
+
+@pytest.mark.slow
+def test_prompts_off_the_training_set_do_no_harm_unseen(repair, rainbow):
+    """Zeros and repeats are new to the model. Some answers loop, and on a canvas of 256 all overflow."""
+    rng = random.Random(0)
+    terms = [rng.choices(range(10), k=rng.randint(4, 6)) for _ in range(150)]
+    write_jsonl(
+        Path("new.jsonl"), [{"prompt": "Sum mod 5:" + "".join(f" +{n}" for n in row)} for row in terms]
+    )
+    result, _ = repair(OVERFLOWING, "--input=new.jsonl", "--limit=30")
+    (rows,) = Path("out/rows").iterdir()
+    assert fmean(len(row["input_ids"]) - row["prompt_length"] for row in read_jsonl(rows)) > 9
+    results = rainbow_padding.evaluate(
+        runs=[str(FIXTURES / "eos-tuned"), "out/run"], gen_lengths=[24], limit=40
+    )
+    before, after = results.summary()["accuracy"]
+    assert result["verdict"] == "REGRESSED" or after >= before - 0.05
+
+
+@pytest.mark.parametrize(
+    ("lengths", "canvas"),
+    [
+        ({32: [32, 32, 32], 64: [50, 60, 64], 128: [50, 60, 70], 256: [3, 3, 3]}, 128),
+        ({32: [12, 12, 12], 64: [3, 3, 3]}, 32),
+        ({32: [12, 12, 32], 64: [3, 3, 64], 128: [3, 3, 100]}, 32),  # a loop hides the fall in the mean
+        ({32: [12, 12, 32], 64: [12, 12, 64], 128: [12, 12, 3]}, 64),
+    ],
+)
+def test_the_canvas_stops_doubling_before_length_falls(lengths, canvas):
+    def evaluate(_, __, decodings):
+        length = decodings[0].sampler.gen_length
+        return [SimpleNamespace(description={"gen_length": length}, column=lambda _: lengths[length])]
+
+    cell = Repair.in_small_blocks(SimpleNamespace(evaluate=evaluate, model=None), None, 1024)
+    assert cell.description["gen_length"] == canvas
+
+
+def test_canvases_that_all_overflow_are_joined_by_the_models_best(repair):
+    flags = "--input=prompts.jsonl", "--gen_lengths=80,96", "--limit=4", "--sft_flags", "max_steps=1"
+    result, _ = repair(OVERFLOWING, *flags)
+    assert [cell["gen_length"] for cell in result["cells"] if cell["run"] == "Before"] == [20, 40, 80, 96]
+    assert result["run"] and str(Path.cwd()) not in Path("out/report.html").read_text()
 
 
 @TASKS
@@ -118,7 +165,8 @@ def test_chats_are_read_as_the_flags_say_and_a_run_serves_one_model(repair, rain
     [
         ("", "either --input"),
         ("--input=prompts.jsonl --sft_flags max_step=3", "Did you mean max_steps"),
-        ("--input=prompts.jsonl --gen_lengths 9999", "over the context"),
+        ("--input=prompts.jsonl --gen_lengths 8 9999", "over the context"),
+        ("--input=prompts.jsonl --gen_lengths 48", "two or more"),
         ("--input=prompts.jsonl --sft_flags pad_num=99", "more pad ids"),
         ("--input=prompts.jsonl --sft_flags learning_rate=-1", "--learning_rate"),
         ("--input=prompts.jsonl --sft_flags seed=1", "cannot set seed"),

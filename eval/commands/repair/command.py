@@ -9,6 +9,8 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
+import numpy as np
+
 from rainbow_padding.console import counted, say
 from rainbow_padding.cost import planned
 from rainbow_padding.data.chat import ChatEncoder
@@ -25,7 +27,7 @@ from rainbow_padding.eval.core.answers import ANSWERS, AnswerStore
 from rainbow_padding.eval.core.evaluate import Decoding, evaluate, work_of
 from rainbow_padding.eval.core.model import Model
 from rainbow_padding.eval.core.questions import Questions, read_questions
-from rainbow_padding.eval.core.results import Cell, text_length
+from rainbow_padding.eval.core.results import Cell
 from rainbow_padding.eval.report.page import prepare_folder
 from rainbow_padding.eval.settings import QuestionSettings
 from rainbow_padding.files import digest, write_jsonl
@@ -33,6 +35,7 @@ from rainbow_padding.flags import flatten, from_values, non_default_flags
 from rainbow_padding.method import sft
 from rainbow_padding.method.processes import Processes
 from rainbow_padding.method.sampler.cost import decoding_shortcuts
+from rainbow_padding.method.sampler.loop import Prompts
 from rainbow_padding.method.sampler.settings import SamplerSettings
 from rainbow_padding.method.settings import SFTSettings, read_sft_flags
 from rainbow_padding.method.train.tuning_run import train_or_resume
@@ -42,7 +45,7 @@ from rainbow_padding.models.spec import ModelSpec
 
 FORMAT_VERSION = 1
 FIRST_CANVAS = 32
-SMALL_BLOCK = 8
+SMALL_BLOCKS: dict[str, Any] = {"block_length": 8, "alg": "entropy", "fast": True}
 FEWEST_PROMPTS = 10
 
 Row = dict[str, Any]
@@ -50,7 +53,9 @@ Row = dict[str, Any]
 
 
 def run(settings: RepairSettings) -> None:
-    Repair(settings).run()
+    repair = Repair(settings)
+    with repair.processes.owning(repair.folder):
+        repair.run()
 
 
 class Repair:
@@ -72,18 +77,13 @@ class Repair:
         Padding.for_model(spec, PaddingSettings(**recipe.choose_padding(self.sft_flags)))
         self.questions, self.rows = split_prompts(settings, data_settings, spec)
         self.questions.check_fits(spec, max(settings.gen_lengths, default=FIRST_CANVAS))
-        self.room = spec.context - max(self.questions.lengths)
         require_run_of(spec, self.folder / "run")
 
     def run(self) -> None:
         self.processes.on_first(partial(prepare_folder, self.folder, RESULT_FILE))
         spec = self.model.spec
         say("\n[1/3] Does it overflow?")
-        good = self.good_answers()
-        finished = [text_length(row) for row in good.rows if row["ended"]]
-        lengths = sorted(set(self.settings.gen_lengths)) or recipe.choose_lengths(spec, finished, self.room)
-        decodings = [Decoding(SamplerSettings(gen_length=length)) for length in lengths]
-        before = self.evaluate(self.model, self.questions, decodings)
+        good, before = self.examine(self.questions, self.settings.gen_lengths)
         diagnosis, reason = overflow.judge(before, spec)
         after: list[Cell] = []
         result: dict[str, Any] = {
@@ -94,15 +94,16 @@ class Repair:
         }
         if diagnosis == "overflow":
             say(f"Yes: {reason}.\n\n[2/3] Tuning with Rainbow Padding")
-            rows = self.answer_prompts(good) if self.settings.input else self.rows
+            rows = self.answer_prompts(good, before) if self.settings.input else self.rows
+            longest = before[-1].description["gen_length"]
             flags = recipe.choose_recipe(
-                spec, [row["prompt_length"] for row in rows], lengths[-1], self.sft_flags
+                spec, [row["prompt_length"] for row in rows], longest, self.sft_flags
             )
             adapter = str(self.tune(rows, flags))
             result |= {"run": adapter, "recipe": flags, "training_rows": len(rows)}
             say("\n[3/3] Is it repaired?")
             repaired = Model.read(replace(self.settings.model, lora_path=adapter), label="After")
-            after = self.evaluate(repaired, self.questions, decodings)
+            after = self.evaluate(repaired, self.questions, list(map(decoding_of, before)))
         result |= verdict.judge(good, before, after, spec) | {
             "prompts": self.questions.name,
             "protocol": self.questions.protocol,
@@ -120,44 +121,67 @@ class Repair:
             self.processes.on_first(partial(cell.save, self.folder))
         return cells
 
-    def in_small_blocks(self, questions: Questions, length: int) -> Cell:
-        """Decode by entropy. By confidence an unsure model doubles words, and from left to right it loops."""
-        sampler = SamplerSettings(
-            gen_length=length, start_length=length, block_length=SMALL_BLOCK, alg="entropy", fast=True
-        )
-        return self.evaluate(self.model, questions, [Decoding(sampler, "small blocks")])[0]
-
-    def good_answers(self) -> Cell:
-        """Return what the model writes in small blocks, on a canvas that does not cramp it."""
-        max_length = min(recipe.PAPER_CANVAS, self.room)
-        length = min(FIRST_CANVAS, max_length)
-        good = self.in_small_blocks(self.questions, length)
-        while length < max_length:
-            length = min(2 * length, max_length)
-            previous = good.summary()["mean_length"]
-            good = self.in_small_blocks(self.questions, length)
-            if (
-                good.summary()["mean_length"] <= 1.1 * previous
-                and good.summary()["out_of_canvas_share"] <= 1 - 0.9
-            ):
-                break
-        summary = good.summary()
+    def examine(self, questions: Questions, gen_lengths: Sequence[int] = ()) -> tuple[Cell, list[Cell]]:
+        """Return the model's answers in small blocks, and in one block on canvases of growing length."""
+        room = self.model.spec.context - max(questions.lengths)
+        small = self.in_small_blocks(questions, min(recipe.PAPER_CANVAS, room))
+        summary = small.summary()
         require(
             max(summary["out_of_canvas_share"], summary["empty_share"]) < overflow.MAJORITY,
-            f"Even in small blocks on a canvas of {summary['gen_length']}, most answers of {self.model.spec.name} are "
-            "empty or do not end. So it has no good answers to get back. Tune it on chats, with `sft --data`.",
+            f"Even in small blocks on a canvas of {summary['gen_length']}, most answers of {self.model.spec.name} to "
+            f"{questions.name} are empty or do not end. So it has no good answers to get back. Give prompts like "
+            "those that it was tuned on, or tune it on chats, with `sft --data`.",
         )
-        return good
+        finished = verdict.finished_lengths(small)
+        lengths = sorted(set(gen_lengths)) or recipe.choose_lengths(self.model.spec, finished, room)
+        cells = self.evaluate(self.model, questions, list(map(in_one_block, lengths)))
+        # Harm would show on the model's best canvas, so that is sought while the shortest still cuts answers short.
+        whole = (1 - overflow.MATERIAL_SHRINK) * np.mean(finished)
+        half = lengths[0] // 2
+        while half > 1 and np.mean(cells[0].column("length")) < min(half, whole):
+            cells = self.evaluate(self.model, questions, [in_one_block(half)]) + cells
+            half //= 2
+        return small, cells
 
-    def answer_prompts(self, good: Cell) -> list[Row]:
-        """Join each training prompt to the model's good answer, and leave out those that have none."""
+    def in_small_blocks(self, questions: Questions, max_length: int) -> Cell:
+        """Decode in small blocks, and double the canvas until length levels off, or up to the last before it falls."""
+
+        def decode(length: int) -> Cell:
+            # By confidence an unsure model doubles words, and from left to right it loops.
+            sampler = SamplerSettings(gen_length=length, start_length=length, **SMALL_BLOCKS)
+            return self.evaluate(self.model, questions, [Decoding(sampler, "small blocks")])[0]
+
+        cell = decode(min(FIRST_CANVAS, max_length))
+        while (length := cell.description["gen_length"]) < max_length:
+            longer = decode(min(2 * length, max_length))
+            changes = np.subtract(longer.column("length"), cell.column("length"))
+            material = overflow.MATERIAL_SHRINK * sum(cell.column("length"))
+            # Losses are also counted apart: answers that loop fill any canvas, and would hide them in the sum.
+            if changes.sum() <= 0 or -changes.clip(max=0).sum() > material:
+                return cell
+            if changes.sum() <= material:
+                return longer
+            cell = longer
+        return cell
+
+    def answer_prompts(self, small: Cell, cells: list[Cell]) -> list[Row]:
+        """Join each training prompt to the model's own answer, and leave out those that have no whole one.
+
+        Small blocks resist overflow, but an unsure model loops in them. One block is used if it finishes more text.
+        """
         spec = self.model.spec
+        prompts = [row["input_ids"] for row in self.rows]
+        if self.settings.task:  # a canvas that suits the task may cramp these answers, or make them overflow
+            some_prompts = sample(prompts, self.settings.limit, spec)
+            small, cells = self.examine(Questions.of_tokens("--input", some_prompts, spec))
+        best = max(cells, key=verdict.finished_text)
+        margin = overflow.MATERIAL_SHRINK * verdict.finished_text(small)
+        good = best if verdict.finished_text(best) > verdict.finished_text(small) + margin else small
         length = good.description["gen_length"]
-        prompts = [row["input_ids"] for row in self.rows if row["prompt_length"] + length <= spec.context]
+        prompts = [prompt for prompt in prompts if len(prompt) + length <= spec.context]
         require(prompts, f"No prompt leaves room for an answer of {length} tokens.")
-        answers = self.in_small_blocks(
-            Questions.of_tokens("training prompts", prompts, spec), length
-        ).generations
+        questions = Questions.of_tokens("training prompts", prompts, spec)
+        answers = self.evaluate(self.model, questions, [decoding_of(good)])[0].generations
         texts = ChatEncoder(spec).texts(answer.text for answer in answers)
         rows = [
             {"input_ids": prompt + text, "prompt_length": len(prompt), "truncated": False}
@@ -178,6 +202,20 @@ class Repair:
         flags = flags | {"data": [str(data)], "seed": self.settings.seed, "output_dir": self.folder / "run"}
         training = from_values(SFTSettings, non_default_flags(self.settings.model) | flags)
         return train_or_resume(sft.run, training, "The repair")
+
+
+def in_one_block(length: int) -> Decoding:
+    return Decoding(SamplerSettings(gen_length=length))
+
+
+def decoding_of(cell: Cell) -> Decoding:
+    return Decoding(SamplerSettings(**cell.description["settings"]), cell.description["decoding"])
+
+
+def sample(prompts: Prompts, count: int, spec: ModelSpec) -> Prompts:
+    """Draw prompts by their hash. One that leaves no room for a long canvas would shorten it for all."""
+    short_prompts = [ids for ids in prompts if len(ids) <= spec.context // 2]
+    return sorted(short_prompts or prompts, key=digest)[:count]
 
 
 def require_run_of(spec: ModelSpec, run: Path) -> None:
@@ -201,7 +239,7 @@ def split_prompts(
         corpus = load_corpus(data, spec)
         rows = corpus.rows(range(len(corpus)))
     prompts = [tuple(row["input_ids"][: row["prompt_length"]]) for row in rows]
-    distinct = sorted(set(prompts) - {()}, key=digest)
+    distinct = list(set(prompts) - {()})
     count = counted(len(distinct), "distinct prompt")
     require(len(distinct) >= FEWEST_PROMPTS, f"{name} has {count}. A repair needs hundreds.")
     if settings.task:
@@ -214,9 +252,7 @@ def split_prompts(
             f"Harm is judged by accuracy, which {settings.task} does not have. Give another --task, or none.",
         )
     else:
-        # A prompt that leaves no room for a long canvas would shorten it for all.
-        short_prompts = [ids for ids in distinct if len(ids) <= spec.context // 2] or distinct
-        held_out = short_prompts[: min(settings.limit, len(distinct) // 5)]
+        held_out = sample(distinct, min(settings.limit, len(distinct) // 5), spec)
         questions = Questions.of_tokens(f"held out of {Path(name).name}", held_out, spec)
     judged = set(map(tuple, questions.prompts))
     rows = [row for row, ids in zip(rows, prompts, strict=True) if ids not in judged]

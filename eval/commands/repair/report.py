@@ -15,13 +15,13 @@ from rainbow_padding.files import write_json
 RESULT_FILE = "repair.json"
 _HARM = {
     "accuracy": "Harm is judged by accuracy on this task alone. Other skills are not tested.",
-    "agreement": "Harm is judged by agreement: the overlap in words with the model's own answers in small blocks. That "
-    "cannot show whether an answer is right, and it counts a good answer in other words as a loss. --task judges by "
-    "accuracy.",
+    "agreement": "Harm is judged by agreement: the overlap in words with the model's own answers to these prompts. "
+    "That cannot show whether an answer is right, or what became of other kinds of prompt, and it counts a good answer "
+    "in other words as a loss. --task judges by accuracy.",
 }
 _ADVICE = {
     "REPAIRED": "Use it with --lora_path {run}",
-    "REGRESSED": "Do not use {run}. Check that the data is like what the model was tuned on, or try --input.",
+    "REGRESSED": "Do not use {run}. Give prompts or chats that are more like what the model was tuned on.",
     "NOT REPAIRED": "Try more prompts, or more steps as --sft_flags max_steps=N, in another --output_dir.",
     "NOT NEEDED": "Nothing was trained. --gen_lengths tries other canvases.",
 }
@@ -40,7 +40,7 @@ def publish(folder: Path, result: Result, cells: Sequence[Cell]) -> None:
         changes.show("After against before (95% intervals)")
         notes = [_HARM[result["judged_by"]], "The 95% intervals cover the prompts, not the training seed."]
         say(notes[0])
-        flags = [[name, str(value)] for name, value in result["recipe"].items()]
+        flags = [[name, page.without_folders(value)] for name, value in result["recipe"].items()]
         recipe = Table(["Flag of sft", "Value"], flags, text_columns=2, name="recipe")
         rows = f"{counted(result['training_rows'], 'row')}, none with a prompt that is judged."
         sections.append(Section("After against before", notes, tables=[changes]))
@@ -51,9 +51,10 @@ def publish(folder: Path, result: Result, cells: Sequence[Cell]) -> None:
         Section("Models", tables=[page.model_table(result["cells"])]),
     ]
     headline = f"{result['verdict']}: {result['reason']}."
-    advice = _ADVICE[result["verdict"]].format(run=quote(str(result["run"])))
-    page.write_report(folder, f"Repair: {result['verdict']}", [headline, f"{subject}.", advice], sections)
-    say(f"\n{headline}\n{advice}")
+    advice = _ADVICE[result["verdict"]]
+    lead = [headline, f"{subject}.", advice.format(run="run/, which is beside this page")]
+    page.write_report(folder, f"Repair: {result['verdict']}", lead, sections)
+    say(f"\n{headline}\n{advice.format(run=quote(str(result['run'])))}")
 
 
 def _change_row(change: Result) -> dict[str, Entry]:

@@ -30,7 +30,7 @@ class RepairSettings(HarnessTaskSettings):
     limit: int = 100
     """Prompts to judge on. Without --task they are held out, and are at most a fifth of all."""
     gen_lengths: tuple[int, ...] = ()
-    """Canvases to judge on. Default: three, from one that just holds the model's good answers."""
+    """At least two canvases to judge on. Default: three, from one that just holds the model's good answers."""
     seed: int = 42
     """The seed of the training."""
     sft_flags: tuple[str, ...] = ()
@@ -43,5 +43,6 @@ class RepairSettings(HarnessTaskSettings):
             bool(self.input) != bool(self.data), "Give either --input with prompts, or --data with chats."
         )
         require_at_least(2, limit=self.limit, gen_lengths=min(self.gen_lengths, default=2))
+        require(len(set(self.gen_lengths)) != 1, "--gen_lengths needs two or more lengths to show overflow.")
         require(self.task or not self.data_dir, "--data_dir needs --task.")
         self.check_names([self.task] if self.task else [])
