@@ -8,7 +8,7 @@ and an any-order descendant of it. RL then teaches them to fill a grid in three 
 
 import sys
 import time
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from itertools import chain
 from pathlib import Path
@@ -31,12 +31,11 @@ from rainbow_padding.eval.core.questions import Questions
 from rainbow_padding.eval.core.results import Cell
 from rainbow_padding.eval.report.plots import figure, legend, line_style
 from rainbow_padding.eval.report.tables import Entry, Table, interval, number
-from rainbow_padding.files import atomic, read_json, write_json, write_jsonl
-from rainbow_padding.flags import parse
+from rainbow_padding.files import atomic, locked, read_json, write_json, write_jsonl
+from rainbow_padding.flags import as_arguments, parse
 from rainbow_padding.method import sft
 from rainbow_padding.method.any_order import sft as any_order_sft
 from rainbow_padding.method.any_order.settings import AnyOrderSFTSettings
-from rainbow_padding.method.processes import Processes
 from rainbow_padding.method.rl import train as rl
 from rainbow_padding.method.rl.estimators import StepMerge
 from rainbow_padding.method.rl.grpo import completion_mask
@@ -72,12 +71,6 @@ RL = (
     "--keep_checkpoints=1 --gradient_checkpointing=false --device=cpu"
 )
 
-
-TRAINERS: dict[str, tuple[type, Any]] = {
-    "sft": (SFTSettings, sft.run),
-    "any-order-sft": (AnyOrderSFTSettings, any_order_sft.run),
-    "rl": (RLSettings, rl.run),
-}
 Runs = Sequence[Mapping[str, Any]]
 
 
@@ -114,7 +107,7 @@ class TrialSettings:
 
 
 def run(settings: TrialSettings) -> None:
-    with Processes("cpu").owning(settings.output_dir):
+    with locked(settings.output_dir):
         compare_methods(settings)
 
 
@@ -154,39 +147,33 @@ def table_row(name: str, runs: Runs) -> dict[str, Entry]:
     }
 
 
-def train(name: str, output: Path, flags: str, *paths: str) -> Path:
-    """Run a training command, or resume it if `output` has begun."""
-    settings_class, command = TRAINERS[name]
-    arguments = [f"--output_dir={output}", *flags.split(), *paths]
-    return train_or_resume(command, parse(settings_class, arguments, f"rainbow {name}"), "The trial")
+def train(command: Callable[[Any], Path], kind: Any, flags: str, **paths: Path) -> Path:
+    """Run a training command whose settings are of this `kind`, or resume it if its folder has begun."""
+    settings = parse(kind, [*flags.split(), *as_arguments(paths)], "rainbow")
+    return train_or_resume(command, settings, "The trial")
 
 
 def train_starts(task: Task, folder: Path, seed: int) -> list[Path]:
     """Train a seed's standard model, and its any-order descendant."""
     base = folder / "random"
-    examples = folder / "solved.jsonl"
+    data = folder / "solved.jsonl"
     if not base.exists():
         items = task.items("train")[:PUZZLES]
-        write_jsonl(
-            examples, ({"prompt": puzzle_of(item), "response": task.solution(item)} for item in items)
-        )
-        _write_random_model(base)
-    flags = f"{TUNING} --seed={seed}"
+        write_jsonl(data, ({"prompt": puzzle_of(item), "response": task.solution(item)} for item in items))
+        with atomic(base) as scratch, torch.random.fork_rng([]):
+            scratch.mkdir()
+            write_description(scratch, [], SIZES | {"rope_theta": 100.0}, TEMPLATE)
+            spec = read_spec(ModelSettings(model_path=str(scratch)))
+            assert spec.architecture
+            torch.manual_seed(0)
+            write_weights(DiffusionLM(spec, Backbone(spec.architecture)), scratch)
     standard = folder / f"seed{seed}" / "standard"
     any_order = standard.with_name("any-order")
-    train("sft", standard, f"{flags} {STANDARD}", f"--data={examples}", f"--model_path={base}")
-    train("any-order-sft", any_order, f"{flags} {ANY_ORDER}", f"--data={examples}", f"--lora_path={standard}")
+    flags = f"{TUNING} --seed={seed} {STANDARD}"
+    train(sft.run, SFTSettings, flags, data=data, model_path=base, output_dir=standard)
+    flags = f"{TUNING} --seed={seed} {ANY_ORDER}"
+    train(any_order_sft.run, AnyOrderSFTSettings, flags, data=data, lora_path=standard, output_dir=any_order)
     return [standard, any_order]
-
-
-def _write_random_model(folder: Path) -> None:
-    with atomic(folder) as scratch, torch.random.fork_rng([]):
-        scratch.mkdir()
-        write_description(scratch, [], SIZES | {"rope_theta": 100.0}, TEMPLATE)
-        spec = read_spec(ModelSettings(model_path=str(scratch)))
-        assert spec.architecture
-        torch.manual_seed(0)
-        write_weights(DiffusionLM(spec, Backbone(spec.architecture)), scratch)
 
 
 def improve(name: str, seed: int, settings: TrialSettings) -> dict[str, Any]:
@@ -198,13 +185,8 @@ def improve(name: str, seed: int, settings: TrialSettings) -> dict[str, Any]:
     if not timing.exists():
         flags = f"{method.flags} --max_steps={method.steps} --learning_rate={method.learning_rate} --seed={seed} {RL}"
         began = time.process_time()
-        train(
-            "rl",
-            output,
-            flags,
-            f"--lora_path={output.with_name(method.start)}",
-            f"--data_dir={settings.data_dir}",
-        )
+        start = output.with_name(method.start)
+        train(rl.run, RLSettings, flags, lora_path=start, data_dir=settings.data_dir, output_dir=output)
         write_json(timing, {"cpu_seconds": round(time.process_time() - began)})
     return row | {"forward_passes": read_metrics(output)[-1]["forward_passes"]} | read_json(timing)
 
@@ -222,9 +204,8 @@ def decode(
 def likelihood_errors(model: Model, cell: Cell) -> dict[int, float]:
     """Return for each N the mean distance per token between StepMerge's log-probability and the sampler's."""
     canvases = [answer.canvas for answer in cell.generations]
-    rows = Trajectories.of(
-        cell.questions.prompts, canvases, [answer.reveal_step for answer in cell.generations]
-    )
+    steps = [answer.reveal_step for answer in cell.generations]
+    rows = Trajectories.of(cell.questions.prompts, canvases, steps)
     exact = torch.tensor([answer.log_probs for answer in cell.generations])
     c = completion_mask(rows.x, model.spec.tokens.stops, model.spec.tokens.free)
     errors = dict.fromkeys(range(1, D2_STEPS + 1), 0.0)

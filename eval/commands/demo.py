@@ -47,14 +47,13 @@ def run(settings: DemoSettings) -> None:
     Sweep(scoring)  # a canvas that does not fit shows before the training
 
     with processes.owning(folder):
-        with _on_spare_cores(
-            partial(_tune_and_answer, rainbow, RAINBOW_LABEL, scoring), processes
-        ) as is_parallel:
+        second_run = partial(_tune_and_answer, rainbow, RAINBOW_LABEL, scoring)
+        with _on_spare_cores(second_run, processes) as is_parallel:
             meanwhile = f", and in a second process with {RAINBOW_LABEL}" if is_parallel else ""
             say(f"\n[1/3] Tuning with {EOS_LABEL}{meanwhile}")
             _tune_and_answer(eos, EOS_LABEL, scoring)
             say(f"\n[2/3] {'Waiting for' if is_parallel else 'Tuning with'} {RAINBOW_LABEL}")
-        _tune_and_answer(rainbow, RAINBOW_LABEL, scoring)
+        second_run()
 
         say("\n[3/3] Comparing their answers to test prompts that training never saw")
         runs = [str(eos.training.output_dir), str(rainbow.training.output_dir)]
@@ -76,14 +75,14 @@ def _training(settings: DemoSettings, folder: Path, pad_num: int) -> SFTSettings
 
 
 def _tune_and_answer(training: SFTSettings, label: str, scoring: SweepSettings) -> None:
-    """Work that is already in the folder is not done again."""
+    """Train a run and decode its answers, unless the folder has them already."""
     folder = train_or_resume(sft.run, training, "The demo")
     Sweep(override(scoring, {"runs": [str(folder)], "labels": [label]})).evaluate(Processes("auto"))
 
 
 @contextmanager
 def _on_spare_cores(work: Callable[[], None], processes: Processes) -> Iterator[bool]:
-    """Give half of the CPU's threads to a process that does `work`. Yields whether there was room for one.
+    """Give half of the CPU's threads to a process that does `work`. Yield whether there was room for one.
 
     The miniature's tensors are too small to keep several threads busy. Whatever that process leaves undone, the
     caller does afterwards, and so meets and reports the same errors.

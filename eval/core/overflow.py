@@ -38,10 +38,7 @@ def judge(cells: list[Cell], spec: ModelSpec) -> tuple[Verdict, str]:
     if share >= MAJORITY:
         return "at risk", f"{early}, but answers do not clearly shrink: they go {lengths}"
     if long["out_of_canvas_share"] >= MAJORITY:
-        return (
-            "inconclusive",
-            f"most answers do not end in {canvas} tokens; try longer canvases or a tuned model",
-        )
+        return "inconclusive", f"most answers run past {canvas} tokens; try longer canvases or a tuned model"
     if shrinks(short_cell, long_cell):
         return "inconclusive", f"answers shrink {lengths}, which is within noise; try more prompts"
     return "no overflow", f"answers go {lengths}, and {early}"
@@ -73,9 +70,8 @@ def early_share(cell: Cell, spec: ModelSpec) -> float:
 
 
 def step_count(cell: Cell) -> int:
-    return int(
-        max(cell.description["settings"]["steps"], cell.description["blocks"])
-    )  # a block takes one or more
+    """Return the number of steps, of which each block takes at least one."""
+    return int(max(cell.description["settings"]["steps"], cell.description["blocks"]))
 
 
 def _fall(before: Cell, after: Cell) -> float:

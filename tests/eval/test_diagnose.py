@@ -60,8 +60,8 @@ def test_the_cascade_follows_bayes_rule():
     distances = [1, 2, 4, 8, 16]
     for i in (2, 4):
         expected = [(i + 1) / (min(i + k, LONGEST) + 1) for k in (LONGEST, *distances)]
-        assert diagnostics.cascade(Ideal(0), [5], i, distances, 21, batch_size=4) == pytest.approx(expected)
-    assert diagnostics.cascade(Ideal(7), [5], 2, distances[:4], 16, batch_size=8)[1:] == [0] * 4
+        assert diagnostics.cascade(Ideal(0), [5], i, distances, 21) == pytest.approx(expected)
+    assert diagnostics.cascade(Ideal(7), [5], 2, distances[:4], 16)[1:] == [0] * 4
 
 
 @pytest.mark.parametrize("folder", [LLADA, DREAM], ids=lambda folder: folder.name)

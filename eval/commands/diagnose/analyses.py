@@ -1,11 +1,11 @@
-"""The analyses of <eos> overflow in arXiv 2510.03680. The early share is in `core/overflow.py`.
+"""These are the analyses of <eos> overflow in arXiv 2510.03680. The early share is in `core/overflow.py`.
 
 Departure: the paper's choice of K looks at the first 20 steps, in which a model that overflows reveals no
 content, so here it is the first 20 steps that reveal any.
 """
 
 import math
-from collections.abc import Collection, Iterable, Sequence
+from collections.abc import Collection, Iterable
 from statistics import fmean
 from typing import Any
 
@@ -22,9 +22,7 @@ PAPER_PAD_NUMS = (1, 3, 7, 20)
 
 
 @torch.no_grad()
-def p_eos(
-    model: Denoiser, prompt: Sequence[int], canvases: Tensor, slots: slice, any_order: bool
-) -> list[float]:
+def p_eos(model: Denoiser, prompt: list[int], canvases: Tensor, slots: slice, any_order: bool) -> list[float]:
     """Return the probability of an end token at the `slots` of each of `canvases` [B, G], row after row."""
     steps = (canvases == model.spec.tokens.mask).long()  # what is revealed came a step before the rest
     rows = Trajectories.of([prompt] * len(canvases), canvases.tolist(), steps.tolist()).to(model.device)
@@ -42,28 +40,18 @@ def p_eos(
     return probabilities
 
 
-def prior(model: Denoiser, prompt: Sequence[int], gen_length: int, any_order: bool = False) -> list[float]:
+def prior(model: Denoiser, prompt: list[int], gen_length: int, any_order: bool = False) -> list[float]:
     """Return p(x_i = <eos>) at each slot i of an all-mask canvas."""
     return p_eos(model, prompt, torch.full((1, gen_length), model.spec.tokens.mask), slice(None), any_order)
 
 
 def cascade(
-    model: Denoiser,
-    prompt: Sequence[int],
-    i: int,
-    distances: Sequence[int],
-    gen_length: int,
-    batch_size: int,
-    any_order: bool = False,
+    model: Denoiser, prompt: list[int], i: int, distances: list[int], gen_length: int, any_order: bool = False
 ) -> list[float]:
     """Return p(x_i = <eos>) with nothing revealed, and after it p(x_i = <eos> | x_(i+k) = <eos>) for each k."""
     canvases = torch.full((1 + len(distances), gen_length), model.spec.tokens.mask)
     canvases[range(1, len(canvases)), [i + k for k in distances]] = model.spec.tokens.eos
-    return [
-        p
-        for batch in canvases.split(batch_size)
-        for p in p_eos(model, prompt, batch, slice(i, i + 1), any_order)
-    ]
+    return [p_eos(model, prompt, canvas[None], slice(i, i + 1), any_order)[0] for canvas in canvases]
 
 
 def choice_of_k(answers: Iterable[Generation], pads: Collection[int]) -> dict[str, Any]:

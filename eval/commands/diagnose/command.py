@@ -22,7 +22,6 @@ from rainbow_padding.eval.settings import DiagnoseSettings, QuestionSettings
 from rainbow_padding.files import digest
 from rainbow_padding.method.processes import Processes
 from rainbow_padding.method.sampler.cost import LARGER_BATCH
-from rainbow_padding.method.sampler.settings import SamplerSettings, rows_per_batch
 from rainbow_padding.models.spec import ModelSpec
 
 FORMAT_VERSION = 1
@@ -57,18 +56,14 @@ def run(settings: DiagnoseSettings) -> None:
     with processes.owning(folder), planned(work, Shortcuts((MORE_PROCESSES, LARGER_BATCH), inexact)):
         processes.on_first(partial(prepare_folder, folder, RESULT_FILE))
         store = AnswerStore(folder / ANSWERS, processes)
-        runs = [examine(model, questions, decodings, store) for model, questions in jobs]
+        runs = [examine(model, evaluate(model, asked, decodings, store), store) for model, asked in jobs]
         result = {"format_version": FORMAT_VERSION, "prompts": all_questions[0].name, "runs": runs}
         processes.on_first(partial(publish, folder, result))
 
 
-def examine(
-    model: Model, questions: Questions, decodings: list[Decoding], store: AnswerStore
-) -> dict[str, Any]:
+def examine(model: Model, cells: list[Cell], store: AnswerStore) -> dict[str, Any]:
     """Return all that diagnose.json holds about one model. The canvases are in rising order."""
-    cells = evaluate(model, questions, decodings, store)
-    sampler = model.resolve(decodings[-1].sampler)
-    priors, cascade = probe(model, cells, sampler, store)
+    priors, cascade = probe(model, cells, store)
     model.unload()
     verdict, reason = overflow.judge(cells, model.spec)
     answers = [answer for cell in cells for answer in cell.generations]
@@ -78,25 +73,19 @@ def examine(
         "length_change": paired_means(cells[0].column("length"), cells[-1].column("length")),
         "cascade": cascade,
         "choice_of_k": analyses.choice_of_k(answers, {*model.padding.pad_ids, *model.spec.tokens.free}),
-        "canvases": [
-            _trace(model, cell) | {"prior": prior} for cell, prior in zip(cells, priors, strict=True)
-        ],
+        "canvases": [_trace(model, cell, prior) for cell, prior in zip(cells, priors, strict=True)],
     }
 
 
-def probe(
-    model: Model, cells: list[Cell], sampler: SamplerSettings, store: AnswerStore
-) -> tuple[list[list[float]], dict[str, Any]]:
+def probe(model: Model, cells: list[Cell], store: AnswerStore) -> tuple[list[list[float]], dict[str, Any]]:
     """Return the prior on each canvas and the cascade on the longest, as means over the prompts."""
-    questions = cells[0].questions
     lengths = [cell.description["gen_length"] for cell in cells]
+    any_order = bool(cells[0].description["settings"]["any_order"])
     # The middle of a prompt's longest answer is a slot that the model would rather fill with content.
     middles = np.max([cell.column("length") for cell in cells], axis=0) // 2
     slots = middles.clip(max=lengths[-1] - 2).tolist()
     distances = [2**power for power in range((lengths[-1] - 1 - max(slots)).bit_length())]
-    batch_size = rows_per_batch(sampler, max(questions.lengths) + lengths[-1], model.device.type)
-    any_order = bool(sampler.any_order)
-    targets = list(zip(questions.prompts, slots, strict=True))
+    targets = list(zip(cells[0].questions.prompts, slots, strict=True))
     target_of = {digest(target, 32): target for target in targets}
 
     def compute(missing: list[str]) -> NamedAnswers:
@@ -107,34 +96,26 @@ def probe(
         with progress(f"{model.label}, probing", len(share)) as advance:
             for name in share:
                 prompt, slot = target_of[name]
-                answer = {
-                    str(length): analyses.prior(denoiser, prompt, length, any_order) for length in lengths
-                }
-                answer["cascade"] = analyses.cascade(
-                    denoiser, prompt, slot, distances, lengths[-1], batch_size, any_order
-                )
-                yield name, answer
+                priors = [analyses.prior(denoiser, prompt, length, any_order) for length in lengths]
+                cascade = analyses.cascade(denoiser, prompt, slot, distances, lengths[-1], any_order)
+                yield name, {"priors": priors, "cascade": cascade}
                 advance()
 
-    answers = store.complete(model, ["probes", lengths, distances, any_order], list(target_of), compute)
-
-    def mean(key: str) -> list[float]:
-        return list(np.mean([answers[digest(target, 32)][key] for target in targets], axis=0))
-
-    unconditional, *conditional = mean("cascade")
+    stored = store.complete(model, ["priors", lengths, distances, any_order], list(target_of), compute)
+    answers = [stored[digest(target, 32)] for target in targets]
+    by_canvas = zip(*(answer["priors"] for answer in answers), strict=True)
+    unconditional, *conditional = np.mean([answer["cascade"] for answer in answers], axis=0).tolist()
     cascade = {"slots": slots, "k": distances, "p_eos": conditional, "unconditional": unconditional}
-    return [mean(str(length)) for length in lengths], cascade
+    return [np.mean(priors, axis=0).tolist() for priors in by_canvas], cascade
 
 
-def _trace(model: Model, cell: Cell) -> dict[str, Any]:
-    """An item's `kinds` has a letter for each slot: c for content, e for <eos>, and 0 to 6 for a pad's colour."""
+def _trace(model: Model, cell: Cell, prior: list[float]) -> dict[str, Any]:
+    """Describe a canvas. An item's `kinds` has a letter a slot: c for content, e for <eos>, 0 to 6 for a pad."""
     letters = dict.fromkeys(model.spec.tokens.free, "0") | dict.fromkeys(model.spec.tokens.stops, "e")
     letters |= {pad: str(place % len(RAINBOW)) for place, pad in enumerate(model.padding.pad_ids)}
-    canvas = cell.summary()
+    canvas = cell.summary() | {"steps": overflow.step_count(cell), "prior": prior, "items": []}
     del canvas["items_file"]
-    canvas["steps"] = overflow.step_count(cell)
     canvas["early_share"] = overflow.early_share(cell, model.spec)
-    canvas["items"] = []
     for row, answer in zip(cell.rows, cell.generations, strict=True):
         kinds = "".join(letters.get(token, "c") for token in answer.canvas)
         canvas["items"].append(row | {"kinds": kinds, "reveal_step": answer.reveal_step})

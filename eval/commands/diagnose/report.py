@@ -1,4 +1,4 @@
-"""The report of a diagnosis: diagnose.json, and its tables, two figures and page."""
+"""Write the report of a diagnosis: diagnose.json, and its tables, two figures and page."""
 
 from collections.abc import Sequence
 from pathlib import Path
@@ -43,9 +43,7 @@ def publish(folder: Path, result: Result) -> None:
     lengths = Table.of([_length_row(canvas) for canvas in canvases], name="lengths")
     lengths.show(subject)
     heading = "Change in length, shortest to longest canvas (95% interval)"
-    changes = Table.of(
-        [{"Run": run["run"], heading: interval(run["length_change"])} for run in runs], name="changes"
-    )
+    changes = [{"Run": run["run"], heading: interval(run["length_change"])} for run in runs]
     prompt = typical_prompt(runs[0])
     plot_reveals(folder / "reveal.png", runs, prompt)
     plot_analyses(folder / "analyses.png", runs)
@@ -55,10 +53,13 @@ def publish(folder: Path, result: Result) -> None:
         clip(canvases[0]["items"][prompt]["prompt"]),
     )
     samples = [(cell_label(canvas), page.answer_table(canvas["items"])) for canvas in canvases]
+    pads = Table.of([_pad_row(run) for run in runs], name="choice_of_k")
     sections = [
         Section("Which slot was revealed when", reveal_notes, folder / "reveal.png"),
-        Section("Length against canvas", [f"{subject}."], tables=[lengths, changes]),
-        Section("The paper's analyses", _ANALYSES, folder / "analyses.png", [_pad_table(runs)]),
+        Section(
+            "Length against canvas", [f"{subject}."], tables=[lengths, Table.of(changes, name="changes")]
+        ),
+        Section("The paper's analyses", _ANALYSES, folder / "analyses.png", [pads]),
         Section("Answers", ["The first few on each canvas. diagnose.json has them all."], folded=samples),
         Section("Settings", tables=[page.model_table(runs)]),
     ]
@@ -84,12 +85,10 @@ def _length_row(canvas: Result) -> dict[str, Entry]:
     }
 
 
-def _pad_table(runs: Sequence[Result]) -> Table:
-    counts = list(map(str, PAPER_PAD_NUMS[1:]))
-    rows = [
-        [run["run"], *(percent(run["choice_of_k"]["share_below"].get(K)) for K in counts)] for run in runs
-    ]
-    return Table(["Run", *(f"Content below 1/{K}, %" for K in counts)], rows, name="choice_of_k")
+def _pad_row(run: Result) -> dict[str, Entry]:
+    below = run["choice_of_k"]["share_below"]
+    shares = {f"Content below 1/{K}, %": percent(below.get(str(K))) for K in PAPER_PAD_NUMS[1:]}
+    return {"Run": run["run"], **shares}
 
 
 def typical_prompt(run: Result) -> int:

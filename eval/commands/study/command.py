@@ -1,16 +1,15 @@
 """The `study` command: train and score each run of a plan, sharing the work with other copies of itself."""
 
-import time
 from collections.abc import Callable, Iterator, Sequence
+from contextlib import suppress
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
-from statistics import fmean
 from typing import Any
 
 from filelock import FileLock, Timeout
 
-from rainbow_padding.console import counted, duration, say
+from rainbow_padding.console import counted, say
 from rainbow_padding.cost import MORE_PROCESSES, Shortcuts, announce
 from rainbow_padding.errors import require
 from rainbow_padding.eval.commands.study.plan import ArmRun, StudyPlan
@@ -30,9 +29,6 @@ from rainbow_padding.method.train.tuning_run import train_or_resume
 from rainbow_padding.models.identity import model_identity
 from rainbow_padding.models.record import STARTING_ADAPTER, read_run
 from rainbow_padding.models.spec import ModelSpec
-
-_SECONDS_TO_REUSE_A_RUN = 15
-"""A run that takes less than this was on disk already, and says nothing of the pace."""
 
 
 def run(settings: StudySettings) -> None:
@@ -63,24 +59,17 @@ def run(settings: StudySettings) -> None:
 def train_and_evaluate(plan: StudyPlan, processes: Processes) -> Cells:
     store = AnswerStore(plan.folder / ANSWERS, processes)
     cells: Cells = {}
-    seconds: list[float] = []
-    for done, arm_run in enumerate(lock_in_turn(plan.runs, processes)):
-        began = time.monotonic()
-        pace = f" (alone, about {duration(fmean(seconds) * (len(plan.runs) - done))} left)" if seconds else ""
-        say(f"\n[{done + 1}/{len(plan.runs)}] {arm_run.label}{pace}")
+    for place, arm_run in enumerate(lock_in_turn(plan.runs, processes), start=1):
+        say(f"\n[{place}/{len(plan.runs)}] {arm_run.label}")
         train: Callable[[Any], Path] = sft.run if isinstance(arm_run.settings, SFTSettings) else rl.run
         train_or_resume(train, arm_run.settings, "The study")
         if not plan.settings.train_only:
-            model = Model.read(
-                replace(arm_run.settings.model, lora_path=str(arm_run.folder)), label=arm_run.label
-            )
+            flags = replace(arm_run.settings.model, lora_path=str(arm_run.folder))
+            model = Model.read(flags, label=arm_run.label)
             for cell in evaluate(model, plan.questions, arm_run.decodings, store):
-                cells[
-                    arm_run.arm, arm_run.seed, cell.description["decoding"], cell.description["gen_length"]
-                ] = cell
+                decoding = cell.description["decoding"]
+                cells[arm_run.arm, arm_run.seed, decoding, cell.description["gen_length"]] = cell
             model.unload()
-        if (elapsed := time.monotonic() - began) > _SECONDS_TO_REUSE_A_RUN:
-            seconds.append(elapsed)
     return cells
 
 
@@ -104,11 +93,9 @@ def lock_in_turn(runs: Sequence[ArmRun], processes: Processes) -> Iterator[ArmRu
 
 
 def _acquire(lock: FileLock, blocking: bool) -> bool:
-    try:
+    with suppress(Timeout):
         lock.acquire(blocking=blocking)
-    except Timeout:
-        return False
-    return True
+    return lock.is_locked
 
 
 def _write_results(plan: StudyPlan, cells: Cells, report_folder: Path) -> None:

@@ -1,4 +1,4 @@
-"""A grid file: the arms to train, the ways to decode, and the tables that set them side by side."""
+"""A grid file lists the arms to train, the ways to decode, and the tables that set them side by side."""
 
 import tomllib
 from collections.abc import Collection, Iterator, Mapping, Sequence
@@ -20,16 +20,13 @@ _PLACES = {"arms": "arm {!r}", "decodings": "decoding {!r}", "tables": "table {}
 
 
 def _for_model(entry: object, info: ValidationInfo) -> dict[str, Any]:
-    """Flags that are listed under the study's model type join their neighbours."""
+    """Return a table of flags, joined by those that it lists under the study's model type."""
     if not isinstance(entry, dict):
         raise UserError(f"expected flags, such as {{ name = 1 }}, not {entry!r}.")
     by_model = {name: _for_model(value, info) for name, value in entry.items() if name in MODEL_SOURCES}
     common = {name: value for name, value in entry.items() if name not in by_model}
     for name, value in common.items():
-        require(
-            not isinstance(value, dict),
-            f"{name} holds a table, which only a model type may: {', '.join(MODEL_SOURCES)}.",
-        )
+        require(not isinstance(value, dict), f"{name} holds a table, as only {', '.join(MODEL_SOURCES)} may.")
     return common | by_model.get(str(info.context), {})
 
 
@@ -133,10 +130,8 @@ def _link(grid: Grid) -> Grid:
     require(grid.arms, "it has no [arms].")
     for place, (label, arm) in enumerate(grid.arms.items()):
         require(label, "arm '': it needs a name.")
-        require(
-            arm.start in (None, *list(grid.arms)[:place]),
-            f"arm {label!r}: it starts from {arm.start!r}, which is not an arm listed before it.",
-        )
+        is_in_order = arm.start in (None, *list(grid.arms)[:place])
+        require(is_in_order, f"arm {label!r}: its start, {arm.start!r}, is not an arm listed before it.")
     grid.decodings = grid.decodings or {"default": {}}
     grid.tables = grid.tables or [Comparison(all_canvases=True)]
     for number, table in enumerate(grid.tables, start=1):

@@ -1,4 +1,4 @@
-"""From a grid to checked runs and decodings. Making a plan loads no weights."""
+"""A plan turns a grid into checked runs and decodings. Making a plan loads no weights."""
 
 import shlex
 from collections.abc import Mapping
@@ -27,14 +27,7 @@ from rainbow_padding.eval.core.model import Model
 from rainbow_padding.eval.core.questions import Questions, choose_canvases, read_questions
 from rainbow_padding.eval.settings import EMBEDDED_TASK, DecodingSettings
 from rainbow_padding.files import digest
-from rainbow_padding.flags import (
-    as_arguments,
-    flag_types,
-    from_values,
-    named_values,
-    non_default_flags,
-    override,
-)
+from rainbow_padding.flags import as_arguments, flag_types, from_values, non_default_flags, override
 from rainbow_padding.method.rl import train as rl
 from rainbow_padding.method.rl.settings import RLSettings
 from rainbow_padding.method.settings import SFTSettings
@@ -83,24 +76,16 @@ class StudyPlan:
         whole_grid = read_grid(settings.grid, spec.model_type).only((), ())
         self.grid = whole_grid.only(settings.arms, settings.decodings)
         self.folder = (settings.output_dir or Path("results", "study", spec.name)).expanduser()
-        require(not self.folder.is_file(), f"--output_dir {self.folder} is a file. Name a folder.")
         self.seeds = list(settings.seeds or self.grid.seeds)
 
-        question_flags = settings.questions
-        self.task_flags = {
-            "task": question_flags.task or spec.own_task or EMBEDDED_TASK,
-            "data_dir": question_flags.data_dir,
-        }
-        self.has_reward = (
-            is_trainable(question_flags.task)
-            if question_flags.task
-            else spec.is_embedded and not question_flags.input
-        )
+        asked = settings.questions
+        self.task_flags = {"task": asked.task or spec.own_task or EMBEDDED_TASK, "data_dir": asked.data_dir}
+        self.has_reward = is_trainable(asked.task) if asked.task else spec.is_embedded and not asked.input
         # Ask what RL is trained for, also where --arms leaves only the arms that it starts from.
         if task := self._task_of_rl(self.grid) or self._task_of_rl(whole_grid):
-            self.questions = Questions.of_split(task, question_flags.split, question_flags.limit, spec)
+            self.questions = Questions.of_split(task, asked.split, asked.limit, spec)
         else:
-            self.questions = read_questions(question_flags, spec)
+            self.questions = read_questions(asked, spec)
         lengths = settings.gen_lengths or ([task.gen_length] if task else [])
         self.canvases = choose_canvases(lengths, [spec], [self.questions])
 
@@ -108,7 +93,7 @@ class StudyPlan:
         self.runs: list[ArmRun] = []  # a run comes after its parent
         for seed, name in product(self.seeds, self.grid.arms):
             self.runs.append(self._plan_run(name, seed))
-        source = question_flags.perplexity_model
+        source = asked.perplexity_model
         self.perplexity_model = PerplexityModel(source, settings.model.device) if source else None
 
     def _plan_run(self, name: str, seed: int) -> ArmRun:
@@ -118,22 +103,15 @@ class StudyPlan:
         start = parent.resolve() if parent else self.settings.model.lora_path
         flags = non_default_flags(self.settings.model) | {"model_type": spec.model_type}
         flags |= {"model_path": spec.model_path, "lora_path": start and absolute(str(start)), "seed": seed}
-        for flag in sorted(self._typed_flags(arm).keys() & arm.flags.keys()):
-            warn(
-                f"The arm {name!r} keeps its own {flag} = {arm.flags[flag]}, whatever --{arm.command}_flags says."
-            )
+        for flag in sorted(self.settings.flags_for(arm.command).keys() & arm.flags.keys()):
+            warn(f"The arm {name!r} keeps its own {flag} = {arm.flags[flag]} over --{arm.command}_flags.")
         with within(f"{self.settings.grid}: arm {name!r}"):
-            overrides = self._flags_of(arm)
-            _refuse(overrides, _SET_BY_THE_STUDY)
-            flags, settings = (
-                self._sft(flags, overrides) if arm.command == "sft" else self._rl(flags, overrides)
-            )
-            if (
-                settings.adapter.lora_targets
-            ):  # a misspelt target would otherwise show when its arm's turn comes
+            _refuse(self._flags_of(arm), _SET_BY_THE_STUDY)
+            flags, settings = self._sft(flags, arm) if arm.command == "sft" else self._rl(flags, arm)
+            if settings.adapter.lora_targets:  # a misspelt target would otherwise show in its arm's turn
                 tune(skeleton(spec).requires_grad_(False), settings.adapter, seed=seed)
         corpus = self._without_test_prompts(settings.corpus) if isinstance(settings, SFTSettings) else None
-        folder = self.folder / "runs" / _name(arm.command, settings, parent, corpus)
+        folder = self.folder / "runs" / f"{arm.command}_{_digest(settings, parent, corpus)}_seed{seed}"
         if corpus:  # its rows have been read already, so the flags that say how to read them go
             flags = (non_default_flags(settings) | flags) | dict.fromkeys(flag_types(DataSettings))
             flags |= {"data": [str(corpus.folder)], "max_length": corpus.max_length}
@@ -180,30 +158,25 @@ class StudyPlan:
         )
         return load_task(tasks[0]) if tasks else None
 
-    def _typed_flags(self, arm: Arm) -> Flags:
-        return named_values(getattr(self.settings, f"{arm.command}_flags"), f"--{arm.command}_flags")
-
     def _flags_of(self, arm: Arm) -> Flags:
-        return {**getattr(self.grid, arm.command), **self._typed_flags(arm), **arm.flags}
+        return {**getattr(self.grid, arm.command), **self.settings.flags_for(arm.command), **arm.flags}
 
-    def _sft(self, flags: Flags, overrides: Flags) -> tuple[Flags, SFTSettings]:
-        flags = {**flags, "data": list(self.settings.data) or None, **overrides}
+    def _sft(self, flags: Flags, arm: Arm) -> tuple[Flags, SFTSettings]:
+        flags = {**flags, "data": list(self.settings.data) or None, **self._flags_of(arm)}
         settings = from_values(SFTSettings, flags)
         check_sources(settings.corpus)
         check_max_length(settings.corpus, self.base.spec)
         Padding.for_model(self.base.spec, settings.padding)
         return flags, override(settings, {"data": [absolute(source) for source in settings.corpus.data]})
 
-    def _rl(self, flags: Flags, overrides: Flags) -> tuple[Flags, RLSettings]:
+    def _rl(self, flags: Flags, arm: Arm) -> tuple[Flags, RLSettings]:
         require(
             self.has_reward,
             f"`rl` needs a reward. Give --task {', '.join(BUILT_IN)} or your own FILE.py (docs/tasks.md). "
             "For an lm-eval task, leave out the arms of `rl` with --arms.",
         )
-        require(
-            self.settings.questions.num_fewshot is None, "`rl` trains on d2's prompts: drop --num_fewshot."
-        )
-        flags = {**flags, **self.task_flags, **overrides}
+        require(self.settings.questions.num_fewshot is None, "`rl` takes no examples: drop --num_fewshot.")
+        flags = {**flags, **self.task_flags, **self._flags_of(arm)}
         settings = from_values(RLSettings, {name: value for name, value in flags.items() if name != "blocks"})
         task = load_task(settings.problem)
         flags = _split_into_blocks(flags, settings.rollouts.gen_length or task.gen_length)
@@ -221,10 +194,8 @@ def _wordings(questions: Questions, spec: ModelSpec) -> list[str]:
     texts = []
     for question in questions.entries:
         if request := getattr(question.item, "request", None):  # a document of lm-eval's
-            texts += [
-                question.text,
-                next((str(request.doc[name]) for name in PROMPT if name in request.doc), ""),
-            ]
+            bare_question = next((str(request.doc[name]) for name in PROMPT if name in request.doc), "")
+            texts += [question.text, bare_question]
         elif questions.task and question.item:
             turns = [questions.task.messages(question.item, training=flag)[-1] for flag in (True, False)]
             texts += [question.text, *(turn["content"] for turn in turns)]
@@ -233,17 +204,15 @@ def _wordings(questions: Questions, spec: ModelSpec) -> list[str]:
     return texts
 
 
-def _name(
-    command: str, settings: SFTSettings | RLSettings, parent: Path | None, corpus: Corpus | None
-) -> str:
-    """Name a run by the flags that decide its weights, so that arms and studies that ask for one run share it."""
+def _digest(settings: SFTSettings | RLSettings, parent: Path | None, corpus: Corpus | None) -> str:
+    """Digest what decides a run's weights, so that arms and studies that ask for one run share it."""
     free = FREE_FLAGS - {"epochs", "max_steps"} | {"data_dir"}
     flags = {name: value for name, value in non_default_flags(settings).items() if name not in free}
     if parent:
         flags["lora_path"] = parent.name
     if corpus:
         flags["rows"] = corpus.fingerprint
-    return f"{command}_{digest(dict(sorted(flags.items())), 10)}_seed{settings.training.seed}"
+    return digest(dict(sorted(flags.items())), 10)
 
 
 def _refuse(flags: Flags, reserved: Mapping[str, str]) -> None:

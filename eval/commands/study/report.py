@@ -1,4 +1,4 @@
-"""The report of a study: study.json, with 95% intervals over seeds and prompts, and its tables, figures and page."""
+"""Write the report of a study: study.json, with intervals over seeds and prompts, and its tables, figures and page."""
 
 import re
 import shlex
@@ -27,24 +27,10 @@ from rainbow_padding.method.train.metrics import read_metrics
 
 FORMAT_VERSION = 1
 RESULT_FILE = "study.json"
-_MEASURES = (
-    "accuracy",
-    "score",
-    "overlap",
-    "perplexity",
-    "repetition",
-    "length",
-    "forward_passes",
-    "tokens_processed",
-)
+_DRAWN = [name for name in MEASURES if name != "empty_share"]
+_MEASURES = [*_DRAWN, "repetition", "tokens_processed"]
 _COLUMNS = {"accuracy": "correct", "perplexity": "log_perplexity"}
 """An answer's row has these measures under other names."""
-_COSTS = {
-    "Steps": "steps",
-    "Tokens": "training_tokens",
-    "Passes": "training_passes",
-    "Seconds": "training_seconds",
-}
 
 Cells = dict[tuple[str, int, str, int], Cell]
 """A study's cells are keyed by arm, seed, decoding and canvas."""
@@ -68,9 +54,8 @@ def summarise(plan: StudyPlan, cells: Cells) -> dict[str, Any]:
 def _table(plan: StudyPlan, table: Comparison, cells: Cells) -> dict[str, Any]:
     rows = []
     for (decoding, length), arm in product(table.places(plan.canvases), table.arms):
-        baseline = [
-            cells[table.arms[0], seed, table.baseline_decoding or decoding, length] for seed in plan.seeds
-        ]
+        baseline_decoding = table.baseline_decoding or decoding
+        baseline = [cells[table.arms[0], seed, baseline_decoding, length] for seed in plan.seeds]
         by_seed = [cells[arm, seed, decoding, length] for seed in plan.seeds]
         row: dict[str, Any] = {"arm": arm, "decoding": decoding, "gen_length": length}
         row |= {name: _measure(name, by_seed, baseline) for name in _MEASURES}
@@ -79,12 +64,8 @@ def _table(plan: StudyPlan, table: Comparison, cells: Cells) -> dict[str, Any]:
         row["settings"] = by_seed[0].description["settings"]
         row["items_files"] = [cell.description["items_file"] for cell in by_seed]
         rows.append(row)
-    return {
-        "title": table.title,
-        "baseline_arm": table.arms[0],
-        "baseline_decoding": table.baseline_decoding,
-        "rows": rows,
-    }
+    baselines = {"baseline_arm": table.arms[0], "baseline_decoding": table.baseline_decoding}
+    return {"title": table.title, **baselines, "rows": rows}
 
 
 def _measure(name: str, by_seed: list[Cell], baseline: list[Cell]) -> dict[str, Any] | None:
@@ -125,23 +106,12 @@ def _possible_values(name: str, cells: list[Cell]) -> tuple[float, float]:
 
 def _run(run: ArmRun) -> dict[str, Any]:
     steps = read_metrics(run.folder)
-
-    def total(name: str) -> float | None:
-        """The mean of the logged steps stands for those between them."""
-        logged = [row[name] for row in steps if name in row]
-        return float(np.mean(logged) * steps[-1]["step"]) if logged else None
-
-    return {
-        "arm": run.arm,
-        "seed": run.seed,
-        "folder": str(run.folder),
-        "command": run.command_line,
-        "test_rows_left_out": run.test_rows,
-        "steps": steps[-1]["step"],
-        "training_seconds": total("seconds"),
-        "training_passes": steps[-1].get("forward_passes"),
-        "training_tokens": total("tokens"),
-    }
+    row = {"arm": run.arm, "seed": run.seed, "folder": str(run.folder), "command": run.command_line}
+    row |= {"test_rows_left_out": run.test_rows, "steps": steps[-1]["step"]}
+    for name in ("seconds", "tokens"):  # the mean of the logged steps stands for those between them
+        logged = [step[name] for step in steps if name in step]
+        row[f"training_{name}"] = float(np.mean(logged) * steps[-1]["step"]) if logged else None
+    return row | {"training_passes": steps[-1].get("forward_passes")}
 
 
 def publish(folder: Path, result: Result, cells: Cells) -> None:
@@ -152,9 +122,8 @@ def publish(folder: Path, result: Result, cells: Cells) -> None:
     for place, table in enumerate(result["tables"], start=1):
         sections += _sections(table, folder, f"table{place}")
     runs = Table.of([_run_row(run) for run in result["runs"]], text_columns=2, name="runs")
-    samples = [
-        (cells[key].label, page.answer_table(cells[key].rows)) for key in sorted(cells) if key[1] == seeds[0]
-    ]
+    shown = [cells[key] for key in sorted(cells) if key[1] == seeds[0]]
+    samples = [(cell.label, page.answer_table(cell.rows)) for cell in shown]
     sections.append(Section("Runs", folded=[("Commands and training times", runs)]))
     sections.append(Section("Answers", [f"The first few of each cell, for seed {seeds[0]}."], folded=samples))
     covers = "the training seed and the prompts" if seeds[1:] else "the prompts, but not the training seed"
@@ -175,7 +144,7 @@ def publish(folder: Path, result: Result, cells: Cells) -> None:
 def _sections(table: Result, folder: Path, name: str) -> Iterator[Section]:
     """Print and draw one of the grid's tables, and its scores against cost if it has several decodings."""
     rows = table["rows"]
-    measures = [measure for measure in MEASURES if measure in _MEASURES and rows[0][measure]]
+    measures = [measure for measure in _DRAWN if rows[0][measure]]
     if measures[:2] == ["accuracy", "score"]:
         measures.remove("score")
     how = f"with {table['baseline_decoding']}" if table["baseline_decoding"] else "decoded in the same way"
@@ -225,8 +194,9 @@ def _place(row: Result) -> dict[str, Entry]:
 
 
 def _run_row(run: Result) -> dict[str, Entry]:
-    costs = {heading: number(run[name], style=",.0f") for heading, name in _COSTS.items()}
+    costs = {name: run[f"training_{name.lower()}"] for name in ("Tokens", "Passes", "Seconds")}
     words = [
         re.sub(r"(^|=)/.*/(?=.)", r"\1", word) for word in shlex.split(run["command"])
     ]  # the page is passed on
-    return {"Arm": run["arm"], "Command": shlex.join(words), "Seed": run["seed"], **costs}
+    row = {"Arm": run["arm"], "Command": shlex.join(words), "Seed": run["seed"], "Steps": run["steps"]}
+    return row | {name: number(cost, style=",.0f") for name, cost in costs.items()}

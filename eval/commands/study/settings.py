@@ -60,8 +60,10 @@ class StudySettings:
     def __post_init__(self) -> None:
         require_at_least(1, gen_lengths=min(self.gen_lengths, default=1))
         require(len(set(self.seeds)) == len(self.seeds), "--seeds names the same seed twice.")
-        named_values(self.sft_flags, "--sft_flags")
-        named_values(self.rl_flags, "--rl_flags")
+
+    def flags_for(self, command: str) -> dict[str, str]:
+        """Return --sft_flags or --rl_flags."""
+        return named_values(getattr(self, f"{command}_flags"), f"--{command}_flags")
 
     @classmethod
     def defaults(cls, given: Mapping[str, str]) -> "StudySettings":
