@@ -1,4 +1,4 @@
-"""The one rule that says whether a model overflows. It is this project's, and not the paper's.
+"""One rule says whether a model overflows. It is this project's, and not the paper's.
 
 More room is no reason to write less, so answers that shrink as the canvas grows are the fault itself. Revealing
 <eos> first is its cause, which can be there before any harm shows.

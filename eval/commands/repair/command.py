@@ -48,7 +48,7 @@ FIRST_CANVAS = 32
 SMALL_BLOCKS: dict[str, Any] = {"block_length": 8, "alg": "entropy", "fast": True}
 FEWEST_PROMPTS = 10
 
-Row = dict[str, Any]
+Rows = list[dict[str, Any]]
 """A row has `input_ids` and `prompt_length`. It is a prompt alone until the model has answered it."""
 
 
@@ -59,59 +59,53 @@ def run(settings: RepairSettings) -> None:
 
 
 class Repair:
-    """One repair. Making it checks the flags and the files, and loads no weights."""
+    """Making a repair checks the flags and the files, and loads no weights."""
 
     def __init__(self, settings: RepairSettings) -> None:
         self.settings = settings
         self.folder = settings.output_dir.expanduser()
+        self.run_folder = self.folder / "run"
         self.processes = Processes(settings.model.device)
         self.store = AnswerStore(self.folder / ANSWERS, self.processes)
         self.sft_flags, data_settings = read_sft_flags(settings.sft_flags, settings.data, "repair")
         self.model = Model.read(settings.model, label="Before")
         spec = self.model.spec
         spec.announce()
-        require(
-            not spec.any_order_block_length,
-            "An any-order model never sees its canvas's end: it needs no repair.",
-        )
+        require(not spec.any_order_block_length, "An any-order model cannot overflow: it needs no repair.")
         Padding.for_model(spec, PaddingSettings(**recipe.choose_padding(self.sft_flags)))
         self.questions, self.rows = split_prompts(settings, data_settings, spec)
         self.questions.check_fits(spec, max(settings.gen_lengths, default=FIRST_CANVAS))
-        require_run_of(spec, self.folder / "run")
+        if record := read_run(self.run_folder, resuming=True):
+            start = replace(spec, adapter=self.run_folder / STARTING_ADAPTER if record["start"] else None)
+            is_same = is_base_of(record, spec) and model_identity(start) == model_identity(spec)
+            require(is_same, f"{self.folder} holds the repair of another model. Choose another --output_dir.")
 
     def run(self) -> None:
         self.processes.on_first(partial(prepare_folder, self.folder, RESULT_FILE))
-        spec = self.model.spec
         say("\n[1/3] Does it overflow?")
-        good, before = self.examine(self.questions, self.settings.gen_lengths)
-        diagnosis, reason = overflow.judge(before, spec)
+        small, before = self.examine(self.questions, self.settings.gen_lengths)
+        diagnosis, reason = overflow.judge(before, self.model.spec)
         after: list[Cell] = []
-        result: dict[str, Any] = {
-            "format_version": FORMAT_VERSION,
-            "run": None,
-            "recipe": None,
-            "training_rows": 0,
-        }
+        training: dict[str, Any] = {"run": None, "recipe": None, "training_rows": 0}
         if diagnosis == "overflow":
             say(f"Yes: {reason}.\n\n[2/3] Tuning with Rainbow Padding")
-            rows = self.answer_prompts(good, before) if self.settings.input else self.rows
-            longest = before[-1].description["gen_length"]
-            flags = recipe.choose_recipe(
-                spec, [row["prompt_length"] for row in rows], longest, self.sft_flags
-            )
-            adapter = str(self.tune(rows, flags))
-            result |= {"run": adapter, "recipe": flags, "training_rows": len(rows)}
+            rows = self.answer_prompts(small, before) if self.settings.input else self.rows
+            flags = self.tune(rows, before[-1].description["gen_length"])
+            training = {"run": str(self.run_folder), "recipe": flags, "training_rows": len(rows)}
             say("\n[3/3] Is it repaired?")
-            repaired = Model.read(replace(self.settings.model, lora_path=adapter), label="After")
+            repaired = Model.read(replace(self.settings.model, lora_path=training["run"]), label="After")
             after = self.evaluate(repaired, self.questions, list(map(decoding_of, before)))
-        result |= verdict.judge(good, before, after, spec) | {
+        result = {
+            "format_version": FORMAT_VERSION,
+            **training,
+            **verdict.judge(small, before, after, self.model.spec),
             "prompts": self.questions.name,
             "protocol": self.questions.protocol,
             "flags": flatten(self.settings),
-            "good": good.summary(),
+            "good": small.summary(),
             "cells": [cell.summary() for cell in (*before, *after)],
         }
-        self.processes.on_first(partial(publish, self.folder, result, [good, *before, *after]))
+        self.processes.on_first(partial(publish, self.folder, result, [small, *before, *after]))
 
     def evaluate(self, model: Model, questions: Questions, decodings: Sequence[Decoding]) -> list[Cell]:
         shortcuts = decoding_shortcuts(decodings[0].sampler, "fewer prompts")
@@ -164,7 +158,7 @@ class Repair:
             cell = longer
         return cell
 
-    def answer_prompts(self, small: Cell, cells: list[Cell]) -> list[Row]:
+    def answer_prompts(self, small: Cell, cells: list[Cell]) -> Rows:
         """Join each training prompt to the model's own answer, and leave out those that have no whole one.
 
         Small blocks resist overflow, but an unsure model loops in them. One block is used if it finishes more text.
@@ -188,20 +182,20 @@ class Repair:
             for prompt, text, answer in zip(prompts, texts, answers, strict=True)
             if answer.ended and answer.text.strip()
         ]
-        say(
-            f"The model answered {len(rows):,} of {len(self.rows):,} prompts. Of the rest, "
-            f"{len(self.rows) - len(prompts):,} are too long for the context, and the others got no whole answer."
-        )
+        say(f"The model gave a whole answer to {len(rows):,} of {len(self.rows):,} prompts ({good.label}).")
         return rows
 
-    def tune(self, rows: Sequence[Row], flags: dict[str, Any]) -> Path:
-        """Train an ordinary run of `sft`, on a file of rows that lies beside it."""
+    def tune(self, rows: Rows, longest_canvas: int) -> dict[str, Any]:
+        """Train an ordinary run of `sft`, on a file of rows that lies beside it. Return its recipe."""
         self.model.unload()
         data = self.folder / "rows" / f"{digest(rows)}.jsonl"
         self.processes.on_first(partial(write_jsonl, data, rows))
-        flags = flags | {"data": [str(data)], "seed": self.settings.seed, "output_dir": self.folder / "run"}
+        prompt_lengths = [row["prompt_length"] for row in rows]
+        chosen = recipe.choose_recipe(self.model.spec, prompt_lengths, longest_canvas, self.sft_flags)
+        flags = chosen | {"data": [str(data)], "seed": self.settings.seed, "output_dir": self.run_folder}
         training = from_values(SFTSettings, non_default_flags(self.settings.model) | flags)
-        return train_or_resume(sft.run, training, "The repair")
+        train_or_resume(sft.run, training, "The repair")
+        return chosen
 
 
 def in_one_block(length: int) -> Decoding:
@@ -218,23 +212,12 @@ def sample(prompts: Prompts, count: int, spec: ModelSpec) -> Prompts:
     return sorted(short_prompts or prompts, key=digest)[:count]
 
 
-def require_run_of(spec: ModelSpec, run: Path) -> None:
-    if record := read_run(run, resuming=True):
-        start = replace(spec, adapter=run / STARTING_ADAPTER if record["start"] else None)
-        require(
-            is_base_of(record, spec) and model_identity(start) == model_identity(spec),
-            f"{run} holds the repair of another model or adapter. Choose another --output_dir.",
-        )
-
-
-def split_prompts(
-    settings: RepairSettings, data: DataSettings, spec: ModelSpec
-) -> tuple[Questions, list[Row]]:
+def split_prompts(settings: RepairSettings, data: DataSettings, spec: ModelSpec) -> tuple[Questions, Rows]:
     """Return the questions to judge on, and the rows to train on. No prompt is in both."""
     name = str(settings.input or settings.data[0])
     if settings.input:
         unique = dict.fromkeys(tuple(prompt.ids) for prompt in read_prompts(settings.input, spec))
-        rows: list[Row] = [{"input_ids": [*ids], "prompt_length": len(ids)} for ids in unique]
+        rows: Rows = [{"input_ids": [*ids], "prompt_length": len(ids)} for ids in unique]
     else:
         corpus = load_corpus(data, spec)
         rows = corpus.rows(range(len(corpus)))
@@ -244,13 +227,9 @@ def split_prompts(
     require(len(distinct) >= FEWEST_PROMPTS, f"{name} has {count}. A repair needs hundreds.")
     if settings.task:
         names = ("task", "data_dir", "split", "limit", "include_path", "confirm_run_unsafe_code")
-        questions = read_questions(
-            QuestionSettings(**{flag: getattr(settings, flag) for flag in names}), spec
-        )
-        require(
-            questions.has_accuracy,
-            f"Harm is judged by accuracy, which {settings.task} does not have. Give another --task, or none.",
-        )
+        flags = {flag: getattr(settings, flag) for flag in names}
+        questions = read_questions(QuestionSettings(**flags), spec)
+        require(questions.has_accuracy, f"--task must have an accuracy, which {settings.task} does not have.")
     else:
         held_out = sample(distinct, min(settings.limit, len(distinct) // 5), spec)
         questions = Questions.of_tokens(f"held out of {Path(name).name}", held_out, spec)

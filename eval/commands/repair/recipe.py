@@ -1,4 +1,4 @@
-"""The canvases and the training of a repair, from the model's size and the lengths of its prompts and answers."""
+"""Choose a repair's canvases and training, from the model's size and the lengths of its prompts and answers."""
 
 import math
 from collections.abc import Mapping, Sequence

@@ -1,4 +1,4 @@
-"""The report of a repair: repair.json, and its tables, figure and page."""
+"""Write the report of a repair: repair.json, and its tables, figure and page."""
 
 from collections.abc import Sequence
 from pathlib import Path

@@ -39,9 +39,7 @@ class RepairSettings(HarnessTaskSettings):
     """Receives run/, repair.json and report.html."""
 
     def __post_init__(self) -> None:
-        require(
-            bool(self.input) != bool(self.data), "Give either --input with prompts, or --data with chats."
-        )
+        require(bool(self.input) != bool(self.data), "Give either --input (prompts) or --data (chats).")
         require_at_least(2, limit=self.limit, gen_lengths=min(self.gen_lengths, default=2))
         require(len(set(self.gen_lengths)) != 1, "--gen_lengths needs two or more lengths to show overflow.")
         require(self.task or not self.data_dir, "--data_dir needs --task.")

@@ -1,4 +1,4 @@
-"""The verdict of a repair. Harm is judged by paired 95% intervals over the same prompts."""
+"""Decide the verdict of a repair. Harm is judged by paired 95% intervals over the same prompts."""
 
 from statistics import fmean
 from typing import Any
@@ -13,6 +13,7 @@ TOLERANCES = {"accuracy": 0.02, "agreement": 0.1, "finished": 0.1}
 """A loss counts as harm if it is beyond noise and larger than this. Any tuning moves the wording a little."""
 SHORT_ANSWER = 32
 """Answers of up to this many tokens are held to the tolerance of accuracy, since one word may be all that is wrong."""
+_HARM = "on a canvas of {gen_length}, {measure} fell from {before:.0%} to {after:.0%}"
 
 
 def finished_lengths(cell: Cell) -> list[int]:
@@ -39,9 +40,7 @@ def judge(small: Cell, before: list[Cell], after: list[Cell], spec: ModelSpec) -
     if harms := [change for change in changes if change["is_harm"]]:
         worst = min(harms, key=lambda change: change["change"]["mean"])
         verdict = "REGRESSED"
-        reason = "on a canvas of {gen_length}, {measure} fell from {before:.0%} to {after:.0%}".format_map(
-            worst
-        )
+        reason = _HARM.format_map(worst)
     elif diagnosis in ("overflow", "inconclusive"):
         verdict = "NOT REPAIRED"
     elif after:
