@@ -52,10 +52,6 @@ class Sweep:
         source = settings.questions.perplexity_model
         self.perplexity_model = PerplexityModel(source, settings.models.model.device) if source else None
 
-    @classmethod
-    def plan(cls, settings: SweepSettings) -> "Sweep":
-        return cls(settings)
-
     def run(self, processes: Processes, title: str, remark: str = "") -> Results:
         """Evaluate each model and write the report. The caller holds the folder's lock."""
         processes.on_first(partial(prepare_folder, self.folder, RESULT_FILE))
