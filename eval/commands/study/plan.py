@@ -13,7 +13,7 @@ from rainbow_padding.data.corpus.load import check_max_length, check_sources, lo
 from rainbow_padding.data.corpus.overlap import TEST_PROMPT
 from rainbow_padding.data.corpus.store import Corpus
 from rainbow_padding.data.padding import Padding
-from rainbow_padding.data.readers.columns import PROMPT
+from rainbow_padding.data.readers.chats import PROMPT
 from rainbow_padding.data.settings import DataSettings
 from rainbow_padding.data.tasks.registry import load_task
 from rainbow_padding.data.tasks.settings import BUILT_IN, TaskSettings, is_trainable

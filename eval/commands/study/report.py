@@ -195,8 +195,7 @@ def _place(row: Result) -> dict[str, Entry]:
 
 def _run_row(run: Result) -> dict[str, Entry]:
     costs = {name: run[f"training_{name.lower()}"] for name in ("Tokens", "Passes", "Seconds")}
-    words = [
-        re.sub(r"(^|=)/.*/(?=.)", r"\1", word) for word in shlex.split(run["command"])
-    ]  # the page is passed on
+    # The page is passed on, so of an absolute path only the last name is left.
+    words = [re.sub(r"(^|=)/.*/(?=.)", r"\1", word) for word in shlex.split(run["command"])]
     row = {"Arm": run["arm"], "Command": shlex.join(words), "Seed": run["seed"], "Steps": run["steps"]}
     return row | {name: number(cost, style=",.0f") for name, cost in costs.items()}
