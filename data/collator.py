@@ -121,7 +121,8 @@ class PaddingCollator:
     def _lay_out(self, row: Row, width: int, key: str) -> list[int]:
         tokens = [int(token) for token in row["input_ids"][:width]]
         if not row.get("truncated"):
-            tokens += self.padding.tail(width - len(tokens), f"{key} {sum(tokens)}")
+            answer = tokens[row["prompt_length"] :]
+            tokens += self.padding.tail(width - len(tokens), f"{key} {sum(tokens)}", answer, len(tokens))
         require(
             0 <= row["prompt_length"] <= len(row["input_ids"]) and row["prompt_length"] < len(tokens),
             f"A row with prompt_length {row['prompt_length']} and {len(row['input_ids'])} tokens leaves "

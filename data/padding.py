@@ -10,21 +10,37 @@ Void's tail is Rainbow's at K = 1. It differs in turning on --always_mask_eos an
 
 from __future__ import annotations
 
+import operator
 import random
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from itertools import chain, cycle, islice
-from typing import TYPE_CHECKING, Any, Literal
+from types import SimpleNamespace
+from typing import TYPE_CHECKING, Any, ClassVar, Literal, cast
 
 from rainbow_padding.errors import UserError, require, require_at_least
-from rainbow_padding.extensions import check_name, identity, look_up, python_file
+from rainbow_padding.extensions import check_name, identity, look_up, python_file, short_name
 from rainbow_padding.models.record import read_run
 
 if TYPE_CHECKING:
     from rainbow_padding.models.spec import ModelSpec
 
 Ids = tuple[int, ...]
+TRIAL_LENGTHS = (*range(1, 130), 1000, 4096)
+
+
+@dataclass(frozen=True)
+class Tail:
+    """A scheme may be a function of this, which returns `length` tokens: `eos`, then any of `eos` and `pads`."""
+
+    eos: int
+    pads: Ids
+    length: int
+    start: int
+    """This is the position of the first <eos>, counted from the prompt's first token."""
+    answer: Ids
+    rng: random.Random
 
 
 @dataclass(frozen=True)
@@ -42,6 +58,8 @@ class SchemeRule:
     fewest_pads: int = 0
     is_void: bool = False
     """The model never reads <eos> and never writes a pad: the default of --always_mask_eos and --ban_pads."""
+    function: Callable[[Tail], Iterable[int]] | None = None
+    """This makes each whole tail, instead of `period`."""
 
 
 SCHEMES = {
@@ -80,7 +98,8 @@ class PaddingSettings:
 class Pattern:
     """This is a rule applied to its pads. A run stores that of a user's scheme, and so decodes without its file."""
 
-    period: Ids
+    period: Ids | None
+    """This is None for a function whose tails are no fixed cycle."""
     is_random: bool
     is_void: bool
     description: str
@@ -95,29 +114,37 @@ class Padding:
     scheme: str = "rainbow"
     own_pattern: Pattern | None = None
     """This is set for a scheme that is FILE.py:NAME."""
+    _function: ClassVar[Any] = None
+    """A scheme that is a function sets this. It is no field, since a run does not store it."""
 
     def __post_init__(self) -> None:
         object.__setattr__(self, "pad_ids", tuple(self.pad_ids))
-        if self.own_pattern is None:
-            pattern = _apply(self.scheme, self.pad_ids)
-            if python_file(self.scheme):
-                object.__setattr__(self, "own_pattern", pattern)
-                object.__setattr__(self, "scheme", identity(self.scheme))
-            elif not self.pad_ids:
-                object.__setattr__(self, "scheme", "eos")
         require(
             len({self.eos, *self.pad_ids}) == 1 + len(self.pad_ids),
             f"The pad ids {list(self.pad_ids)} must differ from each other and from <eos> ({self.eos}).",
         )
+        if self.own_pattern is None:
+            pattern = _apply(self.scheme, self.eos, self.pad_ids)
+            if python_file(self.scheme):
+                object.__setattr__(self, "_function", _rule(self.scheme).function)
+                object.__setattr__(self, "own_pattern", pattern)
+                object.__setattr__(self, "scheme", identity(self.scheme))
+            elif not self.pad_ids:
+                object.__setattr__(self, "scheme", "eos")
 
     @cached_property
     def _pattern(self) -> Pattern:
-        return self.own_pattern or _apply(self.scheme, self.pad_ids)
+        return self.own_pattern or _apply(self.scheme, self.eos, self.pad_ids)
 
     @property
     def room(self) -> int:
         """Count the slots that <eos> and one cycle take."""
-        return 1 + len(self._pattern.period)
+        return 1 + len(self.pad_ids if self._pattern.period is None else self._pattern.period)
+
+    @property
+    def is_cycle(self) -> bool:
+        """Tell whether the same `filler` is known to follow <eos>, whatever the answer and the canvas."""
+        return self.is_known and self._pattern.period is not None
 
     @property
     def filler(self) -> Ids:
@@ -133,8 +160,15 @@ class Padding:
         """Tell whether a record or a flag gave this padding. An unknown one must not be written on a canvas."""
         return self.scheme != UNKNOWN
 
-    def tail(self, length: int, key: str = "") -> list[int]:
-        """Return the first `length` tokens after an answer. `key` fixes the draws of a random scheme."""
+    def tail(self, length: int, key: str = "", answer: Sequence[int] = (), start: int = 0) -> list[int]:
+        """Return the `length` tokens that follow `answer`, from position `start`. `key` fixes any random draws."""
+        if self._function and length > 0:
+            tail = Tail(self.eos, self.pad_ids, length, start, tuple(answer), random.Random(key))
+            return _call(self._function, tail)
+        require(
+            self._function or self._pattern.period is not None,
+            f"The model's padding is a function, which a run does not store. Give it as --scheme ({self.scheme}).",
+        )
         is_random = self._pattern.is_random
         pads = random.Random(key).choices(self.filler, k=length) if is_random else self.filler
         return list(islice(chain([self.eos], cycle(pads)), length))
@@ -156,7 +190,9 @@ class Padding:
         if not record or record.get("scheme") == UNKNOWN:
             return None
         stored = record.get("own_pattern")
-        pattern = Pattern(**stored | {"period": tuple(stored["period"])}) if stored else None
+        if stored and stored["period"] is not None:
+            stored = stored | {"period": tuple(stored["period"])}
+        pattern = Pattern(**stored) if stored else None
         return cls(spec.tokens.eos, record["pad_ids"], record.get("scheme", "rainbow"), pattern)
 
     @classmethod
@@ -207,10 +243,14 @@ def _require_agreement(recorded: Padding, settings: PaddingSettings, spec: Model
 
 
 def _rule(scheme: str) -> SchemeRule:
-    return look_up(SCHEMES, scheme, "--scheme", SchemeRule)
+    entry: Any = look_up(SCHEMES, scheme, "--scheme", object)
+    if callable(entry):
+        return SchemeRule(f"one <eos>, then {short_name(scheme)} with {{ids}}", function=entry)
+    require(isinstance(entry, SchemeRule), f"--scheme {scheme} names neither a function nor a SchemeRule.")
+    return cast(SchemeRule, entry)
 
 
-def _apply(scheme: str, ids: Ids) -> Pattern:
+def _apply(scheme: str, eos: int, ids: Ids) -> Pattern:
     rule = _rule(scheme)
     _check_count(scheme, rule, len(ids))
     period = tuple(rule.period(ids))
@@ -218,7 +258,37 @@ def _apply(scheme: str, ids: Ids) -> Pattern:
         {*period} <= {*ids},
         f"The period of --scheme {scheme} must be made of its pads, {ids}, but is {period}.",
     )
-    return Pattern(period, rule.is_random, rule.is_void, rule.description.format(ids=list(ids)))
+    repeated = _find_period(rule.function, eos, ids) if rule.function else period
+    return Pattern(repeated, rule.is_random, rule.is_void, rule.description.format(ids=list(ids)))
+
+
+def _call(function: Callable[[Tail], Iterable[int]], tail: Any) -> list[int]:
+    """Return the tokens that a user's function gives for a tail, or refuse them."""
+    what = f"The function of --scheme, for a tail of length {tail.length},"
+    try:
+        tokens = [*map(operator.index, islice(function(tail), tail.length + 1))]
+    except Exception as error:  # users' code may raise anything
+        raise UserError(f"{what} gave no list of token ids: {error!r}.") from error
+    require(len(tokens) == tail.length, f"{what} must return exactly that many tokens, with its <eos>.")
+    require(tokens[0] == tail.eos, f"{what} must begin with tail.eos, which ends the answer.")
+    require({*tokens} <= {tail.eos, *tail.pads}, f"{what} may use only tail.eos and tail.pads.")
+    return tokens
+
+
+def _find_period(function: Callable[[Tail], Iterable[int]], eos: int, pads: Ids) -> Ids | None:
+    """Try a user's function out. Return the cycle that follows every <eos> of every tail, if there is one."""
+    for length in TRIAL_LENGTHS:
+        twins = (Tail(eos, pads, length, 40, tuple(range(30)), random.Random(0)) for _ in range(2))
+        first, second = (_call(function, tail) for tail in twins)
+        require(first == second, "The function of --scheme is not repeatable. Draw from tail.rng alone.")
+    try:  # a function that reads the position, the answer or the generator fails here
+        tails = [_call(function, SimpleNamespace(eos=eos, pads=pads, length=n))[1:] for n in TRIAL_LENGTHS]
+    except UserError:
+        return None
+    longest = tails[-1]
+    size = next(size for size in range(1, len(longest) + 1) if longest[size:] == longest[:-size])
+    is_cycle = 4 * size < len(longest) and all(tail == longest[: len(tail)] for tail in tails)
+    return tuple(longest[:size]) if is_cycle and eos not in longest[: size - 1] else None
 
 
 def _check_count(scheme: str, rule: SchemeRule, count: int) -> None:

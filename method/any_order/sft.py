@@ -61,6 +61,7 @@ def resolve(flags: AnyOrderSFTSettings) -> AnyOrderRun:
     check_max_length(settings.corpus, spec)
     require(not spec.family.is_masked_lm, "Any-order attention does not work on a masked LM.")
     padding = Padding.for_model(spec, settings.padding, len(Padding.for_decoding(spec).pad_ids))
+    padding.tail(0)  # it refuses a run's padding whose function was not given again
     require(
         not padding.is_void,
         "Void never shows the model its <eos>, and an any-order model reads every earlier token. "
@@ -113,7 +114,8 @@ def padded_answer(
 ) -> list[int]:
     answer: list[int] = row["input_ids"][row["prompt_length"] :]
     L = min(padded_length(len(answer), block_length), context - row["prompt_length"])
-    return answer if row["truncated"] else answer + padding.tail(L - len(answer), key)
+    tail_length = 0 if row["truncated"] else L - len(answer)
+    return answer + padding.tail(tail_length, key, answer, len(row["input_ids"]))
 
 
 def random_steps(L: int, block_length: int, *keys: int) -> list[int]:

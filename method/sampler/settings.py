@@ -82,7 +82,7 @@ class SamplerSettings:
     """Start on a canvas of this size, and double it up to --gen_length while the answer has no room."""
     fast: bool = False
     """Use --threshold 0.9, --cache live, --fill_tail, --start_length 32 and --block_length 32. A flag that
-    is given still wins."""
+    is given still wins, and a part that does not hold for the model's padding is left out."""
     any_order: bool | None = None
     """Decode with any-order causal attention, as d2's published checkpoints need. Default: as the run says."""
     full_trace: bool = False
@@ -157,6 +157,8 @@ class SamplerSettings:
             f"The run.json of {spec.name} records the decoding {flags}. "
             f"It can hold only {', '.join(sorted(RECORDABLE))}, and an order that is built in.",
         )
+        if (padding := Padding.recorded(spec)) and not padding.is_cycle:
+            flags = {name: flags[name] for name in flags if name not in ("fill_tail", "start_length")}
         return {name: value for name, value in flags.items() if getattr(self, name) is None}
 
     def for_model(self, spec: "ModelSpec", padding: Padding) -> "SamplerSettings":
@@ -169,10 +171,11 @@ class SamplerSettings:
             flags |= {"any_order": True, "cache": "none", "fill_tail": False, "start_length": self.gen_length}
         if spec.family.is_masked_lm:
             flags["cache"] = "none"
-        if not (padding.is_known or flags.get("any_order")):
+        if not (padding.is_cycle or flags.get("any_order")):
+            cause = "is none. Leave them out" if padding.is_known else "is not recorded. Give --pad_num"
             require(
                 not self.fill_tail and self.slots_at_start == self.gen_length,
-                "--fill_tail and --start_length need the model's padding, which is not recorded. Give --pad_num.",
+                f"--fill_tail and --start_length need a fixed cycle of pads, and the model's padding {cause}.",
             )
             flags |= {"fill_tail": False, "start_length": self.gen_length}
         chosen = replace(self, **(FAST if self.fast else {}) | flags)

@@ -6,6 +6,7 @@ from typing import Any
 from rainbow_padding.data.tasks.settings import INSTRUCTION_FLAGS
 from rainbow_padding.errors import require
 from rainbow_padding.extensions import code_digests, identity, naming_code
+from rainbow_padding.files import digest
 from rainbow_padding.method.train.run_folder import ResumeState
 from rainbow_padding.method.train.settings import FREE_FLAGS, PATH_FLAGS
 
@@ -38,7 +39,8 @@ def check_contents(resume: ResumeState, record: Mapping[str, Any]) -> None:
     template = record["template"]  # RL's data fingerprint does not cover it
     require_same(resume, before.get("template", template) == template, "the base's chat template")
     if pattern := record["padding"]["own_pattern"]:
-        require_same(resume, before["padding"]["own_pattern"]["period"] == [*pattern["period"]], "--scheme")
+        period = before["padding"]["own_pattern"]["period"]
+        require_same(resume, digest(period) == digest(pattern["period"]), "--scheme")
     edited = edited_code(before, record["settings"])
     require(
         record["settings"]["allow_edited_code"] or not (edited and resume.step),

@@ -161,7 +161,7 @@ def test_a_bare_adapter_is_given_its_padding():
     flags = {"gen_length": 24, "fill_tail": True, "alg": "left_to_right"}
     expected = rp.generate(recorded, question, **flags).canvas
     assert {*pad_ids} <= {*expected}
-    for padding in ({"pad_num": 3}, {"pad_ids": pad_ids}, {"pad_num": 3, "scheme": lambda ids: ids}):
+    for padding in ({"pad_num": 3}, {"pad_ids": pad_ids}, {"pad_num": 3, "scheme": rp.SchemeRule()}):
         model = rp.load("tiny_base", lora_path="bare", **padding)
         assert rp.generate(model, question, **flags).canvas == expected
     assert model.tokenizer.decode(model.tokenizer.encode("Hi")) == "Hi"

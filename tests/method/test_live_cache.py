@@ -150,7 +150,7 @@ def test_a_long_question_gets_the_uncached_text(folder):
 
 def test_fast_does_no_filling_when_the_padding_is_unknown():
     spec = load(LLADA).spec
-    unknown = SimpleNamespace(is_known=False, is_void=False)
+    unknown = SimpleNamespace(is_known=False, is_cycle=False, is_void=False)
     settings = SamplerSettings(fast=True).for_model(spec, unknown)
     assert (settings.fill_tail, settings.start_length, settings.threshold) == (False, 128, 0.9)
     assert settings.for_model(spec, unknown) == settings
