@@ -140,7 +140,9 @@ def dispatch(arguments: list[str]) -> None:
         sys.exit(0)
     arguments = ["--help" if word in ("--help-all", "--help_all") else word for word in arguments]
     read_arguments = getattr(kind, "from_arguments", partial(parse, kind))
-    if name not in _IN_ONE_PROCESS:
+    if name == "eval-paper":
+        run_on_all_gpus(name, arguments, read_arguments(arguments, program))
+    elif name not in _IN_ONE_PROCESS:
         command.run(read_arguments(arguments, program))
     elif is_first_process():
         hidden = {variable: os.environ.pop(variable) for variable in _LAUNCHER_VARIABLES & os.environ.keys()}
@@ -148,6 +150,15 @@ def dispatch(arguments: list[str]) -> None:
             command.run(read_arguments(arguments, program))
         finally:
             os.environ.update(hidden)
+
+
+def run_on_all_gpus(name: str, arguments: list[str], settings: Any) -> None:
+    from rainbow_padding.method.launch import launch, processes_to_start
+
+    if (count := processes_to_start(flatten(settings)["device"])) > 1:
+        launch(main, [name, *arguments], count)
+    else:
+        COMMANDS[name].run(settings)
 
 
 def destroy_process_group() -> None:

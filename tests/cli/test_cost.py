@@ -71,7 +71,10 @@ def test_the_work_is_that_of_a_full_trace(flags):
     ("line", "first_line"),
     [
         ("generate --prompt=Hi", "Generating 0/1 about 3.0 minutes left"),
-        ("eval-tasks --limit=2 --steps=4", "tiny_base, running_sum test, canvas 4 0/2 about 3.0 minutes left"),
+        (
+            "eval-tasks --limit=2 --steps=4",
+            "tiny_base, running_sum test, canvas 4 0/2 about 3.0 minutes left",
+        ),
     ],
 )
 def test_one_pass_of_four_tells_the_time_left(line, first_line, rainbow, clock, monkeypatch):

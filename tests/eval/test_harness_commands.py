@@ -26,6 +26,7 @@ from rainbow_padding.eval.harness import output, paper
 from rainbow_padding.eval.harness.settings import AUTHORS_SWITCH
 from rainbow_padding.eval.harness.tasks import TaskLoader
 from rainbow_padding.files import locked
+from rainbow_padding.method import launch
 from rainbow_padding.models import settings
 
 
@@ -376,6 +377,42 @@ def test_the_paper_s_table(rainbow, data, tmp_path, monkeypatch):
     ):
         assert note in printed
     assert len(list(tmp_path.glob("results/eval/llada_base__adapter/results_*.json"))) == 4
+
+
+@pytest.mark.slow
+def test_eval_paper_scores_the_same_on_the_processes_that_it_starts(rainbow, data, tmp_path, monkeypatch):
+    line = f"eval-paper --model_path {LLADA} --data_dir {data} --limit 3 --gen_length 6 --num_fewshot 1"
+    arguments = [*line.split(), "--benchmarks", "gsm8k", "mmlu", "--device=cpu"]
+    rainbow(*arguments, "--output_path=alone")
+    monkeypatch.setattr(launch, "processes_to_start", lambda _: 2)
+    rainbow(*arguments, "--output_path=shared")
+
+    def read(folder):
+        files = [json.loads(path.read_text()) for path in sorted((tmp_path / folder).rglob("results_*.json"))]
+        (answers,) = (tmp_path / folder).rglob("samples_gsm8k*")
+        texts = [json.loads(row)["resps"] for row in answers.read_text().splitlines()]
+        return {file["config"]["processes"] for file in files}, [file["results"] for file in files], texts
+
+    assert read("shared") == ({2}, *read("alone")[1:])
+    rainbow(*arguments, "--output_path=shared", "--max_length=8", status=2)
+
+
+@pytest.mark.parametrize(
+    ("device", "environment", "count"),
+    [
+        ("auto", {}, 4),
+        ("cuda", {}, 4),
+        ("cuda:1", {}, 1),
+        ("cpu", {}, 1),
+        ("auto", {"RANK": "0"}, 1),
+        ("auto", {"ACCELERATE_MIXED_PRECISION": "no"}, 1),
+    ],
+)
+def test_every_gpu_is_used_unless_the_user_chose(monkeypatch, device, environment, count):
+    monkeypatch.setattr("torch.cuda.is_available", lambda: True)
+    monkeypatch.setattr("torch.cuda.device_count", lambda: 4)
+    monkeypatch.setattr(os, "environ", environment)
+    assert launch.processes_to_start(device) == count
 
 
 def test_the_embedded_model_is_scored_on_its_own_task(rainbow, tmp_path):
