@@ -86,7 +86,6 @@ def generate(model: Denoiser, prompts: str | Iterable[Prompt], **flags: Any) -> 
         return generate(model, [prompts], **flags)[0]
     with _as_command(flags) as flags:
         model.spec.require_tuned()
-        model.spec.require_template()
         settings = from_values(SamplerSettings, flags)
         settings = override(settings, settings.recorded(model.spec))
         padding = Padding.for_decoding(model.spec)
@@ -94,11 +93,13 @@ def generate(model: Denoiser, prompts: str | Iterable[Prompt], **flags: Any) -> 
             settings = override(settings, {"seed": int(torch.randint(2**62, ()))})
         sampler = Sampler(model, settings, padding)
         source = _as_file(prompts) if hasattr(prompts, "to_parquet") else _as_rows(prompts)
-        prompt_ids = [prompt.ids for prompt in read_prompts(source, model.spec)] if source else []
+        encoded = read_prompts(source, model.spec) if source else []
+        if any(prompt.is_chat for prompt in encoded):
+            model.spec.require_template()
     was_training = model.training
     try:
         model.eval()
-        return sampler(prompt_ids)
+        return sampler([prompt.ids for prompt in encoded])
     finally:
         model.train(was_training)
 

@@ -37,6 +37,10 @@ class Prompt:
     answer: str | None = None
     """This is the answer that the row gives, if any."""
 
+    @property
+    def is_chat(self) -> bool:
+        return self.given != self.ids
+
     def origin(self) -> dict[str, Any]:
         """Return the keys that join an output row to its input, as strict JSON holds them."""
         keys = {"index": self.index, **({} if is_blank(self.id) else {"id": self.id}), "prompt": self.given}

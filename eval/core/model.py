@@ -36,6 +36,8 @@ class Model:
     """The model has this name in tables and plots."""
     denoiser: Denoiser | None = field(default=None, repr=False)
     """The weights are here while they are loaded."""
+    needs_template: bool = True
+    """This is false if the prompts are token ids or plain text."""
 
     @classmethod
     def read(cls, settings: ModelSettings, padding: PaddingSettings | None = None, label: str = "") -> Self:
@@ -46,7 +48,8 @@ class Model:
     def require_usable(self) -> None:
         """Refuse a model that is not tuned yet, or whose prompts would be a guess."""
         self.spec.require_tuned()
-        self.spec.require_template()
+        if self.needs_template:
+            self.spec.require_template()
 
     def load(self) -> Denoiser:
         """Return the weights, loading them on the first call."""

@@ -52,6 +52,7 @@ class HarnessModel(LM):  # type: ignore[misc]
         self.settings = from_values(HarnessSettings, self.given)
         self.processes = Processes(self.settings.model.device)
         self.model = Model.read(self.settings.model, self.settings.padding)
+        self.model.needs_template = False  # until lm-eval applies one
         self.spec = self.model.spec
         require(
             self.settings.mask_id in (None, self.spec.tokens.mask),
@@ -87,6 +88,7 @@ class HarnessModel(LM):  # type: ignore[misc]
     def apply_chat_template(
         self, chat_history: list[dict[str, str]], add_generation_prompt: bool = True
     ) -> str:
+        self.spec.require_template()
         if add_generation_prompt:
             return self.query_maker.encoder.render(chat_history)
         return self.query_maker.encoder.render(chat_history[:-1], prefill=chat_history[-1]["content"])

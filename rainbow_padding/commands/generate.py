@@ -36,6 +36,7 @@ def run(settings: GenerateSettings) -> None:
     model = Model.read(settings.model, settings.padding)
     model.spec.announce()
     prompts = read_prompts(settings.input or [{"prompt": settings.prompt}], model.spec)
+    model.needs_template = any(prompt.is_chat for prompt in prompts)
     prompt_ids = [prompt.ids for prompt in prompts]
     decoding = with_recorded(settings.sampler, model.spec)
     resolved = model.resolve(decoding)

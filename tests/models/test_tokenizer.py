@@ -141,6 +141,16 @@ def test_a_template_that_raises_is_named(rainbow, tmp_path):
     assert "model/chat_template.jinja" in rainbow("generate", "--model_path=model", "--prompt=Hi", status=2)
 
 
+def test_token_ids_and_plain_text_need_no_template(rainbow, tmp_path):
+    edit_json(copy(DREAM, tmp_path) / "tokenizer_config.json", chat_template=None)
+    (tmp_path / "ids.jsonl").write_text('{"input_ids": [5, 6, 7]}')
+    rainbow("generate", "--model_path=model", "--input=ids.jsonl", "--gen_length=2")
+    assert rp.generate(rp.load(model_path="model"), [[5, 6, 7]], gen_length=2)[0].forward_passes
+    line = ["eval", "--model_path=model", "--tasks=running_sum", "--limit=1", "--gen_length=2"]
+    rainbow(*line, "--apply_chat_template=false")
+    assert "--chat_template plain" in rainbow(*line, status=2)
+
+
 def test_a_model_without_a_template_is_given_the_plain_one_by_a_flag_or_by_tuning(rainbow, tmp_path):
     edit_json(copy(DREAM, tmp_path) / "tokenizer_config.json", chat_template=None)
     assert "--chat_template plain" in rainbow("generate", "--model_path=model", "--prompt=Hi", status=2)
