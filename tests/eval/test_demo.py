@@ -16,7 +16,8 @@ SMALL = ("demo", "--output_dir=out", "--max_steps=3", "--limit=3", "--gen_length
 
 @pytest.mark.slow
 def test_the_demo_runs_resumes_and_overwrites_no_run(rainbow, tmp_path, monkeypatch, request):
-    out, steps = tmp_path / "out", []
+    out = tmp_path / "out"
+    steps = []
 
     def count(*_):
         steps.append(1)
@@ -28,7 +29,7 @@ def test_the_demo_runs_resumes_and_overwrites_no_run(rainbow, tmp_path, monkeypa
     monkeypatch.setitem(
         SFT_RECIPES, "tiny_base", SFT_RECIPES["tiny_base"] | {"rows_per_step": 6, "eval_steps": 0}
     )
-    assert "Stopped after step 2" in rainbow(*SMALL, status=130)
+    assert "Stopped after step 1" in rainbow(*SMALL, status=130)
     assert "Accuracy" in rainbow(*SMALL)
     assert len(steps) == 6
 

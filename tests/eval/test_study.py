@@ -170,7 +170,7 @@ def test_test_prompts_are_left_out_of_training_and_counted(rainbow, tmp_path, to
 
 
 def test_the_embedded_data_keeps_its_recipe_when_a_test_prompt_is_left_out(tmp_path):
-    write_jsonl(tmp_path / "test.jsonl", [{"messages": running_sum.training_chats(1, seed=0)[0]}])
+    write_jsonl(tmp_path / "test.jsonl", [{"messages": next(running_sum.training_chats(1, seed=0))}])
     flags = {"grid": tmp_path / "mine.toml", "input": tmp_path / "test.jsonl", "seeds": 1, "arms": "plain"}
     (run,) = StudyPlan(from_values(StudySettings, flags)).runs
     assert run.test_rows and "--canvas=random" in run.command_line
