@@ -113,9 +113,10 @@ def _trace(model: Model, cell: Cell, prior: list[float]) -> dict[str, Any]:
     """Describe a canvas. An item's `kinds` has a letter a slot: c for content, e for <eos>, 0 to 6 for a pad."""
     letters = dict.fromkeys(model.spec.tokens.free, "0") | dict.fromkeys(model.spec.tokens.stops, "e")
     letters |= {pad: str(place % len(RAINBOW)) for place, pad in enumerate(model.padding.pad_ids)}
-    canvas = cell.summary() | {"steps": overflow.step_count(cell), "prior": prior, "items": []}
+    canvas: dict[str, Any] = cell.summary() | {"steps": overflow.step_count(cell), "prior": prior}
     del canvas["items_file"]
     canvas["early_share"] = overflow.early_share(cell, model.spec)
+    canvas["items"] = []
     for row, answer in zip(cell.rows, cell.generations, strict=True):
         kinds = "".join(letters.get(token, "c") for token in answer.canvas)
         canvas["items"].append(row | {"kinds": kinds, "reveal_step": answer.reveal_step})

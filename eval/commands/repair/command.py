@@ -135,7 +135,8 @@ class Repair:
         while half > 1 and np.mean(cells[0].column("length")) < min(half, whole):
             cells = self.evaluate(self.model, questions, [in_one_block(half)]) + cells
             half //= 2
-        return small, cells
+        best = max(reversed(cells), key=verdict.finished_text)
+        return small, cells[min(cells.index(best), len(cells) - len(lengths)) :]  # shorter ones only cramp
 
     def in_small_blocks(self, questions: Questions, max_length: int) -> Cell:
         """Decode in small blocks, and double the canvas until length levels off, or up to the last before it falls."""
