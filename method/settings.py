@@ -67,15 +67,29 @@ class SFTSettings:
     """Share of rows whose whole answer is masked. Decoding starts there, but uniform noise almost never does."""
     always_mask_eos: bool | None = None
     """Mask the <eos> that ends an answer in every row, and weigh it 1. Default: on for --scheme void."""
+    eval_data: tuple[str, ...] = ()
+    """Validate on all rows of these sources, read as --data is. A training row that is among them is left out."""
+    eval_split: str | None = None
+    """Read this split of --eval_data. Default: --split."""
     validation_rows: int = 256
-    """Rows held out for validation, but never more than 5% of the data."""
+    """Without --eval_data, this many rows are held out for validation, but never more than 5% of the data."""
     sample_length: int = 128
     """Each validation also answers four prompts on a canvas of this size, and logs their length; 0 is off."""
 
     def __post_init__(self) -> None:
         require_at_least(0, validation_rows=self.validation_rows, sample_length=self.sample_length)
+        require(all(self.eval_data), "--eval_data is empty. Name a source, or leave the flag out.")
         check_name(("answer_length", "mask_count"), self.loss_weights or "answer_length", "--loss_weights")
         require(0 <= self.fully_masked < 1, f"--fully_masked must be in [0, 1), not {self.fully_masked}.")
+
+    def unused(self) -> dict[str, str]:
+        if self.eval_data:
+            return {"validation_rows": "with --eval_data"}
+        return {"eval_split": "without --eval_data"}
+
+    @property
+    def eval_corpus(self) -> DataSettings:
+        return replace(self.corpus, data=self.eval_data, split=self.eval_split or self.corpus.split)
 
     @classmethod
     def recipe(cls, model_type: str | None, *, has_data: bool = False) -> "SFTSettings":

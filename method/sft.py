@@ -41,18 +41,21 @@ from rainbow_padding.models.lora.tuning import Tuning
 SAMPLED_PROMPTS = 4
 SAMPLING_STEPS = 32
 
+SFTRun = TuningRun[SFTSettings]
+
 
 def run(flags: SFTSettings) -> Path:
     """Train, and return the run's folder."""
     run = resolve(flags)
     settings = run.settings
-    if settings.training.dry_run and needs_download(settings.corpus, run.spec):
+    sources = [settings.corpus, settings.eval_corpus] if settings.eval_data else [settings.corpus]
+    if settings.training.dry_run and any(needs_download(source, run.spec) for source in sources):
         max_length = settings.corpus.max_length or min(DEFAULT_MAX_LENGTH, run.spec.context)
         return run.show_plan(Workload.without_data(settings.training, max_length))
 
     with run.locked():
         corpus = load_corpus(settings.corpus, run.spec)
-        epochs = Epochs(len(corpus), settings.validation_rows, settings.training)
+        epochs, eval_corpus = split(run, corpus)
         group_size = run.spec.family.group_size
         collator = PaddingCollator(run.padding, corpus.max_length, settings.canvas, group_size)
         say(
@@ -65,13 +68,31 @@ def run(flags: SFTSettings) -> Path:
             prompt_lengths = corpus.prompt_lengths[indices].tolist()
             widths.append(collator.widths(lengths, prompt_lengths, _canvas_key(settings, step)))
         if tuning := run.load_for(corpus, widths, epochs.total_steps):
-            train(run, tuning, corpus, epochs, collator)
+            train(run, tuning, corpus, eval_corpus, epochs, collator)
     return run.folder
 
 
-def resolve(flags: SFTSettings) -> TuningRun[SFTSettings]:
+def split(run: SFTRun, corpus: Corpus) -> tuple[Epochs, Corpus]:
+    """Return the epochs, and the corpus of their validation rows. `corpus` loses the rows of --eval_data."""
+    settings = run.settings
+    if not settings.eval_data:
+        return Epochs(len(corpus), settings.validation_rows, settings.training), corpus
+    eval_corpus = load_corpus(replace(settings.eval_corpus, max_length=corpus.max_length), run.spec)
+    require(
+        eval_corpus.enable_thinking == corpus.enable_thinking,
+        "Only one of --data and --eval_data has reasoning traces, so their prompts differ. Add --reasoning drop.",
+    )
+    say(f"Left out of training: {counted(corpus.leave_out(eval_corpus), 'row')} that --eval_data has too.")
+    require(len(corpus), "--eval_data has every training row. Give other rows, or another --eval_split.")
+    epochs = Epochs(len(corpus), 0, settings.training)
+    epochs.validation = list(range(len(eval_corpus)))
+    return epochs, eval_corpus
+
+
+def resolve(flags: SFTSettings) -> SFTRun:
     """Fill in all that depends on the model. Only --max_length has to wait for the data."""
     check_sources(flags.corpus)
+    check_sources(flags.eval_corpus, "--eval_data")
     settings, spec, resume = resolve_model(flags)
     check_max_length(settings.corpus, spec)
     look_up(losses.LOSS_WEIGHTS, settings.loss_weights or spec.family.loss_weights, "--loss_weights")
@@ -84,7 +105,12 @@ def resolve(flags: SFTSettings) -> TuningRun[SFTSettings]:
 
 
 def train(
-    run: TuningRun[SFTSettings], tuning: Tuning, corpus: Corpus, epochs: Epochs, collator: PaddingCollator
+    run: SFTRun,
+    tuning: Tuning,
+    corpus: Corpus,
+    eval_corpus: Corpus,
+    epochs: Epochs,
+    collator: PaddingCollator,
 ) -> None:
     model = tuning.model
     settings = run.settings
@@ -97,8 +123,8 @@ def train(
                 trainer.backward(loss, tally)
             trainer.finish_step({"tokens": int(batch.attention_mask.sum())})
             if trainer.should_validate:
-                scores = validate(run, model.eval(), corpus, epochs, collator)
-                trainer.log_validation(scores | sample_length(run, model, corpus, epochs))
+                scores = validate(run, model.eval(), eval_corpus, epochs, collator)
+                trainer.log_validation(scores | sample_length(run, model, eval_corpus, epochs))
 
 
 @dataclass(frozen=True)
@@ -204,7 +230,7 @@ def denoising_loss(model: Denoiser, batch: NoisyBatch, pad_ids: Sequence[int] = 
 
 @torch.no_grad()
 def validate(
-    run: TuningRun[SFTSettings], model: Denoiser, corpus: Corpus, epochs: Epochs, collator: PaddingCollator
+    run: SFTRun, model: Denoiser, corpus: Corpus, epochs: Epochs, collator: PaddingCollator
 ) -> dict[str, float]:
     """Return the losses on the held-out rows. Their noise is the same at every step and in every run."""
     settings = override(run.settings, {"seed": 0, "noise": None})
@@ -217,9 +243,7 @@ def validate(
     return run.means(tallies, prefix="val_")
 
 
-def sample_length(
-    run: TuningRun[SFTSettings], model: Denoiser, corpus: Corpus, epochs: Epochs
-) -> dict[str, float]:
+def sample_length(run: SFTRun, model: Denoiser, corpus: Corpus, epochs: Epochs) -> dict[str, float]:
     """Return the mean length of a few decoded answers, which shows overflow long before any loss does."""
     settings = run.settings
     rows = corpus.rows((epochs.validation or epochs.training.tolist())[:SAMPLED_PROMPTS])

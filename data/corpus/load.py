@@ -25,10 +25,10 @@ _CACHE_VERSION = 6
 """Raise this when the same input comes to give other rows."""
 
 
-def check_sources(settings: DataSettings) -> None:
+def check_sources(settings: DataSettings, flag: str = "--data") -> None:
     """Fail on a missing file or a folder without data. Nothing is fetched or tokenized."""
     for name in settings.data:
-        local_files(name, settings.split)
+        local_files(name, settings.split, flag)
 
 
 def check_max_length(settings: DataSettings, spec: ModelSpec) -> None:

@@ -14,7 +14,7 @@ from pydantic import BaseModel, Field
 
 from rainbow_padding.data.readers.report import ReadReport
 from rainbow_padding.errors import UserError, require
-from rainbow_padding.files import read_json, write_json
+from rainbow_padding.files import digest, read_json, write_json
 from rainbow_padding.models.schemas import validate
 
 MANIFEST = "prepared.json"
@@ -85,6 +85,7 @@ class Corpus:
         prompt_lengths = [_view(chunk) for chunk in self._table["prompt_length"].chunks]
         self.lengths: NDArray[np.int64] = np.concatenate(lengths, dtype=np.int64)
         self.prompt_lengths: NDArray[np.int64] = np.concatenate(prompt_lengths, dtype=np.int64)
+        self._kept = np.arange(len(self.lengths))
 
     def __len__(self) -> int:
         return len(self.lengths)
@@ -92,14 +93,27 @@ class Corpus:
     def rows(self, indices: Sequence[int]) -> list[dict[str, Any]]:
         """Return rows with the keys `input_ids`, `prompt_length` and `truncated`."""
         columns = {name: self._table[name] for name in _SCHEMA.names}
-        return [{name: column[index].as_py() for name, column in columns.items()} for index in indices]
+        places = self._kept[list(indices)].tolist()
+        return [{name: column[index].as_py() for name, column in columns.items()} for index in places]
+
+    def leave_out(self, other: "Corpus") -> int:
+        """Go on as if the rows that `other` has too were not here, and count them. The folder does not change."""
+        unwanted = {tuple(row["input_ids"]) for row in other.rows(range(len(other)))}
+        keep = ~np.isin(self.lengths, other.lengths)
+        for index in np.flatnonzero(~keep).tolist():
+            keep[index] = tuple(self.rows([index])[0]["input_ids"]) not in unwanted
+        self._kept = self._kept[keep]
+        self.lengths = self.lengths[keep]
+        self.prompt_lengths = self.prompt_lengths[keep]
+        self.fingerprint = digest([self.fingerprint, other.fingerprint], 16)
+        return len(keep) - len(self)
 
 
 def write_rows(rows: Iterable[TokenRow], path: Path, manifest: Manifest) -> None:
     """Stream rows into an Arrow file, and enter their counts and their fingerprint in `manifest`."""
     manifest.rows = 0
     manifest.cut = 0
-    digest = hashlib.sha256()
+    hasher = hashlib.sha256()
     rows = iter(rows)
     with pa.OSFile(str(path), "wb") as file, pa.ipc.new_stream(file, _SCHEMA) as writer:
         while batch := list(islice(rows, _ROWS_PER_BATCH)):
@@ -110,10 +124,10 @@ def write_rows(rows: Iterable[TokenRow], path: Path, manifest: Manifest) -> None
             input_ids = pa.ListArray.from_arrays(_column(offsets), _column(ids))
             columns = [input_ids, _column(prompt_lengths), _column(truncated).cast(pa.bool_())]
             writer.write_batch(pa.record_batch(columns, schema=_SCHEMA))
-            digest.update(sizes.tobytes() + ids.tobytes())
+            hasher.update(sizes.tobytes() + ids.tobytes())
             manifest.rows += len(batch)
             manifest.cut += int(truncated.sum())
-    manifest.fingerprint = digest.hexdigest()[:16]
+    manifest.fingerprint = hasher.hexdigest()[:16]
 
 
 def read_rows(path: Path) -> Iterator[TokenRow]:

@@ -35,6 +35,7 @@ def check_contents(resume: ResumeState, record: Mapping[str, Any]) -> None:
     """Refuse a new `record` that has other data, another template, another pattern of pads or edited code."""
     before = resume.record
     data_flags = "--task, --data_dir or --train_data" if before["command"] == "rl" else "--data"
+    data_flags += " or --eval_data" if record["settings"].get("eval_data") else ""
     require_same(resume, before["data"]["fingerprint"] == record["data"]["fingerprint"], data_flags)
     template = record["template"]  # RL's data fingerprint does not cover it
     require_same(resume, before.get("template", template) == template, "the base's chat template")

@@ -26,7 +26,7 @@ FREE_FLAGS = frozenset({
     "output_dir", "resume_dir", "compile", "decode_batch_size", "dry_run", "allow_edited_code", "allow_other_base",
 })  # fmt: skip
 """These flags leave each step's result as it is. So they may change on resume, and are no part of a run's name."""
-PATH_FLAGS = frozenset({"data", "model_path", "data_dir", "train_data"})
+PATH_FLAGS = frozenset({"data", "eval_data", "model_path", "data_dir", "train_data"})
 """These flags may change on resume too, since what they lead to is compared instead."""
 CONVERTED_WARMUP_STEPS = 60
 """With a shorter warm-up, a model that `convert` has just made can collapse to empty answers."""

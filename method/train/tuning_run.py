@@ -73,8 +73,7 @@ def resolve_model(settings: Settings) -> tuple[Settings, ModelSpec, ResumeState]
     if spec.is_4bit:  # as the adapter that it builds on may be, with no flag
         flags["load_in_4bit"] = True
     flags |= {name: absolute(flags[name]) for name in ("data_dir", "train_data") if flags.get(name)}
-    if "data" in flags:
-        flags["data"] = [absolute(source) for source in flags["data"]]
+    flags |= {name: [*map(absolute, flags[name])] for name in ("data", "eval_data") if name in flags}
     if passes := settings.training.gradient_accumulation_steps:
         flags["rows_per_step"] = settings.training.batch_size * passes * processes.count
     if resume.adapter:
