@@ -16,7 +16,7 @@ from rainbow_padding.console import warn
 from rainbow_padding.errors import UserError, in_brief, require
 from rainbow_padding.files import digest
 from rainbow_padding.models.spec import ModelSpec
-from rainbow_padding.models.tokenizer import PLAIN_TEMPLATE
+from rainbow_padding.models.tokenizer import PLAIN_TEMPLATE, trained_vocabulary
 
 Messages = Sequence[Mapping[str, str]]
 
@@ -113,7 +113,7 @@ class ChatEncoder:
     def fingerprint(self) -> str:
         """Return a hash that is equal for two models that have the same vocabulary and write the same prompt."""
         chat = [{"role": role, "content": " Sample 12.\n"} for role in ("user", "assistant", "user")]
-        vocabulary = sorted(self._tokenizer.get_vocab().items())
+        vocabulary = sorted(trained_vocabulary(self._tokenizer).items())
         try:
             return digest([vocabulary, self.prompt(chat)])
         except UserError:  # it takes single turns only, or wants a system turn

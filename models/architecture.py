@@ -11,7 +11,7 @@ from transformers.models.auto.modeling_auto import MODEL_FOR_MASKED_LM_MAPPING_N
 
 from rainbow_padding.console import warn
 from rainbow_padding.errors import UserError, require
-from rainbow_padding.models.families import FAMILIES, MASKED_LM, Family
+from rainbow_padding.models.families import FAMILIES, FAMILY_KEY, MASKED_LM, Family
 from rainbow_padding.models.schemas import PositiveNumber, validate
 
 BLOCK_DIFFUSION = {
@@ -75,7 +75,7 @@ class Architecture:
     @classmethod
     def from_config(cls, config: Mapping[str, Any], path: Path = Path("config.json")) -> "Architecture":
         """Read a published config.json. A key is used, known to be inert, refused, or named as unknown."""
-        family = FAMILIES[config["model_type"].lower()]
+        family = _named_family(config, path)
         theta, scaling = _read_rope(config, path, may_scale=family.is_stock)
         given = {key: value for key, value in {**config, "rope_theta": theta}.items() if value is not None}
         values = {**family.default_config, **given}
@@ -102,12 +102,32 @@ class Architecture:
         name_unknown_keys(config.keys() - {*used, *fixed, *family.inert_config, *_ROPE_KEYS}, path)
         return model
 
+    def stock_config(self, config: Mapping[str, Any]) -> dict[str, Any]:
+        """Translate this model's config.json into that of transformers' own class for its network."""
+        family = self.family.in_stock_layout()
+        return {
+            "model_type": family.stock_type,
+            "architectures": [f"{family.stock_type.capitalize()}ForCausalLM"],
+            **{keys[0]: getattr(self, size) for size, keys in family.config_keys.items()},
+            **{key: config[key] for key in _ROPE_KEYS if config.get(key)},
+            **{key: config.get(key) for key in ("bos_token_id", "pad_token_id")},
+            **family.fixed_config,
+            "head_dim": self.head_size,
+            "use_cache": False,
+        }
+
+
+def _named_family(config: Mapping[str, Any], path: Path) -> Family:
+    if FAMILY_KEY in config:
+        return FAMILIES[validate(Literal[*FAMILIES], config[FAMILY_KEY], path, FAMILY_KEY)].in_stock_layout()
+    return FAMILIES.get(str(config.get("model_type")).lower(), MASKED_LM)
+
 
 def family_of(config: Mapping[str, Any], source: str) -> Family:
     """Go by `model_type`, whatever `architectures` says. `source` is the model's folder or hub id."""
     kind = str(config.get("model_type"))
     refuse_unsupported(config, source)
-    family = FAMILIES.get(kind.lower(), MASKED_LM)
+    family = _named_family(config, Path(source, "config.json"))
     require(
         family is not MASKED_LM or kind in MODEL_FOR_MASKED_LM_MAPPING_NAMES,
         f"{source} holds a {kind} model, by its config.json. Supported are LLaDA, iLLaDA, Dream, dllm's Qwen "

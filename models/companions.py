@@ -13,7 +13,7 @@ from rainbow_padding.models.spec import ModelSpec
 from rainbow_padding.models.tokenizer import TOKENIZER_FILES
 
 # The base's own code is copied for those who load it with transformers. It is never run here.
-COMPANIONS = ("config.json", "generation_config.json", "chat_template.*", "LICENSE*", "*.py")
+COMPANIONS = ("config.json", "generation_config.json", "*.py")
 TOKENIZER_COMPANIONS = ("tokenizer*", *TOKENIZER_FILES)
 
 
@@ -31,8 +31,10 @@ def new_folder(target: Path) -> Iterator[Path]:
             remove(lock)
 
 
-def copy_companions(spec: ModelSpec, folder: Path) -> None:
-    patterns = COMPANIONS if spec.tokenizer_source.has_vocabulary else COMPANIONS + TOKENIZER_COMPANIONS
+def copy_companions(spec: ModelSpec, folder: Path, names: tuple[str, ...] = COMPANIONS) -> None:
+    """Copy the base's licence, template and tokenizer, and the files that match `names`."""
+    tokenizer = () if spec.tokenizer_source.has_vocabulary else TOKENIZER_COMPANIONS
+    patterns = ("LICENSE*", "chat_template.*", *tokenizer, *names)
     try:
         source = fetch(spec.source, patterns, "--model_path")
     except UserError:

@@ -7,6 +7,9 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 from typing import Literal
 
+FAMILY_KEY = "diffusion_family"
+"""This key of config.json names the family of a model that was exported as a stock Llama or Qwen."""
+
 
 @dataclass(frozen=True, kw_only=True)
 class Family:
@@ -78,6 +81,18 @@ class Family:
     """The authors' harness sets the guidance and the number of copies for each benchmark."""
     end_of_turn_means_instruct: bool = False
     """Only the tuned models' tokenizers have `end_of_turn`."""
+
+    @property
+    def stock_type(self) -> str:
+        """Return the `model_type` under which transformers has the same network."""
+        return "qwen3" if self.qk_norm else "qwen2" if self.qkv_bias else "llama"
+
+    def in_stock_layout(self) -> "Family":
+        """Return the family with its own tokens and rules, but with the files of its `stock_type`."""
+        stock = FAMILIES[self.stock_type]
+        names = ("modules", "block_modules", "config_keys", "inert_config", "is_stock")
+        fixed = {**stock.fixed_config, "shifted_logits": self.shifted, FAMILY_KEY: self.name}
+        return replace(self, fixed_config=fixed, **{name: getattr(stock, name) for name in names})
 
 
 LLADA = Family(

@@ -98,6 +98,14 @@ class ModelSpec:
         return self.model_type or Path(self.source).name
 
     @property
+    def shared_source(self) -> str:
+        """Name the base in a file that is shared: by its hub id, and a local one by its last name alone."""
+        if self.is_embedded:
+            return self.name
+        is_local = Path(self.source).is_dir()
+        return MODEL_SOURCES.get(str(self.model_type), f"./{self.name}") if is_local else self.source
+
+    @property
     def has_published_adapter(self) -> bool:
         return bool(self.adapter and is_copy_of(PUBLISHED_ADAPTER, self.adapter.resolve()))
 
@@ -216,7 +224,7 @@ def read_spec(settings: ModelSettings, *, resumed: Path | None = None) -> ModelS
     spec = replace(spec, is_4bit=is_4bit, allows_other_base=settings.allow_other_base)
     named = FAMILIES.get((model_type or "").partition("_")[0], family)
     require(
-        named is family,
+        named.name == family.name,
         f"--model_type {model_type} does not match {spec.source}, which holds a {family.name} model.",
     )
     is_other_type = adapter and model_type and base_of(adapter)[0] not in (None, model_type)

@@ -12,6 +12,7 @@ from rainbow_padding.errors import UserError, require
 from rainbow_padding.files import read_json
 from rainbow_padding.models.families import Family
 from rainbow_padding.models.schemas import validate
+from rainbow_padding.models.tokenizer import trained_vocabulary
 
 _UNUSED_TOKEN = re.compile(r"<\|reserved_(special_)?token_\d+\|>|\[unused\d+\]")
 FEWEST_FREE = 8
@@ -44,7 +45,7 @@ def read_special_tokens(
     stop_tokens: Sequence[str] = (),
 ) -> SpecialTokens:
     """Collect every end token and pad that the files name. `folders` are the base's and then any adapter's."""
-    vocabulary = tokenizer.get_vocab()
+    vocabulary = trained_vocabulary(tokenizer)
     end_of_turn = vocabulary.get(family.end_of_turn)
     config = folders[0] / "config.json"
     masks = [tokenizer.mask_token_id, vocabulary.get(family.mask_token)]

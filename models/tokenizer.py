@@ -1,7 +1,7 @@
 """Read a model's tokenizer and chat template from its base, or from an adapter or a flag that overrides the base's."""
 
-from collections.abc import Mapping, Sequence
-from contextlib import suppress
+from collections.abc import Collection, Iterator, Mapping, Sequence
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
 from fnmatch import fnmatch
 from pathlib import Path
@@ -9,7 +9,7 @@ from tempfile import TemporaryDirectory
 from typing import Any, NamedTuple
 
 import transformers
-from transformers import PreTrainedTokenizerBase
+from transformers import AddedToken, PreTrainedTokenizerBase
 
 from rainbow_padding.errors import UserError, in_brief, require
 from rainbow_padding.files import read_json, write_json
@@ -22,6 +22,8 @@ VOCABULARY_FILES = ("tokenizer.json", "vocab.*", "merges.txt", "*.model")
 TOKENIZER_FILES = (*VOCABULARY_FILES, CONFIG_FILE, "added_tokens.json", "special_tokens_map.json")
 _MAX_UNMERGED_TOKENS = 256 + 64
 """No merge makes the bytes, or the few tokens that were written in by hand."""
+_SPARE_ROW = "<|spare_row_"
+"""An export's tokenizer has tokens that start like this, for pads that were rows with no token."""
 
 PLAIN_TEMPLATE = (
     "{{ cls_token or bos_token or '' }}"
@@ -87,8 +89,38 @@ def choose_tokenizer(
 def write_template(folder: Path, template: str) -> None:
     """Write it to its file, and to the config: the published code needs transformers 4.46, which reads only that."""
     (folder / TEMPLATE_FILE).write_text(template, encoding="utf-8")
-    config = read_json(folder / CONFIG_FILE) if (folder / CONFIG_FILE).exists() else {}
-    write_json(folder / CONFIG_FILE, config | {"chat_template": template})
+    with editing_json(folder / CONFIG_FILE) as config:
+        config["chat_template"] = template
+
+
+def make_special(folder: Path, tokenizer: Any, ids: Collection[int]) -> None:
+    """Make these ids special tokens in the files of `tokenizer`. Saving it would lock out transformers 4."""
+    names = {index: token for token, index in tokenizer.get_vocab().items()}
+    spare = range(max(names) + 1, max(ids, default=0) + 1)  # a tokenizer's ids can have no gaps
+    tokens = {i: names.get(i, f"{_SPARE_ROW}{i}|>") for i in sorted({*ids, *spare})}
+    entries = {i: AddedToken(token, special=True).__getstate__() for i, token in tokens.items()}
+    with editing_json(folder / CONFIG_FILE) as config:
+        is_new = isinstance(config.get("extra_special_tokens"), list)  # transformers 5 renamed the list
+        key = "extra_special_tokens" if is_new else "additional_special_tokens"
+        config[key] = [*dict.fromkeys([*tokenizer.extra_special_tokens, *tokens.values()])]
+        config.get("added_tokens_decoder", {}).update({str(i): entry for i, entry in entries.items()})
+    if (folder / "tokenizer.json").exists():
+        with editing_json(folder / "tokenizer.json") as stored:
+            added = {entry["id"]: entry for entry in stored["added_tokens"]} | entries
+            stored["added_tokens"] = [{"id": i, **added[i]} for i in sorted(added)]
+
+
+def trained_vocabulary(tokenizer: Any) -> dict[str, int]:
+    """Return the vocabulary less the tokens that `make_special` added, so that an export has that of its base."""
+    return {token: i for token, i in tokenizer.get_vocab().items() if not token.startswith(_SPARE_ROW)}
+
+
+@contextmanager
+def editing_json(path: Path) -> Iterator[dict[str, Any]]:
+    """Yield the contents of a JSON file, which need not exist yet, and write them back."""
+    stored = read_json(path) if path.exists() else {}
+    yield stored
+    write_json(path, stored)
 
 
 def tokenizer_files(folder: Path) -> dict[str, Path]:

@@ -125,14 +125,21 @@ def drift_if_merged(adapter: PeftModel) -> float:
     for layer in adapter.modules():
         if not isinstance(layer, LoraLayer):
             continue
-        if "default" not in layer.lora_A or layer.lora_variant:
+        if layer.lora_variant:
             return math.inf
-        A, B = (side["default"].get_parameter("weight") for side in (layer.lora_A, layer.lora_B))
+        A, B = factors(layer)
         rows = slice(None, None, math.ceil(len(B) / SAMPLED_ROWS))
         base = layer.get_base_layer().get_parameter("weight")[rows]
         exact = torch.addmm(base.float(), B[rows], A, alpha=layer.scaling["default"])
         drift.add(base, exact, exact.to(base.dtype))
     return drift.value
+
+
+def factors(layer: Any) -> tuple[Tensor, Tensor]:
+    """Return a LoRA layer's A and B, such that B @ A has its weight's shape. PEFT transposes an embedding's."""
+    if "default" in layer.lora_embedding_A:
+        return layer.lora_embedding_B["default"].detach().T, layer.lora_embedding_A["default"].detach().T
+    return layer.lora_A["default"].weight.detach(), layer.lora_B["default"].weight.detach()
 
 
 def merge_token_rows(model: Denoiser) -> None:

@@ -1,4 +1,4 @@
-"""Fold an adapter into its base's weights, in the base's published layout."""
+"""Fold an adapter into its base's weights, in the base's published layout or in that of transformers."""
 
 from collections import defaultdict
 from dataclasses import replace
@@ -48,9 +48,6 @@ class Merger:
         stored = {key.removeprefix(KEY_PREFIX): tensor for key, tensor in weights.items()}
         self._saved = stored | base_tensors(weights)
 
-    def write(self, folder: Path) -> None:
-        (self._write_masked_lm if self.spec.family.is_masked_lm else self._write_shards)(folder)
-
     def merge(self, name: str, base: Tensor) -> Tensor:
         self.dtype = self.dtype or base.dtype
         if name in self._packed:
@@ -66,7 +63,10 @@ class Merger:
         path, _, kind = name.rpartition(".")
         # Tuned at full rank, or a copy that the adapter carries.
         weight = self._saved[name].float() if name in self._saved else base
-        if kind == "weight" and path in self._scale:
+        if f"{path}.lora_embedding_A" in self._saved:
+            A, B = (self._saved[f"{path}.lora_embedding_{side}"].float() for side in "AB")
+            weight = torch.addmm(weight.float(), A.T, B.T, alpha=self._scale[path])
+        elif kind == "weight" and path in self._scale:
             A, B = (self._saved[f"{path}.lora_{side}.weight"].float() for side in "AB")
             weight = torch.addmm(weight.float(), B, A, alpha=self._scale[path])
         if kind == "weight" and path in self._row_ids:
@@ -74,29 +74,37 @@ class Merger:
             weight = weight.float().index_copy(0, self._row_ids[path], rows)
         return weight
 
-    def _write_shards(self, folder: Path) -> None:
+    def write(self, folder: Path, *, as_stock: bool) -> None:
+        """Write the weights, and adapt the config.json in `folder`. `as_stock` asks for transformers' own layout."""
+        sizes = self.spec.architecture
+        if sizes is None:
+            self._write_masked_lm(folder)
+            return
         model = skeleton(self.spec)
+        target = replace(sizes, family=sizes.family.in_stock_layout()) if as_stock else sizes
+        # The backbone builds its parts in one order, whatever their names are.
+        renamed = skeleton(replace(self.spec, architecture=target)).network.state_dict()
+        names = dict(zip(model.network.state_dict(), renamed, strict=True))
         embedding = f"{model.embedding_path}.weight"
         head = f"{model.head_path}.weight"
         unties = self._unties(model)
 
         def merged(name: str, base: Tensor) -> Weights:
-            weights = {name: self.merge(name, base)}
+            weights = {names[name]: self.merge(name, base)}
             if unties and name == embedding:
-                weights[head] = self.merge(head, base).clone()
+                weights[names[head]] = self.merge(head, base).clone()
             return weights
 
         self.spec.check_base()
         self._share_copies(model)
         write_shards(model, folder, "Merging", merged)
-        if unties:
-            write_json(
-                folder / "config.json", read_json(folder / "config.json") | {"tie_word_embeddings": False}
-            )
+        config = read_json(folder / "config.json")
+        config = sizes.stock_config(config) if as_stock else config
+        write_json(folder / "config.json", config | ({"tie_word_embeddings": False} if unties else {}))
 
     def _unties(self, model: Denoiser) -> bool:
         """Say whether the adapter changes just one of a tied embedding and head."""
-        apart = model.head_path in self._scale or self._full_rank & {model.head_path, model.embedding_path}
+        apart = {*self._scale, *self._full_rank} & {model.head_path, model.embedding_path}
         return model.is_tied and bool(apart)
 
     def _share_copies(self, model: Denoiser) -> None:

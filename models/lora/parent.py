@@ -14,22 +14,30 @@ from torch import Tensor, nn
 
 from rainbow_padding.errors import require
 from rainbow_padding.models.denoiser import Denoiser
-from rainbow_padding.models.lora.adapters import load_adapter, merge_token_rows
+from rainbow_padding.models.lora.adapters import factors, load_adapter, merge_token_rows
 from rainbow_padding.models.lora.files import KEY_PREFIX, base_tensors, read_adapter, require_plain
 
 
 @dataclass(frozen=True)
 class LowRank:
-    """This is the update B @ A, with its scale folded into B. As a forward hook, it adds itself to a linear layer."""
+    """This is the update B @ A, with its scale folded into B. As a forward hook, it adds itself to its layer."""
 
     A: Tensor
     B: Tensor
 
-    def __call__(self, _: nn.Module, inputs: tuple[Tensor, ...], output: Tensor) -> Tensor:
+    def __call__(self, layer: nn.Module, inputs: tuple[Tensor, ...], output: Tensor) -> Tensor:
+        if isinstance(layer, nn.Embedding):
+            return output + (self.B[inputs[0]] @ self.A).to(output.dtype)
         return output + F.linear(F.linear(inputs[0], self.A), self.B).to(output.dtype)
 
     def __add__(self, other: "LowRank") -> "LowRank":
         return LowRank(torch.cat([self.A, other.A]), torch.cat([self.B, other.B], dim=1))
+
+    def stored(self, model: Denoiser, path: str) -> dict[str, Tensor]:
+        """Return the factors as PEFT's file holds them for the module at `path`."""
+        if path == model.embedding_path:
+            return {f"{path}.lora_embedding_A": self.B.T, f"{path}.lora_embedding_B": self.A.T}
+        return {f"{path}.lora_A.weight": self.A, f"{path}.lora_B.weight": self.B}
 
 
 @dataclass(frozen=True)
@@ -70,11 +78,10 @@ class Parent:
         for path, module in model.network.named_modules():
             if isinstance(module, LoraLayer):
                 require(
-                    "default" in module.lora_A and not module.lora_variant,
-                    f"Only plain LoRA on linear layers can be built upon or exported, and {path} has another kind.",
+                    ("default" in module.lora_A or path == model.embedding_path) and not module.lora_variant,
+                    f"Only plain LoRA can be built upon or exported, and {path} has another kind.",
                 )
-                A = module.lora_A.get_parameter("default.weight").detach()
-                B = module.lora_B.get_parameter("default.weight").detach()
+                A, B = factors(module)
                 changes.low_rank[path] = LowRank(A, B * module.scaling["default"])
             elif isinstance(module, TrainableTokensWrapper) and not module.token_adapter.tied_adapter:
                 layer = module.token_adapter
@@ -111,7 +118,7 @@ class Parent:
             f"{path}.{name}": value for path, state in full_rank.items() for name, value in state.items()
         }
         for path, update in low_rank.items():
-            weights |= {f"{path}.lora_A.weight": update.A, f"{path}.lora_B.weight": update.B}
+            weights |= update.stored(model, path)
         for path, values in rows.items():
             weights[f"{path}.token_adapter.trainable_tokens_delta"] = torch.stack([*values.values()])
         # A module that PEFT has wrapped holds the base's tensors under longer names.

@@ -52,9 +52,7 @@ class Tuning:
             config = copy.deepcopy(self.config)
             weights = self.carried | adapter_state(self.adapter)
         spec = self.model.spec
-        # An adapter is shared, so it names a local base by its last name alone. run.json has the whole path.
-        is_local = Path(spec.source).is_dir()
-        config.base_model_name_or_path = (spec.model_type or f"./{spec.name}") if is_local else spec.source
+        config.base_model_name_or_path = spec.shared_source  # run.json has the whole path
         config.inference_mode = True
         config.save_pretrained(str(folder))
         tensors = {key: tensor.detach().cpu().clone().contiguous() for key, tensor in weights.items()}

@@ -94,12 +94,15 @@ class BuildChatSettings:
 
 @dataclass(frozen=True, kw_only=True)
 class ExportSettings:
-    """Merge an adapter into its base, and write the result in the base's published layout."""
+    """Write a run for people who do not have this package: merged into its base, or as the adapter alone."""
 
     lora_path: str
     """Export this run, checkpoint or PEFT LoRA adapter, a folder or hub id."""
     output_dir: Path
     """Write the model into this new or empty folder."""
+    layout: Literal["published", "transformers", "adapter"] = "published"
+    """published: merged, in the base's own layout. transformers: merged, as a stock Llama or Qwen that needs no
+    remote code. adapter: the PEFT adapter alone."""
     model_type: ModelType | None = None
     """Merge into this base. Default: the one that --lora_path names."""
     model_path: str | None = None
@@ -124,6 +127,11 @@ class ExportSettings:
 
     def __post_init__(self) -> None:
         require(self.lora_path, "Give the adapter to merge as --lora_path.")
+
+    def unused(self) -> dict[str, str]:
+        return (
+            dict.fromkeys(("dtype", "max_drift"), "with --layout adapter") if self.layout == "adapter" else {}
+        )
 
 
 @dataclass(frozen=True, kw_only=True)

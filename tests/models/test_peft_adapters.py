@@ -27,14 +27,15 @@ PLAIN = {
     "saved_block": {"modules_to_save": ["mlp"]},
     "lora_on_head": {"target_modules": ["lm_head"]},
     "token_rows": {"trainable_token_indices": [5, 9]},
+    "rslora_rows": {"trainable_token_indices": [5, 9], "use_rslora": True, "layers_to_transform": [1]},
     "copied_embedding": {},
+    "embedding": {"target_modules": ["embed_tokens", "q_proj"]},
 }
 VARIANTS = {
     "dora": {"use_dora": True},
     "pissa": {"init_lora_weights": "pissa"},
     "olora": {"init_lora_weights": "olora"},
     "lora_bias": {"lora_bias": True, "target_modules": ["v_proj", "up_proj"]},
-    "embedding": {"target_modules": ["embed_tokens", "q_proj"]},
 }
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning", "ignore::peft.utils.PeftWarning")
 
@@ -87,6 +88,16 @@ def test_an_adapter_gives_pefts_logits_on_every_path_or_is_refused(kind, tmp_pat
         runs.append(trained_on(runs[-1], tmp_path / "grandchild", parent=True))
         close(all_logits(export(DREAM, adapter, tmp_path / "out")), expected)
         close(all_logits(export(DREAM, runs[-1], tmp_path / "out2")), expected)
+        runs.append(tmp_path / "alone")
+        main(
+            [
+                "export",
+                f"--model_path={DREAM}",
+                f"--lora_path={adapter}",
+                f"--output_dir={runs[-1]}",
+                "--layout=adapter",
+            ]
+        )
     else:
         with pytest.raises(UserError, match="Only plain LoRA"):
             trained_on(adapter, tmp_path / "child", parent=True)
