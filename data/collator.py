@@ -111,9 +111,9 @@ class PaddingCollator:
         for frame, _ in traceback.walk_stack(None):
             trainer: Any = frame.f_locals.get("self") if frame.f_code.co_name == "train" else None
             if getattr(trainer, "data_collator", None) is self:
-                is_masked_lm = any("ForMaskedLM" in type(part).__name__ for part in trainer.model.modules())
+                has_stock_loss = trainer.compute_loss.__qualname__ == "Trainer.compute_loss"
                 require(
-                    not (is_masked_lm and trainer.compute_loss.__qualname__ == "Trainer.compute_loss"),
+                    not (has_stock_loss and any(map(_sees_its_targets, trainer.model.modules()))),
                     "PaddingCollator masks nothing, so the stock Trainer would teach the model to copy its input. "
                     "Override compute_loss and mask with rainbow_padding.noise, or call rainbow_padding.train.",
                 )
@@ -129,3 +129,9 @@ class PaddingCollator:
             f"nothing to train on at max_length {self.max_length}.",
         )
         return tokens
+
+
+def _sees_its_targets(module: torch.nn.Module) -> bool:
+    """Tell whether this is a masked LM, or a causal one whose attention has been opened."""
+    is_causal = getattr(getattr(module, "config", None), "is_causal", True)
+    return "ForMaskedLM" in type(module).__name__ or not is_causal

@@ -16,6 +16,7 @@ from rainbow_padding.console import each_warning_once
 from rainbow_padding.data.chat import ChatEncoder
 from rainbow_padding.data.collator import IGNORED
 from rainbow_padding.data.padding import Padding, PaddingSettings, SchemeRule
+from rainbow_padding.data.readers.markup import without_ending
 from rainbow_padding.data.readers.prompts import read_prompts
 from rainbow_padding.errors import UserError, explain, require
 from rainbow_padding.eval.core.answers import is_random
@@ -108,6 +109,7 @@ def encode(model: Denoiser, prompt: Prompt, answer: str) -> dict[str, Any]:
     """Return a training row for `PaddingCollator`: `input_ids` and `prompt_length`."""
     encoder = ChatEncoder(model.spec)
     ids = read_prompts(_as_rows([prompt]), model.spec)[0].ids
+    answer = without_ending(answer)
     answer = answer.strip() if encoder.trims else answer  # as `sft` and the model's template do
     return {"input_ids": ids + encoder.text(encoder.after_prompt(answer)), "prompt_length": len(ids)}
 

@@ -6,7 +6,7 @@ must make up a whole line of the row.
 """
 
 import re
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 
@@ -16,6 +16,7 @@ from rainbow_padding.data.readers.sources import local_files, open_source
 from rainbow_padding.errors import UserError, require
 
 RUN_WORDS = 8
+LONG_PROMPT_WORDS = 12
 BENCHMARKS = {
     "gsm8k": ("openai/gsm8k:main", "test"),
     "math500": ("HuggingFaceH4/MATH-500", "test"),
@@ -66,11 +67,23 @@ class Overlap:
 
 
 def exact_overlap(prompts: Sequence[str]) -> Callable[[str], str | None]:
-    """Make a filter for texts that hold one of `prompts` as whole lines. Puzzles share too many runs of words."""
+    """Make a filter for texts that hold the whole of one of `prompts`, since puzzles share too many runs of words.
+
+    A short prompt must make up whole lines. A long one may have other words around it, such as `Question:`.
+    """
+    by_opening = defaultdict(list)
+    for words in map(_words, prompts):
+        if len(words) >= LONG_PROMPT_WORDS:
+            by_opening[words[:LONG_PROMPT_WORDS]].append(words)
     wanted = {_lines(prompt) for prompt in prompts} - {()}
     sizes = {len(lines) for lines in wanted}
 
     def reason_to_drop(text: str) -> str | None:
+        words = _words(text)
+        for start in range(len(words)):
+            for prompt in by_opening.get(words[start : start + LONG_PROMPT_WORDS], ()):
+                if words[start : start + len(prompt)] == prompt:
+                    return TEST_PROMPT
         lines = _lines(text)
         windows = (lines[start : start + size] for size in sizes for start in range(len(lines)))
         return None if wanted.isdisjoint(windows) else TEST_PROMPT

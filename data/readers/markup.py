@@ -30,7 +30,7 @@ def split_turns(text: str, header: re.Pattern[str]) -> list[Turn]:
     """Split a text into turns, without their end markers. The one group of `header` is a role."""
     pieces = header.split(text)[1:]
     roles = (role_of(name) or ("user" if name == "INST" else "assistant") for name in pieces[::2])
-    return [Turn(role, _without_ending(piece)) for role, piece in zip(roles, pieces[1::2], strict=True)]
+    return [Turn(role, without_ending(piece)) for role, piece in zip(roles, pieces[1::2], strict=True)]
 
 
 def d2_turns(prompt: str, report: ReadReport) -> list[Turn]:
@@ -48,13 +48,13 @@ def without_template(turns: list[Turn], report: ReadReport) -> list[Turn]:
     for turn in turns:
         text = turn.content
         is_rendered = turn.role == "user" and _FIRST_HEADER.match(text)
-        if is_rendered and (_without_ending(text) != text or len(_HEADER.findall(text)) > 1):
+        if is_rendered and (without_ending(text) != text or len(_HEADER.findall(text)) > 1):
             report.note("A chat template that the prompt already carries is taken off")
             plain += split_turns(text, _HEADER)
             is_open = plain[-1].role == "assistant"
             continue
         if turn.role == "assistant":
-            if (answer := _without_ending(text)) != text:
+            if (answer := without_ending(text)) != text:
                 report.note("An end marker after the answer is taken off")
             turn.content = plain.pop().content + answer if is_open else answer
         is_open = False
@@ -62,7 +62,7 @@ def without_template(turns: list[Turn], report: ReadReport) -> list[Turn]:
     return plain
 
 
-def _without_ending(text: str) -> str:
+def without_ending(text: str) -> str:
     if not text.rstrip().endswith((">", "]")):
         return text
     ending = _ENDING.search(text, max(0, len(text) - _LONGEST_ENDING))

@@ -24,7 +24,7 @@ from rainbow_padding.files import read_json, replacing, require_replaceable, wri
 
 SUFFIX = "_generations.json"
 QUESTION = ("question", "problem", "puzzle", "prompt")
-TRUTH = ("gold", "ground_truth", "answer", "solution")
+TRUTH = ("gold", "ground_truth", "reward_model", "answer", "solution")
 GENERATION = (
     "generation", "completion", "completions", "response", "responses", "output", "outputs", "prediction",
     "generated_text", "model_output", "model_response", "model_answer", "text",
@@ -109,7 +109,7 @@ def grade_file(task: Task, path: Path, settings: ScoreSettings) -> Iterator[Grad
                     text = _generation(row, graded)
                     question = str(cell(row, QUESTION))
                     row_id = row.take("id")
-                    truth = row.take(*truths)
+                    truth = cell(row, truths) if "reward_model" in truths else row.take(*truths)
                 # d2 writes null for GSM8K's negative answers.
                 is_missing = is_blank(truth) and not knows_truth
                 item = test_items().get(question.strip()) if is_missing else task.item(question, truth)

@@ -4,11 +4,13 @@ import re
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass, fields, replace
+from os.path import commonprefix
 from pathlib import Path
 from typing import Any
 
 from rainbow_padding.console import say, warn
 from rainbow_padding.data.chat import ChatEncoder
+from rainbow_padding.data.readers.chats import PROMPT
 from rainbow_padding.data.readers.prompts import read_exchanges
 from rainbow_padding.data.tasks import running_sum
 from rainbow_padding.data.tasks.registry import load_task
@@ -26,6 +28,7 @@ from rainbow_padding.eval.settings import (
 from rainbow_padding.eval.task_names import open_task
 from rainbow_padding.flags import override
 from rainbow_padding.method.sampler.loop import Prompts, check_prompts
+from rainbow_padding.models.record import STARTING_ADAPTER, read_run, run_folder
 from rainbow_padding.models.spec import ModelSpec
 
 _SOURCE_FLAGS = ("data_dir", "train_data", "split_by_grid")
@@ -137,6 +140,24 @@ class Questions:
                 message += " A lower --num_fewshot shortens it."
             raise UserError(f"{self.name}: {message}") from None
 
+    def wordings(self, spec: ModelSpec) -> list[str]:
+        """Return the texts by which a row of data may ask these questions: bare, or with a task's instruction."""
+        chat = [{"role": role, "content": "TEXT"} for role in ("user", "assistant", "user")]
+        opening, _, between, closing = ChatEncoder(spec).render(chat).rsplit("TEXT", 3)
+        # What opens the first user's turn and a later one alike is their common ending.
+        user_header = commonprefix([opening[::-1], between[::-1]])[::-1] or "\0"  # noqa: RUF071
+        texts = []
+        for question in self.entries:
+            if request := getattr(question.item, "request", None):  # a document of lm-eval's
+                bare_question = next((str(request.doc[name]) for name in PROMPT if name in request.doc), "")
+                texts += [question.text, bare_question]
+            elif self.task and question.item:
+                turns = [self.task.messages(question.item, training=flag)[-1] for flag in (True, False)]
+                texts += [question.text, *(turn["content"] for turn in turns)]
+            else:
+                texts.append(question.text.removesuffix(closing).rpartition(user_header)[2])
+        return texts
+
     def grade(self, question: Question, text: str) -> Grade:
         """Judge one answer: by the task's grader, or else by its overlap with the reference answer."""
         if self.task and question.item:
@@ -175,19 +196,27 @@ def read_questions(
 
 
 def leave_out_trained(task: Task, specs: Sequence[ModelSpec]) -> int:
-    """Drop and count the test puzzles that any of these RL runs met. Training kept out only those that it had."""
+    """Drop and count the test puzzles that these RL runs or their parents met. `rl` keeps out only those that it has."""
     name = task.settings.task
     if name not in ("countdown", "sudoku") or not task.settings.data_dir:
         return 0
     trained_on = set()
-    for recorded in (spec.run.get("settings", {}) for spec in specs):
+    runs = [spec.run for spec in specs]
+    runs += [read_run(run_folder(spec.adapter) / STARTING_ADAPTER) for spec in specs if spec.adapter]
+    for recorded in (run.get("settings", {}) for run in runs):
         if recorded.get("task") == name and "data_dir" in recorded:  # an export records no folder
             flags = {flag: recorded[flag] for flag in _SOURCE_FLAGS if flag in recorded}
             trained = override(TaskSettings(task=name), flags)
             folder = trained.data_dir
             if not folder or (folder.is_dir() and folder.resolve() != task.settings.data_dir.resolve()):
                 trained_on.add(trained)
-    return sum(task.leave_out_of_test(load_task(settings)) for settings in trained_on)
+    try:
+        return sum(task.leave_out_of_test(load_task(settings)) for settings in trained_on)
+    except UserError as error:
+        raise UserError(
+            f"A run was trained without this --data_dir, so its training data is needed to leave out the test "
+            f"puzzles that it has seen. {error} Without --data_dir, it is scored on generated puzzles."
+        ) from None
 
 
 def choose_canvases(

@@ -53,7 +53,8 @@ def run(settings: GenerateSettings) -> None:
     store.discard()
     if unfinished := sum(not answer.ended for answer in answers):
         total = counted(len(answers), "answer")
-        warn(f"{unfinished} of {total} ran out of canvas. A larger --gen_length gives them room.")
+        elsewhere = ", with a new --output," if settings.output else ""
+        warn(f"{unfinished} of {total} ran out of canvas. A larger --gen_length{elsewhere} gives them room.")
 
 
 def with_recorded(sampler: SamplerSettings, spec: ModelSpec) -> SamplerSettings:

@@ -236,3 +236,4 @@ def test_home_folders_and_lists_with_commas():
 def test_encode_trims_an_answer_as_sft_does():
     model = rp.load()
     assert rp.encode(model, "Hi", " So +1 =1\n") == rp.encode(model, "Hi", "So +1 =1")
+    assert rp.encode(model, "Hi", "So +1 =1<|im_end|>\n") == rp.encode(model, "Hi", "So +1 =1")

@@ -6,7 +6,7 @@ import pytest
 import torch
 from safetensors.torch import load_file
 from torch.optim.optimizer import register_optimizer_step_pre_hook
-from transformers import AutoModelForMaskedLM, Trainer, TrainingArguments
+from transformers import AutoModelForMaskedLM, LlamaConfig, LlamaForCausalLM, Trainer, TrainingArguments
 
 import rainbow_padding as rp
 from helpers import ROOT, families, load, write_jsonl
@@ -84,3 +84,15 @@ def test_a_stock_trainer_is_stopped_before_it_teaches_a_masked_lm_to_copy(masked
     collate = trainer.data_collator  # a collator that goes on to mask is left alone
     trainer.data_collator = lambda rows: collate(rows) | {"input_ids": torch.full((1, 6), 4)}
     assert trainer.train().global_step == 1
+
+
+def test_a_stock_trainer_is_stopped_on_a_causal_model_whose_attention_is_open(tmp_path):
+    sizes = {"hidden_size": 8, "intermediate_size": 8, "num_hidden_layers": 1, "num_attention_heads": 2}
+    trainer = Trainer(
+        LlamaForCausalLM(LlamaConfig(vocab_size=32, is_causal=False, **sizes)),
+        TrainingArguments(tmp_path, max_steps=1, remove_unused_columns=False, use_cpu=True),
+        train_dataset=[{"input_ids": [20, 21, 22], "prompt_length": 1}],
+        data_collator=rp.PaddingCollator(rp.Padding(2, (5, 6))),
+    )
+    with pytest.raises(rp.UserError, match="masks nothing"):
+        trainer.train()

@@ -19,6 +19,8 @@ from helpers import FIXTURES, read_jsonl, write_jsonl
 from rainbow_padding.data.tasks import running_sum
 from rainbow_padding.eval.commands.repair import recipe
 from rainbow_padding.eval.commands.repair.command import Repair
+from rainbow_padding.eval.commands.repair.settings import RepairSettings
+from rainbow_padding.flags import from_values
 from rainbow_padding.models.settings import ModelSettings
 from rainbow_padding.models.spec import read_spec
 
@@ -193,3 +195,19 @@ def test_on_an_8b_model_the_recipe_is_about_the_papers(tmp_path):
         assert (flags["max_steps"], flags["warmup_steps"]) == (steps, steps / 20)
     for rows, epochs in ((480, 4), (3600, 2), (9600, 1)):
         assert recipe.choose_recipe(spec, [100] * rows, 1024, {})["max_steps"] * 48 == rows * epochs
+
+
+def test_a_judged_question_is_not_trained_on_in_another_wording(tmp_path):
+    question = "Ann buys {} red apples at the market and eats two of them. How many are left?"
+    rows = [{"question": question.format(count), "answer": f"#### {count - 2}"} for count in range(10, 30)]
+    (tmp_path / "gsm8k").mkdir()
+    write_jsonl(tmp_path / "gsm8k/test.jsonl", rows[:8])
+    write_jsonl(
+        tmp_path / "gsm8k/train.jsonl", [{"question": f"{n}?", "answer": f"#### {n}"} for n in range(6)]
+    )
+    chats = [row | {"question": f"Solve this. {row['question']} Be brief."} for row in rows]
+    write_jsonl(tmp_path / "chats.jsonl", chats)
+    flags = {"task": "gsm8k", "data_dir": tmp_path, "data": [str(tmp_path / "chats.jsonl")], "split": "test"}
+    repair = Repair(from_values(RepairSettings, flags | {"model_path": str(FIXTURES / "llada-tiny")}))
+    texts = [repair.model.spec.tokenizer.decode(row["input_ids"]) for row in repair.rows]
+    assert sorted(int(text.split("buys ")[1][:2]) for text in texts) == list(range(18, 30))

@@ -199,3 +199,11 @@ def test_the_ground_truth_is_found_or_named(rainbow, tmp_path):
         (["--generation_column=reply"], "problem, solution, label, output"),
     ]:
         assert message in rainbow("score", "--input=math.jsonl", *flags, status=2)
+
+
+def test_verls_generations_are_graded(rainbow, tmp_path):
+    prompt = [{"role": "user", "content": "What is 2 + 3?"}]
+    row = {"prompt": prompt, "reward_model": {"style": "rule", "ground_truth": "5"}}
+    write_jsonl(tmp_path / "verl.jsonl", [row | {"responses": [f"#### {answer}"]} for answer in (5, 6)])
+    rainbow("score", "--task=gsm8k", "--input=verl.jsonl", "--output=out.jsonl")
+    assert [row["correct"] for row in read_jsonl(tmp_path / "out.jsonl")] == [True, False]

@@ -217,6 +217,16 @@ def test_no_run_of_a_comparison_is_asked_a_puzzle_that_one_was_trained_on(rainbo
         assert cell["left_out"] == left_out
     assert ("without 2 that a run was trained on" in Path("out/report.html").read_text()) != had_the_files
 
+    Path("run/start").mkdir()  # now it is the parent that was trained on them
+    Path("run/run.json").rename("run/start/run.json")
+    rainbow("sweep", "--model_path", LLADA, "--runs", "run", *flags)
+    assert json.loads(Path("out/sweep.json").read_text())["cells"][0]["left_out"] == left_out
+    Path("train.jsonl").unlink()
+    printed = rainbow(
+        "sweep", "--model_path", LLADA, "--runs", "run", *flags, status=0 if had_the_files else 2
+    )
+    assert ("its training data is needed" in printed) != had_the_files
+
 
 def test_results_and_the_report_say_that_the_base_was_another(rainbow):
     write_jsonl(Path("rows.jsonl"), [{"prompt": "Hi", "response": "Hello"}])

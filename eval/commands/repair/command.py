@@ -15,6 +15,7 @@ from rainbow_padding.console import counted, say
 from rainbow_padding.cost import planned
 from rainbow_padding.data.chat import ChatEncoder
 from rainbow_padding.data.corpus.load import load_corpus
+from rainbow_padding.data.corpus.overlap import exact_overlap
 from rainbow_padding.data.padding import Padding, PaddingSettings
 from rainbow_padding.data.readers.prompts import read_prompts
 from rainbow_padding.data.settings import DataSettings
@@ -236,6 +237,10 @@ def split_prompts(settings: RepairSettings, data: DataSettings, spec: ModelSpec)
         questions = Questions.of_tokens(f"held out of {Path(name).name}", held_out, spec)
     judged = set(map(tuple, questions.prompts))
     rows = [row for row, ids in zip(rows, prompts, strict=True) if ids not in judged]
+    if settings.task:  # its instruction or examples change the tokens, and the question stays the same
+        holds_question = exact_overlap(questions.wordings(spec))
+        decode = partial(ChatEncoder(spec).decode, keep_special=True)
+        rows = [row for row in rows if not holds_question(decode(row["input_ids"][: row["prompt_length"]]))]
     require(rows, f"Every prompt of {name} is one that --task judges on. Give other prompts to train on.")
     say(f"{counted(len(judged), 'prompt')} to judge on, and {counted(len(rows), 'other row')} to train on.")
     return questions, rows

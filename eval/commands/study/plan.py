@@ -4,16 +4,13 @@ import shlex
 from collections.abc import Mapping
 from dataclasses import dataclass
 from itertools import product
-from os.path import commonprefix
 from pathlib import Path
 
 from rainbow_padding.console import warn
-from rainbow_padding.data.chat import ChatEncoder
 from rainbow_padding.data.corpus.load import check_max_length, check_sources, load_corpus, needs_download
 from rainbow_padding.data.corpus.overlap import TEST_PROMPT
 from rainbow_padding.data.corpus.store import Corpus
 from rainbow_padding.data.padding import Padding
-from rainbow_padding.data.readers.chats import PROMPT
 from rainbow_padding.data.settings import DataSettings
 from rainbow_padding.data.tasks.registry import load_task
 from rainbow_padding.data.tasks.settings import BUILT_IN, TaskSettings, is_trainable
@@ -35,7 +32,6 @@ from rainbow_padding.method.train.settings import FREE_FLAGS
 from rainbow_padding.models.loading import skeleton
 from rainbow_padding.models.lora.tuning import tune
 from rainbow_padding.models.settings import absolute
-from rainbow_padding.models.spec import ModelSpec
 
 _SET_BY_THE_STUDY = {
     "seed": "--seeds", "model_type": "--model_type", "model_path": "--model_path", "lora_path": "start",
@@ -131,7 +127,7 @@ class StudyPlan:
         if is_held_out or (self.settings.dry_run and needs_download(data, spec)):
             return None
         if data not in self.corpora:
-            self.corpora[data] = load_corpus(data, spec, _wordings(self.questions, spec))
+            self.corpora[data] = load_corpus(data, spec, self.questions.wordings(spec))
         return self.corpora[data] if self.corpora[data].manifest.dropped.get(TEST_PROMPT) else None
 
     def _decoding(self, name: str, length: int, seed: int) -> Decoding:
@@ -183,25 +179,6 @@ class StudyPlan:
         settings = from_values(RLSettings, flags)
         rl.resolve(settings, self.base.spec, task)
         return flags, settings
-
-
-def _wordings(questions: Questions, spec: ModelSpec) -> list[str]:
-    """Return the texts by which a row of data may ask a test question: bare, or with a task's instruction."""
-    chat = [{"role": role, "content": "TEXT"} for role in ("user", "assistant", "user")]
-    opening, _, between, closing = ChatEncoder(spec).render(chat).rsplit("TEXT", 3)
-    # What opens the first user's turn and a later one alike is their common ending.
-    user_header = commonprefix([opening[::-1], between[::-1]])[::-1] or "\0"  # noqa: RUF071
-    texts = []
-    for question in questions.entries:
-        if request := getattr(question.item, "request", None):  # a document of lm-eval's
-            bare_question = next((str(request.doc[name]) for name in PROMPT if name in request.doc), "")
-            texts += [question.text, bare_question]
-        elif questions.task and question.item:
-            turns = [questions.task.messages(question.item, training=flag)[-1] for flag in (True, False)]
-            texts += [question.text, *(turn["content"] for turn in turns)]
-        else:
-            texts.append(question.text.removesuffix(closing).rpartition(user_header)[2])
-    return texts
 
 
 def _digest(settings: SFTSettings | RLSettings, parent: Path | None, corpus: Corpus | None) -> str:
