@@ -45,7 +45,7 @@ def read_special_tokens(
     stop_tokens: Sequence[str] = (),
 ) -> SpecialTokens:
     """Collect every end token and pad that the files name. `folders` are the base's and then any adapter's."""
-    vocabulary = trained_vocabulary(tokenizer)
+    vocabulary: Any = trained_vocabulary(tokenizer)
     end_of_turn = vocabulary.get(family.end_of_turn)
     config = folders[0] / "config.json"
     masks = [tokenizer.mask_token_id, vocabulary.get(family.mask_token)]

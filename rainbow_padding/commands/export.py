@@ -24,6 +24,7 @@ from rainbow_padding.method.train.run_folder import MANIFEST_FILE, step_of
 from rainbow_padding.models.card import CARD_FILE, code
 from rainbow_padding.models.companions import COMPANIONS, copy_companions, new_folder
 from rainbow_padding.models.identity import base_record
+from rainbow_padding.models.loading import is_large, skeleton
 from rainbow_padding.models.lora.merging import Merger
 from rainbow_padding.models.lora.portable import write_portable
 from rainbow_padding.models.record import ADAPTER_CONFIG, RUN_FILE, RUN_FORMAT_VERSION, list_checkpoints
@@ -179,6 +180,7 @@ def _write_card(spec: ModelSpec, folder: Path, padding: Padding, layout: str, re
         export=read_json(folder / RUN_FILE)["export"],
         base_has_code="auto_map" in read_config(spec.folder),
         adapter=read_json(folder / ADAPTER_CONFIG) if layout == "adapter" else {},
+        is_large=is_large(skeleton(spec)),
         word_pads=_word_pads(spec, padding),
         decoding=replace(decoding, **decoding.recorded(spec)).for_model(spec, padding),
         versions={name: version(name) for name in ("transformers", "peft")},

@@ -185,6 +185,11 @@ def test_the_card_decodes_as_the_run_does(rainbow, tmp_path, folder, record):
         assert generate(prompt, 16) == rp.generate(model, prompt, gen_length=16).output_ids
 
 
+def test_the_card_runs_a_small_model_in_float32_as_this_package_does(rainbow):
+    export(rainbow, LLADA, "transformers", "--dtype=bfloat16", adapter=LLADA / "adapter")
+    close(run_card("out")["predict"](TOKENS[0]), all_logits(load("out")))
+
+
 def check_card(rainbow, base, layout, tokens):
     steps = "--max_steps=2", "--learning_rate=1e-2", "--pad_num=2", "--train_pad_rows=on"
     one_still_step(rainbow, f"--model_path={base}", *steps)
