@@ -82,6 +82,15 @@ def crossed_share_change(before: ArrayLike, after: ArrayLike) -> Interval:
     return within(_union(crossed_mean(differences), paired_scores(differences)), -1, 1)
 
 
+def describe_intervals(seeds: int) -> str:
+    covered = f"the prompts and {seeds} seeds" if seeds > 1 else "the prompts, but not the training seed"
+    return (
+        f"Brackets are 95% confidence intervals of the mean, which cover {covered}. Changes are paired. The intervals "
+        "are Student's t, cut to the possible values; for accuracies they are at least as wide as Wilson's, or for a "
+        "change Agresti and Min's. None is corrected for multiple comparisons."
+    )
+
+
 def within(interval: Interval, lowest: float, highest: float) -> Interval:
     """Cut an interval to the values that its measure can take."""
     if interval["low"] is None or interval["high"] is None:

@@ -10,17 +10,27 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
+from rainbow_padding.console import warn
 from rainbow_padding.data.tasks.task import Grade
-from rainbow_padding.eval.core.intervals import exponentiated, paired_means, paired_scores, standard_error
+from rainbow_padding.eval.core import intervals
+from rainbow_padding.eval.core.intervals import Interval, standard_error
 from rainbow_padding.eval.core.questions import Question, Questions
 from rainbow_padding.files import write_json
+from rainbow_padding.flags import override
+from rainbow_padding.method.sampler.cost import decoding_work
 from rainbow_padding.method.sampler.loop import Generation
+from rainbow_padding.method.sampler.settings import SamplerSettings
 
 if TYPE_CHECKING:
     from pandas import DataFrame
 
 FORMAT_VERSION = 1
 _PLACE = ("run", "decoding", "gen_length")
+COSTS = ("length", "forward_passes", "tokens_processed")
+_COLUMNS = {"accuracy": "correct", "perplexity": "log_perplexity"}
+_COLUMNS |= {name: name for name in ("score", "overlap", "repetition", *COSTS)}
+"""These measures are always reported, if only as None. Each is the mean of that column of the rows."""
+_TAKEN = (*_PLACE, *COSTS, "accuracy", "perplexity", "arm", "baseline", "n", "gained", "lost", "settings")
 
 Row = dict[str, Any]
 """A row holds one answer: its question's facts, its text, length and cost, and its grade."""
@@ -50,7 +60,20 @@ class Cell:
     def mean(self, name: str) -> float | None:
         """Return the mean of a measure, if every answer has a number for it."""
         values = self.column(name)
-        return fmean(values) if all(isinstance(value, Real) for value in values) else None
+        return fmean(values) if all(map(_is_number, values)) else None
+
+    def metrics(self) -> dict[str, str]:
+        """Return the column of each further number that the grader returns, by the name that results give it."""
+        metrics = {}
+        for name in dict.fromkeys(name for grade in self.grades for name in grade if name != "extracted"):
+            column = f"grade_{name}" if f"grade_{name}" in self.rows[0] else name
+            if column not in _COLUMNS.values() and any(map(_is_number, self.column(column))):
+                metrics[metric_name(name)] = column
+                if self.mean(column) is None:
+                    warn(
+                        f"The grader's {name} has no mean, since it is not a finite number for every answer."
+                    )
+        return metrics
 
     def summary(self) -> dict[str, Any]:
         """Return the description with the cell's scores. Shares are from 0 to 1, and costs are means per answer."""
@@ -67,6 +90,7 @@ class Cell:
             "forward_passes": self.mean("forward_passes"),
             "tokens_processed": self.mean("tokens_processed"),
             "canvas_used": self.mean("canvas_length"),
+            "intervals": measure([self], [self]),
         }
         if (log_perplexity := self.mean("log_perplexity")) is not None:
             summary["perplexity"] = math.exp(log_perplexity)
@@ -124,6 +148,11 @@ def graded_row(question: Question, generation: Generation, grade: Grade) -> Row:
     return row
 
 
+def metric_name(name: str) -> str:
+    """Return the name that results give a number of the grader's. One that is taken gets a prefix."""
+    return f"grade_{name}" if name in _TAKEN else name
+
+
 def text_length(row: Mapping[str, Any]) -> int:
     """Return the paper's length, less any pads. A model that skips <eos> would else seem to fill its canvas."""
     return int(row["length"] - row["pad_count"])
@@ -138,19 +167,56 @@ def length_statistics(rows: Sequence[Row]) -> dict[str, float]:
     }
 
 
+def measure(cells: Sequence[Cell], baseline: Sequence[Cell]) -> dict[str, Any]:
+    """Return each measure's mean and its change from `baseline`, with the 95% intervals of `sweep` and `study`.
+
+    There is a cell for each seed, and a change is paired: the same seed on the same prompt. A lone cell, such as
+    that of an untrained model, is paired with every seed of the other side. Perplexity's change is a ratio.
+    """
+    measures: dict[str, Any] = dict.fromkeys(_COLUMNS)
+    for name, column in (_COLUMNS | cells[0].metrics()).items():
+        if any(cell.mean(column) is None for cell in cells):
+            continue
+        values = np.array([cell.column(column) for cell in cells], dtype=float)  # [seeds, items]
+        means = np.exp(values.mean(axis=1)) if name == "perplexity" else values.mean(axis=1)
+        measures[name] = {**_interval(name, cells, values, None), "by_seed": means.tolist(), "change": None}
+        if cells[0] is not baseline[0] and all(cell.mean(column) is not None for cell in baseline):
+            before = np.array([cell.column(column) for cell in baseline], dtype=float)
+            measures[name]["change"] = _interval(name, [*cells, *baseline], values, before)
+    return measures
+
+
 def compare(baseline: Cell, other: Cell) -> dict[str, Any]:
-    """Return `other` minus `baseline`, paired item by item, with 95% intervals. Perplexity is a ratio."""
+    """Return `other` minus `baseline` in each measure, and the numbers of items that were gained and lost."""
     changes = {name: other.description[name] for name in _PLACE}
     changes |= {"n": len(other.rows), "baseline": baseline.description["run"]}
     changes |= {"accuracy": None, "gained": None, "lost": None}
     if baseline.mean("correct") is not None:
         differences = np.array(other.column("correct"), float) - np.array(baseline.column("correct"), float)
-        changes["accuracy"] = paired_scores(differences)
         changes["gained"] = int((differences > 0).sum())
         changes["lost"] = int((differences < 0).sum())
-    for name in ("length", "overlap", "log_perplexity", "repetition"):
-        if baseline.mean(name) is not None:
-            changes[name] = paired_means(baseline.column(name), other.column(name))
-    if "log_perplexity" in changes:
-        changes["perplexity"] = exponentiated(changes.pop("log_perplexity"))
-    return changes
+    return changes | {name: value["change"] for name, value in measure([other], [baseline]).items() if value}
+
+
+def _interval(name: str, cells: Sequence[Cell], after: np.ndarray, before: np.ndarray | None) -> Interval:
+    """Return the interval of the mean of `after`, or of its change from `before`, within what is possible."""
+    seen = after if before is None else np.concatenate([after, before])
+    if name == "accuracy" or (name not in _COLUMNS and np.isin(seen, (0, 1)).all()):
+        if before is None:
+            return intervals.crossed_share(after)
+        return intervals.crossed_share_change(before, after)
+    estimate = intervals.crossed_mean(after if before is None else after - before)
+    if name == "perplexity":
+        return intervals.exponentiated(estimate)
+    samplers = [override(SamplerSettings(), cell.description["settings"]) for cell in cells]
+    costs = [decoding_work(sampler, cells[0].questions.lengths) for sampler in samplers]
+    highest = {
+        "length": samplers[0].gen_length,
+        "forward_passes": max(cost.passes / cost.answers for cost in costs),
+        "tokens_processed": max(cost.tokens / cost.answers for cost in costs),
+    }.get(name, 1 if 0 <= seen.min() <= seen.max() <= 1 else math.inf)  # a metric is a share if it looks it
+    return intervals.within(estimate, 0 if before is None and seen.min() >= 0 else -highest, highest)
+
+
+def _is_number(value: object) -> bool:
+    return isinstance(value, Real) and math.isfinite(value)

@@ -24,9 +24,12 @@ MEASURES = {
     "score": ("Score (x100)", 100),
     "overlap": ("Word overlap (%)", 100),
     "perplexity": ("Perplexity", 1),
+    "repetition": ("Repeats (%)", 100),
     "length": ("Length (tokens)", 1),
     "empty_share": ("Empty answers (%)", 100),
+    "out_of_canvas_share": ("Cut off (%)", 100),
     "forward_passes": ("Forward passes", 1),
+    "tokens_processed": ("Tokens fed", 1),
 }
 """Each measure has a heading and a scale."""
 _COLOURS = tuple(RAINBOW[index] for index in (0, 4, 3, 6, 2, 5, 1))

@@ -5,7 +5,7 @@ from pathlib import Path
 from typing import Any
 
 from rainbow_padding.console import counted, say
-from rainbow_padding.eval.core.intervals import Interval
+from rainbow_padding.eval.core.intervals import describe_intervals
 from rainbow_padding.eval.core.model import Model
 from rainbow_padding.eval.core.protocol import describe_protocol
 from rainbow_padding.eval.core.results import Cell
@@ -35,11 +35,11 @@ def publish(folder: Path, result: Result, cells: Sequence[Cell], title: str, rem
         subject += f", without {left_out} that a run was trained on"
     protocol = describe_protocol(result["protocol"])
     scores = score_table(summaries)
-    scores.show(f"{subject} (± one standard error)")
+    scores.show(f"{subject} (95% intervals)")
     say(protocol)
     plot_scores(folder / FIGURE_FILE, summaries)
     note = (
-        "Bars and ± are one standard error. Length is the number of tokens before the first <eos>, less any "
+        f"{describe_intervals(1)} Length is the number of tokens before the first <eos>, less any "
         "pads. An answer is cut off when its text runs to the end of the canvas. Passes are per answer."
     )
     sections = [Section("Scores", [note], folder / FIGURE_FILE, [scores])]
@@ -51,11 +51,7 @@ def publish(folder: Path, result: Result, cells: Sequence[Cell], title: str, rem
         heading = f"Change from {result['comparisons'][0]['baseline']}"
         changes = _comparison_table(result["comparisons"])
         changes.show(f"{heading} (95% intervals)")
-        note = (
-            "Runs are compared item by item, with 95% intervals. The intervals cover the choice of prompts, "
-            "not the training seed."
-        )
-        sections.append(Section(heading, [note], tables=[changes]))
+        sections.append(Section(heading, ["Runs are compared item by item."], tables=[changes]))
     answers = [(cell.label, page.answer_table(cell.rows)) for cell in cells]
     note = "The first few of each cell. The folder cells/ has them all."
     sections.append(Section("Answers", [note], folded=answers))
@@ -74,12 +70,13 @@ def score_table(cells: Sequence[Result]) -> Table:
         {
             **_place_columns(cell),
             "Used": number(cell["canvas_used"]) if grows else "",
-            "Accuracy %": percent(cell["accuracy"], cell["accuracy_stderr"]),
-            "Score (x100)": percent(None if cell["score"] == cell["accuracy"] else cell["score"]),
-            "Overlap %": percent(cell["overlap"]),
+            "Accuracy %": _level(cell, "accuracy"),
+            "Score (x100)": "" if cell["score"] == cell["accuracy"] else _level(cell, "score"),
+            "Overlap %": _level(cell, "overlap"),
             "Perplexity": number(cell.get("perplexity")),
             "Repeats %": percent(cell.get("repetition")),
-            "Length": number(cell["mean_length"]),
+            **_metric_columns(cell["intervals"], ".3f"),
+            "Length": _level(cell, "mean_length"),
             "Empty %": percent(cell["empty_share"]),
             "Cut off %": percent(cell["out_of_canvas_share"]),
             "Passes": number(cell["forward_passes"]),
@@ -90,20 +87,24 @@ def score_table(cells: Sequence[Result]) -> Table:
 
 
 def plot_scores(path: Path, cells: Sequence[Result]) -> None:
-    """Draw accuracy and length, or with no grader length and empty answers, with bars of one standard error."""
+    """Draw accuracy and length, or with no grader length and empty answers."""
+    rows = []
+    for cell in cells:
+        empty = {"mean": cell["empty_share"], "low": None, "high": None}
+        rows.append({**cell, **cell["intervals"], "arm": cell["run"], "empty_share": empty})
+    error_bar_chart(path, rows, ["accuracy", "length"] if rows[0]["accuracy"] else ["length", "empty_share"])
 
-    def estimate(cell: Result, name: str) -> Interval:
-        error = cell.get(f"{name}_stderr") or 0
-        return Interval(mean=cell[name], low=cell[name] - error, high=cell[name] + error)
 
-    columns = {"accuracy": "accuracy", "length": "mean_length"}
-    if cells[0]["accuracy"] is None:
-        columns = {"length": "mean_length", "empty_share": "empty_share"}
-    rows = [
-        {**cell, "arm": cell["run"]} | {measure: estimate(cell, name) for measure, name in columns.items()}
-        for cell in cells
-    ]
-    error_bar_chart(path, rows, list(columns))
+def _level(cell: Result, key: str) -> Entry:
+    """Return the mean that a cell has under `key`, with its interval."""
+    name = key.removeprefix("mean_")
+    return interval(cell["intervals"][name], MEASURES[name][1], ".1f", cell.get(f"{key}_stderr"))
+
+
+def _metric_columns(estimates: Result, style: str) -> dict[str, Entry]:
+    """Return a column for each of the grader's own numbers."""
+    names = [name for name, value in estimates.items() if isinstance(value, dict) and name not in MEASURES]
+    return {name: interval(estimates[name], style=style) for name in names}
 
 
 def training_of(model: Model) -> dict[str, Any]:
@@ -145,7 +146,7 @@ def _differences(trainings: Sequence[Result]) -> list[str]:
 def runs_table(cells: Sequence[Result], trainings: Mapping[str, Result]) -> tuple[str, Table]:
     """Return the heading of the best measure that the cells have, and its table. `trainings` is by run."""
     key = next(key for key in ("accuracy", "overlap", "mean_length") if cells[0][key] is not None)
-    heading, scale = MEASURES[key.removeprefix("mean_")]
+    heading = MEASURES[key.removeprefix("mean_")][0]
     names = _differences([*trainings.values()])
     rows: dict[tuple[str, str], dict[str, Entry]] = {
         (run, decoding): {"Run": run, "Decoding": decoding}
@@ -154,8 +155,7 @@ def runs_table(cells: Sequence[Result], trainings: Mapping[str, Result]) -> tupl
         for run in distinct(cells, "run")
     }
     for cell in cells:
-        score = number(cell[key], cell.get(f"{key}_stderr"), scale)
-        rows[cell["run"], cell["decoding"]][f"Canvas {cell['gen_length']}"] = score
+        rows[cell["run"], cell["decoding"]][f"Canvas {cell['gen_length']}"] = _level(cell, key)
     return heading, Table.of([*rows.values()], text_columns=2 + len(names), name="runs")
 
 
@@ -166,8 +166,10 @@ def _comparison_table(comparisons: Sequence[Result]) -> Table:
             "Accuracy, points": interval(change["accuracy"], scale=100),
             "Won": change["gained"] if change["accuracy"] else "",
             "Lost": change["lost"] if change["accuracy"] else "",
+            "Score (x100)": "" if change["accuracy"] else interval(change.get("score"), scale=100),
             "Overlap, points": interval(change.get("overlap"), scale=100),
             "Perplexity, times": interval(change.get("perplexity"), style=".2f"),
+            **_metric_columns(change, "+.3f"),
             "Length, tokens": interval(change["length"]),
         }
         for change in comparisons

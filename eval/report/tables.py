@@ -50,8 +50,10 @@ def percent(value: float | None, error: float | None = None) -> Entry:
     return number(value, error, scale=100)
 
 
-def interval(estimate: Interval | None, scale: float = 1, style: str = "+.1f") -> Entry:
-    """Return an entry such as `+3.0 (-1.5 to +7.5)`."""
+def interval(
+    estimate: Interval | None, scale: float = 1, style: str = "+.1f", error: float | None = None
+) -> Entry:
+    """Return an entry such as `+3.0 (-1.5 to +7.5)`. A standard `error` shows in the CSV file alone."""
     if estimate is None:
         return ""
     low = estimate["low"]
@@ -59,7 +61,7 @@ def interval(estimate: Interval | None, scale: float = 1, style: str = "+.1f") -
     if low is None or high is None:
         return number(estimate["mean"], scale=scale, style=style)
     values = {"": scale * estimate["mean"], " low": scale * low, " high": scale * high}
-    return Numbers(values, "{} ({} to {})", style)
+    return Numbers(values | ({} if error is None else {" stderr": scale * error}), "{} ({} to {})", style)
 
 
 @dataclass(frozen=True)
@@ -70,6 +72,8 @@ class Table:
     """This many columns at the left hold words, and are aligned to the left."""
     name: str = "table"
     """The names of its files end in this."""
+    caption: str = ""
+    """With a caption, its LaTeX is a whole float, in which the first column heads groups of rows."""
 
     @classmethod
     def of(cls, rows: Sequence[Mapping[str, Entry]], text_columns: int = 1, name: str = "table") -> "Table":
@@ -123,6 +127,9 @@ def save_tables(stem: Path, tables: Iterable[Table], figures: Iterable[Path] = (
     written = [figure.with_suffix(suffix) for figure in figures for suffix in (".png", ".pdf")]
     for table in tables:
         tex = latex.tabular(table.columns, table.texts, table.text_columns)
+        if table.caption:
+            label = f"{stem.resolve().parent.name}-{table.name}"
+            tex = latex.floats(table.columns, table.texts, table.text_columns, table.caption, label)
         for suffix, text in (("csv", table.as_csv()), ("tex", tex)):
             path = stem.with_name(f"{stem.name}_{table.name}.{suffix}")
             if path.exists() and path not in unedited and path.read_bytes() != text.encode():

@@ -74,10 +74,14 @@ def test_a_sweep_writes_one_self_contained_page(rainbow, tmp_path):
     ],
 )
 def test_every_cell_is_drawn_once_on_the_right_line(tmp_path, monkeypatch, runs, decodings, lengths, lines):
+    def estimates(length):
+        means = {"accuracy": 0.5, "length": length}
+        return {name: {"mean": mean, "low": None, "high": None} for name, mean in means.items()}
+
     places = [(run, decoding, length) for run in runs for decoding in decodings for length in lengths]
-    scores = {"accuracy": 0.5, "mean_length_stderr": None}
+    scores = {"empty_share": 0}
     cells = [
-        scores | {"run": run, "decoding": decoding, "gen_length": length, "mean_length": index}
+        scores | {"run": run, "decoding": decoding, "gen_length": length, "intervals": estimates(index)}
         for index, (run, decoding, length) in enumerate(places)
     ]
     figures = []

@@ -23,7 +23,6 @@ from rainbow_padding.errors import UserError
 from rainbow_padding.eval.commands.study import command
 from rainbow_padding.eval.commands.study.grid import SHIPPED, read_grid
 from rainbow_padding.eval.commands.study.plan import StudyPlan
-from rainbow_padding.eval.commands.study.report import _measure
 from rainbow_padding.eval.commands.study.settings import StudySettings
 from rainbow_padding.eval.core.intervals import crossed_mean, crossed_share, crossed_share_change
 from rainbow_padding.eval.core.model import Model
@@ -215,19 +214,6 @@ def test_a_report_has_possible_intervals_partial_credit_and_no_local_path(rainbo
             assert str(tmp_path) not in text and str(LLADA) not in text
 
 
-def test_two_seeds_that_differ_give_an_overlap_from_0_to_100_percent():
-    def cell(value):
-        description = {"settings": {"gen_length": 8}}
-        questions = SimpleNamespace(lengths=[3, 3])
-        return SimpleNamespace(
-            mean=lambda _: value, column=lambda _: [value] * 2, description=description, questions=questions
-        )
-
-    measured = _measure("overlap", [cell(0.2), cell(0.74)], [cell(0.7), cell(0.1)])
-    assert (measured["mean"], measured["low"], measured["high"]) == (pytest.approx(0.47), 0, 1)
-    assert (measured["change"]["low"], measured["change"]["high"]) == (-1, 1)
-
-
 def test_copies_write_the_report_in_turn(rainbow, tmp_path, monkeypatch):
     def publish(folder, *_):
         with pytest.raises(UserError, match="Another job"), locked(folder):
@@ -362,6 +348,14 @@ def test_a_grid_may_be_saved_as_windows_saves_it(tmp_path, encoding):
         ("blocks = 2", "steps = 2", "Use tokens_per_step"),
         ('scheme = "eos"', 'command = "dpo"', "arm 'plain': command cannot be 'dpo'"),
         ('{ scheme = "eos" }', "7", "arm 'plain': expected flags"),
+        (
+            'scheme = "eos"',
+            "train = false, epochs = 2",
+            "arm 'plain': it is not trained, so it takes no epochs",
+        ),
+        ('scheme = "void"', "train = false", "it takes no start"),
+        ('scheme = "eos"', 'lora_path = "x", train = true', "Use start"),
+        ("[decodings]", '[[tables]]\nmetrics = ["accuracy"]\n[decodings]', "metrics has 'accuracy'"),
         ("[decodings]", "[[tables]]\narm = []\n[decodings]", "table 1: arm is not one of title, arms"),
         ("[decodings]", '[[tables]]\narms = ["plane"]\n[decodings]', "table 1: arms has 'plane'"),
     ],

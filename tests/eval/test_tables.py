@@ -62,9 +62,16 @@ def test_the_latex_compiles_with_no_package(tmp_path):
     tables = [
         Table(LABELS, [[label] * len(LABELS) for label in LABELS], name="short"),
         Table(["Answer", "Change"], [[text, "-1.0 ± 0.5"] for text in texts], name="wrapped"),
+        Table(
+            LABELS[:3],
+            [[*[label] * 2, "-1.0 (-2.0 to +0.5)"] for label in LABELS * 5],
+            2,
+            "float",
+            " ".join(LABELS),
+        ),
     ]
     save_tables(tmp_path / "t", tables)
-    paper = r"\documentclass{article}\begin{document}\input{t_short}\par\input{t_wrapped}\end{document}"
+    paper = r"\documentclass{article}\begin{document}\input{t_short}\par\input{t_wrapped}\input{t_float}\end{document}"
     (tmp_path / "paper.tex").write_text(paper)
     command = ["pdflatex", "-interaction=nonstopmode", "-halt-on-error", "paper.tex"]
     done = subprocess.run(command, cwd=tmp_path, capture_output=True, check=False)
@@ -95,7 +102,8 @@ def test_runs_stand_side_by_side_with_what_tells_them_apart():
         "base": {"base": "tiny_base"},
     }
     cells = [
-        {"run": run, "decoding": "", "gen_length": length, "accuracy": (length + place) / 100}
+        {"run": run, "decoding": "", "gen_length": length, "accuracy": (mean := (length + place) / 100)}
+        | {"intervals": {"accuracy": {"mean": mean, "low": None, "high": None}}}
         for place, run in enumerate(trainings)
         for length in (8, 16)
     ]

@@ -12,7 +12,7 @@ from filelock import FileLock, Timeout
 from rainbow_padding.console import counted, say
 from rainbow_padding.cost import MORE_PROCESSES, Shortcuts, announce
 from rainbow_padding.errors import require
-from rainbow_padding.eval.commands.study.plan import ArmRun, StudyPlan
+from rainbow_padding.eval.commands.study.plan import ArmRun, Job, StudyPlan
 from rainbow_padding.eval.commands.study.report import RESULT_FILE, Cells, publish, summarise
 from rainbow_padding.eval.commands.study.settings import StudySettings
 from rainbow_padding.eval.core.answers import ANSWERS, AnswerStore
@@ -34,11 +34,13 @@ from rainbow_padding.models.spec import ModelSpec
 def run(settings: StudySettings) -> None:
     processes = Processes(settings.model.device)
     plan = StudyPlan(settings)
-    decodings = [decoding for arm_run in plan.runs for decoding in arm_run.decodings]
+    decodings = [decoding for job in plan.jobs for decoding in job.decodings]
     say(plan.grid.title)
     say(f"{counted(len(plan.runs), 'run')} and {counted(len(decodings), 'cell')}, in {plan.folder}.")
+    if plan.models:
+        say(f"Not trained by the study: {', '.join(plan.models)}.")
     for arm_run in plan.runs:
-        _check_stored(arm_run, plan.base.spec)
+        _check_stored(arm_run, arm_run.model.spec)
     if not settings.train_only:  # each run announces its training itself, once it has read its data
         work = work_of(plan.base, plan.questions, decodings)
         exact = (MORE_PROCESSES, "a copy of this command on each GPU", LARGER_BATCH)
@@ -59,21 +61,22 @@ def run(settings: StudySettings) -> None:
 def train_and_evaluate(plan: StudyPlan, processes: Processes) -> Cells:
     store = AnswerStore(plan.folder / ANSWERS, processes)
     cells: Cells = {}
-    for place, arm_run in enumerate(lock_in_turn(plan.runs, processes), start=1):
-        say(f"\n[{place}/{len(plan.runs)}] {arm_run.label}")
-        train: Callable[[Any], Path] = sft.run if isinstance(arm_run.settings, SFTSettings) else rl.run
-        train_or_resume(train, arm_run.settings, "The study")
+    for place, job in enumerate(lock_in_turn(plan.jobs, processes), start=1):
+        say(f"\n[{place}/{len(plan.jobs)}] {job.label}")
+        if isinstance(job, ArmRun):
+            train: Callable[[Any], Path] = sft.run if isinstance(job.settings, SFTSettings) else rl.run
+            train_or_resume(train, job.settings, "The study")
         if not plan.settings.train_only:
-            flags = replace(arm_run.settings.model, lora_path=str(arm_run.folder))
-            model = Model.read(flags, label=arm_run.label)
-            for cell in evaluate(model, plan.questions, arm_run.decodings, store):
-                decoding = cell.description["decoding"]
-                cells[arm_run.arm, arm_run.seed, decoding, cell.description["gen_length"]] = cell
+            model = job.model
+            if isinstance(job, ArmRun):
+                model = Model.read(replace(job.settings.model, lora_path=str(job.folder)), label=job.label)
+            for cell in evaluate(model, job.questions, job.decodings, store):
+                cells[job.arm, job.seed, cell.description["decoding"], cell.description["gen_length"]] = cell
             model.unload()
     return cells
 
 
-def lock_in_turn(runs: Sequence[ArmRun], processes: Processes) -> Iterator[ArmRun]:
+def lock_in_turn(runs: Sequence[Job], processes: Processes) -> Iterator[Job]:
     """Yield each run after its parent, holding its lock. Those that another copy is busy with are put off."""
     pending = list(runs)
     while pending:

@@ -40,6 +40,12 @@ class Arm(BaseModel):
     command: Literal["sft", "rl"] = "sft"
     start: str | None = None
     """This arm is trained on top of the named arm's run of the same seed."""
+    train: bool = True
+    """If this is false, the arm is the study's model as it is. An arm with a `lora_path` is that adapter as it is."""
+
+    @property
+    def is_trained(self) -> bool:
+        return self.train if "train" in self.model_fields_set else "lora_path" not in self.flags
 
     @property
     def flags(self) -> Flags:
@@ -57,6 +63,8 @@ class Comparison(BaseModel):
     """If this is false, the table has the longest canvas alone."""
     baseline_decoding: str | None = None
     """Changes are from the first arm: under this decoding, or else under that of each row."""
+    metrics: list[str] = []
+    """The paper's table has these. The default is the main score and the length."""
 
     def places(self, canvases: list[int]) -> list[tuple[str, int]]:
         """Return the decoding and the canvas of each of an arm's rows."""
@@ -78,8 +86,8 @@ class Grid(BaseModel):
 
     def only(self, arms: Sequence[str], decodings: Sequence[str]) -> "Grid":
         """Narrow the tables to these names, where any are given. An arm that they start from is still trained."""
-        _check_names(arms, self.arms, "--arms")
-        _check_names(decodings, self.decodings, "--decodings")
+        check_names(arms, self.arms, "--arms")
+        check_names(decodings, self.decodings, "--decodings")
         grid = self.model_copy(deep=True)
         for table in grid.tables:
             table.arms = [name for name in table.arms if name in (arms or self.arms)]
@@ -137,10 +145,10 @@ def _link(grid: Grid) -> Grid:
     for number, table in enumerate(grid.tables, start=1):
         table.arms = table.arms or list(grid.arms)
         table.decodings = table.decodings or list(grid.decodings)
-        _check_names(table.arms, grid.arms, f"table {number}: arms")
-        _check_names(table.decodings, grid.decodings, f"table {number}: decodings")
+        check_names(table.arms, grid.arms, f"table {number}: arms")
+        check_names(table.decodings, grid.decodings, f"table {number}: decodings")
         if table.baseline_decoding is not None:
-            _check_names([table.baseline_decoding], table.decodings, f"table {number}: baseline_decoding")
+            check_names([table.baseline_decoding], table.decodings, f"table {number}: baseline_decoding")
     return grid
 
 
@@ -159,7 +167,7 @@ def _explain(error: Mapping[str, Any]) -> str:
     return f"{where} cannot be {error['input']!r:.60}: {error['msg']}."
 
 
-def _check_names(names: Sequence[str], known: Collection[str], what: str) -> None:
+def check_names(names: Sequence[str], known: Collection[str], what: str) -> None:
     for name in names:
         require(name in known, f"{what} has {name!r}, which is not one of {', '.join(map(repr, known))}.")
         require(names.count(name) == 1, f"{what} has {name!r} twice.")
