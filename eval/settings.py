@@ -7,6 +7,7 @@ from typing import Literal
 
 from tyro.conf import Suppress
 
+from rainbow_padding.budget import PlanSettings
 from rainbow_padding.data.padding import PaddingSettings
 from rainbow_padding.data.tasks.settings import is_trainable
 from rainbow_padding.errors import require, require_at_least
@@ -132,7 +133,7 @@ class QuestionSettings(HarnessTaskSettings):
 
 
 @dataclass(frozen=True, kw_only=True)
-class SweepSettings:
+class SweepSettings(PlanSettings):
     """Score runs over canvas lengths, block counts and decoding orders, and compare them item by item."""
 
     gen_lengths: tuple[int, ...] = ()

@@ -17,10 +17,11 @@ from itertools import pairwise
 from typing import Any
 
 from rainbow_padding import VERSION
+from rainbow_padding.budget import budgeting
 from rainbow_padding.console import console, each_warning_once, is_first_process, printable
 from rainbow_padding.errors import UserError, explain
 from rainbow_padding.extensions import trusting_only
-from rainbow_padding.flags import HELP_FLAGS, default_of, defaults_for, flag_types, flatten, parse
+from rainbow_padding.flags import HELP_FLAGS, default_of, defaults_for, flag_types, flatten, override, parse
 
 
 @dataclass(frozen=True)
@@ -39,7 +40,11 @@ class Command:
         return pkgutil.resolve_name(f"rainbow_padding.{self.settings}")
 
     def run(self, settings: Any) -> Any:
-        return pkgutil.resolve_name(f"rainbow_padding.{self.function}")(settings)
+        function = pkgutil.resolve_name(f"rainbow_padding.{self.function}")
+        if (plan_for := flatten(settings).get("plan_for")) is None:
+            return function(settings)
+        with budgeting(plan_for):
+            return function(override(settings, {"dry_run": True, "plan_for": None}))
 
 
 _MODEL = "model_type model_path lora_path"
@@ -52,21 +57,21 @@ JOBS = {
         "diagnose": Command("find out whether a model overflows, and why", "eval.settings:DiagnoseSettings", "eval.commands.diagnose.command:run",
             f"runs {_MODEL} input limit gen_lengths tokens_per_step output_dir"),
         "sweep": Command("score runs against canvas length, blocks and order", "eval.settings:SweepSettings", "eval.commands.sweep:sweep",
-            "runs labels model_type task input limit gen_lengths blocks algs tokens_per_step data_dir output_dir"),
+            "runs labels model_type task input limit gen_lengths blocks algs tokens_per_step data_dir output_dir plan_for"),
     },
     "Repair my model": {
         "repair": Command("cure a tuned model that stops early, and prove it", "eval.commands.repair.settings:RepairSettings", "eval.commands.repair.command:run",
-            f"{_MODEL} input data task data_dir limit gen_lengths sft_flags output_dir"),
+            f"{_MODEL} input data task data_dir limit gen_lengths sft_flags output_dir plan_for"),
     },
     "Train": {
         "sft": Command("tune a model with Rainbow Padding (the default)", "method.settings:SFTSettings", "method.sft:run",
-            f"{_MODEL} data pad_num scheme max_length canvas learning_rate epochs max_steps lora_rank batch_size output_dir resume_dir dry_run"),
+            f"{_MODEL} data pad_num scheme max_length canvas learning_rate epochs max_steps lora_rank batch_size output_dir resume_dir dry_run plan_for"),
         "prepare": Command("tokenize chats for training, and preview them", "commands.settings:PrepareSettings", "commands.prepare:run",
             "model_type model_path data max_length output_dir turns skip_broken sample decontaminate preview"),
         "any-order-sft": Command("teach a model any-order causal attention", "method.any_order.settings:AnyOrderSFTSettings", "method.any_order.sft:run",
             f"{_MODEL} data recipe block_length learning_rate epochs batch_size output_dir resume_dir dry_run"),
         "rl": Command("raise a task's reward with diffu-GRPO or d2", "method.rl.settings:RLSettings", "method.rl.train:run",
-            f"{_MODEL} recipe task method data_dir segments group_size gen_length learning_rate max_steps output_dir resume_dir dry_run"),
+            f"{_MODEL} recipe task method data_dir segments group_size gen_length learning_rate max_steps output_dir resume_dir dry_run plan_for"),
         "export": Command("merge an adapter into its base model", "commands.settings:ExportSettings", "commands.export:run",
             "lora_path output_dir model_type model_path dtype push_to_hub"),
         "convert": Command("make a causal Llama or Qwen tunable as a diffusion model", "commands.settings:ConvertSettings", "commands.convert:run"),
@@ -82,7 +87,7 @@ JOBS = {
         "eval": Command("score a model with lm-eval", "eval.harness.settings:EvalFlags", "eval.harness.run:run",
             f"{_MODEL} {_SAMPLER} mc_num use_cache"),
         "eval-paper": Command("run the paper's benchmarks, as eval/eval.sh does", "eval.harness.settings:PaperSettings", "eval.harness.paper:run",
-            f"{_MODEL} benchmarks data_dir limit output_path confirm_run_unsafe_code gen_length fast mc_num"),
+            f"{_MODEL} benchmarks data_dir limit output_path confirm_run_unsafe_code gen_length fast mc_num plan_for"),
         "eval-tasks": Command("evaluate on GSM8K, Sudoku or another task, as d2 does", "eval.commands.task_settings:EvalTasksSettings", "eval.commands.tasks:run",
             f"{_MODEL} task checkpoints data_dir split limit gen_length fast output_dir"),
         "score": Command("grade saved generations of those tasks", "eval.commands.task_settings:ScoreSettings", "eval.commands.score:run"),
@@ -155,7 +160,8 @@ def dispatch(arguments: list[str]) -> None:
 def run_on_all_gpus(name: str, arguments: list[str], settings: Any) -> None:
     from rainbow_padding.method.launch import launch, processes_to_start
 
-    if (count := processes_to_start(flatten(settings)["device"])) > 1:
+    is_dry = settings.dry_run or settings.plan_for is not None
+    if not is_dry and (count := processes_to_start(flatten(settings)["device"])) > 1:
         launch(main, [name, *arguments], count)
     else:
         COMMANDS[name].run(settings)

@@ -27,8 +27,8 @@ class Work:
     def __add__(self, other: "Work") -> "Work":
         return Work(self.answers + other.answers, self.passes + other.passes, self.tokens + other.tokens)
 
-    def __mul__(self, times: int) -> "Work":
-        return Work(self.answers * times, self.passes * times, self.tokens * times)
+    def __mul__(self, times: float) -> "Work":
+        return Work(round(self.answers * times), round(self.passes * times), round(self.tokens * times))
 
     def __str__(self) -> str:
         passes = f"{in_words(self.passes)} forward passes over {in_words(self.tokens)} tokens"
@@ -108,3 +108,7 @@ def in_words(count: int) -> str:
         if count >= size:
             return f"{count / size:,.1f} {name}"
     return f"{count:,}"
+
+
+def in_units(size: float) -> str:
+    return f"{size / 1e9:,.1f} GB" if size >= 1e9 else f"{size / 1e6:,.0f} MB"

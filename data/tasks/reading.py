@@ -3,6 +3,7 @@
 from collections.abc import Callable, Sequence
 from typing import Any
 
+from rainbow_padding.budget import typical_splits
 from rainbow_padding.console import warn
 from rainbow_padding.data.readers.cells import first_object, is_blank, parse_cell
 from rainbow_padding.data.readers.chats import ChatReader
@@ -24,6 +25,8 @@ def _find_source(settings: TaskSettings, split: str, folder: str | None, hub_id:
     if split == "train" and settings.train_data:
         return open_source(settings.train_data, split, flag)
     if settings.data_dir is None or folder is None:
+        if hub_id and (typical := typical_splits(hub_id.partition(":")[0])):
+            return Source(hub_id, rows=typical[split])
         return open_source(hub_id, split, flag) if hub_id else None
     root = settings.data_dir.expanduser()
     require(root.is_dir(), f"--data_dir {root} is not a folder.")

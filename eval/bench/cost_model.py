@@ -1,7 +1,7 @@
 """What our code would cost on one H100 at LLaDA-8B's shapes. It is an estimate, and no measurement.
 
 The code runs on the pretend device with hollow weights, so its kernels, syncs and memory are counted. Their times
-follow from the constants below. A real card is likely to be 1.2 to 1.4 times slower.
+follow from the rates in `method/cost_model.py`. A real card is likely to be 1.2 to 1.4 times slower.
 """
 
 import gc
@@ -14,9 +14,11 @@ from functools import partial
 
 import torch
 
+from rainbow_padding.budget import FACTS
 from rainbow_padding.eval.bench.pretend.device import Kernel, Trace, install, place_hollow, recording
 from rainbow_padding.eval.bench.settings import BenchSettings
 from rainbow_padding.eval.bench.timing import LAYERS, VOCABULARY, WIDTH, Measures, Part, llada_spec
+from rainbow_padding.method import cost_model as rates
 from rainbow_padding.method.rl.estimators import StepMerge
 from rainbow_padding.method.rl.settings import RLSettings
 from rainbow_padding.method.sampler.loop import Sampler
@@ -30,16 +32,6 @@ from rainbow_padding.models.loading import prepare_for_decoding, skeleton
 from rainbow_padding.models.lora.tuning import Tuning, tune
 from rainbow_padding.models.settings import AdapterSettings, ModelSettings
 
-H100_FREE_BYTES = 84 * 10**9
-
-MATMUL_FLOPS = 750e12
-ATTENTION_FLOPS = 550e12
-MASKED_ATTENTION_FLOPS = 400e12
-BYTES_PER_SECOND = 3.0e12
-SHORTEST_KERNEL_SECONDS = 2e-6
-LAUNCH_SECONDS = 9e-6
-SYNC_SECONDS = 10e-6
-
 ATTENTION_BACKWARD = 2.5 / 0.8
 """This is the backward pass's FLOPs over its rate, as multiples of the forward pass's."""
 SORT_PASSES = 8
@@ -51,7 +43,8 @@ WORD = 5
 
 def kernel_seconds(kernel: Kernel) -> float:
     """Price a kernel by a roofline: the longer of the arithmetic and the memory traffic."""
-    return max(_arithmetic_seconds(kernel), _bytes_moved(kernel) / BYTES_PER_SECOND, SHORTEST_KERNEL_SECONDS)
+    traffic = _bytes_moved(kernel) / rates.BYTES_PER_SECOND
+    return max(_arithmetic_seconds(kernel), traffic, rates.SHORTEST_KERNEL_SECONDS)
 
 
 def price(trace: Trace) -> Measures:
@@ -60,9 +53,9 @@ def price(trace: Trace) -> Measures:
     device = 0.0
     for kernel in trace.events:
         if kernel is None:
-            host = max(host, device) + SYNC_SECONDS
+            host = max(host, device) + rates.SYNC_SECONDS
         else:
-            host += LAUNCH_SECONDS
+            host += rates.LAUNCH_SECONDS
             device = max(host, device) + kernel_seconds(kernel)
     return {
         "estimated_ms": 1e3 * max(host, device),
@@ -140,14 +133,14 @@ def h100(_: BenchSettings) -> Part:
 def _arithmetic_seconds(kernel: Kernel) -> float:
     shapes = [x.shape for x in kernel.inputs]
     if kernel.name in ("mm", "addmm", "bmm"):
-        return 2 * math.prod(shapes[-2]) * shapes[-1][-1] / MATMUL_FLOPS
+        return 2 * math.prod(shapes[-2]) * shapes[-1][-1] / rates.MATMUL_FLOPS
     if not kernel.is_attention:
         return 0.0
     is_backward = "backward" in kernel.name
     # The backward pass also reads a gradient, which comes first, and the forward pass's two results.
     q, k, *_ = shapes[is_backward:]
     is_masked = len(shapes) > (6 if is_backward else 3)
-    forward = 4 * math.prod(q) * k[2] / (MASKED_ATTENTION_FLOPS if is_masked else ATTENTION_FLOPS)
+    forward = 4 * math.prod(q) * k[2] / (rates.MASKED_ATTENTION_FLOPS if is_masked else rates.ATTENTION_FLOPS)
     return forward * ATTENTION_BACKWARD if is_backward else forward
 
 
@@ -172,9 +165,10 @@ def _tuned(adapter: AdapterSettings, layers: int) -> Tuning:
 
 def _for_training(tuning: Tuning, rows: int, width: int) -> Denoiser:
     """Place the model, with gradient checkpointing if a run whose largest pass is `rows` x `width` would use it."""
-    work = Workload(steps=None, tokens=None, rows=rows, width=width)
+    work = Workload(steps=1, tokens=rows * width, rows=rows, width=width)
     settings = ModelSettings(dtype="bfloat16")
-    if gradient_checkpointing.choose(None, tuning, settings, work, install(), H100_FREE_BYTES).is_on:
+    free = FACTS["cards"]["H100"]["free_bytes"]
+    if gradient_checkpointing.choose(None, tuning, settings, work, install(), free).is_on:
         tuning.model.enable_gradient_checkpointing()
     place_hollow(tuning.model)
     return tuning.model

@@ -7,10 +7,11 @@ from itertools import product
 from math import ceil
 from typing import Any
 
+from rainbow_padding.budget import recorded_flags
 from rainbow_padding.console import counted
 from rainbow_padding.cost import Work, planned
 from rainbow_padding.eval.core.answers import ANSWERS, AnswerStore
-from rainbow_padding.eval.core.evaluate import Decoding, block_length, evaluate, work_of
+from rainbow_padding.eval.core.evaluate import Decoding, block_length, evaluate, plan_evaluation, work_of
 from rainbow_padding.eval.core.fluency import PerplexityModel
 from rainbow_padding.eval.core.model import read_models, short_names
 from rainbow_padding.eval.core.questions import choose_canvases, read_questions
@@ -19,7 +20,6 @@ from rainbow_padding.eval.report.page import prepare_folder
 from rainbow_padding.eval.report.scores import publish, training_of
 from rainbow_padding.eval.settings import SweepSettings
 from rainbow_padding.files import write_json
-from rainbow_padding.flags import flatten
 from rainbow_padding.method.processes import Processes
 from rainbow_padding.method.sampler.cost import decoding_shortcuts
 from rainbow_padding.method.sampler.orders import OFFICIAL_NAMES
@@ -33,6 +33,10 @@ def sweep(settings: SweepSettings) -> Results:
     """Score the grid, and print and write its report."""
     processes = Processes(settings.models.model.device)
     plan = Sweep(settings)
+    if settings.dry_run:
+        for model, questions in zip(plan.models, plan.questions, strict=True):
+            plan_evaluation(model, questions, plan.decodings)
+        return Results([])
     with processes.owning(plan.folder):
         return plan.run(processes, "Length sweep")
 
@@ -60,7 +64,7 @@ class Sweep:
         if self.perplexity_model:
             self.perplexity_model.rate(cells)
         pairs = [pair for model_cells in by_model[1:] for pair in zip(by_model[0], model_cells, strict=True)]
-        flags = flatten(self.settings)
+        flags = recorded_flags(self.settings)
         result = {
             "format_version": FORMAT_VERSION,
             "task": self.questions[0].name,

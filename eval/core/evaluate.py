@@ -50,6 +50,15 @@ def work_of(model: Model, questions: Questions, decodings: Iterable[Decoding]) -
     return sum(costs, Work())
 
 
+def plan_evaluation(model: Model, questions: Questions, decodings: Iterable[Decoding]) -> None:
+    """Do as `evaluate`, in a dry run."""
+    for decoding in decodings:
+        label = ", ".join(filter(None, [model.label, f"canvas {decoding.sampler.gen_length}", decoding.name]))
+        model.pricer.add_decoding(
+            label, work_of(model, questions, [decoding]), model.resolve(decoding.sampler)
+        )
+
+
 def block_length(gen_length: int, blocks: int) -> int:
     """Return the size of block that splits a canvas into `blocks`, or into as nearly that many as can be."""
     require(blocks <= gen_length, f"--blocks {blocks} is more than the {gen_length} slots of a canvas.")

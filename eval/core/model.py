@@ -14,6 +14,8 @@ from rainbow_padding.data.padding import Padding, PaddingSettings
 from rainbow_padding.eval.settings import ModelsSettings
 from rainbow_padding.files import digest
 from rainbow_padding.flags import override
+from rainbow_padding.method.cost_model import Pricer
+from rainbow_padding.method.outline import spec_or_outline
 from rainbow_padding.method.sampler.loop import Sampler
 from rainbow_padding.method.sampler.settings import SamplerSettings
 from rainbow_padding.models.denoiser import Denoiser
@@ -22,7 +24,7 @@ from rainbow_padding.models.identity import model_identity
 from rainbow_padding.models.loading import choose_dtype, load_model, skeleton
 from rainbow_padding.models.lora.adapters import load_adapter
 from rainbow_padding.models.settings import MODEL_SOURCES, ModelSettings
-from rainbow_padding.models.spec import ModelSpec, read_spec
+from rainbow_padding.models.spec import ModelSpec
 
 
 @dataclass
@@ -42,7 +44,7 @@ class Model:
     @classmethod
     def read(cls, settings: ModelSettings, padding: PaddingSettings | None = None, label: str = "") -> Self:
         """Read the small files of the model that the flags name."""
-        spec = read_spec(settings)
+        spec = spec_or_outline(settings)
         return cls(settings, spec, Padding.for_decoding(spec, padding), label)
 
     def require_usable(self) -> None:
@@ -71,6 +73,10 @@ class Model:
 
     def sampler(self, settings: SamplerSettings) -> Sampler:
         return Sampler(self.load(), settings, self.padding)
+
+    @property
+    def pricer(self) -> Pricer:
+        return Pricer(self.spec, self.settings.dtype, "unmerged" if self.spec.adapter else "merged")
 
     @property
     def device(self) -> torch.device:

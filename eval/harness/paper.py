@@ -13,7 +13,7 @@ from rainbow_padding.data.padding import PaddingSettings
 from rainbow_padding.errors import require
 from rainbow_padding.eval.harness import output
 from rainbow_padding.eval.harness.model import HarnessModel
-from rainbow_padding.eval.harness.run import is_chat_tuned, run_evaluations
+from rainbow_padding.eval.harness.run import Evaluation, is_chat_tuned, run_evaluations
 from rainbow_padding.eval.harness.settings import PaperSettings
 from rainbow_padding.eval.harness.tasks import AUTHORS_MATH_METRIC
 from rainbow_padding.eval.report.tables import Entry, Table, number, save_tables
@@ -83,7 +83,10 @@ def run(settings: PaperSettings) -> None:
     configs = {name: _config(name, settings, model) for name in names if name != "humaneval" or may_run_code}
     if len(configs) < len(names):
         warn("HumanEval runs code that the model wrote, so it is left out without --confirm_run_unsafe_code.")
-    if all_results := run_evaluations(model, list(configs.values()), settings.data_dir):
+    if settings.dry_run:
+        for name, config in configs.items():
+            Evaluation(model, config, settings.data_dir).plan(BENCHMARKS[name].title)
+    elif all_results := run_evaluations(model, list(configs.values()), settings.data_dir):
         table = _table(names, dict(zip(configs, all_results, strict=True)), paper_figures(model))
         table.show()
         model_folder = "" if settings.output_path.suffix == ".json" else output.model_name(model)

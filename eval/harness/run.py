@@ -15,7 +15,7 @@ from lm_eval.config.evaluate_config import EvaluatorConfig
 from lm_eval.evaluator import evaluate
 
 from rainbow_padding.console import counted, inform, say, warn
-from rainbow_padding.cost import planned
+from rainbow_padding.cost import Work, planned
 from rainbow_padding.errors import require
 from rainbow_padding.eval.core.answers import ANSWERS, Answer, AnswerStore
 from rainbow_padding.eval.core.results import length_statistics
@@ -30,6 +30,7 @@ from rainbow_padding.eval.settings import EMBEDDED_TASK
 from rainbow_padding.files import require_writable
 from rainbow_padding.flags import flatten
 from rainbow_padding.method.sampler.cost import decoding_shortcuts
+from rainbow_padding.method.sampler.settings import SamplerSettings, rows_per_batch
 from rainbow_padding.models.settings import relative_at
 from rainbow_padding.models.spec import ModelSpec
 
@@ -120,6 +121,21 @@ class Evaluation:
                 count = len({(request.task_name, request.doc_id) for request in requests})
                 work = total_work(query for task in members for query in self.queries[task])
                 inform(f"{name}, {counted(count, 'item')}: {work}.")
+
+    def plan(self, label: str) -> None:
+        """Do as `run`, in a dry run of a benchmark whose queries share their settings."""
+        work = sum(map(total_work, self.queries.values()), Work())
+        settings = next(chain(*self.queries.values())).settings
+        pricer = self.model.model.pricer
+        if isinstance(settings, SamplerSettings):
+            pricer.add_decoding(label, work, settings)
+        else:
+            pricer.add(
+                label,
+                work,
+                1,
+                rows_per_batch(self.model.settings.sampler, work.tokens // work.passes, "cuda"),
+            )
 
     def run(self) -> output.Results:
         """Get the answers, while any other processes call `model.answer` with the same queries, and grade them."""

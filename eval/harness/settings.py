@@ -10,6 +10,7 @@ from lm_eval._cli.run import Run
 from lm_eval._cli.utils import MergeDictAction
 from tyro.conf import Suppress
 
+from rainbow_padding.budget import PlanSettings
 from rainbow_padding.data.padding import PaddingSettings
 from rainbow_padding.errors import UserError, require, require_at_least
 from rainbow_padding.flags import flag_types, parse, parse_with_given
@@ -107,7 +108,7 @@ class EvalFlags:
 
 
 @dataclass(frozen=True, kw_only=True)
-class PaperSettings:
+class PaperSettings(PlanSettings):
     """Run the Rainbow Padding paper's benchmarks with its settings, and print the scores beside its figures.
 
     Without a model it takes the newest run under model/, or else the published adapter.

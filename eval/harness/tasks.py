@@ -8,11 +8,13 @@ import random
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, redirect_stderr
 from dataclasses import dataclass, field, replace
+from functools import lru_cache
 from importlib.metadata import metadata, version
 from pathlib import Path
 from typing import Any
 
 import datasets
+import lm_eval.utils
 import numpy as np
 from datasets import Dataset, DatasetDict
 from datasets.exceptions import DatasetNotFoundError
@@ -22,6 +24,7 @@ from lm_eval.tasks import TaskManager
 from lm_eval.tasks._index import Entry, Kind, TaskIndex
 from lm_eval.tasks._yaml_loader import load_yaml
 
+from rainbow_padding.budget import typical_splits
 from rainbow_padding.console import warn
 from rainbow_padding.data.tasks.running_sum import held_out_questions, is_correct, write_answer
 from rainbow_padding.errors import UserError, explain, in_brief, require
@@ -29,6 +32,9 @@ from rainbow_padding.eval.core.protocol import TaskProtocol
 from rainbow_padding.eval.harness import humaneval, local_data, programs
 from rainbow_padding.eval.settings import EMBEDDED_CANVASES, EMBEDDED_TASK
 from rainbow_padding.eval.task_names import STOCK, find_yaml
+
+# lm-eval would compile a template again for each example of each prompt, which takes minutes on MMLU.
+lm_eval.utils.env.from_string = lru_cache(lm_eval.utils.env.from_string)
 
 AUTHORS_MATH_METRIC = "math_verify_0.4.9.1"
 _LOCAL_TASKS = ("gsm8k", "minerva_math500", "humaneval", "hellaswag", "mmlu")
@@ -116,11 +122,16 @@ class TaskLoader:
         )
         adapt = entry.yaml_path and _FAMILIES.get(entry.yaml_path.parent)
         local_folder = self.data_dir and local_data.FOLDERS.get(entry.cfg.get("dataset_path"))
-        if not (entry.yaml_path and (adapt or local_folder)):
+        typical = {} if self.data_dir else typical_splits(entry.cfg.get("dataset_path"))
+        if not (entry.yaml_path and (adapt or local_folder or typical)):
             return True
         # HumanEval's own module would load lm-eval's runner as it is imported.
         config = entry.cfg if adapt is humaneval.configure else load_yaml(entry.yaml_path)
         config = adapt(config) if adapt else config
+        if typical:
+            datasets.disable_progress_bars()
+            splits = {split: Dataset.from_list(rows) for split, rows in typical.items()}
+            config = config | {"custom_dataset": lambda **_: DatasetDict(splits)}
         if local_folder and self.data_dir:
             folder = local_data.folder_of(config, self.data_dir)
             if local_folder == "mmlu" and not folder.exists():

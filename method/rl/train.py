@@ -2,9 +2,12 @@
 
 import heapq
 import math
+from dataclasses import replace
 from pathlib import Path
 
+from rainbow_padding.budget import planned_processes
 from rainbow_padding.console import counted, say
+from rainbow_padding.cost import Work
 from rainbow_padding.data.chat import ChatEncoder
 from rainbow_padding.data.padding import Padding
 from rainbow_padding.data.tasks.registry import load_task
@@ -13,6 +16,8 @@ from rainbow_padding.errors import require
 from rainbow_padding.extensions import short_name
 from rainbow_padding.files import digest
 from rainbow_padding.flags import flatten, override
+from rainbow_padding.method.cost_model import Pricer, used_share
+from rainbow_padding.method.rl.estimators import StepMerge
 from rainbow_padding.method.rl.objective import GRPO, encode, schedule
 from rainbow_padding.method.rl.sequence import SequenceGRPO
 from rainbow_padding.method.rl.settings import RLSettings, method_named
@@ -45,6 +50,8 @@ def run(flags: RLSettings) -> Path:
             f"{counted(settings.training.rows_per_step // rollouts.group_size, 'prompt')} x {rollouts.group_size} "
             f"completions, and feeds {counted(settings.grpo.inner_iterations, 'step')}."
         )
+        if settings.training.dry_run:
+            workload = _plan_rounds(run, task, workload)
         fingerprint = digest([(item.question, item.ground_truth) for item in items])
         enable_thinking = bool(spec.run.get("enable_thinking"))
         if tuning := run.load(workload, fingerprint, len(items), enable_thinking):
@@ -148,9 +155,39 @@ def _workload(run: TuningRun[RLSettings], task: Task) -> Workload:
     return Workload(
         steps=steps,
         tokens=steps * rows * width,
+        passes=steps * rows,
         rows=rows,
         width=width,
-        decoded_rows=min(rollouts.decode_batch_size, math.ceil(completions / run.processes.count)),
+        decoded_rows=min(
+            rollouts.decode_batch_size, math.ceil(completions / planned_processes(run.processes.count))
+        ),
         caches=bool(rollouts.any_order) or rollouts.cache != "none",
         rollouts=decoding_work(sampler, [longest]) * (rounds * completions),
     )
+
+
+def _plan_rounds(run: TuningRun[RLSettings], task: Task, work: Workload) -> Workload:
+    """Plan the passes that do not train, and return `work` with the usual share of those that do."""
+    training = run.settings.training
+    grpo = run.settings.grpo
+    method = method_named(str(grpo.method))
+    sampler = run.settings.rollouts.sampler(seed=0).for_model(run.spec, run.padding)
+    pricer = Pricer(run.spec, run.settings.model.dtype, "unmerged")
+    pricer.add_decoding("Rollouts", work.rollouts, sampler)
+    if training.eval_steps and (rows := run.settings.validation_rows):
+        answers = len(task.items("validation")[:rows]) * math.ceil(work.steps / training.eval_steps)
+        pricer.add_decoding("Validation", work.rollouts * (answers / work.rollouts.answers), sampler)
+    passes = method.passes(grpo.segments)
+    share = used_share(run.spec, sampler.gen_length, passes) if method.is_segmented else 1
+    if method.standard is StepMerge and not (sampler.any_order or grpo.prompt_mask_rate):
+        # A group's first segments are alike, and run once in a micro-batch.
+        share -= (1 - 1 / min(run.settings.rollouts.group_size, training.batch_size)) / passes
+    mu = grpo.inner_iterations
+    # A round scores this many steps' worth of distinct passes.
+    distinct = mu if grpo.prompt_mask_rate or method.spans_completions else 1
+    if method.spans_completions and method.is_segmented:
+        distinct = min(mu, math.ceil(grpo.segments / passes))
+    if scorings := distinct * (1 + bool(grpo.kl_weight)) + mu * method.spans_completions - 1:
+        scoring = Work(0, work.passes, work.tokens) * (scorings / mu)
+        pricer.add("Scoring with no gradient", scoring, share, training.batch_size)
+    return replace(work, share=share)

@@ -1,29 +1,34 @@
 """Say what a run will do, and for --dry_run how much memory it would need. No weights are read."""
 
 import math
-from dataclasses import astuple, dataclass, field
+from dataclasses import dataclass, field
 
 import torch
 from peft.tuners.lora import LoraLayer
 
+from rainbow_padding.budget import assume
 from rainbow_padding.console import counted, say, show_table
-from rainbow_padding.cost import MORE_PROCESSES, Shortcuts, Work, announce, in_words
+from rainbow_padding.cost import MORE_PROCESSES, Shortcuts, Work, announce, in_units, in_words
 from rainbow_padding.method.train.settings import TrainingSettings
 from rainbow_padding.models import four_bit, sharding
 from rainbow_padding.models.denoiser import LOGITS_PER_CHUNK
 from rainbow_padding.models.loading import choose_dtype, skeleton
 from rainbow_padding.models.lora.tuning import Tuning
 from rainbow_padding.models.settings import ModelSettings
+from rainbow_padding.models.spec import ModelSpec
 
 FLOAT32 = 4
+PAPER_ROWS = 500_000
+PAPER_CANVAS_SHARE = 0.86
+"""On the paper's corpus, the mean canvas is about this share of --max_length."""
 
 
 @dataclass(frozen=True)
 class Workload:
-    """A method asks this much of the model. `steps` and `tokens` are None until the data has been fetched."""
+    """A method asks this much of the model."""
 
-    steps: int | None
-    tokens: int | None
+    steps: int
+    tokens: int
     """The passes that train are fed this many tokens over the whole run."""
     rows: int
     """A step, or the pass that is meant, feeds this many rows."""
@@ -35,18 +40,30 @@ class Workload:
     """This is true if decoding keeps keys and values."""
     rollouts: Work = field(default_factory=Work)
     """This much is decoded over the whole run."""
+    passes: int = 0
+    share: float = 1
+    """This share of the `passes` that train, and of their tokens, is run if answers have the usual length."""
+
+    @classmethod
+    def of(cls, steps: int, rows: int, mean_width: float, width: int) -> "Workload":
+        return cls(steps, round(steps * rows * mean_width), rows, width, passes=steps * rows)
 
     @classmethod
     def without_data(cls, training: TrainingSettings, width: int) -> "Workload":
-        return cls(steps=training.max_steps, tokens=None, rows=training.rows_per_step, width=width)
+        rows = training.rows_per_step
+        mean = round(PAPER_CANVAS_SHARE * width)
+        data = f"data like the paper's, with {PAPER_ROWS:,} rows on canvases of about {mean} tokens"
+        if not assume(data):
+            say(f"The data is not fetched, so the plan is for {data}.")
+        steps = training.max_steps or training.epochs * math.ceil(PAPER_ROWS / rows)
+        return cls.of(steps, rows, mean, width)
 
 
 def announce_training(work: Workload, steps_done: int) -> None:
     """Print the work that is left, at the start of a real run."""
-    assert work.steps and work.tokens is not None
     steps = work.steps - steps_done
     tokens = work.tokens * steps // work.steps
-    rollouts = Work(*(count * steps // work.steps for count in astuple(work.rollouts)))
+    rollouts = work.rollouts * (steps / work.steps)
     what = f"{counted(steps, 'step')} of training on about {in_words(tokens)} tokens"
     inexact = ["--max_steps", "a lower --max_length"]
     if rollouts.answers:
@@ -60,23 +77,27 @@ def announce_training(work: Workload, steps_done: int) -> None:
     announce(what, tokens + rollouts.tokens, Shortcuts(exact, inexact))
 
 
+def weight_bytes(spec: ModelSpec, dtype: str, is_4bit: bool | None) -> int:
+    base = skeleton(spec)
+    size = choose_dtype(base, dtype).itemsize
+    blocks = [_count(block) for block in base.blocks()]
+    weights = (_count(base) - sum(blocks)) * size
+    if sharding.shard_count() > 1:  # beside its shards, a process holds a block and two being gathered
+        return weights + (sum(blocks) // sharding.shard_count() + 3 * blocks[0]) * size
+    return weights + int(sum(blocks) * (four_bit.BITS_PER_WEIGHT / 8 if is_4bit else size))
+
+
 def estimate_memory(
     tuning: Tuning, settings: ModelSettings, work: Workload, device: torch.device, recompute: bool
 ) -> dict[str, int]:
     """Estimate the bytes of tensors on one device at the peak, by kind. `tuning` may be on the meta device."""
     base = skeleton(tuning.model.spec)
     size = choose_dtype(base, settings.dtype).itemsize
-    blocks = [_count(block) for block in base.blocks()]
-    weights = (_count(base) - sum(blocks)) * size
-    if sharding.shard_count() > 1:  # beside its shards, a process holds a block and two being gathered
-        weights += (sum(blocks) // sharding.shard_count() + 3 * blocks[0]) * size
-    else:
-        weights += int(sum(blocks) * (four_bit.BITS_PER_WEIGHT / 8 if settings.load_in_4bit else size))
-    weights += _parent_size(tuning)
+    weights = weight_bytes(base.spec, settings.dtype, settings.load_in_4bit) + _parent_size(tuning)
     memory = {"Base weights": weights, "Trained weights, gradients, AdamW": 4 * FLOAT32 * tuning.count}
     if tuning.trains_rows:  # PEFT copies a whole matrix to put the rows in, and that copy gets a gradient
         memory["Copies for the pad rows"] = 2 * _count(base.network.get_submodule(base.embedding_path)) * size
-    if blocks:
+    if base.blocks():
         memory["Activations and logits"] = _activations(tuning, work, size, recompute, device.type == "cpu")
     return memory
 
@@ -84,16 +105,17 @@ def estimate_memory(
 def show_plan(
     tuning: Tuning, work: Workload, memory: dict[str, int], processes: int, training: TrainingSettings
 ) -> None:
-    unknown = "known once the data is fetched"
+    each = checkpoint_bytes(tuning)
+    kept = kept_checkpoints(work.steps, training)
     rows = {
-        "Steps": unknown if work.steps is None else f"{work.steps:,}",
-        "Tokens, about": unknown if work.tokens is None else f"{work.tokens:,}",
+        "Steps": f"{work.steps:,}",
+        "Tokens, about": f"{work.tokens:,}",
         "Trainable parameters": f"{tuning.count:,}",
         "Processes": f"{processes}{', sharded' if sharding.shard_count() > 1 else ''}",
         "Largest pass": f"{work.rows} x {work.width:,} tokens",
         **{kind: in_units(size) for kind, size in memory.items()},
         "Memory per device, about": in_units(sum(memory.values())),
-        "Checkpoints on disk, about": _disk(tuning, work.steps, training),
+        "Checkpoints on disk, about": f"{in_units(kept * each)} ({kept:,} x {in_units(each)})",
     }
     show_table(["Plan", ""], [*rows.items()])
     if tuning.model.spec.family.is_masked_lm:
@@ -106,13 +128,8 @@ def checkpoint_bytes(tuning: Tuning) -> int:
     return 4 * FLOAT32 * tuning.count + _parent_size(tuning)
 
 
-def _disk(tuning: Tuning, steps: int | None, training: TrainingSettings) -> str:
-    each = checkpoint_bytes(tuning)
-    if steps is None:
-        return f"{in_units(each)} each"
-    saved = math.ceil(steps / training.save_steps)
-    kept = min(saved, training.keep_checkpoints or saved)
-    return f"{in_units(kept * each)} ({kept:,} x {in_units(each)})"
+def kept_checkpoints(steps: int, training: TrainingSettings) -> int:
+    return min(math.ceil(steps / training.save_steps), training.keep_checkpoints or steps)
 
 
 def _parent_size(tuning: Tuning) -> int:
@@ -153,7 +170,3 @@ def _activations(tuning: Tuning, work: Workload, size: int, recompute: bool, on_
 
 def _count(module: torch.nn.Module) -> int:
     return sum(weight.numel() for weight in module.parameters())
-
-
-def in_units(size: int) -> str:
-    return f"{size / 1e9:,.1f} GB" if size >= 1e9 else f"{size / 1e6:,.0f} MB"

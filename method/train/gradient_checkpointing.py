@@ -1,13 +1,17 @@
 """Gradient checkpointing costs half as much time again, so it is on only where the memory needs it."""
 
+from collections.abc import Iterator
+from dataclasses import replace
+from itertools import product
 from typing import NamedTuple
 
 import torch
 
 from rainbow_padding.console import warn
+from rainbow_padding.cost import in_units
 from rainbow_padding.errors import is_out_of_memory
 from rainbow_padding.method.losses import cross_entropy
-from rainbow_padding.method.train.dry_run import FLOAT32, Workload, estimate_memory, in_units
+from rainbow_padding.method.train.dry_run import FLOAT32, Workload, estimate_memory
 from rainbow_padding.models import sharding
 from rainbow_padding.models.denoiser import Denoiser
 from rainbow_padding.models.devices import seeded
@@ -51,6 +55,24 @@ def choose(
         return Choice(True, f"{reason}, of which a fifth is kept in reserve")
     adam_moments = 2 * FLOAT32 * tuning.count
     return Choice(False, reason, adam_moments + int(SPARE_SHARE * free))
+
+
+def misfits(tuning: Tuning, settings: ModelSettings, work: Workload, is_on: bool, free: int) -> Iterator[str]:
+    """If the run does not fit a GPU with `free` bytes, say so, and what would make it fit."""
+
+    def needed(rows: int, recompute: bool, is_4bit: bool | None) -> int:
+        smaller = replace(work, rows=rows, decoded_rows=0)  # the sampler lowers its own batch
+        flags = replace(settings, load_in_4bit=is_4bit)
+        return sum(estimate_memory(tuning, flags, smaller, torch.device("cuda"), recompute).values())
+
+    if (size := needed(work.rows, is_on, settings.load_in_4bit)) > (usable := USABLE_SHARE * free):
+        fixes = (
+            f"--batch_size {rows} --gradient_checkpointing true{' --load_in_4bit' * is_4bit}"
+            for is_4bit, rows in product((False, True), range(work.rows, 0, -1))
+            if needed(rows, True, is_4bit) <= usable
+        )
+        fix = next(fixes, "a larger card, or LoRA of a low rank")
+        yield f"Training needs {in_units(size)}, and a card has {in_units(usable)} to plan on: try {fix}."
 
 
 def apply(choice: Choice, model: Denoiser, work: Workload) -> None:

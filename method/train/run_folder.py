@@ -21,10 +21,10 @@ from safetensors.torch import load_file, save_file
 from torch import Tensor
 
 from rainbow_padding.console import say, warn
+from rainbow_padding.cost import in_units
 from rainbow_padding.errors import require
 from rainbow_padding.files import PARTIAL_SUFFIX, atomic, checksum, read_json, remove, write_json, write_jsonl
 from rainbow_padding.method.processes import Processes
-from rainbow_padding.method.train.dry_run import in_units
 from rainbow_padding.method.train.metrics import METRICS_FILE, Tally, read_metrics
 from rainbow_padding.method.train.settings import TrainingSettings
 from rainbow_padding.models.record import (

@@ -10,6 +10,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Literal, TypeVar
 
+from rainbow_padding.budget import PlanSettings
 from rainbow_padding.errors import UserError, require, require_at_least
 from rainbow_padding.extensions import identity, naming_code, short_name
 from rainbow_padding.files import digest, read_json
@@ -35,7 +36,7 @@ _DISPLACES = {"epochs": ("max_steps",), "scheme": _PADS, "pad_num": _PADS, "pad_
 
 
 @dataclass(frozen=True, kw_only=True)
-class TrainingSettings:
+class TrainingSettings(PlanSettings):
     """Optimisation, logging and checkpoints."""
 
     batch_size: int = 6
@@ -78,8 +79,6 @@ class TrainingSettings:
     """A run or checkpoint to continue, with its own settings; or a bare adapter to start from."""
     allow_edited_code: bool = False
     """Resume although a FILE.py of the run has been edited. The run records at which step."""
-    dry_run: bool = False
-    """Check the flags and print the plan, with the memory that it needs. No weights or corpora are fetched."""
     wandb_project: str | None = None
     """Also log to this Weights & Biases project."""
     wandb_entity: str | None = None

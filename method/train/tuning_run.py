@@ -8,7 +8,11 @@ from dataclasses import asdict, replace
 from pathlib import Path
 from typing import Any, Generic, TypeVar
 
+import torch
+
+from rainbow_padding.budget import BUDGET, planned_processes, recorded_flags
 from rainbow_padding.console import counted, say
+from rainbow_padding.cost import Work
 from rainbow_padding.data.corpus.store import Corpus
 from rainbow_padding.data.padding import Padding
 from rainbow_padding.errors import UserError, require
@@ -16,6 +20,8 @@ from rainbow_padding.extensions import code_digests, with_absolute_paths
 from rainbow_padding.files import digest, locked
 from rainbow_padding.flags import flatten, override
 from rainbow_padding.method.any_order.settings import AnyOrderSFTSettings
+from rainbow_padding.method.cost_model import Pricer
+from rainbow_padding.method.outline import spec_or_outline
 from rainbow_padding.method.processes import Processes
 from rainbow_padding.method.rl.settings import RLSettings
 from rainbow_padding.method.settings import SFTSettings
@@ -42,7 +48,7 @@ from rainbow_padding.models.lora.files import read_config
 from rainbow_padding.models.lora.tuning import Tuning, tune
 from rainbow_padding.models.record import STARTING_ADAPTER, list_checkpoints, read_run
 from rainbow_padding.models.settings import AdapterSettings, absolute
-from rainbow_padding.models.spec import ModelSpec, read_spec
+from rainbow_padding.models.spec import ModelSpec
 
 Settings = TypeVar("Settings", bound=SFTSettings | AnyOrderSFTSettings | RLSettings)
 
@@ -63,7 +69,7 @@ def resolve_model(settings: Settings) -> tuple[Settings, ModelSpec, ResumeState]
             f"{resume.run} was built on another adapter. Copy its run's {STARTING_ADAPTER}/ folder into it.",
         )
     model = replace(settings.model, lora_path=str(adapter) if adapter else None)
-    spec = read_spec(model, resumed=resume.checkpoint or resume.run)
+    spec = spec_or_outline(model, resumed=resume.checkpoint or resume.run)
     spec.announce()
     for correction in resume.record.get("corrections", []):
         say(correction)
@@ -75,7 +81,7 @@ def resolve_model(settings: Settings) -> tuple[Settings, ModelSpec, ResumeState]
     flags |= {name: absolute(flags[name]) for name in ("data_dir", "train_data") if flags.get(name)}
     flags |= {name: [*map(absolute, flags[name])] for name in ("data", "eval_data") if name in flags}
     if passes := settings.training.gradient_accumulation_steps:
-        flags["rows_per_step"] = settings.training.batch_size * passes * processes.count
+        flags["rows_per_step"] = settings.training.batch_size * passes * planned_processes(processes.count)
     if resume.adapter:
         require(
             not isinstance(settings, RLSettings),
@@ -110,7 +116,7 @@ class TuningRun(Run, Generic[Settings]):
         self.spec = spec
         self.padding = padding
         self.any_order_block_length = any_order_block_length
-        self.flags = flatten(settings) | with_absolute_paths(flatten(settings)) | padding.flags()
+        self.flags = recorded_flags(settings) | with_absolute_paths(flatten(settings)) | padding.flags()
         """run.json records these, and a resumed run is given them. They name the pads by their ids."""
         self.adapter_role = resume.record.get("start", spec.adapter and "parent")
         """`spec.adapter` is a frozen `parent`, or a `warm_start` whose weights train on."""
@@ -121,7 +127,8 @@ class TuningRun(Run, Generic[Settings]):
         if resume.run:  # a flag that the data will fill in is compared later, by `load`
             known = {name: value for name, value in self.flags.items() if value is not None}
             check_flags(resume, known, flatten(type(settings)()))
-        check_loadable(spec, settings.model)
+        if not BUDGET.get():  # a budget is for another machine
+            check_loadable(spec, settings.model)
         require(
             not (settings.model.load_in_4bit and settings.adapter.full_finetune),
             "4-bit weights cannot be tuned at full rank. Leave out --full_finetune, or pass --load_in_4bit false.",
@@ -135,13 +142,14 @@ class TuningRun(Run, Generic[Settings]):
         """Do as `load`. `widths` has the tokens that are fed for each row, in each step of the first epoch."""
         self.flags["max_length"] = corpus.max_length
         tokens = sum(map(sum, widths)) * total_steps // len(widths)
-        workload = Workload(total_steps, tokens, rows=len(widths[0]), width=max(map(max, widths)))
+        passes = sum(map(len, widths)) * total_steps // len(widths)
+        workload = Workload(total_steps, tokens, len(widths[0]), max(map(max, widths)), passes=passes)
         return self.load(workload, corpus.fingerprint, len(corpus), corpus.enable_thinking)
 
     def load(self, workload: Workload, fingerprint: str, rows: int, enable_thinking: bool) -> Tuning | None:
         """Record the run with its data, and return the trainable model. A dry or finished run gives None."""
         resume = self.resume
-        total_steps = workload.steps or 0
+        total_steps = workload.steps
         record = self._describe(total_steps, enable_thinking)
         record["data"] = {"fingerprint": fingerprint, "rows": rows}
         if resume.run:
@@ -199,25 +207,38 @@ class TuningRun(Run, Generic[Settings]):
 
     def show_plan(self, workload: Workload) -> Path:
         """Print what the run would do and need, and return the folder that it would go to."""
-        largest_pass, checkpointing = self._plan_memory(workload)
+        largest, (is_on, *_) = self._plan_memory(workload)
         model = self.settings.model
-        device = choose_device(model.device)
-        memory = dry_run.estimate_memory(self._skeleton, model, largest_pass, device, checkpointing.is_on)
-        dry_run.show_plan(self._skeleton, largest_pass, memory, self.processes.count, self.training)
+        tuning = self._skeleton
+        device, count, free = self._hardware()
+        memory = dry_run.estimate_memory(tuning, model, largest, device, is_on)
+        dry_run.show_plan(tuning, largest, memory, count, self.training)
         say(f"Without --dry_run, the run goes to {self.folder}.")
+        pricer = Pricer(self.spec, model.dtype, "training", 2 + is_on + self.settings.adapter.full_finetune)
+        pricer.add("Training", Work(0, workload.passes, workload.tokens), workload.share, largest.rows)
+        if (budget := BUDGET.get()) and free:
+            at_peak = dry_run.kept_checkpoints(workload.steps, self.training) + 1
+            budget.files[str(self.folder)] = at_peak * dry_run.checkpoint_bytes(tuning)
+            budget.misfits.update(gradient_checkpointing.misfits(tuning, model, largest, is_on, free))
         return self.folder
+
+    def _hardware(self) -> tuple[torch.device, int, int | None]:
+        """Return the kind of device that the run is for, how many there are, and the free bytes of each."""
+        if budget := BUDGET.get():
+            return torch.device("cuda"), budget.count, budget.card["free_bytes"]
+        device = choose_device(self.settings.model.device)
+        free_bytes = free_memory(device)
+        if free_bytes and device.type == "cpu":
+            free_bytes //= self.processes.count
+        return device, self.processes.count, free_bytes
 
     def _plan_memory(self, workload: Workload) -> tuple[Workload, gradient_checkpointing.Choice]:
         """Return the largest pass of one process, and whether to recompute its activations.
 
         It is called before the weights are loaded, so that a dry run sees the same free memory.
         """
-        rows = min(self.training.batch_size, math.ceil(workload.rows / self.processes.count))
-        largest_pass = replace(workload, rows=rows)
-        device = choose_device(self.settings.model.device)
-        free_bytes = free_memory(device)
-        if free_bytes and device.type == "cpu":
-            free_bytes //= self.processes.count
+        device, count, free_bytes = self._hardware()
+        largest_pass = replace(workload, rows=min(self.training.batch_size, math.ceil(workload.rows / count)))
         requested = self.training.gradient_checkpointing
         choice = gradient_checkpointing.choose(
             requested, self._skeleton, self.settings.model, largest_pass, device, free_bytes

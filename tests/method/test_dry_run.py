@@ -54,7 +54,7 @@ def test_an_8b_plan_needs_no_weights_and_no_corpus(rainbow, tmp_path, monkeypatc
     monkeypatch.setattr(load, "_download", lambda *_: pytest.fail("the corpus was fetched"))
     folder = describe("llada", tmp_path / "llada")
     plan = rainbow("--model_type=llada_base", f"--model_path={folder}", "--dry_run")
-    assert "known once the data is fetched" in plan and "6 x 1,024" in plan
+    assert "The data is not fetched" in plan and "6 x 1,024" in plan
     assert figure(plan, "Base weights") == 16.0
     assert [path.name for path in tmp_path.iterdir()] == ["llada"]
 

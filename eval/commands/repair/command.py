@@ -11,9 +11,11 @@ from typing import Any
 
 import numpy as np
 
+from rainbow_padding.budget import recorded_flags
 from rainbow_padding.console import counted, say
 from rainbow_padding.cost import planned
 from rainbow_padding.data.chat import ChatEncoder
+from rainbow_padding.data.collator import PaddingCollator
 from rainbow_padding.data.corpus.load import load_corpus
 from rainbow_padding.data.corpus.overlap import exact_overlap
 from rainbow_padding.data.padding import Padding, PaddingSettings
@@ -25,20 +27,22 @@ from rainbow_padding.eval.commands.repair.report import RESULT_FILE, publish
 from rainbow_padding.eval.commands.repair.settings import RepairSettings
 from rainbow_padding.eval.core import overflow
 from rainbow_padding.eval.core.answers import ANSWERS, AnswerStore
-from rainbow_padding.eval.core.evaluate import Decoding, evaluate, work_of
+from rainbow_padding.eval.core.evaluate import Decoding, evaluate, plan_evaluation, work_of
 from rainbow_padding.eval.core.model import Model
 from rainbow_padding.eval.core.questions import Questions, read_questions
 from rainbow_padding.eval.core.results import Cell
 from rainbow_padding.eval.report.page import prepare_folder
 from rainbow_padding.eval.settings import QuestionSettings
 from rainbow_padding.files import digest, write_jsonl
-from rainbow_padding.flags import flatten, from_values, non_default_flags
+from rainbow_padding.flags import from_values, non_default_flags
 from rainbow_padding.method import sft
+from rainbow_padding.method.cost_model import usual_length
 from rainbow_padding.method.processes import Processes
 from rainbow_padding.method.sampler.cost import decoding_shortcuts
 from rainbow_padding.method.sampler.loop import Prompts
 from rainbow_padding.method.sampler.settings import SamplerSettings
 from rainbow_padding.method.settings import SFTSettings, read_sft_flags
+from rainbow_padding.method.train.dry_run import Workload
 from rainbow_padding.method.train.tuning_run import train_or_resume
 from rainbow_padding.models.identity import is_base_of, model_identity
 from rainbow_padding.models.record import STARTING_ADAPTER, read_run
@@ -55,6 +59,9 @@ Rows = list[dict[str, Any]]
 
 def run(settings: RepairSettings) -> None:
     repair = Repair(settings)
+    if settings.dry_run:
+        repair.plan()
+        return
     with repair.processes.owning(repair.folder):
         repair.run()
 
@@ -102,11 +109,40 @@ class Repair:
             **verdict.judge(small, before, after, self.model.spec),
             "prompts": self.questions.name,
             "protocol": self.questions.protocol,
-            "flags": flatten(self.settings),
+            "flags": recorded_flags(self.settings),
             "good": small.summary(),
             "cells": [cell.summary() for cell in (*before, *after)],
         }
         self.processes.on_first(partial(publish, self.folder, result, [small, *before, *after]))
+
+    def plan(self) -> None:
+        """Price a repair that finds overflow, on the canvases that answers of the usual length lead to."""
+        spec = self.model.spec
+        room = spec.context - max(self.questions.lengths)
+        lengths = sorted(set(self.settings.gen_lengths)) or recipe.choose_lengths(
+            spec, [usual_length(spec)], room
+        )
+        plan_evaluation(self.model, self.questions, map(small_blocks, lengths))
+        for label in ("Before", "After"):
+            plan_evaluation(replace(self.model, label=label), self.questions, map(in_one_block, lengths))
+        if self.settings.input:
+            prompts = Questions.of_tokens("--input", [row["input_ids"] for row in self.rows], spec)
+            plan_evaluation(
+                replace(self.model, label="Training prompts"), prompts, [in_one_block(lengths[0])]
+            )
+        chosen, training = self.choose_training(
+            self.rows, lengths[-1], self.settings.data or [str(self.settings.input)]
+        )
+        run = sft.resolve(training)
+        collator = PaddingCollator(run.padding, chosen["max_length"], training.canvas)
+        widths = collator.widths(
+            [len(row["input_ids"]) for row in self.rows], [row["prompt_length"] for row in self.rows]
+        )
+        run.show_plan(
+            Workload.of(
+                chosen["max_steps"], chosen["rows_per_step"], float(np.mean(widths)), chosen["max_length"]
+            )
+        )
 
     def evaluate(self, model: Model, questions: Questions, decodings: Sequence[Decoding]) -> list[Cell]:
         shortcuts = decoding_shortcuts(decodings[0].sampler, "fewer prompts")
@@ -143,9 +179,7 @@ class Repair:
         """Decode in small blocks, and double the canvas until length levels off, or up to the last before it falls."""
 
         def decode(length: int) -> Cell:
-            # By confidence an unsure model doubles words, and from left to right it loops.
-            sampler = SamplerSettings(gen_length=length, start_length=length, **SMALL_BLOCKS)
-            return self.evaluate(self.model, questions, [Decoding(sampler, "small blocks")])[0]
+            return self.evaluate(self.model, questions, [small_blocks(length)])[0]
 
         cell = decode(min(FIRST_CANVAS, max_length))
         while (length := cell.description["gen_length"]) < max_length:
@@ -192,16 +226,26 @@ class Repair:
         self.model.unload()
         data = self.folder / "rows" / f"{digest(rows)}.jsonl"
         self.processes.on_first(partial(write_jsonl, data, rows))
-        prompt_lengths = [row["prompt_length"] for row in rows]
-        chosen = recipe.choose_recipe(self.model.spec, prompt_lengths, longest_canvas, self.sft_flags)
-        flags = chosen | {"data": [str(data)], "seed": self.settings.seed, "output_dir": self.run_folder}
-        training = from_values(SFTSettings, non_default_flags(self.settings.model) | flags)
+        chosen, training = self.choose_training(rows, longest_canvas, [str(data)])
         train_or_resume(sft.run, training, "The repair")
         return chosen
+
+    def choose_training(
+        self, rows: Rows, longest_canvas: int, data: Sequence[str]
+    ) -> tuple[dict[str, Any], SFTSettings]:
+        prompt_lengths = [row["prompt_length"] for row in rows]
+        chosen = recipe.choose_recipe(self.model.spec, prompt_lengths, longest_canvas, self.sft_flags)
+        flags = chosen | {"data": data, "seed": self.settings.seed, "output_dir": self.run_folder}
+        return chosen, from_values(SFTSettings, non_default_flags(self.settings.model) | flags)
 
 
 def in_one_block(length: int) -> Decoding:
     return Decoding(SamplerSettings(gen_length=length))
+
+
+def small_blocks(length: int) -> Decoding:
+    """They go by entropy: by confidence an unsure model doubles words, and from left to right it loops."""
+    return Decoding(SamplerSettings(gen_length=length, start_length=length, **SMALL_BLOCKS), "small blocks")
 
 
 def decoding_of(cell: Cell) -> Decoding:

@@ -4,13 +4,14 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Literal
 
+from rainbow_padding.budget import PlanSettings
 from rainbow_padding.errors import require, require_at_least
 from rainbow_padding.eval.task_names import HarnessTaskSettings
 from rainbow_padding.models.settings import ModelSettings
 
 
 @dataclass(frozen=True, kw_only=True)
-class RepairSettings(HarnessTaskSettings):
+class RepairSettings(PlanSettings, HarnessTaskSettings):
     """Repair a tuned model that stops early on a long canvas, and compare it before and after.
 
     The same command goes on after an interruption.

@@ -1,0 +1,38 @@
+"""Describe a named 8B model by its published sizes, so that a budget needs none of its files."""
+
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+from huggingface_hub import try_to_load_from_cache
+from tokenizers import Regex, normalizers
+
+from rainbow_padding.budget import BUDGET, FACTS, assume
+from rainbow_padding.method.train.settings import model_type_of
+from rainbow_padding.models.families import FAMILIES
+from rainbow_padding.models.record import newest_adapter, read_run
+from rainbow_padding.models.settings import MODEL_SOURCES, PUBLISHED_ADAPTER, ModelSettings
+from rainbow_padding.models.sources import fetch
+from rainbow_padding.models.spec import ModelSpec, read_spec
+
+
+def spec_or_outline(settings: ModelSettings, resumed: Path | None = None) -> ModelSpec:
+    """Do as `read_spec`. An outline has the embedded tokenizer, made to count about as many tokens as a real one."""
+    name = BUDGET.get() and model_type_of({flag: value for flag, value in vars(settings).items() if value})
+    family = str(name).partition("_")[0]
+    if not name or family not in FACTS["sizes"] or settings.model_path not in (None, MODEL_SOURCES[name]):
+        return read_spec(settings, resumed=resumed)
+    lora_path = (
+        None if settings.lora_path == PUBLISHED_ADAPTER else settings.lora_path
+    )  # it costs next to nothing
+    if try_to_load_from_cache(MODEL_SOURCES[name], "tokenizer_config.json"):
+        return read_spec(replace(settings, model_type=name, lora_path=lora_path), resumed=resumed)
+    assume(f"about a token for each word, digit or sign, since the tokenizer of {name} is not here")
+    spec: Any = read_spec(ModelSettings())
+    spec.tokenizer.backend_tokenizer.normalizer = normalizers.Replace(Regex(r"\p{L}\K\p{L}{1,7}| (?=\D)"), "")
+    sizes = replace(spec.architecture, family=FAMILIES[family], **FACTS["sizes"][family])
+    spec = replace(spec, model_type=name, architecture=sizes, rows=sizes.rows, context=sizes.context)
+    if lora_path:
+        folder = fetch(lora_path, ["*.json", "adapter_model.*"], "--lora_path")
+        spec = replace(spec, adapter=newest_adapter(folder), run=read_run(folder))
+    return replace(spec, is_4bit=bool(settings.load_in_4bit))
