@@ -1,5 +1,6 @@
 """One self-contained HTML page of notes, figures and tables. Every string on it is escaped."""
 
+import re
 from base64 import b64encode
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
@@ -9,14 +10,22 @@ from typing import Any
 from jinja2 import StrictUndefined, Template
 
 from rainbow_padding.console import printable, say
-from rainbow_padding.errors import require
+from rainbow_padding.errors import UserError, require
 from rainbow_padding.eval.core.results import text_length
 from rainbow_padding.eval.report.tables import Entry, Table, number, save_tables
 from rainbow_padding.files import atomic, require_writable
 
 REPORT_FILE = "report.html"
 SHOWN_ANSWERS = 5
-_RESULT_FILES = ("sweep.json", "diagnose.json", "study.json", "repair.json")
+_FIGURES = {
+    "sweep.json": "sweep",
+    "diagnose.json": "reveal|analyses",
+    "study.json": r"table\d+(_cost)?",
+    "repair.json": "repair",
+}
+"""Each command has its result file, and a pattern for the names of its figures."""
+_MARKS = {".json": b'"format_version"', ".html": b"default-src 'none'; img-src data:"}
+"""Every result file and page of this package holds this text."""
 _VERDICTS = {True: "yes", False: "no", None: ""}
 _REMARKS = {"load_in_4bit": "in 4 bits", "other_base": "not those that the adapter was trained on"}
 _TEMPLATE = Path(__file__).with_name("report.html.jinja")
@@ -38,12 +47,24 @@ class Section:
 
 def prepare_folder(folder: Path, result_file: str) -> None:
     """Find out before any long work that `folder` can take this command's report."""
-    for other in set(_RESULT_FILES) - {result_file}:
+    for other in _FIGURES.keys() - {result_file}:
         require(
             not (folder / other).exists(),
             f"{folder} holds {other}, whose report would be replaced. Choose another --output_dir.",
         )
     require_writable(folder, "--output_dir")
+    files = [path for path in (folder / result_file, folder / REPORT_FILE) if path.is_file()]
+    foreign = [path for path in files if _MARKS[path.suffix] not in path.read_bytes()]
+    if not files:  # a command writes its result before its figures
+        foreign = [
+            path
+            for path in folder.glob("*")
+            if re.fullmatch(rf"({_FIGURES[result_file]})\.(png|pdf)", path.name)
+        ]
+    for path in foreign:
+        raise UserError(
+            f"{path} is not from this command, and would be replaced. Move it, or choose another --output_dir."
+        )
     if (folder / REPORT_FILE).exists():
         say(f"The report in {folder} will be replaced. Another --output_dir keeps it.")
 

@@ -8,8 +8,9 @@ from matplotlib.figure import Figure
 from matplotlib.text import Text
 
 from helpers import LLADA
+from rainbow_padding.errors import UserError
 from rainbow_padding.eval.report import plots
-from rainbow_padding.eval.report.page import Section, write_report
+from rainbow_padding.eval.report.page import Section, prepare_folder, write_report
 from rainbow_padding.eval.report.scores import plot_scores
 from rainbow_padding.eval.report.tables import Table
 
@@ -37,6 +38,26 @@ def test_text_stays_text_everywhere_on_the_page(tmp_path):
     page = Page(tmp_path / "report.html")
     assert page.text.count(MARKUP) == 8 and "half a pair \\ud800 and a bell \\x07" in page.text
     assert not page.tags & {"script", "img"}
+
+
+@pytest.mark.parametrize("name", ["report.html", "sweep.json", "sweep.png", "sweep.pdf"])
+def test_a_users_file_is_not_replaced_by_a_report(tmp_path, name):
+    (tmp_path / name).write_text("mine")
+    with pytest.raises(UserError, match=f"{name} is not from this command"):
+        prepare_folder(tmp_path, "sweep.json")
+
+
+def test_a_command_goes_on_in_its_own_folder(tmp_path):
+    (tmp_path / "mine.png").touch()
+    prepare_folder(tmp_path, "sweep.json")
+    (tmp_path / "sweep.json").write_text('{"format_version": 1}')
+    (tmp_path / "sweep.png").touch()
+    prepare_folder(tmp_path, "sweep.json")  # it was killed before its page
+    write_report(tmp_path, "Title", [], [])
+    prepare_folder(tmp_path, "sweep.json")
+    (tmp_path / "report.html").write_text("mine")
+    with pytest.raises(UserError, match="not from this command"):
+        prepare_folder(tmp_path, "sweep.json")
 
 
 @pytest.mark.pdf
