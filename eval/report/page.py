@@ -110,11 +110,12 @@ def model_table(rows: Sequence[Result]) -> Table:
 
 
 def without_folders(value: object) -> str:
-    """Return a flag's value as text. Of an absolute path only the last name is left, since a report is passed on."""
+    """Return a flag's value as text. A report is passed on, so a path from elsewhere keeps only its last name."""
     if isinstance(value, list):
         return " ".join(map(without_folders, value))
     text = "" if value is None else str(value)
-    return Path(text).name if Path(text).is_absolute() else text
+    is_elsewhere = Path(text).is_absolute() or text.startswith("~") or ".." in Path(text).parts
+    return Path(text).name if is_elsewhere else text
 
 
 def distinct(rows: Sequence[Result], key: str) -> list[Any]:

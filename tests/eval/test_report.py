@@ -10,7 +10,7 @@ from matplotlib.text import Text
 from helpers import LLADA
 from rainbow_padding.errors import UserError
 from rainbow_padding.eval.report import plots
-from rainbow_padding.eval.report.page import Section, prepare_folder, write_report
+from rainbow_padding.eval.report.page import Section, prepare_folder, without_folders, write_report
 from rainbow_padding.eval.report.scores import plot_scores
 from rainbow_padding.eval.report.tables import Table
 
@@ -58,6 +58,11 @@ def test_a_command_goes_on_in_its_own_folder(tmp_path):
     (tmp_path / "report.html").write_text("mine")
     with pytest.raises(UserError, match="not from this command"):
         prepare_folder(tmp_path, "sweep.json")
+
+
+def test_a_report_names_no_folder_outside_the_working_one():
+    paths = ["/x/R7", "~/x/R7", "~me/R7", "../x/R7", "./../x/R7", "owner/R7"]
+    assert without_folders(paths) == "R7 R7 R7 R7 R7 owner/R7"
 
 
 @pytest.mark.pdf

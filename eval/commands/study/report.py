@@ -1,6 +1,5 @@
 """Write the report of a study: study.json, with intervals over seeds and prompts, and its tables, figures and page."""
 
-import re
 import shlex
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
@@ -203,7 +202,6 @@ def _entry(row: Result, key: str, part: str) -> tuple[str, Entry]:
 
 def _run_row(run: Result) -> dict[str, Entry]:
     costs = {name: run[f"training_{name.lower()}"] for name in ("Tokens", "Passes", "Seconds")}
-    # The page is passed on, so of an absolute path only the last name is left.
-    words = [re.sub(r"(^|=)/.*/(?=.)", r"\1", word) for word in shlex.split(run["command"])]
+    words = ["=".join(map(page.without_folders, word.split("=", 1))) for word in shlex.split(run["command"])]
     row = {"Arm": run["arm"], "Command": shlex.join(words), "Seed": run["seed"], "Steps": run["steps"]}
     return row | {name: number(cost, style=",.0f") for name, cost in costs.items()}
