@@ -9,14 +9,16 @@ from __future__ import annotations
 import hashlib
 import math
 from collections.abc import Iterator, Mapping
+from contextlib import suppress
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import torch
+from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
 from rainbow_padding.files import digest, read_json
-from rainbow_padding.models.record import ADAPTER_CONFIG, base_of, read_run
+from rainbow_padding.models.record import ADAPTER_CONFIG, ADAPTER_WEIGHTS, base_of, read_run
 from rainbow_padding.models.settings import MODEL_SOURCES
 from rainbow_padding.models.sources import fetch_shards, read_adapter_weights, read_shard
 from rainbow_padding.upgrade import earlier_identities
@@ -24,6 +26,8 @@ from rainbow_padding.upgrade import earlier_identities
 if TYPE_CHECKING:
     from rainbow_padding.models.spec import ModelSpec
 
+BASE_NOTE = "base_weights"
+"""This is the only key of an adapter file's metadata. safetensors would write several in a random order."""
 VALUES_PER_TENSOR = 2**17
 """A larger tensor is sampled in evenly spaced rows: about 75 MB of an 8B model, and all of a miniature."""
 _BOOKKEEPING = {
@@ -58,7 +62,7 @@ def base_record(spec: ModelSpec) -> dict[str, Any]:
         "model_path": spec.model_path,
         "family": spec.family.name,
         "identity": base_identity(spec),
-        "weights": " ".join(_weight_digests(spec.source)),
+        "weights": " ".join(spec.weight_digests),
     }
 
 
@@ -81,17 +85,26 @@ def is_other_base(adapter: Path, spec: ModelSpec) -> bool:
         if is_base_of(run, spec):
             return False
         trained_on = run["base"].get("weights", "").split()
+    elif noted := noted_base(adapter):
+        trained_on = noted
     elif not source or source == spec.source:
         return False
     elif any(Path(source).glob("model*.safetensors")):
-        trained_on = _weight_digests(source)
+        trained_on = weight_digests(source)
     else:  # only its base's name is known, and an export of that base has other weights
         exported_from: str | None = read_run(spec.folder).get("export", {}).get("base")
         return exported_from == (model_type or Path(source).name)
-    return {*trained_on}.isdisjoint(_weight_digests(spec.source))
+    return {*trained_on}.isdisjoint(spec.weight_digests)
 
 
-def _weight_digests(source: str) -> list[str]:
+def noted_base(adapter: Path) -> list[str]:
+    """Return the digests of the base that an adapter's weights file notes, for when run.json is not beside it."""
+    with suppress(SafetensorError, OSError), safe_open(adapter / ADAPTER_WEIGHTS, "pt") as file:
+        return str((file.metadata() or {}).get(BASE_NOTE, "")).split()
+    return []  # a pickle notes nothing, and loading names a damaged file
+
+
+def weight_digests(source: str) -> list[str]:
     """Digest the weights alone, as each dtype would hold them."""
     return [digest(_sample_hashes(source, dtype)) for dtype in (torch.float32, torch.bfloat16, torch.float16)]
 

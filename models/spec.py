@@ -9,10 +9,10 @@ from typing import Any
 from transformers import PreTrainedTokenizerBase
 
 from rainbow_padding.console import say, warn
-from rainbow_padding.errors import require
+from rainbow_padding.errors import UserError, require
 from rainbow_padding.models.architecture import Architecture, family_of
 from rainbow_padding.models.families import FAMILIES, MASKED_LM, Family
-from rainbow_padding.models.identity import is_other_base
+from rainbow_padding.models.identity import is_other_base, weight_digests
 from rainbow_padding.models.record import (
     ADAPTER_CONFIG,
     UNTUNED_FILE,
@@ -66,10 +66,20 @@ class ModelSpec:
     """The blocks' base weights are rounded to 4 bits, by --load_in_4bit or as the adapter was trained."""
     allows_other_base: bool = False
 
-    @cached_property
+    @property
     def has_other_base(self) -> bool:
-        """Say whether the adapter was trained on other weights than these. A hub model's may have to be fetched."""
+        """Say whether --allow_other_base put the adapter on other weights than its own, now or in an export."""
+        was_allowed = bool(self.run.get("export", {}).get("other_base"))
+        return was_allowed or (self.allows_other_base and self._is_other_base)
+
+    @cached_property
+    def _is_other_base(self) -> bool:
         return bool(self.adapter and is_other_base(self.adapter, self))
+
+    @cached_property
+    def weight_digests(self) -> list[str]:
+        """Digest the base's weights. A hub model's may have to be fetched."""
+        return weight_digests(self.source)
 
     @property
     def family(self) -> Family:
@@ -124,8 +134,14 @@ class ModelSpec:
             say(f"Model: {self.source} ({self.family.name}){adapter}.")
 
     def check_base(self) -> None:
+        if self.allows_other_base or not (self.adapter and self._is_other_base):
+            return
         require(
-            self.allows_other_base or not self.has_other_base,
+            base_of(self.adapter) != (self.model_type, self.model_path),
+            f"The weights or the config.json of {self.source} have changed since {self.adapter} was trained on "
+            "them. Restore them, or add --allow_other_base.",
+        )
+        raise UserError(
             f"The adapter {self.adapter} was trained on other base weights than those of {self.name}. Leave out "
             "--model_type and --model_path, since a run knows its own base; or --lora_path, if this is its export. "
             "To combine the two on purpose, add --allow_other_base.",

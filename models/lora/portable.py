@@ -10,6 +10,7 @@ from safetensors.torch import save_file
 from torch import tensor
 
 from rainbow_padding.files import write_json
+from rainbow_padding.models.identity import BASE_NOTE, noted_base
 from rainbow_padding.models.loading import read_shards, skeleton
 from rainbow_padding.models.lora.files import KEY_PREFIX, base_tensors, read_adapter
 from rainbow_padding.models.lora.parent import LowRank
@@ -47,4 +48,6 @@ def write_portable(spec: ModelSpec, folder: Path) -> None:
     always = {"peft_type": "LORA", "r": config.r, "lora_alpha": config.lora_alpha, "inference_mode": True}
     write_json(folder / ADAPTER_CONFIG, options | always | {"base_model_name_or_path": spec.shared_source})
     tensors = {key: weight.contiguous() for key, weight in weights.items()}
-    save_file(tensors, folder / ADAPTER_WEIGHTS, metadata={"format": "pt"})
+    recorded = noted_base(spec.adapter) or spec.run.get("base", {}).get("weights", "").split()
+    digests = spec.weight_digests if spec.has_other_base else recorded
+    save_file(tensors, folder / ADAPTER_WEIGHTS, metadata={BASE_NOTE: " ".join(digests)})

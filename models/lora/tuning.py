@@ -15,6 +15,7 @@ from torch import Tensor, nn
 from rainbow_padding.errors import require
 from rainbow_padding.models.denoiser import Denoiser
 from rainbow_padding.models.devices import seeded
+from rainbow_padding.models.identity import BASE_NOTE
 from rainbow_padding.models.lora.adapters import adapter_state, inject
 from rainbow_padding.models.lora.files import base_tensors, read_adapter
 from rainbow_padding.models.lora.parent import Parent
@@ -56,7 +57,7 @@ class Tuning:
         config.inference_mode = True
         config.save_pretrained(str(folder))
         tensors = {key: tensor.detach().cpu().clone().contiguous() for key, tensor in weights.items()}
-        save_file(tensors, folder / ADAPTER_WEIGHTS, metadata={"format": "pt"})
+        save_file(tensors, folder / ADAPTER_WEIGHTS, metadata={BASE_NOTE: " ".join(spec.weight_digests)})
         spec.tokenizer_source.save(folder)
 
 

@@ -132,13 +132,12 @@ def _drop_local_details(folder: Path, layout: str) -> None:
 
 def _record(spec: ModelSpec, padding: Padding, layout: str) -> dict[str, Any]:
     """Return the export's run.json. It may be published, so it names no local path."""
-    has_other_base = spec.allows_other_base and spec.has_other_base  # asking fetches the base's weights
     record: dict[str, Any] = {
         "format_version": RUN_FORMAT_VERSION,
         "command": "export",
         "padding": asdict(padding),
         "more_stops": spec.tokens.more_stops,
-        "export": {"base": spec.name, "other_base": has_other_base, "load_in_4bit": spec.is_4bit},
+        "export": {"base": spec.name, "other_base": spec.has_other_base, "load_in_4bit": spec.is_4bit},
     }
     if task_flags := _task_flags(spec):
         record["settings"] = task_flags
@@ -147,7 +146,7 @@ def _record(spec: ModelSpec, padding: Padding, layout: str) -> dict[str, Any]:
         record["any_order"] = {"block_length": spec.any_order_block_length}
     if layout == "adapter" and "base" in spec.run:
         path = None if model_type_at(spec.shared_source) else spec.shared_source
-        base = base_record(spec) if has_other_base else spec.run["base"]
+        base = base_record(spec) if spec.has_other_base else spec.run["base"]
         record["base"] = base | {"model_type": spec.model_type, "model_path": path}
         record["settings"] = task_flags | {"load_in_4bit": spec.is_4bit}
         record["start"] = spec.run.get("start")
@@ -162,6 +161,8 @@ def _task_flags(spec: ModelSpec) -> dict[str, Any]:
     # None is no path, and makes `eval-tasks` warn of test puzzles that training may have met.
     if not recorded.get("data_dir"):
         kept["data_dir"] = None
+    if source := recorded.get("train_data"):  # evaluation leaves its items out
+        kept["train_data"] = f"./{Path(source).name}" if Path(source).is_absolute() else source
     if "alg" in kept:
         kept["alg"] = identity(kept["alg"])
     return {"task": identity(recorded["task"]).removesuffix(":")} | kept

@@ -113,6 +113,14 @@ def test_an_export_has_its_runs_pads_and_thinking_or_says_unknown(rainbow):
     assert run["enable_thinking"] and bare["padding"]["scheme"] == "unknown"
 
 
+@pytest.mark.parametrize(("source", "kept"), [("/data/test.csv", "./test.csv"), ("me/puzzles", "me/puzzles")])
+def test_an_export_names_the_items_that_its_run_trained_on(rainbow, source, kept):
+    one_still_step(rainbow)
+    edit_json(Path("run/run.json"), settings={"task": "sudoku", "train_data": source})
+    rainbow("export", "--lora_path=run", "--output_dir=out")
+    assert read(Path("out/run.json"))["settings"]["train_data"] == kept
+
+
 @pytest.mark.parametrize("save_steps", [2, 4])
 def test_a_kill_just_after_the_last_checkpoint_leaves_no_stale_export(rainbow, tmp_path, save_steps):
     rainbow(*arguments("sft", tmp_path, "run", max_steps=4, save_steps=save_steps))

@@ -96,6 +96,7 @@ def test_an_adapter_on_its_own_export_needs_a_flag(rainbow, run, command):
     if command.startswith("export"):
         records = [json.loads(Path(name, "run.json").read_text())["export"] for name in ("merged", "out")]
         assert [record["other_base"] for record in records] == [False, True]
+        assert [load(name).spec.has_other_base for name in ("merged", "out")] == [False, True]
     if command.startswith("sft"):
         assert json.loads(Path("out/run.json").read_text())["settings"]["allow_other_base"]
 
@@ -109,6 +110,26 @@ def test_a_runs_adapter_files_alone_are_refused_on_its_export(rainbow, run, base
     with pytest.raises(UserError, match="--allow_other_base"):
         load("merged", "bare")
     assert torch.equal(all_logits(load(LLADA, "bare")), all_logits(load(LLADA, "run")))
+
+
+@pytest.mark.parametrize("source", ["run", "exported"])
+def test_adapter_files_alone_are_refused_on_other_weights_of_the_same_shape(rainbow, run, tmp_path, source):
+    rainbow("export", "--lora_path=run", "--layout=adapter", "--output_dir=exported")
+    shutil.copytree(source, "bare", ignore=shutil.ignore_patterns("run.json", "checkpoints"))
+    other = copy_of_base(tmp_path / "other", {name: 1.02 * weight for name, weight in WEIGHTS.items()})
+    with pytest.raises(UserError, match="other base weights"):
+        load(other, "bare")
+    load(copy_of_base(tmp_path / "same"), "bare")
+
+
+def test_a_base_that_was_edited_in_place_is_called_that(run, tmp_path):
+    base = copy_of_base(tmp_path / "base")
+    recorded = json.loads(Path("run/run.json").read_text())["base"]
+    edit(Path("run/run.json"), base={"model_path": str(base), "identity": recorded["identity"]})
+    load(base, "run")
+    edit(base / "config.json", max_sequence_length=2048)
+    with pytest.raises(UserError, match=r"or the config\.json of .* have changed"):
+        load(base, "run")
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.float16])
