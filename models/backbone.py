@@ -9,7 +9,7 @@ V vocabulary, G completions of one prompt.
 import math
 from collections.abc import Mapping
 from contextlib import nullcontext
-from typing import Any
+from typing import Any, cast
 
 import torch
 import torch.nn.functional as F
@@ -43,10 +43,10 @@ class RoleMappedModule(nn.Module):
             owner.add_module(leaf, part)
 
     def part(self, role: str) -> nn.Module:
-        # Looked up on each call, because PEFT swaps modules in place.
+        # Looked up on each call, because PEFT swaps modules in place. getattr alone would take far longer.
         module: nn.Module = self
         for name in self._paths[role]:
-            module = getattr(module, name)
+            module = module._modules.get(name) or getattr(module, name)
         return module
 
 
@@ -106,6 +106,11 @@ def attention(q: Tensor, k: Tensor, v: Tensor, visible: Tensor | None) -> Tensor
     return F.scaled_dot_product_attention(q, k, v, attn_mask=visible)
 
 
+def as_matrix(x: Tensor) -> Tensor:
+    """Flatten [B, T, D] once for several linear layers, but not in training, where it would change the rounding."""
+    return x if torch.is_grad_enabled() else x.flatten(0, 1)
+
+
 class Block(RoleMappedModule):
     def __init__(self, sizes: Architecture) -> None:
         width = sizes.width
@@ -137,11 +142,19 @@ class Block(RoleMappedModule):
         only: SlotColumns | None,
     ) -> Tensor:
         h = self.add_attention(h, rope, visible, cache, only)
-        x = self.part("mlp_norm")(h)
-        gate = F.silu(self.part("gate")(x))
-        up = self.part("up")(x)
-        update: Tensor = self.part("down")(gate * up if torch.is_grad_enabled() else gate.mul_(up))
-        return h + update
+        x = as_matrix(self.part("mlp_norm")(h))
+        gate = F.silu(self.project("gate", x))
+        up = self.project("up", x)
+        update = self.project("down", gate * up if torch.is_grad_enabled() else gate.mul_(up))
+        return h + update.view_as(h)
+
+    def project(self, role: str, x: Tensor) -> Tensor:
+        """Apply a linear layer. Decoding makes many small passes, so it skips a plain layer's call machinery."""
+        layer: Any = self.part(role)
+        has_hooks = layer._forward_hooks or layer._forward_pre_hooks
+        if torch.is_grad_enabled() or type(layer) is not nn.Linear or has_hooks:
+            return cast(Tensor, layer(x))
+        return F.linear(x, cast(Tensor, layer._parameters["weight"]), layer._parameters["bias"])
 
     def add_attention(
         self,
@@ -151,8 +164,9 @@ class Block(RoleMappedModule):
         cache: LayerCache | None,
         only: SlotColumns | None,
     ) -> Tensor:
-        x = self.part("attention_norm")(h)
-        q, k, v = (self.part(role)(x).unflatten(2, (-1, self.sizes.head_size)) for role in "qkv")
+        x = as_matrix(self.part("attention_norm")(h))
+        in_heads = *h.shape[:2], -1, self.sizes.head_size
+        q, k, v = (self.project(role, x).view(in_heads) for role in "qkv")
         if self.sizes.family.qk_norm:
             q = self.part("q_norm")(q)
             k = self.part("k_norm")(k)
@@ -162,8 +176,8 @@ class Block(RoleMappedModule):
         q, k, v = (heads.transpose(1, 2) for heads in (q, k, v))
         if cache is not None:
             k, v = cache.update(k, v)
-        update: Tensor = self.part("out")(attention(q, k, v, visible).transpose(1, 2).flatten(2))
-        return h + update
+        update = self.project("out", as_matrix(attention(q, k, v, visible).transpose(1, 2).flatten(2)))
+        return h + update.view_as(h)
 
 
 class Backbone(RoleMappedModule):
@@ -228,6 +242,8 @@ class Backbone(RoleMappedModule):
 
     def _run(self, block: nn.Module, *inputs: Any, allows_cudnn: bool) -> Any:
         """The backward pass recomputes through here too, and so with the same kernels."""
+        if inputs[0].is_cpu and not self.is_compiled:
+            return block(*inputs)
         limit = (
             torch._dynamo.config.patch(recompile_limit=COMPILED_VARIANTS)
             if self.is_compiled

@@ -2,6 +2,7 @@
 
 from collections import defaultdict
 
+import torch
 import torch.nn.functional as F
 from torch import Tensor
 
@@ -14,18 +15,21 @@ class LayerCache:
         self.columns: Tensor | None = None
         self.rows: Tensor | None = None
         self.length = 0
+        self.start: int | None = None
+        """Where all rows write one run of columns from here, a CPU copies it far faster than it scatters."""
 
     def update(self, k: Tensor, v: Tensor) -> tuple[Tensor, Tensor]:
         """Take a pass's keys and values, and return all that its queries attend to."""
         if self.columns is None:
             self.stored = k, v
             return k, v
-        keys, values = (
-            self._write(old, new, self.columns) for old, new in zip(self.stored, (k, v), strict=True)
-        )
-        return keys, values
+        keys, values = self.stored
+        return self._write(keys, k, self.columns), self._write(values, v, self.columns)
 
     def _write(self, stored: Tensor, new: Tensor, columns: Tensor) -> Tensor:
+        if self.start is not None:
+            stored.narrow(2, self.start, new.shape[2]).copy_(new)
+            return stored.narrow(2, 0, self.length)
         if self.rows is None:
             return stored.scatter_(2, columns[:, None, :, None].expand_as(new), new)[:, :, : self.length]
         stored[self.rows[:, None], :, columns] = new.transpose(1, 2)
@@ -46,11 +50,16 @@ class KVCache:
         Columns from `length` on are filler. They land in a spare column, which nothing reads.
         """
         columns = columns.clamp(max=length)
+        start = None
+        if rows is None and columns.is_cpu:
+            starts = (columns - torch.arange(columns.shape[1])).unique().tolist()
+            start = starts[0] if len(starts) == 1 else None
         for layer in self.layers.values():
+            layer.start = start
             layer.columns = columns
             layer.rows = rows
             layer.length = length
-            layer.stored = tuple(_grown_to(old, len(columns), length + 1) for old in layer.stored)
+            layer.stored = tuple(_grown_to(old, columns.shape[0], length + 1) for old in layer.stored)
 
     def store(self, rows: Tensor, record: "KVCache", batch_size: int) -> None:
         """Replace `rows` by those of `record`, making room for `batch_size` rows."""
@@ -68,6 +77,6 @@ class KVCache:
 
 
 def _grown_to(stored: Tensor, rows: int, length: int) -> Tensor:
-    more_rows = max(0, rows - len(stored))
+    more_rows = max(0, rows - stored.shape[0])
     more_columns = max(0, length - stored.shape[2])
     return F.pad(stored, (0, 0, 0, more_columns, 0, 0, 0, more_rows)) if more_rows or more_columns else stored

@@ -2,6 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Iterator
+from contextlib import AbstractContextManager, nullcontext
 
 import torch
 from torch import Tensor, nn
@@ -95,11 +96,11 @@ class Denoiser(nn.Module, ABC):
         elif self.shifted:
             columns = (columns - 1).clamp(min=0)
         visible = None if visible is None else visible.bool()
-        with self._autocast():
+        with self._autocast(tokens.device):
             return self.encode(tokens, positions, visible, cache, (rows, columns))
 
     def head(self, hidden: Tensor) -> Tensor:
-        with self._autocast():
+        with self._autocast(hidden.device):
             logits: Tensor = self.network.get_submodule(self.head_path)(hidden)
         return logits.float()
 
@@ -126,9 +127,11 @@ class Denoiser(nn.Module, ABC):
     @abstractmethod
     def enable_gradient_checkpointing(self) -> None: ...
 
-    def _autocast(self) -> torch.autocast:
+    def _autocast(self, device: torch.device) -> AbstractContextManager[object]:
+        if self.dtype != torch.bfloat16 and not torch.is_autocast_enabled(device.type):
+            return nullcontext()
         # Trained weights stay in float32 beside a bfloat16 base.
-        return torch.autocast(self.device.type, torch.bfloat16, enabled=self.dtype == torch.bfloat16)
+        return torch.autocast(device.type, torch.bfloat16, enabled=self.dtype == torch.bfloat16)
 
 
 class DiffusionLM(Denoiser):

@@ -43,7 +43,7 @@ class Batch:
     tokens_processed: Tensor
 
     def __len__(self) -> int:
-        return len(self.index)
+        return self.index.shape[0]
 
     def __getitem__(self, rows: Tensor) -> "Batch":
         return Batch(*(tensor[rows] for tensor in vars(self).values()))

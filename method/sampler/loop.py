@@ -207,13 +207,13 @@ class Sampler:
         batch.step = torch.where(active, step, batch.step)
         batch.passes = batch.passes + active
         proposal = self._score(batch, states, slots)
-        stop = self._first_stop(batch)
         if self.settings.ban_pads and not self.is_void:
-            proposal = tail.deprioritize(proposal, batch.slot > stop[:, None])
+            proposal = tail.deprioritize(proposal, batch.slot > self._first_stop(batch)[:, None])
         if self.settings.defer_pads:
             proposal = tail.rank_last(proposal, torch.isin(proposal.token, self.pad_ids))
         grows = self.is_sized_to_answer and not self.is_void
         if grows:
+            stop = self._first_stop(batch)
             cramped = tail.needs_longer_canvas(batch, proposal.unbanned_token, slots, stop, self.padding)
             slots = slots & ~cramped[:, None]
         self._commit(batch, proposal, choose(proposal, slots, count, self.settings))
@@ -259,7 +259,7 @@ class Sampler:
             draw = partial(chunk_draws, chunk)
             part = propose(logits, places[chunk], draw, self.order, self.settings, self.spec, self.banned)
             parts.append(part)
-        flat = Proposal(*map(torch.cat, zip(*parts, strict=True)))
+        flat = parts[0] if len(parts) == 1 else Proposal(*map(torch.cat, zip(*parts, strict=True)))
         require(not flat.log_prob.isnan().any(), NOT_FINITE)
         return Proposal(*(field.new_zeros(slots.shape).index_put_((rows, places), field) for field in flat))
 

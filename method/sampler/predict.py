@@ -61,14 +61,16 @@ class Predictor:
         """Run one forward pass over whole sequences, or over a `window`. `rows` are those of `batch` in the `cache`."""
         length = batch.prompt_length + batch.end
         fed = window or Window(batch.prompt_length, torch.zeros_like(length), batch.end)
-        shortest, longest, width = torch.stack([length.min(), length.max(), fed.size.max()]).tolist()
-        offset = torch.arange(width, device=length.device) - fed.live[:, None]
+        lengths, sizes = torch.stack([length, fed.size]).tolist()
+        longest = max(lengths)
+        offset = torch.arange(max(sizes), device=length.device) - fed.live[:, None]
         slot = torch.where(offset < 0, offset, offset + fed.start[:, None])
         is_fed = slot < fed.stop[:, None]
         column = slot + batch.prompt_length[:, None]
         if window and cache is not None:
             cache.set_write_positions(column.masked_fill(~is_fed, longest), longest, rows)
-        visible = None if shortest == longest else torch.arange(longest, device=slot.device) < length[:, None]
+        is_even = min(lengths) == longest
+        visible = None if is_even else torch.arange(longest, device=slot.device) < length[:, None]
         return self.model.hidden(
             batch.tokens_at(slot, self.model.spec.tokens.mask if hide_prompt else None),
             slots.gather(1, slot.clamp(0, slots.shape[1] - 1)) & (slot >= 0) & is_fed,
