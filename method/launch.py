@@ -6,6 +6,7 @@ from collections.abc import Callable, Sequence
 
 import torch
 from accelerate.utils.other import get_free_port
+from torch.multiprocessing.spawn import ProcessExitedException, spawn
 
 _SET_BY_A_LAUNCHER = {"RANK", "ACCELERATE_MIXED_PRECISION"}
 Main = Callable[[Sequence[str]], None]
@@ -20,8 +21,8 @@ def processes_to_start(device: str) -> int:
 def launch(main: Main, arguments: Sequence[str], count: int) -> None:
     """Call `main` in `count` new processes. If one fails, the others are ended, and its exit status is ours."""
     try:
-        torch.multiprocessing.spawn(_run, (main, arguments, count, get_free_port()), count)  # type: ignore[attr-defined]
-    except torch.multiprocessing.ProcessExitedException as failure:  # type: ignore[attr-defined]
+        spawn(_run, (main, arguments, count, get_free_port()), count)
+    except ProcessExitedException as failure:
         sys.exit(failure.exit_code if failure.exit_code > 0 else str(failure))
 
 

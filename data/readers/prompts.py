@@ -39,7 +39,7 @@ class Prompt:
 
     @property
     def is_chat(self) -> bool:
-        return self.given != self.ids
+        return bool(self.given != self.ids)
 
     def origin(self) -> dict[str, Any]:
         """Return the keys that join an output row to its input, as strict JSON holds them."""

@@ -196,7 +196,7 @@ def read_questions(
 
 
 def leave_out_trained(task: Task, specs: Sequence[ModelSpec]) -> int:
-    """Drop and count the test puzzles that these RL runs or their parents met. `rl` keeps out only those that it has."""
+    """Drop and count the test puzzles that these RL runs or their parents met. `rl` keeps out only those it has."""
     name = task.settings.task
     if name not in ("countdown", "sudoku") or not task.settings.data_dir:
         return 0
