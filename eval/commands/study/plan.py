@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from itertools import product
 from math import ceil
 from pathlib import Path
+from typing import Any
 
 from rainbow_padding.console import warn
 from rainbow_padding.data.corpus.load import check_max_length, check_sources, load_corpus, needs_download
@@ -185,7 +186,7 @@ class StudyPlan:
         line = shlex.join(["rainbow", arm.command, *as_arguments(flags), f"--output_dir={folder}"])
         test_rows = corpus.manifest.dropped[TEST_PROMPT] if corpus else 0
         settings = override(settings, {"output_dir": folder})
-        fields = vars(job) | {"folder": folder, "parent": parent}
+        fields: dict[str, Any] = vars(job) | {"folder": folder, "parent": parent}
         return ArmRun(**fields, settings=settings, command_line=line, test_rows=test_rows)
 
     def _training_rows(self, data: DataSettings, job: Job) -> Corpus | None:

@@ -189,7 +189,9 @@ def _entry(row: Result, key: str, part: str) -> tuple[str, Entry]:
     """Return the heading and the entry of a measure's mean, its change, or its mean by seed."""
     heading, scale = MEASURES.get(key, (key, 1))
     style = ".1f" if key in MEASURES else ".3f"
-    if not isinstance(estimate := row.get(key), dict):
+    if (estimate := row.get(key)) is None or isinstance(
+        estimate, float
+    ):  # a share of _SHARES has no interval
         return heading, number(estimate if part == "mean" else None, scale=scale)
     if part == "by seed":
         return f"{heading}, by seed", " / ".join(format(scale * mean, style) for mean in estimate["by_seed"])
