@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Any
 if TYPE_CHECKING:
     from rainbow_padding.api import encode, evaluate, generate, load, noise, padding_for, train
     from rainbow_padding.data.collator import PaddingCollator
-    from rainbow_padding.data.padding import Padding, SchemeRule
+    from rainbow_padding.data.padding import Padding, SchemeRule, Tail
     from rainbow_padding.data.tasks.task import Item, Task
     from rainbow_padding.errors import UserError
     from rainbow_padding.eval.core.results import Results
@@ -22,7 +22,7 @@ VERSION = "0.2.0"
 __all__ = ["encode", "evaluate", "generate", "load", "noise", "padding_for", "train"]
 __all__ += ["Generation", "Padding", "PaddingCollator", "Results", "UserError"]
 # Users' own code builds on these.
-__all__ += ["Estimator", "Item", "Method", "SchemeRule", "StepMerge", "Task"]
+__all__ += ["Estimator", "Item", "Method", "SchemeRule", "StepMerge", "Tail", "Task"]
 # Each name is taken from the first of these modules that has it.
 _MODULES = ("errors", "data.padding", "data.tasks.task", "data.collator", "api", "method.rl.estimators")
 

@@ -15,7 +15,7 @@ from rainbow_padding.cli import COMMANDS
 from rainbow_padding.console import each_warning_once
 from rainbow_padding.data.chat import ChatEncoder
 from rainbow_padding.data.collator import IGNORED
-from rainbow_padding.data.padding import Padding, PaddingSettings, SchemeRule
+from rainbow_padding.data.padding import Padding, PaddingSettings
 from rainbow_padding.data.readers.markup import without_ending
 from rainbow_padding.data.readers.prompts import read_prompts
 from rainbow_padding.errors import UserError, explain, require
@@ -160,12 +160,10 @@ def _as_flag(name: str, value: Any) -> Any:
     if value is None or isinstance(value, str | PathLike):
         return value
     is_list = isinstance(value, list | tuple)
-    if name == "data" and is_list and value and all(map(_is_source, value)):
+    if name in ("data", "eval_data") and is_list and value and all(map(_is_source, value)):
         return [_as_flag(name, source) for source in value]
-    if name in ("data", "input"):
+    if name in ("data", "eval_data", "input"):
         return _as_file(value)
-    if name == "scheme" and callable(value):
-        return reference_to(SchemeRule(period=value), getattr(value, "__name__", None))
     if name in CODE_FLAGS:
         return [_as_flag(name, item) for item in value] if is_list else reference_to(value)
     return _as_plain(value)

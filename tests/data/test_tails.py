@@ -29,7 +29,7 @@ def padding_of(scheme):
     return rp.Padding(9, (1, 2, 3), reference_to(scheme) if callable(scheme) else f"{EXAMPLES}:{scheme}")
 
 
-def by_answer(tail):
+def by_answer(tail: rp.Tail):
     return [tail.eos] + [tail.pads[tail.answer[-1] % 3]] * (tail.length - 1)
 
 
@@ -69,6 +69,11 @@ def test_a_function_lays_out_each_rows_tail(scheme, first, second):
 def test_draws_follow_the_key_and_a_padding_can_go_to_a_loaders_worker():
     padding = padding_of(by_chance)
     assert padding.tail(40, "a") == pickle.loads(pickle.dumps(padding)).tail(40, "a") != padding.tail(40, "b")
+
+
+def test_python_takes_the_function_itself():
+    padding = rp.padding_for(load(LLADA), 3, by_answer)
+    assert padding.tail(3, answer=[5]) == [padding.eos, padding.pad_ids[2], padding.pad_ids[2]]
 
 
 def test_only_the_first_eos_counts_as_the_end_of_an_answer():

@@ -4,6 +4,7 @@ from pathlib import Path
 
 import pytest
 
+import rainbow_padding as rp
 from helpers import read_jsonl, write_jsonl
 
 FLAGS = "--rows_per_step=3", "--lora_rank=2", "--sample_length=4", "--lr_schedule=constant"
@@ -25,8 +26,7 @@ def test_a_run_is_that_of_the_data_without_the_shared_rows_and_resumes(rainbow):
     said = rainbow(*FLAGS, "--data=all.jsonl", "--eval_data=eval.jsonl", "--max_steps=1", "--output_dir=run")
     assert "2 rows that --eval_data has too" in said and "8 rows to train on and 4 to validate" in said
     assert "or --eval_data" in rainbow("--resume_dir=run", "--eval_data=rest.jsonl", status=2)
-    Path("eval.jsonl").rename("moved.jsonl")
-    rainbow("--resume_dir=run", "--eval_data=moved.jsonl", "--max_steps=2")
+    rp.train(resume_dir="run", eval_data=ROWS[:2] + ROWS[10:], max_steps=2)
     assert weights("run") == weights("plain")
 
 
