@@ -125,12 +125,12 @@ def read_models(settings: ModelsSettings) -> list[Model]:
 
 def short_names(paths: Sequence[str]) -> list[str]:
     """Return the shortest endings that tell the paths apart."""
-    split_paths = [Path(path).absolute().parts for path in paths]
-    for depth in range(1, max(map(len, split_paths))):
+    split_paths = [Path(path).expanduser().absolute().parts[1:] for path in paths]
+    for depth in range(1, max(map(len, split_paths)) + 1):
         names = ["/".join(parts[-depth:]) for parts in split_paths]
         if len(set(names)) == len(names):
             return names
-    return list(paths)
+    return [f"{Path(path).name} ({place})" for place, path in enumerate(paths, start=1)]
 
 
 def _flags_of_run(run: str, flags: ModelSettings) -> ModelSettings:

@@ -5,7 +5,7 @@ import math
 from dataclasses import replace
 from pathlib import Path
 
-from rainbow_padding.budget import planned_processes
+from rainbow_padding.budget import BUDGET, planned_processes
 from rainbow_padding.console import counted, say
 from rainbow_padding.cost import Work
 from rainbow_padding.data.chat import ChatEncoder
@@ -36,6 +36,9 @@ def run(flags: RLSettings) -> Path:
     """Train, and return the run's folder."""
     task = load_task(flags.problem)
     settings, spec, resume = resolve_model(flags)
+    if not (resume.run or BUDGET.get()):  # in a study's budget, the base stands in for a tuned parent
+        spec.require_tuned()
+        spec.require_template()
     settings = resolve(settings, spec, task)
     rollouts = settings.rollouts
     padding = Padding.for_decoding(spec, settings.padding)

@@ -260,6 +260,7 @@ def test_a_model_that_cannot_be_prompted_yet_is_refused_everywhere(rainbow, caus
     else:
         Path("base", UNTUNED_FILE).write_text("")
     assert cause in rainbow("sweep", "--model_path=base", "--task=running_sum", status=2)
+    assert cause in rainbow("rl", "--model_path=base", "--task=running_sum", "--max_steps=1", status=2)
     assert cause in rainbow("generate", "--model_path=base", "--prompt=Hi", status=2)
     with pytest.raises(rainbow_padding.UserError, match=cause):
         rainbow_padding.generate(rainbow_padding.load(model_path="base"), "Hi")
@@ -347,3 +348,4 @@ def test_a_benchmarks_prompts_are_measured_before_any_weights_load(rainbow, tmp_
 def test_runs_get_the_shortest_names_that_differ():
     assert short_names(["model/a/pad0", "model/a/pad7/"]) == ["pad0", "pad7"]
     assert short_names(["model/a/pad7", "model/b/pad7"]) == ["a/pad7", "b/pad7"]
+    assert short_names(["pad7", str(Path("pad7").absolute())]) == ["pad7 (1)", "pad7 (2)"]
