@@ -68,12 +68,10 @@ class Pricer:
         inform(f"{label}: about {in_words(usual.passes)} passes over {in_words(usual.tokens)} tokens{bound}.")
         if budget := BUDGET.get():
             budget.stages.append([self.seconds(work, rows, budget.card) for work in (least or usual, most)])
-            budget.files[self.spec.source] = weight_bytes(self.spec, self.dtype, is_4bit=False)
+            base = skeleton(self.spec)
+            budget.files[self.spec.source] = weight_bytes(base, "auto", is_4bit=False)
             # The sampler lowers its batch until it fits, so in decoding only the weights count.
-            if (
-                weight_bytes(self.spec, self.dtype, self.spec.is_4bit)
-                > USABLE_SHARE * budget.card["free_bytes"]
-            ):
+            if weight_bytes(base, self.dtype, self.spec.is_4bit) > USABLE_SHARE * budget.card["free_bytes"]:
                 budget.misfits.add("The weights are too large: try --load_in_4bit, or a larger card.")
 
     def add_decoding(self, label: str, most: Work, sampler: SamplerSettings) -> None:

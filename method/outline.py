@@ -2,12 +2,12 @@
 
 from dataclasses import replace
 from pathlib import Path
-from typing import Any
 
 from huggingface_hub import try_to_load_from_cache
 from tokenizers import Regex, normalizers
 
 from rainbow_padding.budget import BUDGET, FACTS, assume
+from rainbow_padding.flags import override
 from rainbow_padding.method.train.settings import model_type_of
 from rainbow_padding.models.families import FAMILIES
 from rainbow_padding.models.record import newest_adapter, read_run
@@ -22,13 +22,13 @@ def spec_or_outline(settings: ModelSettings, resumed: Path | None = None) -> Mod
     family = str(name).partition("_")[0]
     if not name or family not in FACTS["sizes"] or settings.model_path not in (None, MODEL_SOURCES[name]):
         return read_spec(settings, resumed=resumed)
-    lora_path = (
-        None if settings.lora_path == PUBLISHED_ADAPTER else settings.lora_path
-    )  # it costs next to nothing
+    lora_path = None if settings.lora_path == PUBLISHED_ADAPTER else settings.lora_path  # it adds little
     if try_to_load_from_cache(MODEL_SOURCES[name], "tokenizer_config.json"):
-        return read_spec(replace(settings, model_type=name, lora_path=lora_path), resumed=resumed)
+        return read_spec(override(settings, {"model_type": name, "lora_path": lora_path}), resumed=resumed)
     assume(f"about a token for each word, digit or sign, since the tokenizer of {name} is not here")
-    spec: Any = read_spec(ModelSettings())
+    spec = read_spec(ModelSettings())
+    assert spec.architecture
+    # Of every eight letters only the first is kept, and of the spaces only those before a digit.
     spec.tokenizer.backend_tokenizer.normalizer = normalizers.Replace(Regex(r"\p{L}\K\p{L}{1,7}| (?=\D)"), "")
     sizes = replace(spec.architecture, family=FAMILIES[family], **FACTS["sizes"][family])
     spec = replace(spec, model_type=name, architecture=sizes, rows=sizes.rows, context=sizes.context)

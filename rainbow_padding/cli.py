@@ -92,7 +92,7 @@ JOBS = {
             f"{_MODEL} task checkpoints data_dir split limit gen_length fast output_dir"),
         "score": Command("grade saved generations of those tasks", "eval.commands.task_settings:ScoreSettings", "eval.commands.score:run"),
         "study": Command("train and score a grid of settings over seeds", "eval.commands.study.settings:StudySettings", "eval.commands.study.command:run",
-            "grid model_type model_path data task seeds arms gen_lengths limit sft_flags rl_flags output_dir dry_run"),
+            "grid model_type model_path data task seeds arms gen_lengths limit sft_flags rl_flags output_dir dry_run plan_for"),
         "bench": Command("time our code beside the published algorithms", "eval.bench.settings:BenchSettings", "eval.bench.command:run"),
     },
 }

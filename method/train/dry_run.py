@@ -11,11 +11,10 @@ from rainbow_padding.console import counted, say, show_table
 from rainbow_padding.cost import MORE_PROCESSES, Shortcuts, Work, announce, in_units, in_words
 from rainbow_padding.method.train.settings import TrainingSettings
 from rainbow_padding.models import four_bit, sharding
-from rainbow_padding.models.denoiser import LOGITS_PER_CHUNK
+from rainbow_padding.models.denoiser import LOGITS_PER_CHUNK, Denoiser
 from rainbow_padding.models.loading import choose_dtype, skeleton
 from rainbow_padding.models.lora.tuning import Tuning
 from rainbow_padding.models.settings import ModelSettings
-from rainbow_padding.models.spec import ModelSpec
 
 FLOAT32 = 4
 PAPER_ROWS = 500_000
@@ -77,8 +76,7 @@ def announce_training(work: Workload, steps_done: int) -> None:
     announce(what, tokens + rollouts.tokens, Shortcuts(exact, inexact))
 
 
-def weight_bytes(spec: ModelSpec, dtype: str, is_4bit: bool | None) -> int:
-    base = skeleton(spec)
+def weight_bytes(base: Denoiser, dtype: str, is_4bit: bool | None) -> int:
     size = choose_dtype(base, dtype).itemsize
     blocks = [_count(block) for block in base.blocks()]
     weights = (_count(base) - sum(blocks)) * size
@@ -93,7 +91,7 @@ def estimate_memory(
     """Estimate the bytes of tensors on one device at the peak, by kind. `tuning` may be on the meta device."""
     base = skeleton(tuning.model.spec)
     size = choose_dtype(base, settings.dtype).itemsize
-    weights = weight_bytes(base.spec, settings.dtype, settings.load_in_4bit) + _parent_size(tuning)
+    weights = weight_bytes(base, settings.dtype, settings.load_in_4bit) + _parent_size(tuning)
     memory = {"Base weights": weights, "Trained weights, gradients, AdamW": 4 * FLOAT32 * tuning.count}
     if tuning.trains_rows:  # PEFT copies a whole matrix to put the rows in, and that copy gets a gradient
         memory["Copies for the pad rows"] = 2 * _count(base.network.get_submodule(base.embedding_path)) * size

@@ -22,6 +22,12 @@ from rainbow_padding.models.spec import read_spec
 
 SIZES = {"million": 1e6, "billion": 1e9}
 COUNT = r"([\d,.]+(?: [mb]illion)?)"
+GRID = """
+format_version = 1
+title = "RL after SFT"
+arms.tuned = { max_steps = 900 }
+arms.rewarded = { command = "rl", start = "tuned", max_steps = 16 }
+"""
 
 
 def number(text):
@@ -171,6 +177,7 @@ def test_the_papers_run_is_planned_with_no_download(rainbow, laptop):
     )  # between its share of the bandwidth and of the FLOPs
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "line",
     [["sft", "--model_type=dream_base"], ["rl", "--task=gsm8k", "--model_type=llada_instruct"]],
@@ -181,7 +188,7 @@ def test_what_is_said_to_make_a_run_fit_does(rainbow, laptop, line):
 
 
 def test_weights_that_are_too_large(rainbow, laptop):
-    line = "sweep", "--model_type=dream_instruct", "--task=sudoku", "--limit=2", "--plan_for=RTX4090"
+    line = "sweep", "--model_type=dream_instruct", "--task=running_sum", "--limit=2", "--plan_for=RTX4090"
     assert "Fits: no. The weights are too large" in rainbow(*line, "--dtype=float32")
     assert "Fits: yes" in rainbow(*line, "--dtype=float32", "--load_in_4bit")
     assert "try a larger card" in rainbow("--model_type=llada_base", "--full_finetune", "--plan_for=8xH100")
@@ -208,6 +215,22 @@ def test_a_repair_is_planned_with_no_download(rainbow, tmp_path_factory, laptop)
     assert counts(plan, "After")[0] == 12 * (64 + 128)  # a fifth of the prompts are held out
     assert counts(plan, "Training prompts")[0] == 48 * 64
     assert counts(plan, "Training(?=:)")[0] == 4 * 48 and "Fits: yes" in plan
+
+
+@pytest.mark.slow
+def test_a_study_costs_what_its_runs_and_their_scoring_do(rainbow, tmp_path_factory, laptop):
+    grid = tmp_path_factory.mktemp("grid") / "grid.toml"
+    grid.write_text(GRID)
+    model = "--model_type=dream_base", "--plan_for=2xH200"
+    asked = "--task=running_sum", "--limit=200", "--gen_lengths=512"
+    study = rainbow("study", f"--grid={grid}", "--seeds=1,2", *asked, *model)
+    parts = [
+        ["sft", "--max_steps=900"],
+        ["rl", "--task=running_sum", "--max_steps=16"],
+        *[["sweep", *asked]] * 2,
+    ]
+    ranges = [hours(rainbow(*part, *model)) for part in parts]
+    assert hours(study) == pytest.approx([2 * sum(end) for end in zip(*ranges, strict=True)], rel=0.03)
 
 
 @pytest.mark.parametrize("cards", ["4xV100", "0xH100", "4x", ""])

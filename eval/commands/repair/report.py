@@ -33,7 +33,7 @@ def publish(folder: Path, result: Result, cells: Sequence[Cell]) -> None:
     scores = score_table(result["cells"])
     scores.show(subject)
     plot_scores(folder / "repair.png", result["cells"])
-    note = "Each canvas is decoded greedily in one block, a slot a step. Bars and ± are one standard error."
+    note = "Each canvas is decoded greedily in one block, a slot a step. Bars and brackets are 95% intervals."
     sections = [Section("Scores", [note], folder / "repair.png", [scores])]
     if result["changes"]:
         changes = Table.of([_change_row(change) for change in result["changes"]], name="changes")

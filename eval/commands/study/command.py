@@ -1,28 +1,30 @@
 """The `study` command: train and score each run of a plan, sharing the work with other copies of itself."""
 
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import suppress
+from collections.abc import Iterator, Sequence
+from contextlib import redirect_stdout, suppress
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
-from typing import Any
 
 from filelock import FileLock, Timeout
 
-from rainbow_padding.console import counted, say
-from rainbow_padding.cost import MORE_PROCESSES, Shortcuts, announce
+from rainbow_padding.budget import BUDGET
+from rainbow_padding.console import counted, inform, say
+from rainbow_padding.cost import MORE_PROCESSES, Shortcuts, Work, announce
 from rainbow_padding.errors import require
 from rainbow_padding.eval.commands.study.plan import ArmRun, Job, StudyPlan
 from rainbow_padding.eval.commands.study.report import RESULT_FILE, Cells, publish, summarise
 from rainbow_padding.eval.commands.study.settings import StudySettings
 from rainbow_padding.eval.core.answers import ANSWERS, AnswerStore
-from rainbow_padding.eval.core.evaluate import evaluate, work_of
+from rainbow_padding.eval.core.evaluate import evaluate, plan_evaluation, work_of
 from rainbow_padding.eval.core.model import Model
 from rainbow_padding.eval.report.page import prepare_folder
 from rainbow_padding.files import LOCK_FILE
+from rainbow_padding.flags import override
 from rainbow_padding.method import sft
 from rainbow_padding.method.processes import Processes
 from rainbow_padding.method.rl import train as rl
+from rainbow_padding.method.rl.settings import RLSettings
 from rainbow_padding.method.sampler.cost import LARGER_BATCH
 from rainbow_padding.method.settings import SFTSettings
 from rainbow_padding.method.train.tuning_run import train_or_resume
@@ -41,8 +43,11 @@ def run(settings: StudySettings) -> None:
         say(f"Not trained by the study: {', '.join(plan.models)}.")
     for arm_run in plan.runs:
         _check_stored(arm_run, arm_run.model.spec)
+    if BUDGET.get():
+        _price(plan)
+        return
     if not settings.train_only:  # each run announces its training itself, once it has read its data
-        work = work_of(plan.base, plan.questions, decodings)
+        work = sum((work_of(job.model, job.questions, job.decodings) for job in plan.jobs), Work())
         exact = (MORE_PROCESSES, "a copy of this command on each GPU", LARGER_BATCH)
         inexact = ("fewer --seeds, --arms or --gen_lengths", "--limit", "--tokens_per_step 2")
         announce(f"besides the training, {work}", work.tokens, Shortcuts(exact, inexact))
@@ -64,8 +69,7 @@ def train_and_evaluate(plan: StudyPlan, processes: Processes) -> Cells:
     for place, job in enumerate(lock_in_turn(plan.jobs, processes), start=1):
         say(f"\n[{place}/{len(plan.jobs)}] {job.label}")
         if isinstance(job, ArmRun):
-            train: Callable[[Any], Path] = sft.run if isinstance(job.settings, SFTSettings) else rl.run
-            train_or_resume(train, job.settings, "The study")
+            train_or_resume(_train, job.settings, "The study")
         if not plan.settings.train_only:
             model = job.model
             if isinstance(job, ArmRun):
@@ -74,6 +78,20 @@ def train_and_evaluate(plan: StudyPlan, processes: Processes) -> Cells:
                 cells[job.arm, job.seed, cell.description["decoding"], cell.description["gen_length"]] = cell
             model.unload()
     return cells
+
+
+def _train(settings: SFTSettings | RLSettings) -> Path:
+    return sft.run(settings) if isinstance(settings, SFTSettings) else rl.run(settings)
+
+
+def _price(plan: StudyPlan) -> None:
+    """Add every job to the budget. A parent is not trained yet, so the model that it starts from stands in."""
+    for job in {job.folder: job for job in plan.runs}.values():
+        inform(f"{job.label}:")
+        with redirect_stdout(None):  # a table for each run would bury the estimate
+            _train(override(job.settings, {"dry_run": True, "lora_path": job.model.settings.lora_path}))
+    for scored in [] if plan.settings.train_only else plan.jobs:
+        plan_evaluation(replace(scored.model, label=scored.label), scored.questions, scored.decodings)
 
 
 def lock_in_turn(runs: Sequence[Job], processes: Processes) -> Iterator[Job]:

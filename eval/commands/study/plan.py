@@ -41,7 +41,7 @@ from rainbow_padding.models.spec import ModelSpec
 _SET_BY_THE_STUDY = {
     "seed": "--seeds", "model_type": "--model_type", "model_path": "--model_path", "lora_path": "start",
     "output_dir": "--output_dir", "resume_dir": "the same command again", "dry_run": "--dry_run",
-    "task": "--task", "gradient_accumulation_steps": "rows_per_step",
+    "task": "--task", "gradient_accumulation_steps": "rows_per_step", "plan_for": "--plan_for",
 }  # fmt: skip
 _UNTRAINED_KEYS = {"train", *flag_types(ModelSettings), *flag_types(PaddingSettings)}
 _SET_BY_THE_CANVAS = {"gen_length": "--gen_lengths", "steps": "tokens_per_step", "full_trace": "`diagnose`"}

@@ -9,6 +9,7 @@ from typing import Any
 
 import numpy as np
 
+from rainbow_padding.budget import recorded_flags
 from rainbow_padding.console import counted, say
 from rainbow_padding.eval.commands.study.grid import Comparison
 from rainbow_padding.eval.commands.study.plan import ArmRun, StudyPlan
@@ -20,7 +21,6 @@ from rainbow_padding.eval.report.page import Result, Section
 from rainbow_padding.eval.report.plots import MEASURES, cost_chart, error_bar_chart
 from rainbow_padding.eval.report.tables import Entry, Table, interval, number
 from rainbow_padding.files import write_json
-from rainbow_padding.flags import flatten
 from rainbow_padding.method.train.metrics import read_metrics
 from rainbow_padding.models.record import STARTING_ADAPTER
 
@@ -45,7 +45,7 @@ def summarise(plan: StudyPlan, cells: Cells) -> dict[str, Any]:
         "seeds": plan.seeds,
         "left_out": plan.questions.left_out,
         **{name: first[name] for name in ("protocol", "n", "model", "device", "dtype")},
-        "flags": flatten(plan.settings),
+        "flags": recorded_flags(plan.settings),
         "tables": [_table(plan, table, cells) for table in plan.grid.tables],
         "runs": [_run(run) for run in plan.runs],
         "untrained": [model.describe() for model in plan.models.values()],

@@ -7,6 +7,7 @@ from pathlib import Path
 from tyro import MISSING
 from tyro.conf import Suppress
 
+from rainbow_padding.budget import PlanSettings
 from rainbow_padding.errors import require, require_at_least
 from rainbow_padding.eval.settings import EMBEDDED_BATCH_SIZE, DecodingSettings, QuestionSettings
 from rainbow_padding.flags import named_values, override
@@ -22,7 +23,7 @@ class SharedDecodingSettings(DecodingSettings):
 
 
 @dataclass(frozen=True, kw_only=True)
-class StudySettings:
+class StudySettings(PlanSettings):
     """Train a grid's arms with each seed, decode each in the grid's ways, and write one report with intervals.
 
     Run it again to resume. Start it several times at once, and the copies share the work.
@@ -51,8 +52,6 @@ class StudySettings:
     Default: results/study/MODEL."""
     train_only: bool = False
     """Stop after training."""
-    dry_run: bool = False
-    """Check the grid and list its runs. No weights are loaded."""
     model: ModelSettings = field(default_factory=ModelSettings)
     questions: QuestionSettings = field(default_factory=QuestionSettings)
     decoding: SharedDecodingSettings = field(default_factory=SharedDecodingSettings)
