@@ -76,20 +76,20 @@ class Pricer:
 
     def add_decoding(self, label: str, most: Work, sampler: SamplerSettings) -> None:
         width = most.tokens // most.passes
-        share = used_share(self.spec, sampler.gen_length, most.passes // most.answers)
+        share = used_share(self.spec, sampler, most.passes // most.answers)
         passes = round(most.passes * share / (FAST_SLOTS if sampler.is_adaptive else 1))
         fed = sampler.slots_per_block if sampler.is_cached or sampler.any_order else width
         self.add(label, most, share, rows_per_batch(sampler, width, "cuda"), Work(0, passes, passes * fed))
 
 
-def usual_length(spec: ModelSpec) -> int:
-    length: int = FACTS["answer_tokens"].get(
-        "" if spec.adapter else spec.name, FACTS["answer_tokens"]["default"]
-    )
+def usual_length(spec: ModelSpec, is_sampled: bool = False) -> int:
+    lengths = FACTS["answer_tokens"].get("" if spec.adapter else spec.name, FACTS["answer_tokens"]["default"])
+    length: int = lengths["sampled" if is_sampled else "greedy"]
     assume(f"answers of {length} tokens at the low end, and answers that fill the canvas at the high end")
     return length
 
 
-def used_share(spec: ModelSpec, gen_length: int, parts: int) -> float:
+def used_share(spec: ModelSpec, sampler: SamplerSettings, parts: int) -> float:
     """Return the share of a canvas's equal `parts` that a usual answer reaches into. Its last part is half used."""
-    return min(1, max(1 / parts, usual_length(spec) / gen_length + 0.5 / parts))
+    filled = usual_length(spec, bool(sampler.temperature)) / sampler.gen_length
+    return min(1, max(1 / parts, filled + 0.5 / parts))

@@ -39,6 +39,7 @@ _SET_BY_THE_CALLER = {
     "output_dir",
     "resume_dir",
     "dry_run",
+    "plan_for",
 }
 
 

@@ -14,6 +14,7 @@ import torch
 from torch import Tensor
 
 from rainbow_padding.data.chat import ChatEncoder
+from rainbow_padding.data.padding import Padding
 from rainbow_padding.data.tasks import running_sum
 from rainbow_padding.errors import require
 from rainbow_padding.eval.bench import timing
@@ -95,6 +96,8 @@ def trained(settings: BenchSettings) -> Part:
         "--fast --entropy_bound 0.1": replace(exact, fast=True, entropy_bound=0.1),
         LONGER: replace(exact, fast=True, gen_length=8 * length),
     }
+    if not Padding.for_decoding(model.spec).is_cycle:
+        del variants["--fill_tail"], variants["--start_length"]
     decoders |= {name: partial(run_sampler, model, variant) for name, variant in variants.items()}
 
     shares = torch.arange(len(prompts)).tensor_split(settings.repeats)

@@ -179,9 +179,10 @@ def _plan_rounds(run: TuningRun[RLSettings], task: Task, work: Workload) -> Work
     pricer.add_decoding("Rollouts", work.rollouts, sampler)
     if training.eval_steps and (rows := run.settings.validation_rows):
         answers = len(task.items("validation")[:rows]) * math.ceil(work.steps / training.eval_steps)
-        pricer.add_decoding("Validation", work.rollouts * (answers / work.rollouts.answers), sampler)
+        greedy = replace(sampler, temperature=0.0, cache="none")
+        pricer.add_decoding("Validation", work.rollouts * (answers / work.rollouts.answers), greedy)
     passes = method.passes(grpo.segments)
-    share = used_share(run.spec, sampler.gen_length, passes) if method.is_segmented else 1
+    share = used_share(run.spec, sampler, passes) if method.is_segmented else 1
     if method.standard is StepMerge and not (sampler.any_order or grpo.prompt_mask_rate):
         # A group's first segments are alike, and run once in a micro-batch.
         share -= (1 - 1 / min(run.settings.rollouts.group_size, training.batch_size)) / passes

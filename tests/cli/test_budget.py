@@ -113,6 +113,15 @@ def test_the_counts_of_rl_when_answers_fill_the_canvas(rainbow, fed, method):
         assert counts(plan, "Training")[0] >= fed("train").expected[0]
 
 
+@pytest.mark.slow
+def test_the_counts_of_rl_when_answers_end_early(rainbow, fed):
+    line = "rl", "--max_steps=12", "--validation_rows=32"
+    plan = rainbow(*line, "--dry_run")
+    rainbow(*line)
+    assert counts(plan, "(?:Rollouts|Validation)")[:2] == fed("decode")
+    assert counts(plan, "Scoring")[:2] == fed("score") and counts(plan, "Training")[:2] == fed("train")
+
+
 @pytest.mark.parametrize("lengths", ["8,12", "24,48,96"])
 def test_the_counts_of_a_sweep_whether_or_not_answers_end_early(rainbow, tmp_path, fed, lengths):
     line = "sweep", "--limit=16", f"--gen_lengths={lengths}"
