@@ -100,7 +100,7 @@ class PaddingCollator:
                 # Among rows of like length, a tail of fixed size would give the answer's length away.
                 width = longest + rng.randint(1, LONGEST_SHORT_TAIL)
             else:
-                width = longest + self.padding.room
+                width = longest + self.padding.min_tail_length
             for index in group:
                 widths[index] = min(width, self.max_length)
         return widths

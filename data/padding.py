@@ -137,17 +137,17 @@ class Padding:
         return self.own_pattern or _apply(self.scheme, self.eos, self.pad_ids)
 
     @property
-    def room(self) -> int:
+    def min_tail_length(self) -> int:
         """Count the slots that <eos> and one cycle take."""
         return 1 + len(self.pad_ids if self._pattern.period is None else self._pattern.period)
 
     @property
     def is_cycle(self) -> bool:
-        """Tell whether the same `filler` is known to follow <eos>, whatever the answer and the canvas."""
+        """Tell whether the same `repeated_ids` are known to follow <eos>, whatever the answer and the canvas."""
         return self.is_known and self._pattern.period is not None
 
     @property
-    def filler(self) -> Ids:
+    def repeated_ids(self) -> Ids:
         """Return the ids that repeat after the first <eos>."""
         return self._pattern.period or (self.eos,)
 
@@ -165,13 +165,17 @@ class Padding:
         if self._function and length > 0:
             tail = Tail(self.eos, self.pad_ids, length, start, tuple(answer), random.Random(key))
             return _call(self._function, tail)
+        self.require_writable()
+        is_random = self._pattern.is_random
+        pads = random.Random(key).choices(self.repeated_ids, k=length) if is_random else self.repeated_ids
+        return list(islice(chain([self.eos], cycle(pads)), length))
+
+    def require_writable(self) -> None:
+        """Refuse a run's padding whose function was not given again, since no tail can be made without it."""
         require(
             self._function or self._pattern.period is not None,
             f"The model's padding is a function, which a run does not store. Give it as --scheme ({self.scheme}).",
         )
-        is_random = self._pattern.is_random
-        pads = random.Random(key).choices(self.filler, k=length) if is_random else self.filler
-        return list(islice(chain([self.eos], cycle(pads)), length))
 
     def describe(self) -> str:
         return self._pattern.description
@@ -196,20 +200,22 @@ class Padding:
         return cls(spec.tokens.eos, record["pad_ids"], record.get("scheme", "rainbow"), pattern)
 
     @classmethod
-    def for_model(cls, spec: ModelSpec, settings: PaddingSettings, pad_num: int = PAPER_PAD_NUM) -> Padding:
-        """Return the padding that `settings` ask for; failing that, the run's; failing that, `pad_num` pads."""
+    def for_model(
+        cls, spec: ModelSpec, settings: PaddingSettings, default_count: int = PAPER_PAD_NUM
+    ) -> Padding:
+        """Return the padding that `settings` ask for; failing that, the run's; failing that, `default_count` pads."""
         recorded = cls.recorded(spec)
         eos = spec.tokens.eos
         if settings == PaddingSettings():
-            return recorded or cls(eos, _choose_ids(spec, (), None, pad_num))
+            return recorded or cls(eos, _choose_ids(spec, (), None, default_count))
         scheme = settings.scheme or "rainbow"
         count = settings.pad_num if settings.pad_num is not None else _rule(scheme).pad_num
         if recorded and not settings.pad_ids:
-            # The run's pads serve if they are as many as were asked for or, unasked, enough for a cycle.
-            they_serve = len(recorded.pad_ids) > 1 if count is None else len(recorded.pad_ids) == count
-            if they_serve:
+            # The run's pads are reused if there are as many as --pad_num or, without that flag, enough for a cycle.
+            can_reuse = len(recorded.pad_ids) > 1 if count is None else len(recorded.pad_ids) == count
+            if can_reuse:
                 return cls(eos, recorded.pad_ids, scheme)
-        return cls(eos, _choose_ids(spec, settings.pad_ids, count, pad_num or PAPER_PAD_NUM), scheme)
+        return cls(eos, _choose_ids(spec, settings.pad_ids, count, default_count or PAPER_PAD_NUM), scheme)
 
     @classmethod
     def for_decoding(cls, spec: ModelSpec, settings: PaddingSettings | None = None) -> Padding:

@@ -19,8 +19,9 @@ MIN_MASK_RATE = 1e-3
 def add_noise(
     answer: Tensor, seed: int, step: int, rows: Tensor, fully_masked: float = 0
 ) -> tuple[Tensor, Tensor]:
-    """Return which of the `answer` slots [B, T] are masked, and p [B, 1]. `rows` [B] are keys, not places.
+    """Return which of the `answer` slots [B, T] are masked, and p [B, 1]. The answer includes its tail.
 
+    `rows` [B] are indices in the corpus, which seed each row's noise.
     p is 1 for a share `fully_masked` of the rows, and uniform for the others.
     """
     t = (uniform(seed, Stream.MASK_RATE, step, rows[:, None]) / (1 - fully_masked)).clamp(max=1)

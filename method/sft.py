@@ -98,7 +98,7 @@ def resolve(flags: SFTSettings) -> SFTRun:
     look_up(losses.LOSS_WEIGHTS, settings.loss_weights or spec.family.loss_weights, "--loss_weights")
     look_up(NOISES, settings.noise or "uniform", "--noise")
     padding = Padding.for_model(spec, settings.padding)  # one <eos>, then a cycle of --pad_num pads
-    padding.tail(0)  # it refuses a run's padding whose function was not given again
+    padding.require_writable()
     if settings.always_mask_eos is None:
         settings = replace(settings, always_mask_eos=padding.is_void)
     return TuningRun("sft", settings, spec, padding, resume, default_name(settings, padding))

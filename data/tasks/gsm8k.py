@@ -1,5 +1,7 @@
 """GSM8K has word problems whose answer is a number.
 
+This is the task of `rl`, `eval-tasks` and `score`. `sweep` asks lm-eval's version instead: see eval/task_names.py.
+
 Departures from d2: the last box counts, not the first; signs and thousands separators are read, in answers and
 in the gold; both format rewards accept the requested skeleton, with reasoning of any number of lines.
 """

@@ -138,7 +138,7 @@ class AnswerStore:
         names: Sequence[str],
         compute: Callable[[list[str]], NamedAnswers],
     ) -> dict[str, Answer]:
-        """Return the answer of each name, in every process. A name must hold all that the two keys leave open.
+        """Return the answer of each name, in every process. A name identifies a prompt and its random draw.
 
         Every process calls `compute` with all the missing names, and it yields that process's share of them.
         """

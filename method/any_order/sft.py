@@ -61,7 +61,7 @@ def resolve(flags: AnyOrderSFTSettings) -> AnyOrderRun:
     check_max_length(settings.corpus, spec)
     require(not spec.family.is_masked_lm, "Any-order attention does not work on a masked LM.")
     padding = Padding.for_model(spec, settings.padding, len(Padding.for_decoding(spec).pad_ids))
-    padding.tail(0)  # it refuses a run's padding whose function was not given again
+    padding.require_writable()
     require(
         not padding.is_void,
         "Void never shows the model its <eos>, and an any-order model reads every earlier token. "

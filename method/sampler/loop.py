@@ -190,7 +190,7 @@ class Sampler:
         ).to(self.model.device)
         if self.is_void and self.is_sized_to_answer:
             with torch.no_grad():
-                choose_canvas(batch, Predictor(self.model, self.settings), self.padding.filler)
+                choose_canvas(batch, Predictor(self.model, self.settings), self.padding.repeated_ids)
         return batch
 
     def _live_length(self, prompt: Sequence[int]) -> int:

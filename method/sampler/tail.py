@@ -26,13 +26,13 @@ def fill_tail(batch: Batch, stop: Tensor, padding: Padding) -> None:
     That is the shortest tail that training shows the model. For random pads, the cycle is as likely as any draw.
     """
     past = batch.slot - stop[:, None] - 1
-    filler = past.new_tensor(padding.filler)
-    tail = filler[past % len(filler)]
+    cycle = past.new_tensor(padding.repeated_ids)
+    tail = cycle[past % len(cycle)]
     changed = (past >= 0) & (batch.canvas != tail)
     batch.canvas = torch.where(changed, tail, batch.canvas)
     batch.reveal_step = torch.where(changed, batch.step[:, None], batch.reveal_step)
     batch.log_prob = batch.log_prob.masked_fill(changed, 0)
-    batch.end = batch.end.minimum(stop + padding.room)
+    batch.end = batch.end.minimum(stop + padding.min_tail_length)
 
 
 def needs_longer_canvas(
@@ -42,9 +42,9 @@ def needs_longer_canvas(
 
     A model ends its answer early enough to fit, so waiting for the very last slot would never trigger.
     """
-    margin = (batch.size // 4).clamp(min=padding.room + 1)
+    margin = (batch.size // 4).clamp(min=padding.min_tail_length + 1)
     near_end = slots & (batch.slot >= (batch.size - margin)[:, None])
-    is_content = ~torch.isin(proposed, proposed.new_tensor(padding.filler))
+    is_content = ~torch.isin(proposed, proposed.new_tensor(padding.repeated_ids))
     ceiling = batch.canvas.shape[1]
     return (near_end & is_content).any(dim=1) & (batch.size < ceiling) & (stop == ceiling)
 
@@ -60,6 +60,6 @@ def grow(batch: Batch, rows: Tensor, padding: Padding, mask: int) -> None:
     batch.size = torch.where(rows, (2 * batch.size).clamp(max=batch.canvas.shape[1]), batch.size)
     batch.end = torch.where(rows, batch.size, batch.end)
     batch.cached_block = batch.cached_block.masked_fill(rows, NOT_YET)
-    undone = rows[:, None] & torch.isin(batch.canvas, batch.canvas.new_tensor(padding.filler))
+    undone = rows[:, None] & torch.isin(batch.canvas, batch.canvas.new_tensor(padding.repeated_ids))
     batch.canvas = batch.canvas.masked_fill(undone, mask)
     batch.reveal_step = batch.reveal_step.masked_fill(undone, NOT_YET)

@@ -76,7 +76,7 @@ def test_the_default_command_trains_the_embedded_model(rainbow, tmp_path):
     first_line = rainbow("--pad_num=7", "--max_steps=1", "--eval_steps=0").splitlines()[0]
     assert "tiny_base" in first_line and "--model_type=llada_base" in first_line
     (run,) = (tmp_path / "model/tiny_base").iterdir()
-    assert rp.padding_for(rp.load(lora_path=run)).room == 8
+    assert rp.padding_for(rp.load(lora_path=run)).min_tail_length == 8
     assert "llada_base" not in rainbow("generate", "--lora_path", run, "--prompt=Hi", "--gen_length=2")
 
 

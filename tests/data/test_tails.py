@@ -103,7 +103,7 @@ def test_a_tail_that_is_no_fixed_cycle_is_neither_filled_nor_grown(scheme):
 def test_a_function_that_is_a_fixed_cycle_keeps_every_shortcut():
     padding = padding_of("eos_each_cycle")
     fast = SamplerSettings(fast=True).for_model(load(LLADA).spec, padding)
-    assert (fast.fill_tail, fast.start_length, padding.filler) == (True, 32, (1, 2, 3, 9))
+    assert (fast.fill_tail, fast.start_length, padding.repeated_ids) == (True, 32, (1, 2, 3, 9))
 
 
 @pytest.mark.parametrize(

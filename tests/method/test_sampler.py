@@ -23,7 +23,7 @@ PADDING = Padding(449, (452, 453, 454))
 
 def answering(length, slot, canvas):
     """Writes `length` tokens, or as many as leave room for a tail; less sure the further right."""
-    tokens = [70] * min(length, canvas - PADDING.room) + PADDING.tail(canvas)
+    tokens = [70] * min(length, canvas - PADDING.min_tail_length) + PADDING.tail(canvas)
     sure = 0.8 - slot / 4000
     return logits({tokens[min(slot, canvas - 1)]: sure, 71: 1 - sure})
 
@@ -140,7 +140,7 @@ def test_the_tail_is_filled_and_cropped_once_eos_is_placed():
     model = Scripted(lambda *where: logits({449: 1.0}) if where[1] == 5 else answering(*where))
     (answer,) = decode(model, [[5]], PADDING, gen_length=50, fill_tail=True)
     assert answer.canvas == [70] * 5 + PADDING.tail(45)
-    assert answer.tokens_processed == 51 + 5 * (1 + 5 + PADDING.room)
+    assert answer.tokens_processed == 51 + 5 * (1 + 5 + PADDING.min_tail_length)
 
 
 @pytest.mark.parametrize("block_length", [None, 8])
