@@ -2,7 +2,9 @@
 
 import ast
 import io
+import json
 import re
+import shlex
 from collections import Counter
 from contextlib import redirect_stdout
 from functools import cache
@@ -19,6 +21,7 @@ INLINE_CODE = re.compile(r"`[^`]*`")
 CODE_NAME = re.compile(r"([\w/]+\.py):(\w+(?:\.\w+)*)")
 HEADING = re.compile(r"^#{1,6} +(.+)", re.MULTILINE)
 TARGET = re.compile(r"""(?:\]\(|^\[[^\]]+\]: +|\b(?:src|href)=")([^\s)"]+)""", re.MULTILINE)
+HERE_DOCUMENT = re.compile(r"^cat > (\S+) <<'END'\n(.*?)^END\n", re.MULTILINE | re.DOTALL)
 SHELL_VARIABLE = re.compile(r'^(\w+)="([^"]*)"', re.MULTILINE)
 COMMAND_LINE = re.compile(r"(?<![\w/-])(rainbow|main\.py|eval/\w+\.(?:sh|py)) +([a-z][\w-]*)?([^\n`#;&|]*)")
 SCRIPT_COMMANDS = {"eval/eval.sh": "eval-paper", "eval/eval_llada_instruct.py": "eval"}
@@ -160,3 +163,24 @@ def test_the_python_page_trains_and_evaluates():
     exec(code, names)
     answers = names["results"].to_pandas()
     assert answers.groupby(["run", "gen_length"]).size().tolist() == [50] * 4
+
+
+@pytest.mark.slow
+def test_the_follow_up_page_runs_from_start_to_finish(rainbow, tmp_path):
+    """Only the training and the number of prompts are cut short."""
+    shorter = {"sft": ["--max_steps=2"], "study": ["--limit=2", "--sft_flags", "max_steps=2"]}
+    script = "".join(
+        re.findall(r"```sh\n(.*?)```", (ROOT / "docs/follow-up.md").read_text("utf-8"), re.DOTALL)
+    )
+    for name, text in HERE_DOCUMENT.findall(script):
+        (tmp_path / name).write_text(text)
+    printed = ""
+    for program, *arguments in map(shlex.split, HERE_DOCUMENT.sub("", script).splitlines()):
+        if program == "cat":
+            printed += (tmp_path / arguments[0]).read_text()
+        else:
+            printed += rainbow(*arguments, *shorter.get(arguments[0], []))
+    assert re.search(r"(?s)\\caption.*Untrained.*Rainbow.*Countdown.*\\end\{table", printed)
+    assert printed.count("GPU-hours: ") == 2
+    assert json.loads((tmp_path / "shared/config.json").read_text())["model_type"] == "llama"
+    assert re.search(r"answer \d", printed.splitlines()[-2])
