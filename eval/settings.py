@@ -124,12 +124,12 @@ class QuestionSettings(HarnessTaskSettings):
         return {} if has_examples else {"fewshot_as_multiturn": "without a benchmark's examples"}
 
     @property
-    def is_benchmark(self) -> bool:
+    def asks_lm_eval_version(self) -> bool:
         return self.task in PAPER_BENCHMARKS
 
     @property
     def is_from_lm_eval(self) -> bool:
-        return self.is_benchmark or not is_trainable(self.task or EMBEDDED_TASK)
+        return self.asks_lm_eval_version or not is_trainable(self.task or EMBEDDED_TASK)
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -59,11 +59,11 @@ def open_task(
     data_dir: Path | None,
     harness: HarnessTaskSettings,
     *,
-    as_benchmark: bool = False,
+    prefer_lm_eval: bool = False,
     **prompting: Any,
 ) -> Task:
-    """Return our task of this name, or lm-eval's, which `as_benchmark` prefers. `prompting` goes to `HarnessTask`."""
-    if is_trainable(name) and not as_benchmark:
+    """Return our task of this name, or lm-eval's, which `prefer_lm_eval` prefers. `prompting` goes to `HarnessTask`."""
+    if is_trainable(name) and not prefer_lm_eval:
         return load_task(TaskSettings(task=name, data_dir=data_dir))
     from rainbow_padding.eval.harness.as_task import HarnessTask  # lm-eval takes seconds to import
 

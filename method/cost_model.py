@@ -48,9 +48,8 @@ class Pricer:
             raise UserError("--plan_for cannot price a masked LM. Use --dry_run alone.")
         Q = sizes.heads * sizes.head_size
         block = 2 * Q + 2 * sizes.kv_heads * sizes.head_size + 3 * sizes.mlp_width
-        products = (
-            2 * sizes.width * (sizes.layers * block + sizes.rows / 3)
-        )  # a third of the slots need logits
+        # A third of the slots need logits.
+        products = 2 * sizes.width * (sizes.layers * block + sizes.rows / 3)
         attention = 4 * sizes.layers * Q * work.tokens / max(1, work.passes)
         arithmetic = products / MATMUL_FLOPS + attention / MASKED_ATTENTION_FLOPS
         if choose_dtype(skeleton(self.spec), self.dtype) == torch.float32:

@@ -29,6 +29,7 @@ def spec_or_outline(settings: ModelSettings, resumed: Path | None = None) -> Mod
     spec = read_spec(ModelSettings())
     assert spec.architecture
     # Of every eight letters only the first is kept, and of the spaces only those before a digit.
+    # The embedded tokenizer spells words out, so one letter in eight is kept, and no space before a word.
     spec.tokenizer.backend_tokenizer.normalizer = normalizers.Replace(Regex(r"\p{L}\K\p{L}{1,7}| (?=\D)"), "")
     sizes = replace(spec.architecture, family=FAMILIES[family], **FACTS["sizes"][family])
     spec = replace(spec, model_type=name, architecture=sizes, rows=sizes.rows, context=sizes.context)

@@ -90,7 +90,7 @@ class ModelSpec:
         return self.model_type in EMBEDDED_TASKS
 
     @property
-    def own_task(self) -> str | None:
+    def embedded_task(self) -> str | None:
         """Return the task that an embedded model was made for."""
         return EMBEDDED_TASKS.get(self.model_type)
 

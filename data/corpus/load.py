@@ -93,7 +93,7 @@ def open_sources(settings: DataSettings, encoder: ChatEncoder) -> tuple[list[Sou
 def _default_source(spec: ModelSpec) -> Source:
     """Return the embedded model's generated task, or the authors' corpus for LLaDA and Dream."""
     # The code that generates the rows keys the cache, so that a cached corpus costs no generating.
-    if spec.own_task == maze.Maze.name:
+    if spec.embedded_task == maze.Maze.name:
         return Source("the maze task", rows=_solved_mazes(), version=[inspect.getsource(maze)])
     if spec.is_embedded:
         rows = ({"messages": chat} for chat in running_sum.training_chats(EMBEDDED_ROWS, seed=0))

@@ -83,7 +83,6 @@ def cell(row: Cells, names: Sequence[str]) -> Any:
     value = row.take(name)
     if name != "reward_model":
         return value
-    value = (
-        parse_cell(value, name) if isinstance(value, str) else value
-    )  # a table holds verl's object as text
+    if isinstance(value, str):  # a table holds verl's object as text
+        value = parse_cell(value, name)
     return cell(Cells(first_object(value), name, ReadReport()), ["ground_truth"])

@@ -207,7 +207,7 @@ def default_tasks(spec: ModelSpec) -> Sequence[str]:
     require(
         trained_on in (None, *BUILT_IN), f"This run was trained on its own task. Add --task {trained_on}."
     )
-    return [trained_on] if trained_on else [spec.own_task] if spec.own_task else D2_TASKS
+    return [trained_on] if trained_on else [spec.embedded_task] if spec.embedded_task else D2_TASKS
 
 
 def set_up_task(name: str, spec: ModelSpec, settings: EvalTasksSettings) -> tuple[Task, SamplerSettings]:

@@ -172,16 +172,16 @@ def read_questions(
     if settings.input:
         require(settings.split == "test", "--split is for a --task. Give held-out prompts as --input.")
         return Questions.of_file(settings.input, spec, settings.limit)
-    name = settings.task or spec.own_task or ""
+    name = settings.task or spec.embedded_task or ""
     require(name, f"Say what to ask {spec.name}: a --task such as gsm8k, or a file of prompts as --input.")
-    if settings.is_benchmark:
+    if settings.asks_lm_eval_version:
         hint = " `eval-tasks` and a study of `rl` have one, with d2's prompt." if name in BUILT_IN else ""
         require(settings.split == "test", f"As a benchmark, {name} has no validation split.{hint}")
     task = open_task(
         name,
         settings.data_dir,
         settings,
-        as_benchmark=settings.is_benchmark,
+        prefer_lm_eval=settings.asks_lm_eval_version,
         limit=settings.limit,
         num_fewshot=settings.num_fewshot,
         fewshot_as_multiturn=settings.fewshot_as_multiturn,

@@ -25,12 +25,23 @@ if TYPE_CHECKING:
     from pandas import DataFrame
 
 FORMAT_VERSION = 1
-_PLACE = ("run", "decoding", "gen_length")
+_CELL_COLUMNS = ("run", "decoding", "gen_length")
 COSTS = ("length", "forward_passes", "tokens_processed")
 _COLUMNS = {"accuracy": "correct", "perplexity": "log_perplexity"}
 _COLUMNS |= {name: name for name in ("score", "overlap", "repetition", *COSTS)}
 """These measures are always reported, if only as None. Each is the mean of that column of the rows."""
-_TAKEN = (*_PLACE, *COSTS, "accuracy", "perplexity", "arm", "baseline", "n", "gained", "lost", "settings")
+_TAKEN = (
+    *_CELL_COLUMNS,
+    *COSTS,
+    "accuracy",
+    "perplexity",
+    "arm",
+    "baseline",
+    "n",
+    "gained",
+    "lost",
+    "settings",
+)
 
 Row = dict[str, Any]
 """A row holds one answer: its question's facts, its text, length and cost, and its grade."""
@@ -115,7 +126,7 @@ class Results:
 
         rows = []
         for cell in self.cells:
-            place = {name: cell.description[name] for name in _PLACE}
+            place = {name: cell.description[name] for name in _CELL_COLUMNS}
             rows += [place | row for row in cell.rows]
         return DataFrame(rows)
 
@@ -143,7 +154,7 @@ def graded_row(question: Question, generation: Generation, grade: Grade) -> Row:
     verdict = {"correct": None, "overlap": None} | grade
     for prefix, values in (("item_", question.facts()), ("grade_", verdict)):
         for name, value in values.items():
-            column = f"{prefix}{name}" if name in row or name in _PLACE else name
+            column = f"{prefix}{name}" if name in row or name in _CELL_COLUMNS else name
             row[column] = value.item() if isinstance(value, np.generic) else value
     return row
 
@@ -188,7 +199,7 @@ def measure(cells: Sequence[Cell], baseline: Sequence[Cell]) -> dict[str, Any]:
 
 def compare(baseline: Cell, other: Cell) -> dict[str, Any]:
     """Return `other` minus `baseline` in each measure, and the numbers of items that were gained and lost."""
-    changes = {name: other.description[name] for name in _PLACE}
+    changes = {name: other.description[name] for name in _CELL_COLUMNS}
     changes |= {"n": len(other.rows), "baseline": baseline.description["run"]}
     changes |= {"accuracy": None, "gained": None, "lost": None}
     if baseline.mean("correct") is not None:

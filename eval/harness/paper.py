@@ -74,7 +74,7 @@ def run(settings: PaperSettings) -> None:
     spec = model.spec
     spec.announce()
     require(
-        settings.benchmarks or spec.own_task in (None, EMBEDDED_TASK),
+        settings.benchmarks or spec.embedded_task in (None, EMBEDDED_TASK),
         f"{spec.name} has no benchmark of lm-eval's. `eval-tasks` scores it on its own task.",
     )
     usual = [EMBEDDED_TASK] if spec.is_embedded else [name for name in BENCHMARKS if name != EMBEDDED_TASK]

@@ -44,7 +44,7 @@ def run(flags: EvalFlags) -> None:
     config = read_config(flags)
     model = HarnessModel(**config.model_args)
     model.spec.announce()
-    require(config.tasks or model.spec.own_task == EMBEDDED_TASK, "Give --tasks, such as --tasks gsm8k.")
+    require(config.tasks or model.spec.embedded_task == EMBEDDED_TASK, "Give --tasks, such as --tasks gsm8k.")
     config.tasks = config.tasks or [EMBEDDED_TASK]
     if config.apply_chat_template is None and (is_chat_tuned(model.spec) or config.tasks == [EMBEDDED_TASK]):
         config.apply_chat_template = True

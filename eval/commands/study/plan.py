@@ -90,7 +90,10 @@ class StudyPlan:
         self.seeds = list(settings.seeds or self.grid.seeds)
 
         asked = settings.questions
-        self.task_flags = {"task": asked.task or spec.own_task or EMBEDDED_TASK, "data_dir": asked.data_dir}
+        self.task_flags = {
+            "task": asked.task or spec.embedded_task or EMBEDDED_TASK,
+            "data_dir": asked.data_dir,
+        }
         self.has_reward = is_trainable(asked.task) if asked.task else spec.is_embedded and not asked.input
         untrained = [name for name, arm in self.grid.arms.items() if not arm.is_trained]
         self.models = {name: self._read_model(name) for name in untrained}
@@ -192,7 +195,7 @@ class StudyPlan:
     def _training_rows(self, data: DataSettings, job: Job) -> Corpus | None:
         """Return the data less the rows that hold a test prompt, or None if no row holds one."""
         spec = job.model.spec
-        is_held_out = not data.data and self.questions.name == spec.own_task
+        is_held_out = not data.data and self.questions.name == spec.embedded_task
         if is_held_out or (self.settings.dry_run and needs_download(data, spec)):
             return None
         if (key := (job.model.label, data)) not in self.corpora:
