@@ -28,7 +28,6 @@ def spec_or_outline(settings: ModelSettings, resumed: Path | None = None) -> Mod
     assume(f"about a token for each word, digit or sign, since the tokenizer of {name} is not here")
     spec = read_spec(ModelSettings())
     assert spec.architecture
-    # Of every eight letters only the first is kept, and of the spaces only those before a digit.
     # The embedded tokenizer spells words out, so one letter in eight is kept, and no space before a word.
     spec.tokenizer.backend_tokenizer.normalizer = normalizers.Replace(Regex(r"\p{L}\K\p{L}{1,7}| (?=\D)"), "")
     sizes = replace(spec.architecture, family=FAMILIES[family], **FACTS["sizes"][family])
