@@ -7,13 +7,17 @@ from huggingface_hub import try_to_load_from_cache
 from tokenizers import Regex, normalizers
 
 from rainbow_padding.budget import BUDGET, FACTS, assume
+from rainbow_padding.errors import require
 from rainbow_padding.flags import override
 from rainbow_padding.method.train.settings import model_type_of
 from rainbow_padding.models.families import FAMILIES
-from rainbow_padding.models.record import newest_adapter, read_run
+from rainbow_padding.models.record import base_of, newest_adapter, read_run
 from rainbow_padding.models.settings import MODEL_SOURCES, PUBLISHED_ADAPTER, ModelSettings
 from rainbow_padding.models.sources import fetch
 from rainbow_padding.models.spec import ModelSpec, read_spec
+
+SPARE_ROWS = 200
+"""Both families have at least this many ids that can serve as pads."""
 
 
 def spec_or_outline(settings: ModelSettings, resumed: Path | None = None) -> ModelSpec:
@@ -32,7 +36,11 @@ def spec_or_outline(settings: ModelSettings, resumed: Path | None = None) -> Mod
     spec.tokenizer.backend_tokenizer.normalizer = normalizers.Replace(Regex(r"\p{L}\K\p{L}{1,7}| (?=\D)"), "")
     sizes = replace(spec.architecture, family=FAMILIES[family], **FACTS["sizes"][family])
     spec = replace(spec, model_type=name, architecture=sizes, rows=sizes.rows, context=sizes.context)
+    free = (*spec.tokens.free, *range(sizes.rows - SPARE_ROWS, sizes.rows))
+    spec = replace(spec, tokens=replace(spec.tokens, free=free))
     if lora_path:
         folder = fetch(lora_path, ["*.json", "adapter_model.*"], "--lora_path")
         spec = replace(spec, adapter=newest_adapter(folder), run=read_run(folder))
+        trained_on = base_of(folder)[0] or name
+        require(trained_on == name, f"The adapter {lora_path} was trained on {trained_on}, not {name}.")
     return replace(spec, is_4bit=bool(settings.load_in_4bit))

@@ -48,8 +48,7 @@ def run(flags: SFTSettings) -> Path:
     """Train, and return the run's folder."""
     run = resolve(flags)
     settings = run.settings
-    sources = [settings.corpus, settings.eval_corpus] if settings.eval_data else [settings.corpus]
-    if settings.training.dry_run and any(needs_download(source, run.spec) for source in sources):
+    if settings.training.dry_run and needs_download(settings.corpus, run.spec):
         max_length = settings.corpus.max_length or min(DEFAULT_MAX_LENGTH, run.spec.context)
         return run.show_plan(Workload.without_data(settings.training, max_length))
 
@@ -77,6 +76,8 @@ def split(run: SFTRun, corpus: Corpus) -> tuple[Epochs, Corpus]:
     settings = run.settings
     if not settings.eval_data:
         return Epochs(len(corpus), settings.validation_rows, settings.training), corpus
+    if settings.training.dry_run and needs_download(settings.eval_corpus, run.spec):
+        return Epochs(len(corpus), 0, settings.training), corpus
     eval_corpus = load_corpus(replace(settings.eval_corpus, max_length=corpus.max_length), run.spec)
     require(
         eval_corpus.enable_thinking == corpus.enable_thinking,

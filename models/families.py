@@ -60,6 +60,8 @@ class Family:
     group_size: int = 6
     """This many rows share a canvas and a loss's denominator, as a micro-batch of the authors' trainer does."""
     paper_pad_ids: tuple[int, ...] = ()
+    has_alike_pad_rows: bool = False
+    """The published model's spare rows are nearly equal, so a plan that reads no weights counts on training them."""
     corpus_drive_id: str | None = None
     """This Google Drive folder holds the Rainbow Padding authors' corpus for this tokenizer."""
 
@@ -216,6 +218,7 @@ DREAM = replace(
     void_limits=(0.15, 0.55),
     likelihood_masks="rate",
     likelihood_adds_eos=True,
+    has_alike_pad_rows=True,
     tuned_likelihood=False,
 )  # fmt: skip
 

@@ -30,18 +30,8 @@ COSTS = ("length", "forward_passes", "tokens_processed")
 _COLUMNS = {"accuracy": "correct", "perplexity": "log_perplexity"}
 _COLUMNS |= {name: name for name in ("score", "overlap", "repetition", *COSTS)}
 """These measures are always reported, if only as None. Each is the mean of that column of the rows."""
-_TAKEN = (
-    *_CELL_COLUMNS,
-    *COSTS,
-    "accuracy",
-    "perplexity",
-    "arm",
-    "baseline",
-    "n",
-    "gained",
-    "lost",
-    "settings",
-)
+_OTHER_KEYS = ("accuracy", "perplexity", "arm", "baseline", "n", "gained", "lost", "settings")
+_RESERVED_NAMES = (*_CELL_COLUMNS, *COSTS, *_OTHER_KEYS)
 
 Row = dict[str, Any]
 """A row holds one answer: its question's facts, its text, length and cost, and its grade."""
@@ -161,7 +151,7 @@ def graded_row(question: Question, generation: Generation, grade: Grade) -> Row:
 
 def metric_name(name: str) -> str:
     """Return the name that results give a number of the grader's. One that is taken gets a prefix."""
-    return f"grade_{name}" if name in _TAKEN else name
+    return f"grade_{name}" if name in _RESERVED_NAMES else name
 
 
 def text_length(row: Mapping[str, Any]) -> int:

@@ -17,9 +17,8 @@ from rainbow_padding.flags import flatten
 from rainbow_padding.method.any_order.settings import AnyOrderSFTSettings
 from rainbow_padding.method.rl.settings import RLSettings
 from rainbow_padding.method.settings import SFTSettings
-from rainbow_padding.method.train.run_folder import MANIFEST_FILE, step_of
+from rainbow_padding.method.train.run_folder import trained_step
 from rainbow_padding.method.train.settings import FREE_FLAGS
-from rainbow_padding.models.record import list_checkpoints
 
 FIGURE_FILE = "sweep.png"
 _SETTINGS = {"sft": SFTSettings, "any-order-sft": AnyOrderSFTSettings, "rl": RLSettings}
@@ -116,11 +115,10 @@ def training_of(model: Model) -> dict[str, Any]:
         if "padding" in run:  # an export
             return facts | model.padding.flags()
         return facts if spec.adapter else facts | {"steps_trained": 0}
-    newest = [spec.adapter, *list_checkpoints(spec.adapter)][-1]
     flags = flatten(kind()) | run.get("settings", {})  # a flag that is newer than the run was at its default
     return facts | {
         "command": run["command"],
-        "steps_trained": step_of(newest) if (newest / MANIFEST_FILE).exists() else run.get("total_steps"),
+        "steps_trained": trained_step(spec),
         **{name: value for name, value in flags.items() if name not in _NOT_COMPARED},
         "data_fingerprint": run.get("data", {}).get("fingerprint"),
     }

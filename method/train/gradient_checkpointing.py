@@ -72,7 +72,10 @@ def misfits(tuning: Tuning, settings: ModelSettings, work: Workload, is_on: bool
             if needed(rows, True, is_4bit) <= usable
         )
         fix = next(fixes, "a larger card, or LoRA of a low rank")
-        yield f"Training needs {in_units(size)}, and a card has {in_units(usable)} to plan on: try {fix}."
+        yield (
+            f"Training needs {in_units(size)}, and a card has {in_units(usable)} to plan on. "
+            f"For the training (in repair and study, through --sft_flags or --rl_flags), try {fix}."
+        )
 
 
 def apply(choice: Choice, model: Denoiser, work: Workload) -> None:

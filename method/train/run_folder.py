@@ -55,6 +55,13 @@ def read_state(checkpoint: Path) -> dict[str, Tensor]:
     return load_file(checkpoint / STATE_FILE)
 
 
+def trained_step(spec: ModelSpec) -> int | None:
+    """Return the step whose weights a model's adapter holds, or None if it has no record."""
+    assert spec.adapter
+    newest = [spec.adapter, *list_checkpoints(spec.adapter)][-1]
+    return step_of(newest) if (newest / MANIFEST_FILE).exists() else spec.run.get("total_steps")
+
+
 def step_of(checkpoint: Path) -> int:
     return int(read_json(checkpoint / MANIFEST_FILE, format_version=FORMAT_VERSION)["step"])
 

@@ -134,8 +134,8 @@ class TuningRun(Run, Generic[Settings]):
             "4-bit weights cannot be tuned at full rank. Leave out --full_finetune, or pass --load_in_4bit false.",
         )
         adapter = settings.adapter
-        if adapter.train_pad_rows == "auto" and spec.family.name == "dream" and len(padding.pad_ids) > 1:
-            adapter = replace(adapter, train_pad_rows="on")  # only the weights would show that they are alike
+        if adapter.train_pad_rows == "auto" and spec.family.has_alike_pad_rows and len(padding.pad_ids) > 1:
+            adapter = replace(adapter, train_pad_rows="on")
         self._skeleton = self._tune(skeleton(spec).requires_grad_(False), adapter)
 
     def load_for(self, corpus: Corpus, widths: list[list[int]], total_steps: int) -> Tuning | None:
@@ -202,7 +202,7 @@ class TuningRun(Run, Generic[Settings]):
         if tuning.trains_rows or (tuning.parent and tuning.parent.rows):
             say(
                 "Old PEFT cannot load trained token rows: 0.14 drops them with a mere warning, and 0.17 crashes "
-                "on Dream's. For old code, `export` the run."
+                "on Dream's. For old code, use `export`, in any --layout."
             )
 
     def show_plan(self, workload: Workload) -> Path:

@@ -20,14 +20,14 @@ from rainbow_padding.errors import UserError, in_brief, require
 from rainbow_padding.extensions import identity
 from rainbow_padding.files import read_json, require_vacant, write_json
 from rainbow_padding.method.sampler.settings import SamplerSettings
-from rainbow_padding.method.train.run_folder import MANIFEST_FILE, step_of
+from rainbow_padding.method.train.run_folder import trained_step
 from rainbow_padding.models.card import CARD_FILE, code
 from rainbow_padding.models.companions import COMPANIONS, copy_companions, new_folder
 from rainbow_padding.models.identity import base_record
 from rainbow_padding.models.loading import is_large, skeleton
 from rainbow_padding.models.lora.merging import Merger
 from rainbow_padding.models.lora.portable import write_portable
-from rainbow_padding.models.record import ADAPTER_CONFIG, RUN_FILE, RUN_FORMAT_VERSION, list_checkpoints
+from rainbow_padding.models.record import ADAPTER_CONFIG, RUN_FILE, RUN_FORMAT_VERSION
 from rainbow_padding.models.settings import ModelSettings, model_type_at
 from rainbow_padding.models.sources import HUB_ERRORS, read_config
 from rainbow_padding.models.spec import ModelSpec, read_spec
@@ -73,9 +73,7 @@ def run(settings: ExportSettings) -> None:
 
 
 def _warn_if_unfinished(spec: ModelSpec) -> None:
-    assert spec.adapter
-    newest = [spec.adapter, *list_checkpoints(spec.adapter)][-1]
-    if (newest / MANIFEST_FILE).exists() and (step := step_of(newest)) < spec.run.get("total_steps", 0):
+    if (step := trained_step(spec)) and step < spec.run.get("total_steps", 0):
         warn(f"{spec.adapter} is unfinished: it holds step {step:,} of {spec.run['total_steps']:,}.")
 
 

@@ -10,7 +10,7 @@ from huggingface_hub import constants
 from trials.pretend import on_pretend_device
 from trials.published import describe
 
-from helpers import write_jsonl
+from helpers import FIXTURES, write_jsonl
 from rainbow_padding.budget import FACTS, budgeting
 from rainbow_padding.cost import Work
 from rainbow_padding.eval.bench import cost_model
@@ -245,3 +245,12 @@ def test_a_study_costs_what_its_runs_and_their_scoring_do(rainbow, tmp_path_fact
 @pytest.mark.parametrize("cards", ["4xV100", "0xH100", "4x", ""])
 def test_an_unknown_card_is_refused_with_the_list(rainbow, cards):
     assert "L40S, A100-40" in rainbow(f"--plan_for={cards}", status=2)
+
+
+def test_a_plan_takes_what_the_real_run_would_and_no_other_models_adapter(rainbow, tmp_path_factory, laptop):
+    chats = tmp_path_factory.mktemp("data") / "chats.jsonl"
+    write_jsonl(chats, [{"prompt": f"Say {n}.", "response": "Yes."} for n in range(12)])
+    flags = f"--data={chats}", "--eval_data=owner/name", "--pad_num=40", "--epochs=1", "--plan_for=H100"
+    assert counts(rainbow("sft", "--model_type=dream_base", *flags), "Training")[0] == 12
+    flags = f"--lora_path={FIXTURES / 'eos-tuned'}", "--task=running_sum", "--plan_for=H100"
+    assert "trained on tiny_base" in rainbow("sweep", "--model_type=llada_base", *flags, status=2)

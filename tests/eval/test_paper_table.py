@@ -7,7 +7,7 @@ import shutil
 
 import pytest
 
-from helpers import LLADA, write_jsonl
+from helpers import LLADA, ROOT, write_jsonl
 from rainbow_padding.eval.commands.study.plan import StudyPlan
 from rainbow_padding.eval.commands.study.settings import StudySettings
 from rainbow_padding.flags import from_values
@@ -128,3 +128,22 @@ def test_an_adapter_can_be_a_start_and_is_asked_with_its_own_template(tmp_path, 
         True,
         True,
     ]
+
+
+def test_the_caption_counts_the_weights_that_are_scored(study, rainbow, tmp_path):
+    flags = "--data=chats.jsonl", "--max_steps=2", "--save_steps=1", "--log_steps=1", "--eval_steps=0"
+    rainbow("sft", "--model_path", LLADA, *flags, "--output_dir=run")
+    tokens = read_metrics(tmp_path / "run")[0]["tokens"]
+    grid = "[arms]\nearly = { lora_path = 'run/checkpoints/step-000001' }"
+    assert study(grid)["tables"][0]["caption"].endswith(f"(early: {tokens:.0f}).")
+    printed = " ".join(rainbow(*STUDY, "--lora_path=run").split())
+    assert "llada-tiny with run on" in printed and "early: not known" in printed
+
+
+def test_an_arm_that_could_not_write_its_starts_padding_is_refused_before_any_training(rainbow, tmp_path):
+    scheme = ROOT / "docs/examples/scheme.py"
+    (tmp_path / "mine.toml").write_text(
+        f'[arms]\na = {{ scheme = "{scheme}:countdown" }}\nb = {{ start = "a" }}'
+    )
+    assert "Give it a scheme" in rainbow(*STUDY, f"--allow_code={scheme}", status=2)
+    assert not (tmp_path / "out").exists()

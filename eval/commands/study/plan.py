@@ -234,7 +234,13 @@ class StudyPlan:
         settings = from_values(SFTSettings, flags)
         check_sources(settings.corpus)
         check_max_length(settings.corpus, spec)
-        Padding.for_model(spec, settings.padding)
+        Padding.for_model(spec, settings.padding).require_writable()
+        start = next((run.settings for run in self.runs if run.arm == arm.start), None)
+        if isinstance(start, SFTSettings) and settings.padding == PaddingSettings():
+            is_cycle = Padding.for_model(spec, start.padding).is_cycle
+            require(
+                is_cycle, "its start's padding is a function, which a run does not store. Give it a scheme."
+            )
         return flags, override(settings, {"data": [absolute(source) for source in settings.corpus.data]})
 
     def _rl(self, flags: Flags, arm: Arm, spec: ModelSpec) -> tuple[Flags, RLSettings]:

@@ -22,7 +22,8 @@ from rainbow_padding.eval.report.plots import MEASURES, cost_chart, error_bar_ch
 from rainbow_padding.eval.report.tables import Entry, Table, interval, number
 from rainbow_padding.files import write_json
 from rainbow_padding.method.train.metrics import read_metrics
-from rainbow_padding.models.record import STARTING_ADAPTER
+from rainbow_padding.method.train.run_folder import trained_step
+from rainbow_padding.models.record import STARTING_ADAPTER, run_folder
 
 FORMAT_VERSION = 1
 RESULT_FILE = "study.json"
@@ -78,7 +79,9 @@ def _table(plan: StudyPlan, table: Comparison, cells: Cells) -> dict[str, Any]:
 def _caption(plan: StudyPlan, table: Comparison, rows: list[dict[str, Any]]) -> str:
     prompts = f"{counted(len(plan.questions.entries), 'prompt')} of {plan.questions.name}"
     decoding = table.baseline_decoding and plan.label(table.baseline_decoding)
-    text = f"{table.title}: {plan.base.spec.name} on {prompts}. "
+    spec = plan.base.spec
+    model = f"{spec.name} with {spec.adapter.name}" if spec.adapter else spec.name
+    text = f"{table.title}: {model} on {prompts}. "
     text += (
         f"Changes are from {table.arms[0]}, {f'with {decoding}' if decoding else 'decoded in the same way'}. "
     )
@@ -103,10 +106,14 @@ def _tokens_of(plan: StudyPlan, name: str) -> float | None:
         counts = [_costs(run.folder)["training_tokens"] for run in plan.runs if run.arm == name]
         before = _tokens_of(plan, arm.start) if arm.start else 0
         return None if before is None or None in counts else before + float(np.mean(counts))
-    adapter = plan.models[name].spec.adapter
-    if not adapter or adapter == plan.base.spec.adapter:
+    spec = plan.models[name].spec
+    if not spec.adapter or spec.adapter == plan.base.spec.adapter:
         return 0
-    return None if (adapter / STARTING_ADAPTER).exists() else _costs(adapter)["training_tokens"]
+    folder = run_folder(spec.adapter)
+    if plan.base.spec.adapter or (folder / STARTING_ADAPTER).exists():  # it started from other weights
+        return None
+    tokens: float | None = _costs(folder, trained_step(spec))["training_tokens"]
+    return tokens
 
 
 def _run(run: ArmRun) -> dict[str, Any]:
@@ -114,12 +121,12 @@ def _run(run: ArmRun) -> dict[str, Any]:
     return row | {"test_rows_left_out": run.test_rows} | _costs(run.folder)
 
 
-def _costs(folder: Path) -> dict[str, Any]:
-    steps = read_metrics(folder) or [{"step": None}]
-    costs = {"steps": steps[-1]["step"]}
+def _costs(folder: Path, last_step: int | None = None) -> dict[str, Any]:
+    steps = read_metrics(folder, last_step or np.inf) or [{"step": None}]
+    costs = {"steps": last_step or steps[-1]["step"]}
     for name in ("seconds", "tokens"):  # the mean of the logged steps stands for those between them
         logged = [step[name] for step in steps if name in step]
-        costs[f"training_{name}"] = float(np.mean(logged) * steps[-1]["step"]) if logged else None
+        costs[f"training_{name}"] = float(np.mean(logged) * costs["steps"]) if logged else None
     return costs | {"training_passes": steps[-1].get("forward_passes")}
 
 
@@ -189,9 +196,8 @@ def _entry(row: Result, key: str, part: str) -> tuple[str, Entry]:
     """Return the heading and the entry of a measure's mean, its change, or its mean by seed."""
     heading, scale = MEASURES.get(key, (key, 1))
     style = ".1f" if key in MEASURES else ".3f"
-    if (estimate := row.get(key)) is None or isinstance(
-        estimate, float
-    ):  # a share of _SHARES has no interval
+    estimate = row.get(key)
+    if estimate is None or isinstance(estimate, float):  # a share of _SHARES has no interval
         return heading, number(estimate if part == "mean" else None, scale=scale)
     if part == "by seed":
         return f"{heading}, by seed", " / ".join(format(scale * mean, style) for mean in estimate["by_seed"])
