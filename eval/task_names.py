@@ -24,7 +24,7 @@ from rainbow_padding.extensions import require_typed
 
 PAPER_BENCHMARKS = {"gsm8k": "gsm8k", "math500": "minerva_math500", "humaneval": "humaneval_instruct"}
 """lm-eval has these names for the paper's generative benchmarks."""
-STOCK = Path(str(getattr(find_spec("lm_eval"), "origin", ""))).with_name("tasks")
+STOCK = Path(str(getattr(find_spec("lm_eval"), "origin", ""))).parent / "tasks"
 _NAME_IN_YAML = re.compile(rb"""^["']?(task|group)["']?:[ \t]*["']?([^\s"'#]+)""", re.MULTILINE)
 
 
