@@ -4,7 +4,7 @@ Departures from the authors' trainer: the canvas leaves room for a tail after th
 <eos>; and canvases, noise and loss weights are fixed for a whole step before it is split into micro-batches.
 """
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from itertools import chain
 from pathlib import Path
@@ -44,8 +44,8 @@ SAMPLING_STEPS = 32
 SFTRun = TuningRun[SFTSettings]
 
 
-def run(flags: SFTSettings) -> Path:
-    """Train, and return the run's folder."""
+def run(flags: SFTSettings, when_trained: Callable[[Tuning], None] = lambda _: None) -> Path:
+    """Train, and return the run's folder. `when_trained` gets the weights, if any had to be loaded."""
     run = resolve(flags)
     settings = run.settings
     if settings.training.dry_run and needs_download(settings.corpus, run.spec):
@@ -68,6 +68,7 @@ def run(flags: SFTSettings) -> Path:
             widths.append(collator.widths(lengths, prompt_lengths, _canvas_key(settings, step)))
         if tuning := run.load_for(corpus, widths, epochs.total_steps):
             train(run, tuning, corpus, eval_corpus, epochs, collator)
+            when_trained(tuning)
     return run.folder
 
 

@@ -31,15 +31,18 @@ LARGE_MODEL_PARAMETERS = 10**9
 Weights = dict[str, Tensor]
 
 
-def load_model(spec: ModelSpec, settings: ModelSettings, *, merge: bool = True) -> Denoiser:
-    """Load the base with its adapter, ready to decode.
+def load_model(
+    spec: ModelSpec, settings: ModelSettings, *, merge: bool = True, base: Denoiser | None = None
+) -> Denoiser:
+    """Load the base with its adapter, ready to decode. A `base` that is in memory already is not read again.
 
     With `merge`, an adapter is folded into the weights, which is faster, unless their precision would lose it.
     """
     if spec.adapter is None:
         return distribute(load_base(spec, settings), settings)
     load_adapter(skeleton(spec), spec.adapter)  # a misfit shows before gigabytes are fetched
-    model = load_base(spec, settings)
+    model = base or load_base(spec, settings)
+    model.spec = spec
     adapter = load_adapter(model, spec.adapter)
     if merge:
         prepare_for_decoding(model, adapter, fold=not spec.is_4bit and is_mergeable(model, adapter))

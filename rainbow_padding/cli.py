@@ -54,6 +54,8 @@ JOBS = {
     "See the effect": {
         "demo": Command("tune the embedded model both ways, and compare", "eval.settings:DemoSettings", "eval.commands.demo:run"),
         "build-chat": Command("make a diffusion chat model of SmolLM2, on a CPU", "commands.settings:BuildChatSettings", "commands.build_chat:run"),
+        "study-chat": Command("make a chat model overflow, and cure it both ways", "commands.settings:StudyChatSettings", "commands.study_chat:run",
+            "model_type model_path dtype data max_tokens rows_per_doubling sft_flags output_dir"),
         "diagnose": Command("find out whether a model overflows, and why", "eval.settings:DiagnoseSettings", "eval.commands.diagnose.command:run",
             f"runs {_MODEL} input limit gen_lengths tokens_per_step output_dir"),
         "sweep": Command("score runs against canvas length, blocks and order", "eval.settings:SweepSettings", "eval.commands.sweep:sweep",
@@ -98,7 +100,7 @@ JOBS = {
 }
 # fmt: on
 COMMANDS = {name: command for commands in JOBS.values() for name, command in commands.items()}
-_IN_ONE_PROCESS = ("bench", "build-chat", "chat", "convert", "export", "prepare", "score")
+_IN_ONE_PROCESS = ("bench", "build-chat", "chat", "convert", "export", "prepare", "score", "study-chat")
 """These commands do not share out their work, so under a launcher the first process does it alone."""
 _HELP_COLUMN = 30
 _LAUNCHER_VARIABLES = {"RANK", "WORLD_SIZE", "LOCAL_RANK", "LOCAL_WORLD_SIZE", "ACCELERATE_USE_FSDP"}

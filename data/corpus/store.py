@@ -90,18 +90,22 @@ class Corpus:
     def __len__(self) -> int:
         return len(self.lengths)
 
+    def __getitem__(self, index: int) -> dict[str, Any]:
+        """Read a row, with the keys `input_ids`, `prompt_length` and `truncated`."""
+        return {name: self._table[name][int(self._kept[index])].as_py() for name in _SCHEMA.names}
+
+    def __iter__(self) -> Iterator[dict[str, Any]]:
+        return (self[index] for index in range(len(self)))
+
     def rows(self, indices: Sequence[int]) -> list[dict[str, Any]]:
-        """Return rows with the keys `input_ids`, `prompt_length` and `truncated`."""
-        columns = {name: self._table[name] for name in _SCHEMA.names}
-        places = self._kept[list(indices)].tolist()
-        return [{name: column[index].as_py() for name, column in columns.items()} for index in places]
+        return [self[index] for index in indices]
 
     def leave_out(self, other: "Corpus") -> int:
         """Go on as if the rows that `other` has too were not here, and count them. The folder does not change."""
-        unwanted = {tuple(row["input_ids"]) for row in other.rows(range(len(other)))}
+        unwanted = {tuple(row["input_ids"]) for row in other}
         keep = ~np.isin(self.lengths, other.lengths)
         for index in np.flatnonzero(~keep).tolist():
-            keep[index] = tuple(self.rows([index])[0]["input_ids"]) not in unwanted
+            keep[index] = tuple(self[index]["input_ids"]) not in unwanted
         self._kept = self._kept[keep]
         self.lengths = self.lengths[keep]
         self.prompt_lengths = self.prompt_lengths[keep]

@@ -126,8 +126,7 @@ def short_prompts(reading: DataSettings, spec: ModelSpec) -> list[Ids]:
     say(f"Prompts of up to {MAX_PROMPT_TOKENS} tokens are used. The answers in the data are not.")
     markers = len(ChatEncoder(spec).prompt(EMPTY_CHAT))
     corpus = load_corpus(replace(reading, max_length=markers + MAX_PROMPT_TOKENS + 1, turns="each"), spec)
-    rows = corpus.rows(range(len(corpus)))
-    prompts = sorted({tuple(row["input_ids"][: row["prompt_length"]]) for row in rows} - {()}, key=digest)
+    prompts = sorted({tuple(row["input_ids"][: row["prompt_length"]]) for row in corpus} - {()}, key=digest)
     require(
         len(prompts) >= MIN_ROWS,
         f"--data has {counted(len(prompts), 'short prompt')}. Give a thousand or more.",

@@ -10,6 +10,9 @@ from rainbow_padding.errors import require, require_at_least
 from rainbow_padding.method.sampler.settings import SamplerSettings
 from rainbow_padding.models.settings import ModelSettings, ModelType
 
+SMALL_CHAT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+DOLLY = "databricks/databricks-dolly-15k"
+
 
 @dataclass(frozen=True, kw_only=True)
 class PrepareSettings:
@@ -80,9 +83,9 @@ class ChatSettings:
 class BuildChatSettings:
     """Make a diffusion chat model of a small causal one, on a CPU. The same command goes on after an interruption."""
 
-    data: tuple[str, ...] = ("databricks/databricks-dolly-15k",)
+    data: tuple[str, ...] = (DOLLY,)
     """Take the short prompts of these chats, read as in `sft`. The causal model writes the answers."""
-    model_path: str = "HuggingFaceTB/SmolLM2-135M-Instruct"
+    model_path: str = SMALL_CHAT_MODEL
     """Start from this causal chat model, a folder or hub id."""
     output_dir: Path = Path("model/chat")
     """This folder receives the converted model as base/, the answers, and run/."""
@@ -90,6 +93,28 @@ class BuildChatSettings:
     """The training uses this seed."""
     sft_flags: tuple[str, ...] = ()
     """Give NAME=VALUE to replace a part of the recipe, such as max_steps=3000 or pad_num=0."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class StudyChatSettings:
+    """Tune a model on chats with <eos> and with Rainbow Padding, compare the two, repair them and diagnose them.
+
+    Without --model_type, it first makes a diffusion model of SmolLM2, or of the causal model at --model_path.
+    """
+
+    model: ModelSettings = field(default_factory=ModelSettings)
+    data: tuple[str, ...] = (DOLLY,)
+    """Take the prompts and the answers of these chats, read as in `sft`."""
+    max_tokens: int = 64
+    """Prompts have at most this many tokens, and answers fewer."""
+    rows_per_doubling: int = 200
+    """Take at most this many answers of 2 to 3 tokens, of 4 to 7, and so on, so that their lengths have a long tail."""
+    perplexity_model: str = SMALL_CHAT_MODEL
+    """This causal model rates the answers' fluency."""
+    sft_flags: tuple[str, ...] = ()
+    """Give NAME=VALUE to replace a part of every recipe, such as batch_size=2."""
+    output_dir: Path = Path("results/study-chat")
+    """This folder receives the rows, the runs and the reports. The same command resumes there."""
 
 
 @dataclass(frozen=True, kw_only=True)

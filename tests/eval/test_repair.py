@@ -2,6 +2,7 @@
 
 import json
 import random
+import shutil
 import signal
 from dataclasses import replace
 from itertools import islice
@@ -17,10 +18,11 @@ from trials.published import describe
 import rainbow_padding
 from helpers import FIXTURES, read_jsonl, write_jsonl
 from rainbow_padding.data.tasks import running_sum
-from rainbow_padding.eval.commands.repair import recipe
+from rainbow_padding.eval.commands.repair import command, recipe
 from rainbow_padding.eval.commands.repair.command import Repair
 from rainbow_padding.eval.commands.repair.settings import RepairSettings
 from rainbow_padding.flags import from_values
+from rainbow_padding.models import loading
 from rainbow_padding.models.settings import ModelSettings
 from rainbow_padding.models.spec import read_spec
 
@@ -209,5 +211,30 @@ def test_a_judged_question_is_not_trained_on_in_another_wording(tmp_path):
     write_jsonl(tmp_path / "chats.jsonl", chats)
     flags = {"task": "gsm8k", "data_dir": tmp_path, "data": [str(tmp_path / "chats.jsonl")], "split": "test"}
     repair = Repair(from_values(RepairSettings, flags | {"model_path": str(FIXTURES / "llada-tiny")}))
-    texts = [repair.model.spec.tokenizer.decode(row["input_ids"]) for row in repair.rows]
+    texts = [repair.model.spec.tokenizer.decode(row["input_ids"]) for row in repair.rows()]
     assert sorted(int(text.split("buys ")[1][:2]) for text in texts) == list(range(18, 30))
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("training", ["lora_rank=2", "train_pad_rows=on", "full_finetune=true"])
+def test_the_weights_are_read_twice_and_the_saved_run_is_what_is_judged(repair, monkeypatch, training):
+    reads = []
+    read_shards = loading.read_shards
+    monkeypatch.setattr(loading, "read_shards", lambda *given: reads.append(1) or read_shards(*given))
+    monkeypatch.setattr(command, "ROWS_AT_ONCE", 50)
+    flags = OVERFLOWING, "--input=prompts.jsonl", "--sft_flags", "max_steps=2", training
+    result, _ = repair(*flags)
+    assert len(reads) == 2
+    assert sorted(len(read_jsonl(path)) for path in Path("out/rows").iterdir()) == [
+        result["training_rows"] - 100, 50, 50
+    ]  # fmt: skip
+
+    def stored_answers():
+        return sorted(
+            line for path in Path("out/answers").glob("*/*") for line in path.read_text().splitlines()
+        )
+
+    from_memory = stored_answers()
+    shutil.rmtree("out/answers")
+    repair(*flags)  # the run has finished, so it is read from disk
+    assert len(reads) == 4 and stored_answers() == from_memory

@@ -3,9 +3,10 @@
 Every stage stores its work, so the same command resumes.
 """
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
 from functools import partial
+from itertools import islice
 from pathlib import Path
 from typing import Any
 
@@ -18,6 +19,7 @@ from rainbow_padding.data.chat import ChatEncoder
 from rainbow_padding.data.collator import PaddingCollator
 from rainbow_padding.data.corpus.load import load_corpus
 from rainbow_padding.data.corpus.overlap import exact_overlap
+from rainbow_padding.data.corpus.store import Corpus
 from rainbow_padding.data.padding import Padding, PaddingSettings
 from rainbow_padding.data.readers.prompts import read_prompts
 from rainbow_padding.data.settings import DataSettings
@@ -44,7 +46,10 @@ from rainbow_padding.method.sampler.settings import SamplerSettings
 from rainbow_padding.method.settings import SFTSettings, read_sft_flags
 from rainbow_padding.method.train.dry_run import Workload
 from rainbow_padding.method.train.tuning_run import train_or_resume
+from rainbow_padding.models import sharding
 from rainbow_padding.models.identity import is_base_of, model_identity
+from rainbow_padding.models.loading import load_model
+from rainbow_padding.models.lora.tuning import Tuning
 from rainbow_padding.models.record import STARTING_ADAPTER, read_run
 from rainbow_padding.models.spec import ModelSpec
 
@@ -52,8 +57,9 @@ FORMAT_VERSION = 1
 FIRST_CANVAS = 32
 SMALL_BLOCKS: dict[str, Any] = {"block_length": 8, "alg": "entropy", "fast": True}
 FEWEST_PROMPTS = 10
+ROWS_AT_ONCE = 10_000
 
-Rows = list[dict[str, Any]]
+Row = dict[str, Any]
 """A row has `input_ids` and `prompt_length`. It is a prompt alone until the model has answered it."""
 
 
@@ -81,12 +87,17 @@ class Repair:
         spec.announce()
         require(not spec.any_order_block_length, "An any-order model cannot overflow: it needs no repair.")
         Padding.for_model(spec, PaddingSettings(**recipe.choose_padding(self.sft_flags)))
-        self.questions, self.rows = split_prompts(settings, data_settings, spec)
+        self.source = read_rows(settings, data_settings, spec)
+        self.questions, self.training_places = split_prompts(settings, self.source, spec)
         self.questions.check_fits(spec, max(settings.gen_lengths, default=FIRST_CANVAS))
         if record := read_run(self.run_folder, resuming=True):
             start = replace(spec, adapter=self.run_folder / STARTING_ADAPTER if record["start"] else None)
             is_same = is_base_of(record, spec) and model_identity(start) == model_identity(spec)
             require(is_same, f"{self.folder} holds the repair of another model. Choose another --output_dir.")
+
+    def rows(self) -> Iterator[Row]:
+        """Yield the rows to train on. Those of --data are read from disk as they are needed."""
+        return (self.source[place] for place in self.training_places)
 
     def run(self) -> None:
         self.processes.on_first(partial(prepare_folder, self.folder, RESULT_FILE))
@@ -97,11 +108,9 @@ class Repair:
         training: dict[str, Any] = {"run": None, "recipe": None, "training_rows": 0}
         if diagnosis == "overflow":
             say(f"Yes: {reason}.\n\n[2/3] Tuning with Rainbow Padding")
-            rows = self.answer_prompts(small, before) if self.settings.input else self.rows
-            flags = self.tune(rows, before[-1].description["gen_length"])
-            training = {"run": str(self.run_folder), "recipe": flags, "training_rows": len(rows)}
+            rows = self.answer_prompts(small, before) if self.settings.input else self.rows()
+            repaired, training = self.tune(rows, before[-1].description["gen_length"])
             say("\n[3/3] Is it repaired?")
-            repaired = Model.read(replace(self.settings.model, lora_path=training["run"]), label="After")
             after = self.evaluate(repaired, self.questions, list(map(decoding_of, before)))
         result = {
             "format_version": FORMAT_VERSION,
@@ -126,18 +135,16 @@ class Repair:
         for label in ("Before", "After"):
             plan_evaluation(replace(self.model, label=label), self.questions, map(in_one_block, lengths))
         if self.settings.input:
-            prompts = Questions.of_tokens("--input", [row["input_ids"] for row in self.rows], spec)
+            prompts = Questions.of_tokens("--input", list(map(prompt_of, self.rows())), spec)
             plan_evaluation(
                 replace(self.model, label="Training prompts"), prompts, [in_one_block(lengths[0])]
             )
-        chosen, training = self.choose_training(
-            self.rows, lengths[-1], self.settings.data or [str(self.settings.input)]
-        )
+        prompt_lengths = [row["prompt_length"] for row in self.rows()]
+        data = self.settings.data or [str(self.settings.input)]
+        chosen, training = self.choose_training(prompt_lengths, lengths[-1], data)
         run = sft.resolve(training)
         collator = PaddingCollator(run.padding, chosen["max_length"], training.canvas)
-        widths = collator.widths(
-            [len(row["input_ids"]) for row in self.rows], [row["prompt_length"] for row in self.rows]
-        )
+        widths = collator.widths([len(row["input_ids"]) for row in self.rows()], prompt_lengths)
         run.show_plan(
             Workload.of(
                 chosen["max_steps"], chosen["rows_per_step"], float(np.mean(widths)), chosen["max_length"]
@@ -194,15 +201,15 @@ class Repair:
             cell = longer
         return cell
 
-    def answer_prompts(self, small: Cell, cells: list[Cell]) -> Rows:
+    def answer_prompts(self, small: Cell, cells: list[Cell]) -> Iterator[Row]:
         """Join each training prompt to the model's own answer, and leave out those that have no whole one.
 
         Small blocks resist overflow, but an unsure model loops in them. One block is used if it finishes more text.
         """
         spec = self.model.spec
-        prompts = [row["input_ids"] for row in self.rows]
+        prompts = list(map(prompt_of, self.rows()))
         if self.settings.task:  # a canvas that suits the task may cramp these answers, or make them overflow
-            some_prompts = sample(prompts, self.settings.limit, spec)
+            some_prompts = sample(self.source, self.training_places, self.settings.limit, spec)
             small, cells = self.examine(Questions.of_tokens("--input", some_prompts, spec))
         best = max(cells, key=verdict.finished_text)
         margin = overflow.MATERIAL_SHRINK * verdict.finished_text(small)
@@ -210,30 +217,37 @@ class Repair:
         length = good.description["gen_length"]
         prompts = [prompt for prompt in prompts if len(prompt) + length <= spec.context]
         require(prompts, f"No prompt leaves room for an answer of {length} tokens.")
-        questions = Questions.of_tokens("training prompts", prompts, spec)
-        answers = self.evaluate(self.model, questions, [decoding_of(good)])[0].generations
-        texts = ChatEncoder(spec).texts(answer.text for answer in answers)
-        rows = [
-            {"input_ids": prompt + text, "prompt_length": len(prompt), "truncated": False}
-            for prompt, text, answer in zip(prompts, texts, answers, strict=True)
-            if answer.ended and answer.text.strip()
-        ]
-        say(f"The model gave a whole answer to {len(rows):,} of {len(self.rows):,} prompts ({good.label}).")
-        return rows
+        say(f"The model answers the training prompts ({good.label}).")
+        for start in range(0, len(prompts), ROWS_AT_ONCE):
+            questions = Questions.of_tokens("training prompts", prompts[start : start + ROWS_AT_ONCE], spec)
+            answers = self.evaluate(self.model, questions, [decoding_of(good)])[0].generations
+            texts = ChatEncoder(spec).texts(answer.text for answer in answers)
+            for prompt, text, answer in zip(questions.prompts, texts, answers, strict=True):
+                if answer.ended and answer.text.strip():
+                    yield {"input_ids": prompt + text, "prompt_length": len(prompt), "truncated": False}
 
-    def tune(self, rows: Rows, longest_canvas: int) -> dict[str, Any]:
-        """Train an ordinary run of `sft`, on a file of rows that lies beside it. Return its recipe."""
+    def tune(self, rows: Iterator[Row], longest_canvas: int) -> tuple[Model, dict[str, Any]]:
+        """Train an ordinary run of `sft`, on files of rows that lie beside it. Return it, and how it was trained."""
+        files = []
+        prompt_lengths = []
+        while part := list(islice(rows, ROWS_AT_ONCE)):
+            files.append(self.folder / "rows" / f"{digest(part)}.jsonl")
+            self.processes.on_first(partial(write_jsonl, files[-1], part))
+            prompt_lengths += [row["prompt_length"] for row in part]
+        require(files, "The model gave no whole answer to a training prompt. Give chats as --data.")
+        say(f"{len(prompt_lengths):,} of {len(self.training_places):,} rows have an answer to learn.")
         self.model.unload()
-        data = self.folder / "rows" / f"{digest(rows)}.jsonl"
-        self.processes.on_first(partial(write_jsonl, data, rows))
-        chosen, training = self.choose_training(rows, longest_canvas, [str(data)])
-        train_or_resume(sft.run, training, "The repair")
-        return chosen
+        chosen, training = self.choose_training(prompt_lengths, longest_canvas, list(map(str, files)))
+        trained: list[Tuning] = []
+        run = str(train_or_resume(partial(sft.run, when_trained=trained.append), training, "The repair"))
+        model = Model.read(replace(self.settings.model, lora_path=run), label="After")
+        if trained and sharding.shard_count() == 1:  # shards take no other adapter
+            model.denoiser = load_model(model.spec, model.settings, base=trained[0].remove())
+        return model, {"run": run, "recipe": chosen, "training_rows": len(prompt_lengths)}
 
     def choose_training(
-        self, rows: Rows, longest_canvas: int, data: Sequence[str]
+        self, prompt_lengths: Sequence[int], longest_canvas: int, data: Sequence[str]
     ) -> tuple[dict[str, Any], SFTSettings]:
-        prompt_lengths = [row["prompt_length"] for row in rows]
         chosen = recipe.choose_recipe(self.model.spec, prompt_lengths, longest_canvas, self.sft_flags)
         flags = chosen | {"data": data, "seed": self.settings.seed, "output_dir": self.run_folder}
         return chosen, from_values(SFTSettings, non_default_flags(self.settings.model) | flags)
@@ -252,23 +266,30 @@ def decoding_of(cell: Cell) -> Decoding:
     return Decoding(SamplerSettings(**cell.description["settings"]), cell.description["decoding"])
 
 
-def sample(prompts: Prompts, count: int, spec: ModelSpec) -> Prompts:
+def prompt_of(row: Row) -> list[int]:
+    return list(row["input_ids"][: row["prompt_length"]])
+
+
+def sample(rows: Corpus | list[Row], places: Iterable[int], count: int, spec: ModelSpec) -> Prompts:
     """Draw prompts by their hash. One that leaves no room for a long canvas would shorten it for all."""
-    short_prompts = [ids for ids in prompts if len(ids) <= spec.context // 2]
-    return sorted(short_prompts or prompts, key=digest)[:count]
+    places = sorted(places, key=lambda place: digest(prompt_of(rows[place])))
+    short_places = [place for place in places if rows[place]["prompt_length"] <= spec.context // 2]
+    return [prompt_of(rows[place]) for place in (short_places or places)[:count]]
 
 
-def split_prompts(settings: RepairSettings, data: DataSettings, spec: ModelSpec) -> tuple[Questions, Rows]:
-    """Return the questions to judge on, and the rows to train on. No prompt is in both."""
+def read_rows(settings: RepairSettings, data: DataSettings, spec: ModelSpec) -> Corpus | list[Row]:
+    if not settings.input:
+        return load_corpus(data, spec)
+    unique = dict.fromkeys(tuple(prompt.ids) for prompt in read_prompts(settings.input, spec))
+    return [{"input_ids": ids, "prompt_length": len(ids)} for ids in unique]
+
+
+def split_prompts(
+    settings: RepairSettings, rows: Corpus | list[Row], spec: ModelSpec
+) -> tuple[Questions, list[int]]:
+    """Return the questions to judge on, and the places of the rows to train on. No prompt is in both."""
     name = str(settings.input or settings.data[0])
-    if settings.input:
-        unique = dict.fromkeys(tuple(prompt.ids) for prompt in read_prompts(settings.input, spec))
-        rows: Rows = [{"input_ids": [*ids], "prompt_length": len(ids)} for ids in unique]
-    else:
-        corpus = load_corpus(data, spec)
-        rows = corpus.rows(range(len(corpus)))
-    prompts = [tuple(row["input_ids"][: row["prompt_length"]]) for row in rows]
-    distinct = list(set(prompts) - {()})
+    distinct = {digest(prompt_of(row)): place for place, row in enumerate(rows) if row["prompt_length"]}
     count = counted(len(distinct), "distinct prompt")
     require(len(distinct) >= FEWEST_PROMPTS, f"{name} has {count}. A repair needs hundreds.")
     if settings.task:
@@ -277,14 +298,14 @@ def split_prompts(settings: RepairSettings, data: DataSettings, spec: ModelSpec)
         questions = read_questions(QuestionSettings(**flags), spec)
         require(questions.has_accuracy, f"--task must have an accuracy, which {settings.task} does not have.")
     else:
-        held_out = sample(distinct, min(settings.limit, len(distinct) // 5), spec)
+        held_out = sample(rows, distinct.values(), min(settings.limit, len(distinct) // 5), spec)
         questions = Questions.of_tokens(f"held out of {Path(name).name}", held_out, spec)
     judged = set(map(tuple, questions.prompts))
-    rows = [row for row, ids in zip(rows, prompts, strict=True) if ids not in judged]
+    places = [place for place, row in enumerate(rows) if tuple(prompt_of(row)) not in judged]
     if settings.task:  # its instruction or examples change the tokens, and the question stays the same
         holds_question = exact_overlap(questions.wordings(spec))
         decode = partial(ChatEncoder(spec).decode, keep_special=True)
-        rows = [row for row in rows if not holds_question(decode(row["input_ids"][: row["prompt_length"]]))]
-    require(rows, f"Every prompt of {name} is one that --task judges on. Give other prompts to train on.")
-    say(f"{counted(len(judged), 'prompt')} to judge on, and {counted(len(rows), 'other row')} to train on.")
-    return questions, rows
+        places = [place for place in places if not holds_question(decode(prompt_of(rows[place])))]
+    require(places, f"Every prompt of {name} is one that --task judges on. Give other prompts to train on.")
+    say(f"{counted(len(judged), 'prompt')} to judge on, and {counted(len(places), 'other row')} to train on.")
+    return questions, places

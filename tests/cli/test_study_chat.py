@@ -1,0 +1,119 @@
+"""`study-chat`, on tiny models and made-up chats."""
+
+import json
+import random
+from collections import Counter
+from pathlib import Path
+
+import pytest
+from stock_models import WORDS, write_causal
+
+from helpers import FIXTURES, read_jsonl, write_jsonl
+from rainbow_padding.commands import study_chat
+from rainbow_padding.data.tasks import running_sum
+
+FILES = ("test", "validation", "train", "start")
+BRIEFLY = "--sft_flags", "max_steps=2", "lora_rank=2", "rows_per_step=2"
+
+
+@pytest.fixture(autouse=True)
+def few_prompts(monkeypatch):
+    monkeypatch.setattr(study_chat, "TEST_ROWS", 6)
+    monkeypatch.setattr(study_chat, "HELD_OUT_ROWS", 8)
+
+
+@pytest.fixture
+def chats(tmp_path):
+    """Each chat has two exchanges, and an answer has 1 to 40 words."""
+    rng = random.Random(0)
+    rows = []
+    for number in range(120):
+        texts = [f"Say {number}", "a " * rng.randint(1, 12), "More", "b " * rng.randint(1, 40)]
+        turns = zip(("user", "assistant") * 2, texts, strict=True)
+        rows.append({"messages": [{"role": role, "content": text.strip()} for role, text in turns]})
+    return write_jsonl(tmp_path / "chats.jsonl", rows)
+
+
+@pytest.fixture
+def commands(monkeypatch):
+    """Record the commands that follow the preparation, and stop at the first `repair`."""
+    ran = []
+    run = study_chat._run
+
+    def record(name, **flags):
+        ran.append((name, flags))
+        if name == "repair":
+            raise KeyboardInterrupt
+        run(name, **flags)
+
+    monkeypatch.setattr(study_chat, "_run", record)
+    return ran
+
+
+def answer_length(row):
+    return len(row["input_ids"]) - row["prompt_length"]
+
+
+@pytest.mark.slow
+def test_both_arms_start_from_one_model_that_never_saw_padding_or_a_test_prompt(rainbow, chats, commands):
+    causal = write_causal(Path("causal"), "llama", rows=WORDS)
+    flags = f"--model_path={causal}", f"--perplexity_model={causal}", f"--data={chats}", "--output_dir=out"
+    rainbow("study-chat", *flags, "--max_tokens=48", "--rows_per_doubling=10", *BRIEFLY, status=130)
+
+    rows = {name: read_jsonl(Path(f"out/{name}.jsonl")) for name in FILES}
+    taken = rows["test"] + rows["validation"] + rows["train"]
+    assert max(Counter(answer_length(row).bit_length() for row in taken).values()) == 10
+    assert not any(row["truncated"] for row in taken)
+    for row in rows["test"] + rows["validation"]:
+        prompt = row["input_ids"][: row["prompt_length"]]
+        assert not any(other["input_ids"][: len(prompt)] == prompt for other in rows["train"] + rows["start"])
+    for step in read_jsonl(Path("out/start_run/metrics.jsonl")):
+        assert {name for name in step if name.endswith("_loss")} <= {
+            "content_loss",
+            "val_content_loss",
+            "val_loss",
+        }
+
+    study = json.loads(Path("out/study/chat/study.json").read_text())
+    assert [(run["arm"], run["seed"]) for run in study["runs"]] == [
+        (arm, seed) for seed in (1, 2) for arm in ("<eos>", "Rainbow")
+    ]
+    assert Path(study["model"]) == Path("out/start").resolve()
+    lengths = sorted(map(answer_length, rows["train"]))
+    median = (lengths[len(lengths) // 2] + lengths[~(len(lengths) // 2)]) // 2
+    assert {row["gen_length"] for row in study["tables"][0]["rows"]} == {median, 3 * median, 8 * median}
+    assert commands[-1][1]["lora_path"] == study["runs"][0]["folder"]
+
+
+@pytest.mark.slow
+def test_a_base_model_is_its_own_start(rainbow, chats, commands):
+    judge = write_causal(Path("causal"), "llama")
+    model = "--model_type=llada_base", f"--model_path={FIXTURES / 'llada-tiny'}"
+    flags = f"--perplexity_model={judge}", f"--data={chats}", "--rows_per_doubling=10", "--output_dir=out"
+    rainbow("study-chat", *model, *flags, *BRIEFLY, status=130)
+    assert [name for name, _ in commands] == ["study", "repair"]
+    run = json.loads(Path(commands[-1][1]["lora_path"], "run.json").read_text())
+    assert (run["settings"]["learning_rate"], run["start"]) == (5e-5, None)
+
+
+@pytest.mark.slow
+def test_it_goes_on_to_repair_score_and_diagnose_each_arm(rainbow, monkeypatch):
+    monkeypatch.setattr(study_chat, "CANVASES_IN_MEDIANS", (2, 4))
+    chats = write_jsonl(
+        Path("chats.jsonl"), [{"messages": chat} for chat in running_sum.training_chats(80, seed=0)]
+    )
+    judge = write_causal(Path("causal"), "llama")
+    model = "--model_type=tiny_base", f"--lora_path={FIXTURES / 'eos-tuned'}"
+    command = "study-chat", *model, f"--perplexity_model={judge}", f"--data={chats}", "--output_dir=out"
+    rainbow(*command, *BRIEFLY)
+    labels = ["<eos>", "Rainbow", "<eos>, repaired", "Rainbow, repaired"]  # two steps cure nothing
+    diagnoses = json.loads(Path("out/diagnose/diagnose.json").read_text())["runs"]
+    assert [(run["run"], run["verdict"]) for run in diagnoses] == [(label, "overflow") for label in labels]
+    assert list(json.loads(Path("out/study/sweep.json").read_text())["training"]) == labels
+    assert json.loads(Path("out/repair_eos/repair.json").read_text())["verdict"] != "NOT NEEDED"
+
+
+def test_too_few_chats_are_refused_before_any_training(rainbow):
+    write_jsonl(Path("chats.jsonl"), [{"prompt": f"Say {number}", "response": "No"} for number in range(9)])
+    flags = "--model_type=llada_base", f"--model_path={FIXTURES / 'llada-tiny'}", "--data=chats.jsonl"
+    assert "has 9 short chats" in rainbow("study-chat", *flags, status=2)
