@@ -124,6 +124,7 @@ class Evaluation:
 
     def plan(self, label: str) -> None:
         """Do as `run`, in a dry run of a benchmark whose queries share their settings."""
+        # Task by task: the rows that stand in for a download are alike in all subjects, and would share a pass.
         work = sum(map(total_work, self.queries.values()), Work())
         settings = next(chain(*self.queries.values())).settings
         pricer = self.model.model.pricer
