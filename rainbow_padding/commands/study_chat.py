@@ -23,7 +23,7 @@ from rainbow_padding.models.spec import read_spec
 
 TEST_ROWS = 100
 HELD_OUT_ROWS = 140
-DIAGNOSED_PROMPTS = 25
+DIAGNOSED_PROMPTS = 40
 CANVASES_IN_MEDIANS = (1, 3, 8)
 
 
