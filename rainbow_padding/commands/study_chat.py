@@ -71,7 +71,8 @@ def compare(model: Flags, folder: Path, median: int, sft_flags: list[str], perpl
     runs = {row["arm"]: row["folder"] for row in study["runs"] if row["seed"] == study["seeds"][0]}
     for arm, adapter in list(runs.items()):
         output = folder / f"repair_{arm.strip('<>').lower()}"
-        _run("repair", **{**model, "lora_path": adapter}, input=train, sft_flags=sft_flags, output_dir=output)
+        flags = {**model, "lora_path": adapter, "limit": None if arm == "<eos>" else DIAGNOSED_PROMPTS}
+        _run("repair", **flags, input=train, sft_flags=sft_flags, output_dir=output)
         if repaired := read_json(output / "repair.json")["run"]:
             runs[f"{arm}, repaired"] = repaired
     models = {

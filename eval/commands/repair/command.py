@@ -111,7 +111,8 @@ class Repair:
             rows = self.answer_prompts(small, before) if self.settings.input else self.rows()
             repaired, training = self.tune(rows, before[-1].description["gen_length"])
             say("\n[3/3] Is it repaired?")
-            after = self.evaluate(repaired, self.questions, list(map(decoding_of, before)))
+            decodings = [in_one_block(cell.description["gen_length"]) for cell in before]
+            after = self.evaluate(repaired, self.questions, decodings)
         result = {
             "format_version": FORMAT_VERSION,
             **training,
