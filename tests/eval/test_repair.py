@@ -181,6 +181,13 @@ def test_a_mistake_shows_before_any_decoding(repair, rainbow, flags, cause):
     assert not Path("results").exists()
 
 
+@pytest.mark.parametrize(
+    ("answer", "canvases"), [(14, [24, 48, 96]), (38, [48, 78, 128]), (90, [104, 147, 208])]
+)
+def test_a_small_models_longest_canvas_grows_more_slowly_than_its_answers(answer, canvases):
+    assert recipe.choose_lengths(read_spec(ModelSettings()), [answer], room=1000) == canvases
+
+
 def test_on_an_8b_model_the_recipe_is_about_the_papers(tmp_path):
     describe("llada", tmp_path / "llada")
     spec = replace(read_spec(ModelSettings(model_path=str(tmp_path / "llada"))), model_type=None)

@@ -14,15 +14,20 @@ PAPER_CANVAS = 1024
 PAPER_RATE = 5e-5
 PAPER_WIDTH = 4096
 PAPER_ROWS = 48
+AFFORDABLE_CANVAS = 128
 ENOUGH_ROWS = 7200
 MAX_EPOCHS = 4
 """A small corpus is repeated. On a real model, ten epochs gave no more overlap, and a higher perplexity."""
 
 
 def choose_lengths(spec: ModelSpec, answer_lengths: Sequence[int], room: int) -> list[int]:
-    """Return three canvases, from one that holds 95% of the answers to four times that, or 1,024 on a large model."""
+    """Return three canvases, from one that holds 95% of the answers to four times that, or 1,024 on a large model.
+
+    Time grows with the square of the canvas, so beyond `AFFORDABLE_CANVAS` a small model's only doubles.
+    """
     fitting = 8 * math.ceil((np.percentile(answer_lengths, 95) + 1 + PAPER_PAD_NUM) / 8)
-    longest = min(room, PAPER_CANVAS if is_large(skeleton(spec)) else min(PAPER_CANVAS, 4 * fitting))
+    ample = min(4 * fitting, max(2 * fitting, AFFORDABLE_CANVAS))
+    longest = min(room, PAPER_CANVAS, PAPER_CANVAS if is_large(skeleton(spec)) else ample)
     shortest = max(2, min(fitting, longest // 2))
     return sorted({shortest, round(math.sqrt(shortest * longest)), longest})
 
