@@ -73,7 +73,6 @@ class TracingSettings(DecodingSettings):
     full_trace: Suppress[bool] = True
     threshold: Suppress[float | None] = None
     entropy_bound: Suppress[float | None] = None
-    defer_pads: Suppress[bool | None] = None
     cache: Suppress[Cache | None] = None
     live_length: Suppress[int | None] = None
     void_limits: Suppress[tuple[float, float] | None] = None

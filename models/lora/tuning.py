@@ -60,8 +60,8 @@ class Tuning:
         save_file(tensors, folder / ADAPTER_WEIGHTS, metadata={BASE_NOTE: " ".join(spec.weight_digests)})
         spec.tokenizer_source.save(folder)
 
-    def remove(self) -> Denoiser:
-        """Take the adapter and its parent out, and return the model as a base for the adapter that `save` wrote."""
+    def into_base(self) -> Denoiser:
+        """Take the low-rank updates out. Trained rows and layers may stay, so it suits only what `save` wrote."""
         self.adapter.unload()
         for path in self.parent.low_rank if self.parent else ():
             self.model.network.get_submodule(path)._forward_hooks.clear()

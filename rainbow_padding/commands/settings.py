@@ -116,6 +116,10 @@ class StudyChatSettings:
     output_dir: Path = Path("results/study-chat")
     """This folder receives the rows, the runs and the reports. The same command resumes there."""
 
+    def __post_init__(self) -> None:
+        require_at_least(2, max_tokens=self.max_tokens, rows_per_doubling=self.rows_per_doubling)
+        require(self.model.model_type or not self.model.lora_path, "--lora_path needs --model_type here.")
+
 
 @dataclass(frozen=True, kw_only=True)
 class ExportSettings:

@@ -10,11 +10,14 @@ import numpy as np
 from rainbow_padding.cli import COMMANDS
 from rainbow_padding.commands.build_chat import DISPLACES, RECIPE, convert_once
 from rainbow_padding.commands.settings import SMALL_CHAT_MODEL, StudyChatSettings
+from rainbow_padding.console import warn
 from rainbow_padding.data.corpus.load import check_sources, load_corpus
 from rainbow_padding.data.corpus.store import Corpus
-from rainbow_padding.errors import require
+from rainbow_padding.errors import UserError, require
+from rainbow_padding.eval.commands.study.command import require_same_budget
+from rainbow_padding.eval.core.fluency import PerplexityModel
 from rainbow_padding.files import digest, locked, read_json, write_jsonl
-from rainbow_padding.flags import Flags, from_values, non_default_flags, override, precedence
+from rainbow_padding.flags import Flags, from_values, named_values, non_default_flags, override, precedence
 from rainbow_padding.method import sft
 from rainbow_padding.method.settings import SFTSettings, read_sft_flags
 from rainbow_padding.method.train.tuning_run import train_or_resume
@@ -22,15 +25,21 @@ from rainbow_padding.models.settings import ModelSettings, absolute
 from rainbow_padding.models.spec import read_spec
 
 TEST_ROWS = 100
-HELD_OUT_ROWS = 140
-DIAGNOSED_PROMPTS = 40
+VALIDATION_ROWS = 40
+CHECKED_PROMPTS = 40
+"""`diagnose` asks this many prompts, and so does `repair` on the arm that should not need it."""
 CANVASES_IN_MEDIANS = (1, 3, 8)
 
 
 def run(settings: StudyChatSettings) -> None:
     folder = settings.output_dir.expanduser()
-    sft_flags, reading = read_sft_flags(settings.sft_flags, settings.data, "study-chat")
+    given, reading = read_sft_flags(settings.sft_flags, settings.data, "study-chat")
+    fixed = {"scheme", "pad_num", "pad_ids", "turns", "max_length"} & named_values(
+        settings.sft_flags, ""
+    ).keys()
+    require(not fixed, f"--sft_flags cannot set {', '.join(sorted(fixed))}, which the study's design fixes.")
     check_sources(reading)
+    PerplexityModel(settings.perplexity_model, settings.model.device)  # a mistake shows before any training
     with locked(folder):
         model = settings.model
         if not model.model_type:
@@ -39,55 +48,53 @@ def run(settings: StudyChatSettings) -> None:
         reading = replace(reading, max_length=2 * settings.max_tokens, turns="each")
         median = split_chats(load_corpus(reading, read_spec(model)), folder, settings)
         if not model.model_type:
-            model = teach_denoising(model, folder, sft_flags)
+            model = teach_denoising(model, folder, given)
         # The flags that say how to read --data do not apply to the files made of it.
-        pairs = [pair for pair in settings.sft_flags if pair.partition("=")[0].replace("-", "_") in sft_flags]
-        compare(non_default_flags(model), folder, median, pairs, settings.perplexity_model)
+        pairs = [pair for pair in settings.sft_flags if pair.partition("=")[0].replace("-", "_") in given]
+        compare_arms(replace(settings, model=model, sft_flags=tuple(pairs)), folder, median)
 
 
-def teach_denoising(model: ModelSettings, folder: Path, sft_flags: Flags) -> ModelSettings:
+def teach_denoising(model: ModelSettings, folder: Path, given: Flags) -> ModelSettings:
     """Return a converted model that has been tuned on start.jsonl. Like a Base model, it has never seen padding."""
-    recipe = precedence(given=sft_flags, run={}, recipe=RECIPE | {"pad_num": 0}, displaces=DISPLACES)
-    recipe |= non_default_flags(model) | {
-        "data": [str(folder / "start.jsonl")],
-        "output_dir": folder / "start_run",
-    }
-    trained = train_or_resume(sft.run, from_values(SFTSettings, recipe), "The study")
+    run_folder = folder / "start_run"
+    recipe = precedence(given=given, run={}, recipe=RECIPE | non_default_flags(model), displaces=DISPLACES)
+    recipe |= {"pad_num": 0, "data": [str(folder / "start.jsonl")], "output_dir": run_folder}
+    training = from_values(SFTSettings, recipe)
+    require_same_budget(run_folder, training.training, "the start")
+    train_or_resume(sft.run, training, "The study")
     if not (folder / "start").exists():  # merged, it decodes faster than beneath each arm's adapter
-        _run("export", lora_path=str(trained), dtype="float32", output_dir=folder / "start")
+        _run("export", {}, lora_path=str(run_folder), dtype="float32", output_dir=folder / "start")
     return replace(model, model_path=str(folder / "start"), chat_template=None)
 
 
-def compare(model: Flags, folder: Path, median: int, sft_flags: list[str], perplexity_model: str) -> None:
+def compare_arms(settings: StudyChatSettings, folder: Path, median: int) -> None:
     """Run the grid. Then repair the runs of its first seed, and score and diagnose them before and after."""
-    train = folder / "train.jsonl"
-    test = {
-        "input": folder / "test.jsonl",
-        "gen_lengths": [median * factor for factor in CANVASES_IN_MEDIANS],
-    }
-    scoring = test | {"perplexity_model": perplexity_model, "output_dir": folder / "study"}
-    _run("study", **model, **scoring, grid="chat", data=[str(train)], sft_flags=sft_flags)
+    model = non_default_flags(settings.model)
+    tuning = model | {"sft_flags": settings.sft_flags, "input": folder / "train.jsonl"}
+    test = {"input": folder / "test.jsonl", "gen_lengths": [median * n for n in CANVASES_IN_MEDIANS]}
+    scoring = test | {"perplexity_model": settings.perplexity_model, "output_dir": folder / "study"}
+    _run("study", tuning | scoring, grid="chat", data=[str(folder / "train.jsonl")])
     study = read_json(folder / "study" / "chat" / "study.json")
     runs = {row["arm"]: row["folder"] for row in study["runs"] if row["seed"] == study["seeds"][0]}
-    for arm, adapter in list(runs.items()):
-        output = folder / f"repair_{arm.strip('<>').lower()}"
-        flags = {**model, "lora_path": adapter, "limit": None if arm == "<eos>" else DIAGNOSED_PROMPTS}
-        _run("repair", **flags, input=train, sft_flags=sft_flags, output_dir=output)
-        if repaired := read_json(output / "repair.json")["run"]:
-            runs[f"{arm}, repaired"] = repaired
-    models = {
-        **model,
+    for arm, name, limit in (("<eos>", "repair_eos", None), ("Rainbow", "repair_rainbow", CHECKED_PROMPTS)):
+        try:
+            _run("repair", tuning, lora_path=runs[arm], limit=limit, output_dir=folder / name)
+            if repaired := read_json(folder / name / "repair.json")["run"]:
+                runs[f"{arm}, repaired"] = repaired
+        except UserError as error:
+            warn(f"The study goes on without a repair of {arm}. {error}")
+    models = model | {
         "lora_path": None,
         "runs": list(runs.values()),
         "labels": list(runs),
         "alg": "confidence",
     }
-    _run("sweep", **models, **scoring)  # it shares the study's answers
-    _run("diagnose", **models, **test, limit=DIAGNOSED_PROMPTS, output_dir=folder / "diagnose")
+    _run("sweep", models | scoring)  # it shares the study's answers
+    _run("diagnose", models | test, limit=CHECKED_PROMPTS, output_dir=folder / "diagnose")
 
 
-def _run(name: str, **flags: Any) -> None:
-    COMMANDS[name].run(from_values(COMMANDS[name].settings_class(), flags))
+def _run(command: str, flags: Flags, **more: Any) -> None:
+    COMMANDS[command].run(from_values(COMMANDS[command].settings_class(), {**flags, **more}))
 
 
 def split_chats(corpus: Corpus, folder: Path, settings: StudyChatSettings) -> int:
@@ -108,14 +115,13 @@ def split_chats(corpus: Corpus, folder: Path, settings: StudyChatSettings) -> in
             taken.append(row)
         else:
             others.append(row | {"truncated": True})
-    require(
-        len(taken) >= 2 * HELD_OUT_ROWS,
-        f"--data has {len(taken)} short chats, of {2 * HELD_OUT_ROWS} needed.",
-    )
+    count = TEST_ROWS + VALIDATION_ROWS
+    require(len(taken) >= 2 * count, f"--data has {len(taken)} short chats, and the study needs {2 * count}.")
+    require(others or settings.model.model_type, "No chat is left for the start. Lower --rows_per_doubling.")
     taken.sort(key=digest)  # the first that were taken are mostly long, since short answers are rare
-    files = {"test": taken[:TEST_ROWS], "validation": taken[TEST_ROWS:HELD_OUT_ROWS]}
-    held_out = [row["input_ids"][: row["prompt_length"]] for row in taken[:HELD_OUT_ROWS]]
-    for name, part in {"train": taken[HELD_OUT_ROWS:], "start": others}.items():
+    files = {"test": taken[:TEST_ROWS], "validation": taken[TEST_ROWS:count]}
+    held_out = [row["input_ids"][: row["prompt_length"]] for row in taken[:count]]
+    for name, part in {"train": taken[count:], "start": others}.items():
         # A later turn of a chat holds its earlier ones.
         files[name] = [row for row in part if all(row["input_ids"][: len(ids)] != ids for ids in held_out)]
     for name, part in files.items():

@@ -19,7 +19,7 @@ BRIEFLY = "--sft_flags", "max_steps=2", "lora_rank=2", "rows_per_step=2"
 @pytest.fixture(autouse=True)
 def few_prompts(monkeypatch):
     monkeypatch.setattr(study_chat, "TEST_ROWS", 6)
-    monkeypatch.setattr(study_chat, "HELD_OUT_ROWS", 8)
+    monkeypatch.setattr(study_chat, "VALIDATION_ROWS", 2)
 
 
 @pytest.fixture
@@ -40,11 +40,11 @@ def commands(monkeypatch):
     ran = []
     run = study_chat._run
 
-    def record(name, **flags):
-        ran.append((name, flags))
+    def record(name, flags, **more):
+        ran.append((name, flags | more))
         if name == "repair":
             raise KeyboardInterrupt
-        run(name, **flags)
+        run(name, flags, **more)
 
     monkeypatch.setattr(study_chat, "_run", record)
     return ran
@@ -83,6 +83,8 @@ def test_both_arms_start_from_one_model_that_never_saw_padding_or_a_test_prompt(
     median = (lengths[len(lengths) // 2] + lengths[~(len(lengths) // 2)]) // 2
     assert {row["gen_length"] for row in study["tables"][0]["rows"]} == {median, 3 * median, 8 * median}
     assert commands[-1][1]["lora_path"] == study["runs"][0]["folder"]
+    longer = "--max_tokens=48", "--rows_per_doubling=10", "--sft_flags", "max_steps=3", *BRIEFLY[2:]
+    assert "(the start) was trained with --max_steps 2" in rainbow("study-chat", *flags, *longer, status=2)
 
 
 @pytest.mark.slow
@@ -113,7 +115,20 @@ def test_it_goes_on_to_repair_score_and_diagnose_each_arm(rainbow, monkeypatch):
     assert json.loads(Path("out/repair_eos/repair.json").read_text())["verdict"] != "NOT NEEDED"
 
 
-def test_too_few_chats_are_refused_before_any_training(rainbow):
-    write_jsonl(Path("chats.jsonl"), [{"prompt": f"Say {number}", "response": "No"} for number in range(9)])
-    flags = "--model_type=llada_base", f"--model_path={FIXTURES / 'llada-tiny'}", "--data=chats.jsonl"
-    assert "has 9 short chats" in rainbow("study-chat", *flags, status=2)
+@pytest.mark.parametrize(
+    ("flags", "cause"),
+    [
+        ("--max_tokens=16", "short chats, and the study needs 16"),
+        ("--max_tokens=120 --rows_per_doubling=500", "No chat is left"),
+        ("--max_tokens=0", "--max_tokens"),
+        ("--perplexity_model=./absent", "--perplexity_model"),
+        ("--sft_flags pad_num=20", "cannot set pad_num"),
+        ("--lora_path=run", "needs --model_type"),
+    ],
+)
+def test_a_mistake_shows_before_any_training(rainbow, chats, flags, cause):
+    causal = write_causal(Path("causal"), "llama", rows=WORDS)
+    usual = {"--model_path": causal, "--perplexity_model": causal, "--data": chats, "--output_dir": "out"}
+    given = [f"{name}={value}" for name, value in usual.items() if name not in flags]
+    assert cause in rainbow("study-chat", *given, *flags.split(), status=2)
+    assert not Path("out/start_run").exists()

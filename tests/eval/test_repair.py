@@ -245,3 +245,9 @@ def test_the_weights_are_read_twice_and_the_saved_run_is_what_is_judged(repair, 
     shutil.rmtree("out/answers")
     repair(*flags)  # the run has finished, so it is read from disk
     assert len(reads) == 4 and stored_answers() == from_memory
+
+
+@pytest.mark.slow
+def test_after_is_judged_in_the_precision_of_before(repair):
+    result, _ = repair(OVERFLOWING, "--input=prompts.jsonl", "--sft_flags", "max_steps=1", "dtype=bfloat16")
+    assert result["run"] and {cell["dtype"] for cell in result["cells"]} == {"float32"}

@@ -22,7 +22,6 @@ from rainbow_padding.data.corpus.overlap import exact_overlap
 from rainbow_padding.data.corpus.store import Corpus
 from rainbow_padding.data.padding import Padding, PaddingSettings
 from rainbow_padding.data.readers.prompts import read_prompts
-from rainbow_padding.data.settings import DataSettings
 from rainbow_padding.errors import require
 from rainbow_padding.eval.commands.repair import recipe, verdict
 from rainbow_padding.eval.commands.repair.report import RESULT_FILE, publish
@@ -87,7 +86,9 @@ class Repair:
         spec.announce()
         require(not spec.any_order_block_length, "An any-order model cannot overflow: it needs no repair.")
         Padding.for_model(spec, PaddingSettings(**recipe.choose_padding(self.sft_flags)))
-        self.source = read_rows(settings, data_settings, spec)
+        self.source = (
+            prompt_rows(settings.input, spec) if settings.input else load_corpus(data_settings, spec)
+        )
         self.questions, self.training_places = split_prompts(settings, self.source, spec)
         self.questions.check_fits(spec, max(settings.gen_lengths, default=FIRST_CANVAS))
         if record := read_run(self.run_folder, resuming=True):
@@ -216,19 +217,20 @@ class Repair:
         margin = overflow.MATERIAL_SHRINK * verdict.finished_text(small)
         good = best if verdict.finished_text(best) > verdict.finished_text(small) + margin else small
         length = good.description["gen_length"]
+        decoding = small_blocks(length) if good is small else in_one_block(length)
         prompts = [prompt for prompt in prompts if len(prompt) + length <= spec.context]
         require(prompts, f"No prompt leaves room for an answer of {length} tokens.")
         say(f"The model answers the training prompts ({good.label}).")
         for start in range(0, len(prompts), ROWS_AT_ONCE):
             questions = Questions.of_tokens("training prompts", prompts[start : start + ROWS_AT_ONCE], spec)
-            answers = self.evaluate(self.model, questions, [decoding_of(good)])[0].generations
+            answers = self.evaluate(self.model, questions, [decoding])[0].generations
             texts = ChatEncoder(spec).texts(answer.text for answer in answers)
             for prompt, text, answer in zip(questions.prompts, texts, answers, strict=True):
                 if answer.ended and answer.text.strip():
                     yield {"input_ids": prompt + text, "prompt_length": len(prompt), "truncated": False}
 
     def tune(self, rows: Iterator[Row], longest_canvas: int) -> tuple[Model, dict[str, Any]]:
-        """Train an ordinary run of `sft`, on files of rows that lie beside it. Return it, and how it was trained."""
+        """Train an ordinary run of `sft` on files of rows beside it. Return its model, and how it was trained."""
         files = []
         prompt_lengths = []
         while part := list(islice(rows, ROWS_AT_ONCE)):
@@ -242,8 +244,9 @@ class Repair:
         trained: list[Tuning] = []
         run = str(train_or_resume(partial(sft.run, when_trained=trained.append), training, "The repair"))
         model = Model.read(replace(self.settings.model, lora_path=run), label="After")
-        if trained and sharding.shard_count() == 1:  # shards take no other adapter
-            model.denoiser = load_model(model.spec, model.settings, base=trained[0].remove())
+        # Shards take no other adapter, and --sft_flags may have chosen another precision or device.
+        if trained and sharding.shard_count() == 1 and training.model == self.settings.model:
+            model.denoiser = load_model(model.spec, model.settings, base=trained[0].into_base())
         return model, {"run": run, "recipe": chosen, "training_rows": len(prompt_lengths)}
 
     def choose_training(
@@ -263,10 +266,6 @@ def small_blocks(length: int) -> Decoding:
     return Decoding(SamplerSettings(gen_length=length, start_length=length, **SMALL_BLOCKS), "small blocks")
 
 
-def decoding_of(cell: Cell) -> Decoding:
-    return Decoding(SamplerSettings(**cell.description["settings"]), cell.description["decoding"])
-
-
 def prompt_of(row: Row) -> list[int]:
     return list(row["input_ids"][: row["prompt_length"]])
 
@@ -278,10 +277,8 @@ def sample(rows: Corpus | list[Row], places: Iterable[int], count: int, spec: Mo
     return [prompt_of(rows[place]) for place in (short_places or places)[:count]]
 
 
-def read_rows(settings: RepairSettings, data: DataSettings, spec: ModelSpec) -> Corpus | list[Row]:
-    if not settings.input:
-        return load_corpus(data, spec)
-    unique = dict.fromkeys(tuple(prompt.ids) for prompt in read_prompts(settings.input, spec))
+def prompt_rows(path: Path, spec: ModelSpec) -> list[Row]:
+    unique = dict.fromkeys(tuple(prompt.ids) for prompt in read_prompts(path, spec))
     return [{"input_ids": ids, "prompt_length": len(ids)} for ids in unique]
 
 

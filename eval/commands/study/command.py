@@ -27,10 +27,13 @@ from rainbow_padding.method.rl import train as rl
 from rainbow_padding.method.rl.settings import RLSettings
 from rainbow_padding.method.sampler.cost import LARGER_BATCH
 from rainbow_padding.method.settings import SFTSettings
+from rainbow_padding.method.train.settings import TrainingSettings
 from rainbow_padding.method.train.tuning_run import train_or_resume
 from rainbow_padding.models.identity import model_identity
 from rainbow_padding.models.record import STARTING_ADAPTER, read_run
 from rainbow_padding.models.spec import ModelSpec
+
+_FIX = "Choose another --output_dir, or move it away with all that was made of it."
 
 
 def run(settings: StudySettings) -> None:
@@ -130,15 +133,15 @@ def _write_results(plan: StudyPlan, cells: Cells, report_folder: Path) -> None:
 
 def _check_stored(arm_run: ArmRun, start: ModelSpec) -> None:
     """Refuse what `--resume_dir` would allow: another budget, or a --lora_path that has since changed."""
-    if not (record := read_run(arm_run.folder)):
-        return
-    subject = f"{arm_run.folder} ({arm_run.label})"
-    fix = "Move it away to train the arm anew, or choose another --output_dir."
-    for name in ("epochs", "max_steps"):
-        budget = record["settings"][name]
-        is_as_planned = budget == getattr(arm_run.settings.training, name)
-        require(is_as_planned, f"{subject} was trained on with --{name} {budget}, outside the study. {fix}")
-    if start.adapter and not arm_run.parent:
+    require_same_budget(arm_run.folder, arm_run.settings.training, arm_run.label)
+    if read_run(arm_run.folder) and start.adapter and not arm_run.parent:
         copy = replace(start, adapter=arm_run.folder / STARTING_ADAPTER)
-        is_unchanged = model_identity(copy) == model_identity(start)
-        require(is_unchanged, f"{subject} started from other contents of --lora_path. {fix}")
+        cause = f"{arm_run.folder} ({arm_run.label}) started from other contents of --lora_path."
+        require(model_identity(copy) == model_identity(start), f"{cause} {_FIX}")
+
+
+def require_same_budget(folder: Path, planned: TrainingSettings, label: str) -> None:
+    stored = read_run(folder).get("settings", vars(planned))
+    for name in ("epochs", "max_steps"):
+        cause = f"{folder} ({label}) was trained with --{name} {stored[name]}, not as this study asks."
+        require(stored[name] == getattr(planned, name), f"{cause} {_FIX}")
