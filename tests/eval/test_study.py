@@ -269,7 +269,7 @@ def test_a_run_that_is_no_longer_the_arm_is_refused(rainbow, tmp_path):
     rainbow(*on_top)
     assert "1 run and" in rainbow(*on_top, "--dry_run")
     rainbow("sft", "--resume_dir", run, "--max_steps=2")
-    assert "trained on with --max_steps 2" in rainbow(*STUDY, *ONE_CELL, status=2)
+    assert "trained with --max_steps 2" in rainbow(*STUDY, *ONE_CELL, status=2)
     assert "other contents of --lora_path" in rainbow(*on_top, status=2)
 
 
