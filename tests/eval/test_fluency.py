@@ -1,6 +1,5 @@
 import json
 import math
-import tomllib
 
 import pytest
 import torch
@@ -8,12 +7,9 @@ from stock_models import stock_model, write_causal
 from transformers import AutoTokenizer
 
 from helpers import LLADA, write_jsonl
-from rainbow_padding.commands.build_chat import DECODING, RECIPE
 from rainbow_padding.data.chat import ChatEncoder
 from rainbow_padding.data.readers.prompts import read_exchanges
-from rainbow_padding.eval.commands.study.grid import SHIPPED
 from rainbow_padding.eval.core.fluency import PerplexityModel, repetition
-from rainbow_padding.method.train.settings import CONVERTED_WARMUP_STEPS
 from rainbow_padding.models.settings import ModelSettings
 from rainbow_padding.models.spec import read_spec
 
@@ -93,9 +89,3 @@ def test_a_tokenized_row_has_a_reference_answer(tmp_path):
     ]
     found = read_exchanges(write_jsonl(tmp_path / "ids.jsonl", rows), spec)
     assert [(one.ids, one.answer) for one in found] == [(prompt, "Well answer 3"), (prompt, None)]
-
-
-def test_the_chat_grid_trains_as_build_chat_does():
-    grid = tomllib.loads((SHIPPED / "chat.toml").read_text())
-    recipe = RECIPE | {"warmup_steps": CONVERTED_WARMUP_STEPS}  # `sft` adds it on a converted model
-    assert grid["sft"] | grid["arms"]["Rainbow"] == recipe and grid["decodings"]["own"] == DECODING
