@@ -100,7 +100,7 @@ def test_a_base_model_is_its_own_start(rainbow, chats, commands):
 
 @pytest.mark.slow
 def test_it_goes_on_to_repair_score_and_diagnose_each_arm(rainbow, monkeypatch):
-    monkeypatch.setattr(study_chat, "CANVASES_IN_MEDIANS", (2, 4))
+    monkeypatch.setattr(study_chat, "CANVASES_IN_MEDIANS", (1, 4))
     chats = write_jsonl(
         Path("chats.jsonl"), [{"messages": chat} for chat in running_sum.training_chats(80, seed=0)]
     )
