@@ -16,7 +16,7 @@ from torch import Tensor
 from rainbow_padding.console import counted, say
 from rainbow_padding.data.collator import IGNORED, PaddingCollator
 from rainbow_padding.data.corpus.load import check_max_length, check_sources, load_corpus, needs_download
-from rainbow_padding.data.corpus.store import Corpus
+from rainbow_padding.data.corpus.store import Corpus, prompt_of
 from rainbow_padding.data.padding import Padding
 from rainbow_padding.data.settings import DEFAULT_MAX_LENGTH
 from rainbow_padding.errors import require
@@ -249,7 +249,7 @@ def sample_length(run: SFTRun, model: Denoiser, corpus: Corpus, epochs: Epochs) 
     """Return the mean length of a few decoded answers, which shows overflow long before any loss does."""
     settings = run.settings
     rows = corpus.rows((epochs.validation or epochs.training.tolist())[:SAMPLED_PROMPTS])
-    prompts = [row["input_ids"][: row["prompt_length"]] for row in rows if row["prompt_length"]]
+    prompts = [prompt_of(row) for row in rows if row["prompt_length"]]
     if not (prompts and settings.sample_length):
         return {}
     L = min(settings.sample_length, model.spec.context - max(map(len, prompts)))

@@ -2,7 +2,7 @@
 
 import hashlib
 import json
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from itertools import chain, islice
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -77,12 +77,13 @@ class Corpus:
         damaged = f"{folder} is damaged or was copied in part. Copy or prepare it again, or delete it."
         try:
             with pa.memory_map(str(folder / ROWS_FILE)) as file:
-                self._table = pa.ipc.open_stream(file).read_all()
+                table = pa.ipc.open_stream(file).read_all()
         except (OSError, pa.ArrowException):
             raise UserError(damaged) from None
-        require(len(self._table) == self.manifest.rows > 0, damaged)
-        lengths = [np.diff(_view(chunk.offsets)) for chunk in self._table["input_ids"].chunks]
-        prompt_lengths = [_view(chunk) for chunk in self._table["prompt_length"].chunks]
+        require(len(table) == self.manifest.rows > 0, damaged)
+        self._columns = {name: table[name] for name in _SCHEMA.names}
+        lengths = [np.diff(_view(chunk.offsets)) for chunk in table["input_ids"].chunks]
+        prompt_lengths = [_view(chunk) for chunk in table["prompt_length"].chunks]
         self.lengths: NDArray[np.int64] = np.concatenate(lengths, dtype=np.int64)
         self.prompt_lengths: NDArray[np.int64] = np.concatenate(prompt_lengths, dtype=np.int64)
         self._kept = np.arange(len(self.lengths))
@@ -92,7 +93,7 @@ class Corpus:
 
     def __getitem__(self, index: int) -> dict[str, Any]:
         """Read a row, with the keys `input_ids`, `prompt_length` and `truncated`."""
-        return {name: self._table[name][int(self._kept[index])].as_py() for name in _SCHEMA.names}
+        return {name: column[int(self._kept[index])].as_py() for name, column in self._columns.items()}
 
     def __iter__(self) -> Iterator[dict[str, Any]]:
         return (self[index] for index in range(len(self)))
@@ -111,6 +112,14 @@ class Corpus:
         self.prompt_lengths = self.prompt_lengths[keep]
         self.fingerprint = digest([self.fingerprint, other.fingerprint], 16)
         return len(keep) - len(self)
+
+
+def prompt_of(row: Mapping[str, Any]) -> list[int]:
+    return list(row["input_ids"][: row["prompt_length"]])
+
+
+def answer_of(row: Mapping[str, Any]) -> list[int]:
+    return list(row["input_ids"][row["prompt_length"] :])
 
 
 def write_rows(rows: Iterable[TokenRow], path: Path, manifest: Manifest) -> None:

@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 
 from rainbow_padding.data.corpus.load import check_max_length, check_sources, load_corpus, needs_download
-from rainbow_padding.data.corpus.store import Corpus
+from rainbow_padding.data.corpus.store import Corpus, answer_of, prompt_of
 from rainbow_padding.data.padding import Padding
 from rainbow_padding.data.settings import DEFAULT_MAX_LENGTH
 from rainbow_padding.errors import require
@@ -98,7 +98,7 @@ def micro_batches(
         orders = []
         for index, row in zip(micro_batch, corpus.rows(micro_batch), strict=True):
             answer = padded_answer(row, run.padding, block_length, run.spec.context, f"{seed} {step} {index}")
-            prompts.append(row["input_ids"][: row["prompt_length"]])
+            prompts.append(prompt_of(row))
             answers.append(answer)
             orders.append(random_steps(len(answer), block_length, seed, Stream.REVEAL_ORDER, step, index))
         yield Trajectories.of(prompts, answers, orders), corpus.lengths[micro_batch].tolist()
@@ -112,7 +112,7 @@ def padded_length(length: int, block_length: int) -> int:
 def padded_answer(
     row: Mapping[str, Any], padding: Padding, block_length: int, context: int, key: str = ""
 ) -> list[int]:
-    answer: list[int] = row["input_ids"][row["prompt_length"] :]
+    answer = answer_of(row)
     L = min(padded_length(len(answer), block_length), context - row["prompt_length"])
     tail_length = 0 if row["truncated"] else L - len(answer)
     return answer + padding.tail(tail_length, key, answer, len(row["input_ids"]))

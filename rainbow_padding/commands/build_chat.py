@@ -15,6 +15,7 @@ from rainbow_padding.commands.settings import BuildChatSettings
 from rainbow_padding.console import counted, duration, say
 from rainbow_padding.data.chat import ChatEncoder
 from rainbow_padding.data.corpus.load import check_sources, load_corpus
+from rainbow_padding.data.corpus.store import prompt_of
 from rainbow_padding.data.settings import DataSettings
 from rainbow_padding.errors import require
 from rainbow_padding.eval.core.answers import ANSWERS, AnswerStore, NamedAnswers
@@ -126,7 +127,7 @@ def short_prompts(reading: DataSettings, spec: ModelSpec) -> list[Ids]:
     say(f"Prompts of up to {MAX_PROMPT_TOKENS} tokens are used. The answers in the data are not.")
     markers = len(ChatEncoder(spec).prompt(EMPTY_CHAT))
     corpus = load_corpus(replace(reading, max_length=markers + MAX_PROMPT_TOKENS + 1, turns="each"), spec)
-    prompts = sorted({tuple(row["input_ids"][: row["prompt_length"]]) for row in corpus} - {()}, key=digest)
+    prompts = sorted({tuple(prompt_of(row)) for row in corpus} - {()}, key=digest)
     require(
         len(prompts) >= MIN_ROWS,
         f"--data has {counted(len(prompts), 'short prompt')}. Give a thousand or more.",
@@ -139,20 +140,20 @@ def write_answers(
     prompts: Sequence[Ids], source: str, model: Model, folder: Path, device: torch.device
 ) -> Path:
     """Return a file of rows for `sft`. Each answer is kept as it is written."""
-    prompt_of = {digest(prompt): prompt for prompt in prompts}
+    by_name = {digest(prompt): prompt for prompt in prompts}
 
     def answer(missing: list[str]) -> NamedAnswers:
         if missing:
             weights = fetch_causal(source, "--model_path")
-            waiting = [prompt_of[name] for name in missing]
+            waiting = [by_name[name] for name in missing]
             for prompt, text in first_sentences(weights, model.spec, waiting, MAX_ANSWER_TOKENS, device):
                 yield digest(prompt), {"text": text}
 
-    answers = AnswerStore(folder / ANSWERS, None).complete(model, "first sentence", list(prompt_of), answer)
+    answers = AnswerStore(folder / ANSWERS, None).complete(model, "first sentence", list(by_name), answer)
     encoder = ChatEncoder(model.spec)
     rows = [
         {"input_ids": [*prompt, *encoder.text(text)], "prompt_length": len(prompt), "truncated": False}
-        for name, prompt in prompt_of.items()
+        for name, prompt in by_name.items()
         if (text := answers[name]["text"])
     ]
     summary = (

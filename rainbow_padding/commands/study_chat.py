@@ -12,7 +12,7 @@ from rainbow_padding.commands.build_chat import DISPLACES, RECIPE, convert_once
 from rainbow_padding.commands.settings import SMALL_CHAT_MODEL, StudyChatSettings
 from rainbow_padding.console import warn
 from rainbow_padding.data.corpus.load import check_sources, load_corpus
-from rainbow_padding.data.corpus.store import Corpus
+from rainbow_padding.data.corpus.store import Corpus, answer_of, prompt_of
 from rainbow_padding.errors import UserError, require
 from rainbow_padding.eval.commands.study.command import require_same_budget
 from rainbow_padding.eval.core.fluency import PerplexityModel
@@ -34,9 +34,8 @@ CANVASES_IN_MEDIANS = (1, 3, 8)
 def run(settings: StudyChatSettings) -> None:
     folder = settings.output_dir.expanduser()
     given, reading = read_sft_flags(settings.sft_flags, settings.data, "study-chat")
-    fixed = {"scheme", "pad_num", "pad_ids", "turns", "max_length"} & named_values(
-        settings.sft_flags, ""
-    ).keys()
+    values = named_values(settings.sft_flags, "--sft_flags")
+    fixed = values.keys() & {"scheme", "pad_num", "pad_ids", "turns", "max_length"}
     require(not fixed, f"--sft_flags cannot set {', '.join(sorted(fixed))}, which the study's design fixes.")
     check_sources(reading)
     PerplexityModel(settings.perplexity_model, settings.model.device)  # a mistake shows before any training
@@ -50,8 +49,8 @@ def run(settings: StudyChatSettings) -> None:
         if not model.model_type:
             model = teach_denoising(model, folder, given)
         # The flags that say how to read --data do not apply to the files made of it.
-        pairs = [pair for pair in settings.sft_flags if pair.partition("=")[0].replace("-", "_") in given]
-        compare_arms(replace(settings, model=model, sft_flags=tuple(pairs)), folder, median)
+        pairs = tuple(f"{name}={values[name]}" for name in given)
+        compare_arms(replace(settings, model=model, sft_flags=pairs), folder, median)
 
 
 def teach_denoising(model: ModelSettings, folder: Path, given: Flags) -> ModelSettings:
@@ -104,14 +103,15 @@ def split_chats(corpus: Corpus, folder: Path, settings: StudyChatSettings) -> in
     neither <eos> nor padding.
     """
     rows = sorted((row for row in corpus if row["prompt_length"] <= settings.max_tokens), key=digest)
-    by_prompt = {digest(row["input_ids"][: row["prompt_length"]]): row for row in rows}
+    by_prompt = {digest(prompt_of(row)): row for row in rows}
     counts: Counter[int] = Counter()
     taken = []
     others = []
     for _, row in sorted(by_prompt.items()):
-        length = len(row["input_ids"]) - row["prompt_length"]
+        length = len(answer_of(row))
         counts[length.bit_length()] += 1
-        if length < settings.max_tokens and counts[length.bit_length()] <= settings.rows_per_doubling:
+        is_whole = length < settings.max_tokens and not row["truncated"]
+        if is_whole and counts[length.bit_length()] <= settings.rows_per_doubling:
             taken.append(row)
         else:
             others.append(row | {"truncated": True})
@@ -120,10 +120,10 @@ def split_chats(corpus: Corpus, folder: Path, settings: StudyChatSettings) -> in
     require(others or settings.model.model_type, "No chat is left for the start. Lower --rows_per_doubling.")
     taken.sort(key=digest)  # the first that were taken are mostly long, since short answers are rare
     files = {"test": taken[:TEST_ROWS], "validation": taken[TEST_ROWS:count]}
-    held_out = [row["input_ids"][: row["prompt_length"]] for row in taken[:count]]
+    held_out = [prompt_of(row) for row in taken[:count]]
     for name, part in {"train": taken[count:], "start": others}.items():
         # A later turn of a chat holds its earlier ones.
         files[name] = [row for row in part if all(row["input_ids"][: len(ids)] != ids for ids in held_out)]
     for name, part in files.items():
         write_jsonl(folder / f"{name}.jsonl", part)
-    return int(np.median([len(row["input_ids"]) - row["prompt_length"] for row in files["train"]]))
+    return int(np.median([len(answer_of(row)) for row in files["train"]]))

@@ -6,6 +6,7 @@ Every stage stores its work, so the same command resumes.
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
 from functools import partial
+from heapq import nsmallest
 from itertools import islice
 from pathlib import Path
 from typing import Any
@@ -19,7 +20,7 @@ from rainbow_padding.data.chat import ChatEncoder
 from rainbow_padding.data.collator import PaddingCollator
 from rainbow_padding.data.corpus.load import load_corpus
 from rainbow_padding.data.corpus.overlap import exact_overlap
-from rainbow_padding.data.corpus.store import Corpus
+from rainbow_padding.data.corpus.store import Corpus, prompt_of
 from rainbow_padding.data.padding import Padding, PaddingSettings
 from rainbow_padding.data.readers.prompts import read_prompts
 from rainbow_padding.errors import require
@@ -211,7 +212,7 @@ class Repair:
         spec = self.model.spec
         prompts = list(map(prompt_of, self.rows()))
         if self.settings.task:  # a canvas that suits the task may cramp these answers, or make them overflow
-            some_prompts = sample(self.source, self.training_places, self.settings.limit, spec)
+            some_prompts = sample(prompts, self.settings.limit, spec)
             small, cells = self.examine(Questions.of_tokens("--input", some_prompts, spec))
         best = max(cells, key=verdict.finished_text)
         margin = overflow.MATERIAL_SHRINK * verdict.finished_text(small)
@@ -266,15 +267,10 @@ def small_blocks(length: int) -> Decoding:
     return Decoding(SamplerSettings(gen_length=length, start_length=length, **SMALL_BLOCKS), "small blocks")
 
 
-def prompt_of(row: Row) -> list[int]:
-    return list(row["input_ids"][: row["prompt_length"]])
-
-
-def sample(rows: Corpus | list[Row], places: Iterable[int], count: int, spec: ModelSpec) -> Prompts:
+def sample(prompts: Iterable[list[int]], count: int, spec: ModelSpec) -> Prompts:
     """Draw prompts by their hash. One that leaves no room for a long canvas would shorten it for all."""
-    places = sorted(places, key=lambda place: digest(prompt_of(rows[place])))
-    short_places = [place for place in places if rows[place]["prompt_length"] <= spec.context // 2]
-    return [prompt_of(rows[place]) for place in (short_places or places)[:count]]
+    drawn = nsmallest(count, prompts, key=lambda ids: (len(ids) > spec.context // 2, digest(ids)))
+    return [ids for ids in drawn if len(ids) <= spec.context // 2] or drawn
 
 
 def prompt_rows(path: Path, spec: ModelSpec) -> list[Row]:
@@ -296,7 +292,8 @@ def split_prompts(
         questions = read_questions(QuestionSettings(**flags), spec)
         require(questions.has_accuracy, f"--task must have an accuracy, which {settings.task} does not have.")
     else:
-        held_out = sample(rows, distinct.values(), min(settings.limit, len(distinct) // 5), spec)
+        prompts = (prompt_of(rows[place]) for place in distinct.values())
+        held_out = sample(prompts, min(settings.limit, len(distinct) // 5), spec)
         questions = Questions.of_tokens(f"held out of {Path(name).name}", held_out, spec)
     judged = set(map(tuple, questions.prompts))
     places = [place for place, row in enumerate(rows) if tuple(prompt_of(row)) not in judged]
