@@ -18,7 +18,7 @@ from trials.published import describe
 import rainbow_padding
 from helpers import FIXTURES, read_jsonl, write_jsonl
 from rainbow_padding.data.tasks import running_sum
-from rainbow_padding.eval.commands.repair import command, recipe
+from rainbow_padding.eval.commands.repair import command, recipe, verdict
 from rainbow_padding.eval.commands.repair.command import Repair
 from rainbow_padding.eval.commands.repair.settings import RepairSettings
 from rainbow_padding.flags import from_values
@@ -86,21 +86,56 @@ def test_prompts_off_the_training_set_do_no_harm_unseen(repair, rainbow):
 
 
 @pytest.mark.parametrize(
-    ("lengths", "canvas"),
+    ("lengths", "canvas", "growth"),
     [
-        ({32: [32, 32, 32], 64: [50, 60, 64], 128: [50, 60, 70], 256: [3, 3, 3]}, 128),
-        ({32: [12, 12, 12], 64: [3, 3, 3]}, 32),
-        ({32: [12, 12, 32], 64: [3, 3, 64], 128: [3, 3, 100]}, 32),  # a loop hides the fall in the mean
-        ({32: [12, 12, 32], 64: [12, 12, 64], 128: [12, 12, 3]}, 64),
+        ({32: [32, 32, 32], 64: [50, 60, 64], 128: [50, 60, 70], 256: [3, 3, 3]}, 128, 180 / 174),
+        ({32: [12, 12, 12], 64: [3, 3, 3]}, 32, 1 / 4),
+        (
+            {32: [12, 12, 32], 64: [3, 3, 64], 128: [3, 3, 100]},
+            32,
+            70 / 56,
+        ),  # a loop hides the fall in the mean
+        ({32: [12, 12, 32], 64: [12, 12, 64], 128: [12, 12, 3]}, 64, 27 / 88),
     ],
 )
-def test_the_canvas_stops_doubling_before_length_falls(lengths, canvas):
+def test_the_canvas_stops_doubling_before_length_falls(lengths, canvas, growth):
     def evaluate(_, __, decodings):
         length = decodings[0].sampler.gen_length
         return [SimpleNamespace(description={"gen_length": length}, column=lambda _: lengths[length])]
 
-    cell = Repair.in_small_blocks(SimpleNamespace(evaluate=evaluate, model=None), None, 1024)
-    assert cell.description["gen_length"] == canvas
+    cell, factor = Repair.in_small_blocks(SimpleNamespace(evaluate=evaluate, model=None), None, 1024)
+    assert (cell.description["gen_length"], factor) == (canvas, growth)
+
+
+def answering(text, gen_length):
+    """Return a cell in which each of 20 prompts gets this answer, a word a token."""
+    row = {"text": text, "length": len(text.split()), "pad_count": 0, "ended": True}
+    return SimpleNamespace(
+        rows=[row] * 20,
+        column=lambda name: [row[name]] * 20,
+        mean=row.get,
+        description={"gen_length": gen_length},
+        questions=SimpleNamespace(has_accuracy=False),
+    )
+
+
+@pytest.mark.parametrize(
+    ("best", "after", "growth", "expected"),
+    [
+        ("Paris", "It is Paris", 1, "REPAIRED"),  # even the best canvas overflows
+        ("Paris", "No one knows at all", 1, "REGRESSED"),
+        ("The capital would be Paris", "Paris is the one", 1, "REPAIRED"),  # the wording is free
+        ("It is Paris in Europe", "It is Paris in Asia", 1, "REGRESSED"),  # the wording is fixed
+        ("Paris", "It is Paris", 2, "REGRESSED"),  # small blocks ramble
+    ],
+)
+def test_the_best_canvas_is_a_standard_only_where_tuning_should_keep_its_words(
+    monkeypatch, best, after, growth, expected
+):
+    monkeypatch.setattr(verdict.overflow, "judge", lambda *_: ("no overflow", ""))
+    small = answering("It is Paris in France", 32)
+    result = verdict.judge(small, [answering(best, 16)], [answering(after, 16)], None, growth)
+    assert result["verdict"] == expected
 
 
 def test_canvases_that_all_overflow_are_joined_by_the_models_best(repair):

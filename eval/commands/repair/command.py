@@ -104,7 +104,7 @@ class Repair:
     def run(self) -> None:
         self.processes.on_first(partial(prepare_folder, self.folder, RESULT_FILE))
         say("\n[1/3] Does it overflow?")
-        small, before = self.examine(self.questions, self.settings.gen_lengths)
+        small, before, growth = self.examine(self.questions, self.settings.gen_lengths)
         diagnosis, reason = overflow.judge(before, self.model.spec)
         after: list[Cell] = []
         training: dict[str, Any] = {"run": None, "recipe": None, "training_rows": 0}
@@ -118,7 +118,7 @@ class Repair:
         result = {
             "format_version": FORMAT_VERSION,
             **training,
-            **verdict.judge(small, before, after, self.model.spec),
+            **verdict.judge(small, before, after, self.model.spec, growth),
             "prompts": self.questions.name,
             "protocol": self.questions.protocol,
             "flags": recorded_flags(self.settings),
@@ -162,10 +162,12 @@ class Repair:
             self.processes.on_first(partial(cell.save, self.folder))
         return cells
 
-    def examine(self, questions: Questions, gen_lengths: Sequence[int] = ()) -> tuple[Cell, list[Cell]]:
-        """Return the model's answers in small blocks, and in one block on canvases of growing length."""
+    def examine(
+        self, questions: Questions, gen_lengths: Sequence[int] = ()
+    ) -> tuple[Cell, list[Cell], float]:
+        """Return the answers in small blocks, those in one block on ever longer canvases, and the former's growth."""
         room = self.model.spec.context - max(questions.lengths)
-        small = self.in_small_blocks(questions, min(recipe.PAPER_CANVAS, room))
+        small, growth = self.in_small_blocks(questions, min(recipe.PAPER_CANVAS, room))
         summary = small.summary()
         require(
             max(summary["out_of_canvas_share"], summary["empty_share"]) < overflow.MAJORITY,
@@ -183,26 +185,32 @@ class Repair:
             cells = self.evaluate(self.model, questions, [in_one_block(half)]) + cells
             half //= 2
         best = max(reversed(cells), key=verdict.finished_text)
-        return small, cells[min(cells.index(best), len(cells) - len(lengths)) :]  # shorter ones only cramp
+        first = min(cells.index(best), len(cells) - len(lengths))  # shorter ones only cramp
+        return small, cells[first:], growth
 
-    def in_small_blocks(self, questions: Questions, max_length: int) -> Cell:
-        """Decode in small blocks, and double the canvas until length levels off, or up to the last before it falls."""
+    def in_small_blocks(self, questions: Questions, max_length: int) -> tuple[Cell, float]:
+        """Decode in small blocks, and double the canvas until length levels off, or up to the last before it falls.
+
+        Return those answers, and the factor by which the last doubling changed their length.
+        """
 
         def decode(length: int) -> Cell:
             return self.evaluate(self.model, questions, [small_blocks(length)])[0]
 
         cell = decode(min(FIRST_CANVAS, max_length))
+        growth = 1.0
         while (length := cell.description["gen_length"]) < max_length:
             longer = decode(min(2 * length, max_length))
             changes = np.subtract(longer.column("length"), cell.column("length"))
+            growth = sum(longer.column("length")) / max(1, sum(cell.column("length")))
             material = overflow.MATERIAL_SHRINK * sum(cell.column("length"))
             # Losses are also counted apart: answers that loop fill any canvas, and would hide them in the sum.
             if changes.sum() <= 0 or -changes.clip(max=0).sum() > material:
-                return cell
+                return cell, growth
             if changes.sum() <= material:
-                return longer
+                return longer, growth
             cell = longer
-        return cell
+        return cell, growth
 
     def answer_prompts(self, small: Cell, cells: list[Cell]) -> Iterator[Row]:
         """Join each training prompt to the model's own answer, and leave out those that have no whole one.
@@ -213,7 +221,7 @@ class Repair:
         prompts = list(map(prompt_of, self.rows()))
         if self.settings.task:  # a canvas that suits the task may cramp these answers, or make them overflow
             some_prompts = sample(prompts, self.settings.limit, spec)
-            small, cells = self.examine(Questions.of_tokens("--input", some_prompts, spec))
+            small, cells, _ = self.examine(Questions.of_tokens("--input", some_prompts, spec))
         best = max(cells, key=verdict.finished_text)
         margin = overflow.MATERIAL_SHRINK * verdict.finished_text(small)
         good = best if verdict.finished_text(best) > verdict.finished_text(small) + margin else small

@@ -13,6 +13,10 @@ TOLERANCES = {"accuracy": 0.02, "agreement": 0.1, "finished": 0.1}
 """A loss counts as harm if it is beyond noise and larger than this. Any tuning moves the wording a little."""
 SHORT_ANSWER = 32
 """Answers of up to this many tokens are held to the tolerance of accuracy, since one word may be all that is wrong."""
+SAME_WORDING = 0.75
+"""If two decodings of a model overlap this much, its wording is fixed, and tuning should keep it."""
+RAMBLING = 1.5
+"""Answers ramble if doubling the canvas multiplies their length by more than this."""
 _HARM = "on a canvas of {gen_length}, {measure} fell from {before:.0%} to {after:.0%}"
 
 
@@ -24,15 +28,20 @@ def finished_text(cell: Cell) -> int:
     return sum(finished_lengths(cell))
 
 
-def judge(small: Cell, before: list[Cell], after: list[Cell], spec: ModelSpec) -> dict[str, Any]:
+def judge(
+    small: Cell, before: list[Cell], after: list[Cell], spec: ModelSpec, growth: float
+) -> dict[str, Any]:
     """Return the verdict with its evidence, as repair.json holds them. `after` is empty if nothing was trained.
 
-    Agreement is with the model's own answers, in `small` blocks or on its best canvas. Long answers part ways at
-    their first differing word, so no tuning keeps those of the best canvas, and small blocks alone count for them.
+    Agreement is with the model's own answers in `small` blocks, whose length grew by the factor `growth` when their
+    canvas was last doubled. Those of its best canvas count too if they are short, and either their wording is fixed
+    or small blocks ramble. Otherwise no tuning would keep them, and a cure of stunted answers would look like harm.
     """
     judged_by = "accuracy" if small.questions.has_accuracy else "agreement"
     best = max(before, key=finished_text)
-    references = [small, best] if fmean(best.column("length")) <= SHORT_ANSWER else [small]
+    is_short = fmean(best.column("length")) <= SHORT_ANSWER
+    is_fixed = fmean(_scores("agreement", [small], best)) >= SAME_WORDING
+    references = [small, best] if is_short and (is_fixed or growth > RAMBLING) else [small]
     pairs = list(zip(before, after, strict=False))
     changes = [_change(measure, references, *pair) for measure in (judged_by, "finished") for pair in pairs]
     diagnosis, reason = overflow.judge(after or before, spec)
