@@ -3,6 +3,7 @@
 import json
 import random
 from collections import Counter
+from itertools import chain
 from pathlib import Path
 
 import pytest
@@ -10,6 +11,7 @@ from stock_models import WORDS, write_causal
 
 from helpers import FIXTURES, read_jsonl, write_jsonl
 from rainbow_padding.commands import study_chat
+from rainbow_padding.commands.settings import StudyChatSettings
 from rainbow_padding.data.tasks import running_sum
 
 FILES = ("test", "validation", "train", "start")
@@ -52,6 +54,16 @@ def commands(monkeypatch):
 
 def answer_length(row):
     return len(row["input_ids"]) - row["prompt_length"]
+
+
+def test_an_answer_that_was_cut_is_in_no_arm(tmp_path):
+    rows = [{"input_ids": [n, 1, 1], "prompt_length": 1, "truncated": n % 2 == 1} for n in range(40)]
+    study_chat.split_chats(rows, tmp_path, StudyChatSettings())
+    prompts = {
+        name: [row["input_ids"][0] for row in read_jsonl(tmp_path / f"{name}.jsonl")] for name in FILES
+    }
+    assert sorted(prompts.pop("start")) == list(range(1, 40, 2))
+    assert sorted(chain(*prompts.values())) == list(range(0, 40, 2))
 
 
 @pytest.mark.slow
