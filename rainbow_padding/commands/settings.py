@@ -105,7 +105,7 @@ class StudyChatSettings:
     model: ModelSettings = field(default_factory=ModelSettings)
     data: tuple[str, ...] = (DOLLY,)
     """Take the prompts and the answers of these chats, read as in `sft`."""
-    max_tokens: int = 64
+    max_tokens: int = 32
     """Prompts have at most this many tokens, and answers fewer."""
     rows_per_doubling: int = 200
     """Take at most this many answers of 2 to 3 tokens, of 4 to 7, and so on, so that their lengths have a long tail."""

@@ -29,6 +29,8 @@ VALIDATION_ROWS = 40
 CHECKED_PROMPTS = 40
 """`diagnose` asks this many prompts, and so does `repair` on the arm that should not need it."""
 CANVASES_IN_MEDIANS = (1, 3, 8)
+THRESHOLD = 0.9
+"""Most passes of the official sampler go to the padding. `repair` and `diagnose` make them all, as a check on this."""
 
 
 def run(settings: StudyChatSettings) -> None:
@@ -70,8 +72,10 @@ def compare_arms(settings: StudyChatSettings, folder: Path, median: int) -> None
     """Run the grid. Then repair the runs of its first seed, and score and diagnose them before and after."""
     model = non_default_flags(settings.model)
     tuning = model | {"sft_flags": settings.sft_flags, "input": folder / "train.jsonl"}
-    test = {"input": folder / "test.jsonl", "gen_lengths": [median * n for n in CANVASES_IN_MEDIANS]}
-    scoring = test | {"perplexity_model": settings.perplexity_model, "output_dir": folder / "study"}
+    lengths = [median * n for n in CANVASES_IN_MEDIANS]
+    test = {"input": folder / "test.jsonl", "gen_lengths": lengths}
+    scoring = test | {"threshold": THRESHOLD, "perplexity_model": settings.perplexity_model}
+    scoring |= {"output_dir": folder / "study"}
     _run("study", tuning | scoring, grid="chat", data=[str(folder / "train.jsonl")])
     study = read_json(folder / "study" / "chat" / "study.json")
     runs = {row["arm"]: row["folder"] for row in study["runs"] if row["seed"] == study["seeds"][0]}
@@ -89,7 +93,8 @@ def compare_arms(settings: StudyChatSettings, folder: Path, median: int) -> None
         "alg": "confidence",
     }
     _run("sweep", models | scoring)  # it shares the study's answers
-    _run("diagnose", models | test, limit=CHECKED_PROMPTS, output_dir=folder / "diagnose")
+    test |= {"gen_lengths": [lengths[0], lengths[-1]], "limit": CHECKED_PROMPTS}
+    _run("diagnose", models | test, output_dir=folder / "diagnose")
 
 
 def _run(command: str, flags: Flags, **more: Any) -> None:
@@ -118,7 +123,7 @@ def split_chats(corpus: Corpus, folder: Path, settings: StudyChatSettings) -> in
     count = TEST_ROWS + VALIDATION_ROWS
     require(len(taken) >= 2 * count, f"--data has {len(taken)} short chats, and the study needs {2 * count}.")
     require(others or settings.model.model_type, "No chat is left for the start. Lower --rows_per_doubling.")
-    taken.sort(key=digest)  # the first that were taken are mostly long, since short answers are rare
+    taken.sort(key=digest, reverse=True)  # shuffled again, since the last that were taken are mostly short
     files = {"test": taken[:TEST_ROWS], "validation": taken[TEST_ROWS:count]}
     held_out = [prompt_of(row) for row in taken[:count]]
     for name, part in {"train": taken[count:], "start": others}.items():

@@ -112,7 +112,8 @@ def test_a_base_model_is_its_own_start(rainbow, chats, commands):
 
 @pytest.mark.slow
 def test_it_goes_on_to_repair_score_and_diagnose_each_arm(rainbow, monkeypatch):
-    monkeypatch.setattr(study_chat, "CANVASES_IN_MEDIANS", (1, 4))
+    monkeypatch.setattr(study_chat, "CANVASES_IN_MEDIANS", (1, 2, 4))
+    monkeypatch.setattr(study_chat, "TEST_ROWS", 16)
     chats = write_jsonl(
         Path("chats.jsonl"), [{"messages": chat} for chat in running_sum.training_chats(80, seed=0)]
     )
@@ -123,7 +124,10 @@ def test_it_goes_on_to_repair_score_and_diagnose_each_arm(rainbow, monkeypatch):
     labels = ["<eos>", "Rainbow", "<eos>, repaired", "Rainbow, repaired"]  # two steps cure nothing
     diagnoses = json.loads(Path("out/diagnose/diagnose.json").read_text())["runs"]
     assert [(run["run"], run["verdict"]) for run in diagnoses] == [(label, "overflow") for label in labels]
-    assert list(json.loads(Path("out/study/sweep.json").read_text())["training"]) == labels
+    sweep = json.loads(Path("out/study/sweep.json").read_text())
+    assert list(sweep["training"]) == labels
+    assert {cell["settings"]["threshold"] for cell in sweep["cells"]} == {0.9}
+    assert [canvas["settings"]["threshold"] for canvas in diagnoses[0]["canvases"]] == [None, None]
     assert json.loads(Path("out/repair_eos/repair.json").read_text())["verdict"] != "NOT NEEDED"
 
 
