@@ -2,6 +2,7 @@
 
 import json
 import random
+import re
 import shutil
 import signal
 from dataclasses import replace
@@ -221,6 +222,13 @@ def test_a_mistake_shows_before_any_decoding(repair, rainbow, flags, cause):
 )
 def test_a_small_models_longest_canvas_grows_more_slowly_than_its_answers(answer, canvases):
     assert recipe.choose_lengths(read_spec(ModelSettings()), [answer], room=1000) == canvases
+
+
+def test_it_suggests_only_flags_that_it_has(repair, monkeypatch):
+    monkeypatch.setattr("rainbow_padding.cost.QUIET_BELOW_TOKENS", 0)
+    _, printed = repair(OVERFLOWING, "--input=prompts.jsonl", "--limit=2", "--sft_flags", "max_steps=1")
+    advice = re.findall(r"Sooner.*", printed.partition("[2/3]")[0])
+    assert set(re.findall(r"--\w+", "".join(advice))) == {"--gen_lengths"}
 
 
 def test_on_an_8b_model_the_recipe_is_about_the_papers(tmp_path):

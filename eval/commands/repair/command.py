@@ -15,7 +15,7 @@ import numpy as np
 
 from rainbow_padding.budget import recorded_flags
 from rainbow_padding.console import counted, say
-from rainbow_padding.cost import planned
+from rainbow_padding.cost import MORE_PROCESSES, Shortcuts, planned
 from rainbow_padding.data.chat import ChatEncoder
 from rainbow_padding.data.collator import PaddingCollator
 from rainbow_padding.data.corpus.load import load_corpus
@@ -40,7 +40,6 @@ from rainbow_padding.flags import from_values, non_default_flags
 from rainbow_padding.method import sft
 from rainbow_padding.method.cost_model import usual_length
 from rainbow_padding.method.processes import Processes
-from rainbow_padding.method.sampler.cost import decoding_shortcuts
 from rainbow_padding.method.sampler.loop import Prompts
 from rainbow_padding.method.sampler.settings import SamplerSettings
 from rainbow_padding.method.settings import SFTSettings, read_sft_flags
@@ -155,7 +154,7 @@ class Repair:
         )
 
     def evaluate(self, model: Model, questions: Questions, decodings: Sequence[Decoding]) -> list[Cell]:
-        shortcuts = decoding_shortcuts(decodings[0].sampler, "fewer prompts")
+        shortcuts = Shortcuts((MORE_PROCESSES,), ("fewer prompts", "shorter --gen_lengths"))
         with planned(work_of(model, questions, decodings), shortcuts):
             cells = evaluate(model, questions, decodings, self.store)
         for cell in cells:
