@@ -245,8 +245,14 @@ def test_on_an_8b_model_the_recipe_is_about_the_papers(tmp_path):
     for overrides, steps in (({"max_steps": 100}, 100), ({"epochs": 2, "rows_per_step": 24}, 40_000)):
         flags = recipe.choose_recipe(spec, [100] * 480_000, 1024, overrides)
         assert (flags["max_steps"], flags["warmup_steps"]) == (steps, steps / 20)
-    for rows, epochs in ((480, 4), (3600, 2), (9600, 1)):
-        assert recipe.choose_recipe(spec, [100] * rows, 1024, {})["max_steps"] * 48 == rows * epochs
+    for rows, epochs, steps in ((20, 4, 80), (300, 4, 150), (900, 4, 150), (3600, 2, 150), (9600, 1, 200)):
+        flags = recipe.choose_recipe(spec, [100] * rows, 1024, {})
+        assert (flags["max_steps"], steps * flags["rows_per_step"]) == (steps, rows * epochs)
+
+
+def test_at_the_miniatures_high_rate_a_small_file_keeps_whole_steps():
+    flags = recipe.choose_recipe(read_spec(ModelSettings(model_type="tiny_base")), [12] * 150, 96, {})
+    assert (flags["rows_per_step"], flags["max_steps"]) == (24, 25)
 
 
 def test_a_judged_question_is_not_trained_on_in_another_wording(tmp_path):

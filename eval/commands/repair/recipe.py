@@ -18,6 +18,9 @@ AFFORDABLE_CANVAS = 128
 ENOUGH_ROWS = 7200
 MAX_EPOCHS = 4
 """A small corpus is repeated. On a real model, ten epochs gave no more overlap, and a higher perplexity."""
+MAX_RATE_PER_ROW = 1e-4
+"""A small corpus also gets smaller steps, since the cycle of pads takes many updates to learn. But a high rate needs
+many rows in a step, or the model forgets."""
 
 
 def choose_lengths(spec: ModelSpec, answer_lengths: Sequence[int], room: int) -> list[int]:
@@ -51,15 +54,18 @@ def choose_recipe(
     """
     model = skeleton(spec)
     rows = len(prompt_lengths)
-    rows_per_step = overrides.get("rows_per_step") or (PAPER_ROWS if is_large(model) else PAPER_ROWS // 2)
     rows_seen = rows * overrides.get("epochs", 0) or max(rows, min(ENOUGH_ROWS, MAX_EPOCHS * rows))
+    full_step = PAPER_ROWS if is_large(model) else PAPER_ROWS // 2
+    rate = PAPER_RATE * PAPER_WIDTH / model.embedding.shape[1]
+    small_step = max(math.ceil(rate / MAX_RATE_PER_ROW), full_step * rows_seen // ENOUGH_ROWS)
+    rows_per_step = overrides.get("rows_per_step") or min(full_step, small_step)
     steps = overrides.get("max_steps") or math.ceil(rows_seen / rows_per_step)
     return {
         **choose_padding(overrides),
         "canvas": "random",
         "fully_masked": 0.2,
         "max_length": min(spec.context, int(np.percentile(prompt_lengths, 95)) + longest_canvas * 5 // 4),
-        "learning_rate": PAPER_RATE * PAPER_WIDTH / model.embedding.shape[1],
+        "learning_rate": rate,
         "lr_schedule": "linear",
         "warmup_steps": math.ceil(steps / 20),
         "max_steps": steps,
