@@ -248,6 +248,8 @@ def test_on_an_8b_model_the_recipe_is_about_the_papers(tmp_path):
     for rows, epochs, steps in ((20, 4, 80), (300, 4, 150), (900, 4, 150), (3600, 2, 150), (9600, 1, 200)):
         flags = recipe.choose_recipe(spec, [100] * rows, 1024, {})
         assert (flags["max_steps"], steps * flags["rows_per_step"]) == (steps, rows * epochs)
+    flags = recipe.choose_recipe(spec, [100] * 20, 1024, {"learning_rate": 1e-3})
+    assert (flags["learning_rate"], flags["rows_per_step"]) == (1e-3, 10)
 
 
 def test_at_the_miniatures_high_rate_a_small_file_keeps_whole_steps():

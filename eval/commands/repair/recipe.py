@@ -56,7 +56,7 @@ def choose_recipe(
     rows = len(prompt_lengths)
     rows_seen = rows * overrides.get("epochs", 0) or max(rows, min(ENOUGH_ROWS, MAX_EPOCHS * rows))
     full_step = PAPER_ROWS if is_large(model) else PAPER_ROWS // 2
-    rate = PAPER_RATE * PAPER_WIDTH / model.embedding.shape[1]
+    rate = overrides.get("learning_rate") or PAPER_RATE * PAPER_WIDTH / model.embedding.shape[1]
     small_step = max(math.ceil(rate / MAX_RATE_PER_ROW), full_step * rows_seen // ENOUGH_ROWS)
     rows_per_step = overrides.get("rows_per_step") or min(full_step, small_step)
     steps = overrides.get("max_steps") or math.ceil(rows_seen / rows_per_step)
