@@ -1,5 +1,6 @@
 """The `study-chat` command: split chats, run the grid `chat` on them, then repair and diagnose its first seed."""
 
+import json
 from collections import Counter
 from dataclasses import replace
 from pathlib import Path
@@ -129,6 +130,15 @@ def split_chats(corpus: Corpus, folder: Path, settings: StudyChatSettings) -> in
     for name, part in {"train": taken[count:], "start": others}.items():
         # A later turn of a chat holds its earlier ones.
         files[name] = [row for row in part if all(row["input_ids"][: len(ids)] != ids for ids in held_out)]
-    for name, part in files.items():
-        write_jsonl(folder / f"{name}.jsonl", part)
+    _write_split({folder / f"{name}.jsonl": part for name, part in files.items()})
     return int(np.median([len(answer_of(row)) for row in files["train"]]))
+
+
+def _write_split(files: dict[Path, list[dict[str, Any]]]) -> None:
+    """Write the files, unless one of them exists with other rows. The results beside it would then lose their data."""
+    for path, rows in files.items():
+        lines = [json.dumps(row).encode() for row in rows]
+        is_same = not path.exists() or path.read_bytes().splitlines() == lines
+        require(is_same, f"{path} holds other rows than this study's. Choose another --output_dir.")
+    for path, rows in files.items():
+        write_jsonl(path, rows)

@@ -13,6 +13,7 @@ from helpers import FIXTURES, read_jsonl, write_jsonl
 from rainbow_padding.commands import study_chat
 from rainbow_padding.commands.settings import StudyChatSettings
 from rainbow_padding.data.tasks import running_sum
+from rainbow_padding.errors import UserError
 
 FILES = ("test", "validation", "train", "start")
 BRIEFLY = "--sft_flags", "max_steps=2", "lora_rank=2", "rows_per_step=2"
@@ -64,6 +65,19 @@ def test_an_answer_that_was_cut_is_in_no_arm(tmp_path):
     }
     assert sorted(prompts.pop("start")) == list(range(1, 40, 2))
     assert sorted(chain(*prompts.values())) == list(range(0, 40, 2))
+
+
+@pytest.mark.parametrize("kept", FILES)
+def test_the_split_of_another_study_is_not_replaced(tmp_path, kept):
+    rows = [{"input_ids": [n, 1, 1], "prompt_length": 1, "truncated": n % 2 == 1} for n in range(80)]
+    for _ in range(2):  # the same study resumes
+        study_chat.split_chats(rows[:40], tmp_path, StudyChatSettings())
+    for name in set(FILES) - {kept}:
+        (tmp_path / f"{name}.jsonl").unlink()
+    before = {path: path.read_bytes() for path in tmp_path.glob("*.jsonl")}
+    with pytest.raises(UserError, match=f"{kept}.jsonl holds other rows"):
+        study_chat.split_chats(rows[40:], tmp_path, StudyChatSettings())
+    assert {path: path.read_bytes() for path in tmp_path.glob("*.jsonl")} == before
 
 
 @pytest.mark.slow
