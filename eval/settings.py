@@ -73,6 +73,7 @@ class TracingSettings(DecodingSettings):
     full_trace: Suppress[bool] = True
     threshold: Suppress[float | None] = None
     entropy_bound: Suppress[float | None] = None
+    defer_pads: Suppress[bool] = False
     cache: Suppress[Cache | None] = None
     live_length: Suppress[int | None] = None
     void_limits: Suppress[tuple[float, float] | None] = None

@@ -70,7 +70,7 @@ _LEAVE_SCORES_ALONE = ("model_", "lora_path", "device", "batch_size", "use_cache
 
 def run(settings: PaperSettings) -> None:
     setup_logging(logging.ERROR)
-    model = HarnessModel(**{"defer_pads": False, **choose_model(settings.given)})  # as the official sampler
+    model = HarnessModel(**choose_model(settings.given))
     spec = model.spec
     spec.announce()
     require(

@@ -69,9 +69,8 @@ class SamplerSettings:
     entropy_bound: float | None = None
     """Instead of --steps: reveal the best slots whose entropies, less the largest, add up to at most this (nats).
     With --threshold, those that pass it too."""
-    defer_pads: bool | None = None
-    """Rank the slots that would get a pad last, so that no pass is spent on one while text remains. Default: on for a
-    Dream model with several pads, unless --alg is given."""
+    defer_pads: bool = False
+    """Rank the slots that would get a pad last, so that no pass is spent on one while text remains."""
     cache: Cache | None = None
     """Reuse keys and values within a block: of the text before it (prefix), on both sides (dual), or on both sides
     but not of the prompt's end (live). Default: none."""
@@ -188,11 +187,8 @@ class SamplerSettings:
         look_up(ORDERS, order, "--alg")  # a fault in a user's file shows before any weights are loaded
         rank_temperature = chosen.temperature if spec.family.ranks_as_it_draws else 1.0
         is_void = padding.is_void or chosen.decoder == "void"
-        # A slot that hesitates among K pads has an entropy of ln K, which is less than that of many a word.
-        pads_would_lead = order == "entropy" and not chosen.alg and len(padding.pad_ids) > 1
         return replace(
             chosen,
-            defer_pads=pads_would_lead if chosen.defer_pads is None else chosen.defer_pads,
             steps=chosen.steps or chosen.gen_length,
             block_length=chosen.slots_per_block,
             start_length=chosen.slots_at_start,

@@ -5,7 +5,6 @@ import re
 import shutil
 import subprocess
 import sys
-from collections import Counter
 from pathlib import Path
 
 import pytest
@@ -184,17 +183,6 @@ def test_the_card_decodes_as_the_run_does(rainbow, tmp_path, folder, record):
     model = rp.load(model_path=folder, lora_path=adapter, pad_num=2)
     for prompt in ("Hi", "What is 2 + 3?"):
         assert generate(prompt, 16) == rp.generate(model, prompt, gen_length=16).output_ids
-
-
-def test_a_dream_card_reveals_pads_last(rainbow):
-    model = rp.load(model_path=DREAM, lora_path=DREAM / "adapter", pad_num=0)
-    written = rp.generate(model, "Hi", gen_length=16).output_ids
-    pads = [token for token, _ in Counter(written).most_common(2)]  # a random model writes no real pad
-    shutil.copytree(DREAM / "adapter", "adapter")
-    export(rainbow, DREAM, "transformers", f"--pad_ids={pads[0]},{pads[1]}")
-    model = rp.load(model_path="out")
-    deferred, official = (rp.generate(model, "Hi", gen_length=16, alg=alg) for alg in (None, "entropy"))
-    assert run_card("out")["generate"]("Hi", 16) == deferred.output_ids != official.output_ids
 
 
 def test_the_card_runs_a_small_model_in_float32_as_this_package_does(rainbow):

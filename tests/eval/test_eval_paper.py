@@ -8,7 +8,7 @@ from types import SimpleNamespace
 import pytest
 from benchmark_tools import write_benchmarks
 
-from helpers import DREAM, LLADA, ROOT
+from helpers import LLADA, ROOT
 from rainbow_padding.data.padding import PaddingSettings
 from rainbow_padding.eval.harness import paper
 from rainbow_padding.method import launch
@@ -131,19 +131,3 @@ def test_a_bare_adapter_gets_the_papers_figures_only_when_its_padding_is_given(p
     padded = SimpleNamespace(padding=SimpleNamespace(pad_ids=()))
     model = SimpleNamespace(spec=spec, model=padded, settings=settings)
     assert bool(paper.paper_figures(model)) == has_figures
-
-
-def test_eval_paper_keeps_dreams_official_order(rainbow, data, tmp_path):
-    model = f"--model_path={DREAM}", f"--lora_path={DREAM / 'adapter'}", "--pad_num=7"
-    rainbow(
-        "eval-paper",
-        *model,
-        f"--data_dir={data}",
-        "--benchmarks=gsm8k",
-        "--limit=1",
-        "--gen_length=4",
-        "--num_fewshot=0",
-    )
-    (results,) = tmp_path.glob("results/eval/*/results_*.json")
-    used = json.loads(results.read_text())["settings"]["gsm8k"]
-    assert (used["alg"], used["defer_pads"]) == ("entropy", False)

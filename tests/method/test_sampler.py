@@ -259,21 +259,6 @@ def test_deferred_pads_cost_no_pass():
     assert (plain.text, plain.forward_passes, deferred.forward_passes) == (deferred.text, 16, 4)
 
 
-def test_by_default_a_pad_does_not_go_before_dreams_words():
-    """Three pads have an entropy of ln 3, and five words of ln 5."""
-    words = dict.fromkeys(range(70, 75), 1 / 5)
-    pads = dict.fromkeys(PADDING.pad_ids, 1 / 3)
-    model = Scripted(lambda _, slot, __: logits(words if slot < 3 else pads), DREAM)
-
-    def first_slot(padding=PADDING, **flags):
-        steps = decode(model, [[1]], padding, gen_length=8, **flags)[0].reveal_step
-        return steps.index(min(steps))
-
-    assert first_slot() == 0
-    assert first_slot(alg="entropy") == first_slot(defer_pads=False) == 3
-    assert first_slot(Padding(449, PADDING.pad_ids[:1])) == 3
-
-
 def test_top_p_over_a_large_vocabulary_equals_a_full_sort():
     scales = torch.tensor([0.1, 1.0, 3.0, 8.0])[:, None]  # from flat, which needs the full sort, to peaked
     scores = torch.randn(4, 2000, generator=torch.Generator().manual_seed(0)) * scales
